@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.25)
+project(towpath VERSION 0.1.0 LANGUAGES CXX)
+
+option(TOWPATH_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
+option(TOWPATH_WERROR "Treat compiler warnings as errors" OFF)
+set(TOWPATH_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(GNUInstallDirs)
+include(compiler)
+include(dependencies)
+include(layers)
+
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(tomlplusplus REQUIRED)
+
+foreach(layer core messages actors transports kv node client cli simulator)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${layer}/CMakeLists.txt)
+  add_subdirectory(${layer})
+  endif()
+endforeach()
+
+include(package)
+
+if(TOWPATH_TESTS AND EXISTS ${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt)
+  enable_testing()
+  add_subdirectory(examples)
+  add_subdirectory(tests)
+endif()

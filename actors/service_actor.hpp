@@ -1,0 +1,60 @@
+#pragma once
+
+#include <towpath/actors/inline_unit.hpp>
+#include <towpath/core/log.hpp>
+#include <towpath/core/time.hpp>
+#include <towpath/messages/signatures.hpp>
+
+#include <caf/actor_cast.hpp>
+#include <caf/actor_clock.hpp>
+#include <caf/actor_system.hpp>
+#include <caf/send.hpp>
+#include <caf/typed_event_based_actor.hpp>
+#include <caf/typed_response_promise.hpp>
+
+namespace towpath {
+
+/// The base of Towpath's actors. It gives each a name, one timer, and failures with a message.
+template <class Interface>
+class service_actor : public Interface::base, public never_blocks {
+public:
+  service_actor(caf::actor_config& config, const char* name) : Interface::base(config), name_(name) {
+    // CAF's defaults print to stdout, and end an actor for another's stray error.
+    this->set_default_handler(caf::drop);
+    this->set_error_handler([](caf::scheduled_actor* self, caf::error& stray) {
+      log(log_level::debug, "{} ignores {}", self->name(), self->system().render(stray));
+    });
+    this->set_exception_handler([](caf::scheduled_actor*, std::exception_ptr& thrown) {
+      try {
+        std::rethrow_exception(thrown);
+      } catch (const std::exception& problem) {
+        return caf::make_error(caf::sec::runtime_error, std::string{problem.what()});
+      } catch (...) {
+        return caf::make_error(caf::sec::runtime_error);
+      }
+    });
+  }
+
+  const char* name() const override { return name_; }
+
+protected:
+  time_point now() { return this->clock().now(); }
+
+  /// Has a `msg::wakeup` arrive at `when` or earlier. Its handler asks for the next one.
+  void wake_by(time_point when) {
+    if (armed_ != never && armed_ <= now())
+      armed_ = never;
+    if (when >= armed_)
+      return;
+    armed_ = when;
+    this->clock().schedule_message(
+        when, this->ctrl(),
+        caf::make_mailbox_element(nullptr, caf::make_message_id(), {}, msg::wakeup{}));
+  }
+
+private:
+  const char* name_;
+  time_point armed_ = never;
+};
+
+} // namespace towpath

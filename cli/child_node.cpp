@@ -1,0 +1,109 @@
+#include <towpath/cli/child_node.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/unique_fd.hpp>
+
+#include <array>
+#include <csignal>
+#include <filesystem>
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+namespace towpath::cli {
+namespace {
+
+/// Credentials for one run. Both sides read them once, so they need not outlive connecting.
+class scratch_folder {
+public:
+  scratch_folder() {
+    std::error_code problem;
+    const auto parent = std::filesystem::temp_directory_path(problem);
+    path_ = (problem ? "/tmp" : parent) / "towpath-XXXXXX";
+    if (::mkdtemp(path_.data()) == nullptr)
+      path_.clear();
+  }
+
+  scratch_folder(const scratch_folder&) = delete;
+  scratch_folder& operator=(const scratch_folder&) = delete;
+
+  ~scratch_folder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  /// Empty after a failure.
+  const std::string& path() const { return path_; }
+
+private:
+  std::string path_;
+};
+
+std::string read_line(int descriptor) {
+  std::string line;
+  for (char letter = 0; ::read(descriptor, &letter, 1) == 1 && letter != '\n';)
+    line += letter;
+  return line;
+}
+
+} // namespace
+
+result<std::unique_ptr<child_node>> child_node::start(std::uint64_t memory, const std::string& policy,
+                                                      const kv_model& model) {
+  const scratch_folder credentials;
+  if (credentials.path().empty())
+    return fail_errno(errc::io, "cannot make a temporary folder");
+  auto node = std::make_unique<child_node>();
+  const auto size = std::to_string(memory);
+  TOWPATH_TRY(address, node->launch({"towpath", "serve", "--listen", "127.0.0.1:0", "--memory", size,
+                                     "--client-write-limit", size, "--policy", policy, "--credentials",
+                                     credentials.path(), "--log-level", "warning"}));
+  TOWPATH_TRY(cache, kv_cache::connect(address, model, {.credentials = credentials.path()}));
+  node->cache_ = std::move(cache);
+  return node;
+}
+
+result<std::string> child_node::launch(std::vector<std::string> arguments) {
+  std::vector<char*> argv;
+  argv.reserve(arguments.size() + 1);
+  for (auto& argument : arguments)
+    argv.push_back(argument.data());
+  argv.push_back(nullptr);
+  // By its real name where it still has one, so that `ps` shows it.
+  std::error_code ignored;
+  const auto program = std::filesystem::read_symlink("/proc/self/exe", ignored);
+
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0)
+    return fail_errno(errc::io, "cannot start a node");
+  const unique_fd output{ends[0]};
+  const auto parent = ::getpid();
+  pid_ = ::fork();
+  if (pid_ == 0) {
+    if (::prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && ::getppid() == parent && ::dup2(ends[1], STDOUT_FILENO) >= 0) {
+      ::execv(program.c_str(), argv.data());
+      ::execv("/proc/self/exe", argv.data());
+    }
+    ::_exit(127);
+  }
+  ::close(ends[1]);
+  if (pid_ < 0)
+    return fail_errno(errc::io, "cannot start a node");
+  constexpr std::string_view ready = "ready ";
+  const auto line = read_line(output.get());
+  if (!line.starts_with(ready))
+    return fail(errc::io, "the node did not start");
+  return line.substr(ready.size());
+}
+
+child_node::~child_node() {
+  cache_.reset();
+  if (pid_ <= 0)
+    return;
+  // It has nothing to save, and this also ends one that is frozen.
+  ::kill(pid_, SIGKILL);
+  ::waitpid(pid_, nullptr, 0);
+}
+
+} // namespace towpath::cli

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <towpath/client/kv_cache.hpp>
+
+#include <sys/types.h>
+
+namespace towpath::cli {
+
+/// `towpath serve` in a second process, which ends with this object or with this process.
+class child_node {
+public:
+  /// Starts a node for `model` alone, which may use all of its memory, and connects to it.
+  static result<std::unique_ptr<child_node>> start(std::uint64_t memory, const std::string& policy,
+                                                   const kv_model& model);
+
+  child_node() = default;
+  child_node(const child_node&) = delete;
+  child_node& operator=(const child_node&) = delete;
+  ~child_node();
+
+  pid_t pid() const { return pid_; }
+  kv_cache& cache() { return *cache_; }
+
+private:
+  result<std::string> launch(std::vector<std::string> arguments);
+
+  pid_t pid_ = -1;
+  std::optional<kv_cache> cache_;
+};
+
+} // namespace towpath::cli

@@ -1,0 +1,139 @@
+#include <towpath/cli/commands.hpp>
+#include <towpath/core/text.hpp>
+#include <towpath/node/settings.hpp>
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+
+#include <iostream>
+
+namespace towpath::cli {
+namespace {
+
+constexpr int exit_failure = 1;
+constexpr int exit_bad_input = 2;
+
+using action = std::function<status()>;
+
+CLI::Option* add_optional(CLI::App& command, const std::string& name,
+                          std::optional<std::string>& value, const std::string& help) {
+  return command.add_option_function<std::string>(
+      name, [&value](const std::string& given) { value = given; }, help);
+}
+
+void add_json(CLI::App& command, bool& json) {
+  command.add_flag("--json", json, "Print one JSON document");
+}
+
+void add_credentials(CLI::App& command, std::string& folder) {
+  command.add_option("--credentials", folder, "The cluster's credentials (TOWPATH_CREDENTIALS)")
+      ->type_name("DIR");
+}
+
+action add_serve(CLI::App& command) {
+  auto options = std::make_shared<serve_options>();
+  for (const auto& each : all_settings())
+    command
+        .add_option_function<std::string>(
+            each.flag(),
+            [options, key = std::string{each.key}](const std::string& given) { options->flags[key] = given; },
+            std::string{each.help})
+        ->type_name(std::string{each.value_name});
+  add_optional(command, "--config", options->config_file, "A TOML file of settings; flags beat it")
+      ->type_name("FILE");
+  return [options] { return serve(*options); };
+}
+
+action add_replay(CLI::App& command) {
+  auto options = std::make_shared<replay_options>();
+  add_optional(command, "trace", options->trace, "JSON lines with hash_ids; without one, a generated chat workload");
+  add_optional(command, "--node", options->node, "Use this node instead of starting one")->type_name("HOST:PORT");
+  add_optional(command, "--capacity-tokens", options->capacity_tokens, "The size of the node to start (1000000)")->type_name("N");
+  command.add_option("--bytes-per-token", options->bytes_per_token, "KV bytes for each token (64)")->type_name("N");
+  add_optional(command, "--policy", options->policy, "The eviction policy of the node to start")->type_name("NAME");
+  command.add_option("--seed", options->seed, "For the generated workload (1)")->type_name("N");
+  add_credentials(command, options->credentials);
+  add_json(command, options->json);
+  return [options] { return replay(*options); };
+}
+
+action add_status(CLI::App& command) {
+  auto options = std::make_shared<status_options>();
+  options->node = node_config{}.listen;
+  command.add_option("--node", options->node, "The node to ask (" + options->node + ")")->type_name("HOST:PORT");
+  add_credentials(command, options->credentials);
+  add_json(command, options->json);
+  return [options] { return show_status(*options); };
+}
+
+action add_backends(CLI::App& command) {
+  auto json = std::make_shared<bool>();
+  add_json(command, *json);
+  return [json] { return list_backends(*json); };
+}
+
+action add_bench(CLI::App& command) {
+  auto options = std::make_shared<std::pair<std::string, bool>>();
+  command.add_option("suite", options->first, "What to measure: kv")->required();
+  add_json(command, options->second);
+  return [options] { return bench(options->first, options->second); };
+}
+
+action add_config(CLI::App& command) {
+  auto path = std::make_shared<std::string>();
+  command.require_subcommand(1)
+      ->add_subcommand("check", "Check a configuration file")
+      ->add_option("file", *path, "The TOML file")
+      ->required();
+  return [path] { return check_config(*path); };
+}
+
+int report(const std::string& message, int code) {
+  std::cerr << "error: " << printable(message) << '\n';
+  return code;
+}
+
+int run(int argc, char** argv) {
+  CLI::App app{"Towpath, the data plane for LLM inference across processes and machines", "towpath"};
+  app.set_version_flag("--version", "towpath " TOWPATH_VERSION);
+  app.require_subcommand(0, 1);
+  std::map<std::string, action> actions;
+  const auto add = [&](const std::string& name, const std::string& help, action (*declare)(CLI::App&)) {
+    actions[name] = declare(*app.add_subcommand(name, help));
+  };
+  add("serve", "Run a node", add_serve);
+  add("replay", "Run a request trace against a node, and verify every byte", add_replay);
+  add("status", "Show what a node holds", add_status);
+  add("backends", "List the backends, and why any cannot be used", add_backends);
+  add("bench", "Measure Towpath against this machine's limits", add_bench);
+  add("config", "Work with configuration files", add_config);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& asked) {
+    return app.exit(asked);
+  } catch (const CLI::ParseError& problem) {
+    return report(std::string{problem.what()} + "; see --help", exit_bad_input);
+  }
+  if (app.get_subcommands().empty()) {
+    std::cerr << app.help();
+    return exit_bad_input;
+  }
+  const auto outcome = actions.at(app.get_subcommands().front()->get_name())();
+  if (outcome)
+    return 0;
+  const auto code = outcome.error().code;
+  return report(outcome.error().message,
+                code == errc::invalid_argument || code == errc::not_found ? exit_bad_input : exit_failure);
+}
+
+} // namespace
+} // namespace towpath::cli
+
+int main(int argc, char** argv) {
+  try {
+    return towpath::cli::run(argc, argv);
+  } catch (const std::exception& problem) {
+    return towpath::cli::report(problem.what(), towpath::cli::exit_failure);
+  }
+}

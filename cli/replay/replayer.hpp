@@ -1,0 +1,25 @@
+#pragma once
+
+#include <towpath/cli/replay/trace.hpp>
+#include <towpath/client/kv_cache.hpp>
+
+namespace towpath::cli {
+
+struct replay_totals {
+  std::uint64_t requests = 0;
+  std::uint64_t blocks = 0;
+  std::uint64_t hit_blocks = 0;
+  std::uint64_t stored_bytes = 0;
+  std::uint64_t loaded_bytes = 0;
+  std::uint64_t mismatches = 0;
+  /// The most that any one request waited for.
+  std::uint64_t max_round_trips = 0;
+  double seconds = 0;
+};
+
+kv_model replay_model(std::uint32_t bytes_per_token);
+
+/// For each request in turn, loads and verifies its cached prefix, and stores the rest.
+result<replay_totals> run_requests(kv_cache& cache, const std::vector<trace_request>& requests);
+
+} // namespace towpath::cli

@@ -1,0 +1,260 @@
+#include <towpath/client/kv_cache.hpp>
+
+#include <towpath/client/backends.hpp>
+#include <towpath/client/kv_driver.hpp>
+#include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
+#include <towpath/node/control_client.hpp>
+#include <towpath/node/control_protocol.hpp>
+#include <towpath/node/server.hpp>
+
+namespace towpath {
+
+struct kv_cache::state {
+  std::unique_ptr<server> embedded;
+  std::shared_ptr<kv_driver> driver;
+  std::mutex model_mutex;
+  std::shared_ptr<const kv_model> model;
+
+  ~state() {
+    if (driver)
+      driver->close();
+  }
+
+  std::shared_ptr<const kv_model> current_model() {
+    const std::lock_guard lock{model_mutex};
+    return model;
+  }
+
+  /// `attach` asks the node for a ticket, by a deadline.
+  template <class Attach>
+  status open(const std::string& node, kv_model wanted, const kv_cache_options& options, Attach attach) {
+    TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(wanted), options.rank));
+    model = std::make_shared<kv_model>(geometry.model());
+    TOWPATH_TRY(chosen, backends().select({"transport", "transfer"},
+                                          backend_choice::current_or("transport", options.require)));
+    const auto deadline = deadline_after(steady_clock::now(), options.connect_timeout);
+    TOWPATH_TRY(body, attach(deadline));
+    TOWPATH_TRY(ticket, control::decode_ticket(body));
+    if (ticket.transport != chosen->name)
+      return fail(errc::no_capable_backend, "{} offers the transport {}, not {}", node,
+                  quote(ticket.transport), quote(chosen->name));
+    TOWPATH_TRY(path, make_transport(chosen->name, {}));
+    driver = std::make_shared<kv_driver>(std::move(geometry), std::move(path), node);
+    const auto opened = driver->open(ticket, deadline);
+    return opened ? opened : about(node, opened.error());
+  }
+};
+
+/// Turns an operation's outcome into what its call returns.
+template <class T>
+class kv_cache::call_state final : public detail::operation_state<T> {
+public:
+  call_state(std::shared_ptr<kv_driver> driver, std::shared_ptr<kv_driver::pending> work)
+      : driver_(std::move(driver)), work_(std::move(work)) {}
+
+  ~call_state() override {
+    if (!done()) {
+      cancel();
+      driver_->wait(*work_);
+    }
+    if (work_->outcome && work_->outcome->lease != lease_id{} && !lease_taken_)
+      static_cast<void>(driver_->release(work_->outcome->lease));
+  }
+
+  result<T> wait() override {
+    driver_->wait(*work_);
+    TOWPATH_CHECK(work_->outcome);
+    const auto& outcome = *work_->outcome;
+    if constexpr (std::is_same_v<T, kv_lease>) {
+      if (lease_taken_.exchange(true))
+        return fail(errc::stale_handle, "an earlier wait has taken the lease");
+      kv_lease lease;
+      lease.driver_ = driver_;
+      lease.id_ = outcome.lease;
+      lease.blocks_ = outcome.blocks;
+      return lease;
+    } else if constexpr (std::is_same_v<T, store_counts>) {
+      return store_counts{outcome.blocks, outcome.skipped, outcome.refused};
+    } else if constexpr (std::is_same_v<T, std::size_t>) {
+      return outcome.blocks;
+    } else {
+      return outcome.flags;
+    }
+  }
+
+  bool done() const override { return work_->done; }
+  void cancel() override { driver_->cancel(*work_); }
+  void on_done(std::function<void()> callback) override { driver_->on_done(*work_, std::move(callback)); }
+
+private:
+  std::shared_ptr<kv_driver> driver_;
+  std::shared_ptr<kv_driver::pending> work_;
+  std::atomic<bool> lease_taken_{false};
+};
+
+kv_lease& kv_lease::operator=(kv_lease&& other) noexcept {
+  if (this != &other) {
+    if (driver_)
+      static_cast<void>(release());
+    driver_ = std::move(other.driver_);
+    id_ = other.id_;
+    blocks_ = std::exchange(other.blocks_, 0);
+  }
+  return *this;
+}
+
+kv_lease::~kv_lease() {
+  if (driver_)
+    static_cast<void>(release());
+}
+
+status kv_lease::release() {
+  if (!driver_)
+    return fail(errc::stale_handle, "the lease is not held: it was released, or used up by a store");
+  blocks_ = 0;
+  return std::exchange(driver_, nullptr)->release(id_);
+}
+
+result<kv_cache> kv_cache::connect(const std::string& address, kv_model model,
+                                   const kv_cache_options& options) {
+  auto made = std::make_unique<state>();
+  TOWPATH_CHECK(made->open("node " + address, std::move(model), options, [&](time_point deadline) {
+    return call_node(address, options.credentials, control::attach_verb, deadline);
+  }));
+  return kv_cache{std::move(made)};
+}
+
+result<kv_cache> kv_cache::embed(const node_config& node, kv_model model,
+                                 const kv_cache_options& options) {
+  TOWPATH_CHECK(model.validate());
+  auto made = std::make_unique<state>();
+  TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
+  made->embedded = std::move(embedded);
+  TOWPATH_CHECK(made->open("the embedded node", std::move(model), options, [&](time_point deadline) {
+    return made->embedded->call(control::attach_verb, deadline);
+  }));
+  return kv_cache{std::move(made)};
+}
+
+kv_cache::kv_cache(std::unique_ptr<state> connected) : state_(std::move(connected)) {}
+kv_cache::kv_cache(kv_cache&&) noexcept = default;
+kv_cache& kv_cache::operator=(kv_cache&&) noexcept = default;
+kv_cache::~kv_cache() = default;
+
+kv_model kv_cache::model() const {
+  return *state_->current_model();
+}
+
+status kv_cache::set_revision(std::string revision) {
+  auto revised = std::make_shared<kv_model>(model());
+  revised->revision = std::move(revision);
+  TOWPATH_CHECK(revised->validate());
+  const std::lock_guard lock{state_->model_mutex};
+  state_->model = std::move(revised);
+  return {};
+}
+
+result<kv_keys> kv_cache::keys(std::span<const token_id> tokens, const kv_scope& scope) const {
+  return kv_keys::from_tokens(*state_->current_model(), tokens, scope);
+}
+
+result<kv_keys> kv_cache::engine_keys(std::span<const std::string> keys, const kv_scope& scope,
+                                      const key_relation& relation) const {
+  return kv_keys::from_engine(*state_->current_model(), keys, scope, relation);
+}
+
+std::uint64_t kv_cache::round_trips() const {
+  return state_->driver->round_trips();
+}
+
+template <class T>
+operation<T> kv_cache::start(mode how, kv_call call, const kv_lease* lease) {
+  const auto& driver = state_->driver;
+  // Another cache's lease could share a number with one of ours, so it gets one that nobody has.
+  if (lease != nullptr)
+    call.lease = lease->driver_ == driver ? lease->id_ : lease_id{UINT64_MAX};
+  return operation<T>{std::make_unique<call_state<T>>(driver, driver->submit(call, how == mode::blocking))};
+}
+
+result<std::size_t> kv_cache::lookup(const kv_keys& keys, duration timeout) {
+  return start<std::size_t>(mode::blocking, {kv_verb::lookup, keys, {}, {}, timeout}).wait();
+}
+
+operation<std::size_t> kv_cache::lookup_async(const kv_keys& keys, duration timeout) {
+  return start<std::size_t>(mode::asynchronous, {kv_verb::lookup, keys, {}, {}, timeout});
+}
+
+result<std::vector<bool>> kv_cache::contains(const kv_keys& keys, duration timeout) {
+  return start<std::vector<bool>>(mode::blocking, {kv_verb::contains, keys, {}, {}, timeout}).wait();
+}
+
+operation<std::vector<bool>> kv_cache::contains_async(const kv_keys& keys, duration timeout) {
+  return start<std::vector<bool>>(mode::asynchronous, {kv_verb::contains, keys, {}, {}, timeout});
+}
+
+result<std::vector<bool>> kv_cache::is_being_stored(const kv_keys& keys, duration timeout) {
+  return start<std::vector<bool>>(mode::blocking, {kv_verb::is_being_stored, keys, {}, {}, timeout}).wait();
+}
+
+operation<std::vector<bool>> kv_cache::is_being_stored_async(const kv_keys& keys, duration timeout) {
+  return start<std::vector<bool>>(mode::asynchronous, {kv_verb::is_being_stored, keys, {}, {}, timeout});
+}
+
+result<std::size_t> kv_cache::remove(const kv_keys& keys, duration timeout) {
+  return start<std::size_t>(mode::blocking, {kv_verb::remove, keys, {}, {}, timeout}).wait();
+}
+
+operation<std::size_t> kv_cache::remove_async(const kv_keys& keys, duration timeout) {
+  return start<std::size_t>(mode::asynchronous, {kv_verb::remove, keys, {}, {}, timeout});
+}
+
+result<kv_lease> kv_cache::pin(const kv_keys& keys, duration timeout) {
+  return start<kv_lease>(mode::blocking, {kv_verb::pin, keys, {}, {}, timeout}).wait();
+}
+
+operation<kv_lease> kv_cache::pin_async(const kv_keys& keys, duration timeout) {
+  return start<kv_lease>(mode::asynchronous, {kv_verb::pin, keys, {}, {}, timeout});
+}
+
+result<std::size_t> kv_cache::load(const kv_keys& keys, const kv_tensors& tensors, duration timeout) {
+  return start<std::size_t>(mode::blocking, {kv_verb::load, keys, tensors, {}, timeout}).wait();
+}
+
+operation<std::size_t> kv_cache::load_async(const kv_keys& keys, const kv_tensors& tensors, duration timeout) {
+  return start<std::size_t>(mode::asynchronous, {kv_verb::load, keys, tensors, {}, timeout});
+}
+
+result<std::size_t> kv_cache::load(const kv_lease& pinned, const kv_tensors& tensors, duration timeout) {
+  return start<std::size_t>(mode::blocking, {kv_verb::load, {}, tensors, {}, timeout}, &pinned).wait();
+}
+
+operation<std::size_t> kv_cache::load_async(const kv_lease& pinned, const kv_tensors& tensors, duration timeout) {
+  return start<std::size_t>(mode::asynchronous, {kv_verb::load, {}, tensors, {}, timeout}, &pinned);
+}
+
+result<kv_lease> kv_cache::allocate(const kv_keys& keys, duration timeout) {
+  return start<kv_lease>(mode::blocking, {kv_verb::allocate, keys, {}, {}, timeout}).wait();
+}
+
+operation<kv_lease> kv_cache::allocate_async(const kv_keys& keys, duration timeout) {
+  return start<kv_lease>(mode::asynchronous, {kv_verb::allocate, keys, {}, {}, timeout});
+}
+
+result<store_counts> kv_cache::store(const kv_keys& keys, const kv_tensors& tensors, duration timeout) {
+  return start<store_counts>(mode::blocking, {kv_verb::store, keys, tensors, {}, timeout}).wait();
+}
+
+operation<store_counts> kv_cache::store_async(const kv_keys& keys, const kv_tensors& tensors, duration timeout) {
+  return start<store_counts>(mode::asynchronous, {kv_verb::store, keys, tensors, {}, timeout});
+}
+
+result<store_counts> kv_cache::store(kv_lease allocated, const kv_tensors& tensors, duration timeout) {
+  return start<store_counts>(mode::blocking, {kv_verb::store, {}, tensors, {}, timeout}, &allocated).wait();
+}
+
+operation<store_counts> kv_cache::store_async(kv_lease allocated, const kv_tensors& tensors, duration timeout) {
+  return start<store_counts>(mode::asynchronous, {kv_verb::store, {}, tensors, {}, timeout}, &allocated);
+}
+
+} // namespace towpath

@@ -1,0 +1,31 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+
+find_program(CCACHE_PROGRAM ccache)
+if(CCACHE_PROGRAM AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # The base directory lets checkouts in different places share one cache.
+  set(CMAKE_CXX_COMPILER_LAUNCHER
+      ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1
+      ${CCACHE_PROGRAM})
+endif()
+
+# Designated initializers leave out fields on purpose.
+add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Wno-sign-conversion
+                    -Wno-missing-field-initializers -fno-semantic-interposition)
+if(TOWPATH_WERROR)
+  add_compile_options(-Werror)
+endif()
+
+if(TOWPATH_SANITIZE)
+  set(TOWPATH_SANITIZER_FLAGS -fsanitize=${TOWPATH_SANITIZE})
+  if(TOWPATH_SANITIZE MATCHES undefined)
+    # CAF's headers call members through null pointers to name types.
+    list(APPEND TOWPATH_SANITIZER_FLAGS -fno-sanitize=null -fno-sanitize-recover=all)
+  endif()
+  add_compile_options(${TOWPATH_SANITIZER_FLAGS} -fno-omit-frame-pointer)
+  add_link_options(${TOWPATH_SANITIZER_FLAGS})
+endif()

@@ -1,0 +1,35 @@
+# Makes the current folder <towpath/LAYER/...> for `target` and for those that link it, and for no
+# others, so that an include from a lower layer does not compile.
+function(towpath_include_folder target layer scope)
+  set(root "${PROJECT_BINARY_DIR}/include/${layer}")
+  file(MAKE_DIRECTORY "${root}/towpath")
+  file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${root}/towpath/${layer}" SYMBOLIC)
+  target_include_directories(${target} ${scope} "$<BUILD_INTERFACE:${root}>")
+endfunction()
+
+# Names a layer towpath::LAYER, and installs it with the headers in ARGN, which are its public API.
+function(towpath_expose_layer layer scope)
+  set(target towpath_${layer})
+  towpath_include_folder(${target} ${layer} ${scope})
+  add_library(towpath::${layer} ALIAS ${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${layer})
+  install(TARGETS ${target} EXPORT towpath COMPONENT development
+          INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+  if(ARGN)
+    install(FILES ${ARGN} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/towpath/${layer}
+            COMPONENT development)
+  endif()
+endfunction()
+
+# Declares the library towpath::LAYER for the current folder.
+#   SOURCES  what to compile
+#   API      the public headers; these alone are installed
+#   USES     layers and libraries that its headers include
+#   PRIVATE  those that only its sources include
+function(towpath_add_layer layer)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;API;USES;PRIVATE")
+  add_library(towpath_${layer} STATIC ${arg_SOURCES})
+  target_compile_features(towpath_${layer} PUBLIC cxx_std_20)
+  target_link_libraries(towpath_${layer} PUBLIC ${arg_USES} PRIVATE ${arg_PRIVATE} fmt::fmt)
+  towpath_expose_layer(${layer} PUBLIC ${arg_API})
+endfunction()

@@ -1,0 +1,9 @@
+include(CMakePackageConfigHelpers)
+
+set(destination ${CMAKE_INSTALL_LIBDIR}/cmake/towpath)
+write_basic_package_version_file(towpath-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(EXPORT towpath NAMESPACE towpath:: FILE towpath-targets.cmake DESTINATION ${destination}
+        COMPONENT development)
+install(FILES cmake/towpath-config.cmake cmake/dependencies.cmake cmake/FindCAF.cmake
+              cmake/Findsodium.cmake ${PROJECT_BINARY_DIR}/towpath-config-version.cmake
+        DESTINATION ${destination} COMPONENT development)

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <towpath/core/result.hpp>
+
+#include <cstdint>
+#include <string>
+
+namespace towpath {
+
+/// Reads a file that a person may have saved, as UTF-8 with no byte order mark and with LF line
+/// ends. UTF-16 is converted. A file over `limit` bytes is refused.
+result<std::string> read_text_file(const std::string& path, std::uint64_t limit);
+
+} // namespace towpath

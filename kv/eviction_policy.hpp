@@ -1,0 +1,44 @@
+#pragma once
+
+#include <towpath/core/backend_registry.hpp>
+#include <towpath/messages/tier_order.hpp>
+
+#include <memory>
+#include <optional>
+#include <span>
+
+namespace towpath::kv {
+
+/// Decides which block goes next. The index tells it which may go at all: those with no lease and
+/// no descendants. So no policy can take a pinned block, or a parent before its children.
+class eviction_policy {
+public:
+  virtual ~eviction_policy() = default;
+
+  virtual std::string_view name() const = 0;
+
+  /// A new block, which is not evictable yet. Ids are reused.
+  virtual void on_insert(block_id block) = 0;
+
+  /// One request has loaded or stored these blocks, in this order. None of them is evictable now.
+  virtual void on_use(std::span<const block_id> blocks) = 0;
+
+  /// Called on each change. A block that is evicted or removed stops being evictable.
+  virtual void set_evictable(block_id block, bool evictable) = 0;
+
+  /// One of the evictable blocks, if there are any.
+  virtual std::optional<block_id> victim() = 0;
+};
+
+/// What a backend of the kind "policy" holds.
+using policy_factory = std::function<std::unique_ptr<eviction_policy>()>;
+
+/// Makes the policy that the registry selects. `name` may be empty.
+result<std::unique_ptr<eviction_policy>> make_policy(const std::string& name);
+
+/// Least recently used. Within a request, the last block is the first to go.
+std::unique_ptr<eviction_policy> make_lru_policy();
+
+backend lru_backend();
+
+} // namespace towpath::kv

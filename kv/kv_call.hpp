@@ -1,0 +1,39 @@
+#pragma once
+
+#include <towpath/core/backend_registry.hpp>
+#include <towpath/core/ids.hpp>
+#include <towpath/core/time.hpp>
+#include <towpath/kv/kv_keys.hpp>
+#include <towpath/kv/kv_tensors.hpp>
+
+namespace towpath {
+
+/// The calls of `kv_cache`, which documents each.
+enum class kv_verb { lookup, contains, is_being_stored, remove, pin, load, allocate, store };
+
+/// One batched call, as data.
+struct kv_call {
+  kv_verb verb = kv_verb::lookup;
+  kv_keys keys;
+  /// For `load` and `store`. The memory must stay valid until the call has ended.
+  kv_tensors tensors;
+  /// Instead of `keys`: for `load`, one from `pin`; for `store`, one from `allocate`.
+  lease_id lease{};
+  duration timeout = default_timeout;
+  backend_choice backends = backend_choice::current();
+};
+
+struct kv_outcome {
+  /// How many blocks were found, removed, pinned, loaded, allocated or stored.
+  std::size_t blocks = 0;
+  /// For `allocate` and `store`: blocks that are cached already, or that another client is storing.
+  std::size_t skipped = 0;
+  /// For `allocate` and `store`: blocks for which there was no room.
+  std::size_t refused = 0;
+  /// For `contains` and `is_being_stored`: an answer for each key.
+  std::vector<bool> flags;
+  /// For `pin` and `allocate`.
+  lease_id lease{};
+};
+
+} // namespace towpath

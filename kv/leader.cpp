@@ -1,0 +1,85 @@
+#include <towpath/kv/leader.hpp>
+
+#include <towpath/actors/service_actor.hpp>
+#include <towpath/core/fail.hpp>
+
+namespace towpath::kv {
+namespace {
+
+class leader final : public service_actor<leader_actor> {
+public:
+  leader(caf::actor_config& config, std::shared_ptr<leader_state> state, tier_actor tier,
+         transport_actor io)
+      : service_actor(config, "KV leader"), state_(std::move(state)), tier_(std::move(tier)),
+        io_(std::move(io)) {}
+
+  behavior_type make_behavior() override {
+    return {
+        [this](const msg::channel_opened& event) { state_->on_opened(event.channel); },
+        [this](const msg::frame_received& event) {
+          if (const auto handled = state_->on_frame(event.channel, event.content, now()); !handled) {
+            log(log_level::warning, "dropping a client: {}", handled.error().message);
+            send(io_, msg::close_channel{event.channel});
+          }
+          settle();
+        },
+        // The leader sends no requests.
+        [](const msg::frame_refused&) {},
+        [this](const msg::channel_closed& event) {
+          state_->on_closed(event.channel, now());
+          settle();
+        },
+        [this](msg::get_cache_stats) { return state_->stats(); },
+        [this](msg::wakeup) {
+          state_->advance(now());
+          settle();
+        },
+    };
+  }
+
+  void on_exit() override {
+    tier_ = nullptr;
+    io_ = nullptr;
+  }
+
+private:
+  void settle() {
+    for (auto& next : state_->take_outgoing()) {
+      if (!next.order) {
+        send_reply(next);
+        continue;
+      }
+      auto order = *std::exchange(next.order, std::nullopt);
+      auto waiting = std::make_shared<leader_state::outgoing>(std::move(next));
+      request(tier_, caf::infinite, std::move(order))
+          .then(
+              [this, waiting](location_list& locations) {
+                waiting->content.locations = std::move(locations);
+                send_reply(*waiting);
+              },
+              // The supervisor stops the node, and names the tier as the cause.
+              [](const caf::error&) {});
+    }
+    wake_by(state_->next_wakeup());
+  }
+
+  void send_reply(const leader_state::outgoing& next) {
+    auto payload = encode(next.content);
+    if (payload.size() > max_frame_bytes)
+      payload = encode(reply{fail(errc::overloaded, "the blocks lie in too many pieces for one call")});
+    send(io_, msg::send_frame{next.client, {frame_kind::reply, next.call, std::move(payload)}});
+  }
+
+  std::shared_ptr<leader_state> state_;
+  tier_actor tier_;
+  transport_actor io_;
+};
+
+} // namespace
+
+leader_actor spawn_leader(caf::actor_system& system, std::shared_ptr<leader_state> state,
+                          tier_actor tier, transport_actor io) {
+  return system.spawn<leader>(std::move(state), std::move(tier), std::move(io));
+}
+
+} // namespace towpath::kv

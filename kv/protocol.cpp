@@ -1,0 +1,87 @@
+#include <towpath/kv/protocol.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/kv/limits.hpp>
+
+#include <algorithm>
+
+namespace towpath::kv {
+namespace {
+
+template <class Visitor, class Message>
+void visit_fields(Visitor& visit, Message& m) {
+  if constexpr (std::is_same_v<std::remove_const_t<Message>, request>)
+    visit(m.verb, m.chained, m.timeout_ms, m.lease, m.space.model, m.space.revision, m.space.tenant,
+          m.space.block_bytes, m.space.cells, m.part, m.keys, m.parent, m.checksums, m.damaged);
+  else
+    visit(m.failure.code, m.failure.message, m.blocks, m.refused, m.limited, m.heartbeat_ms, m.states,
+          m.leased, m.checksums, m.locations.owner, m.locations.locations, m.locations.extents);
+}
+
+template <class Message>
+byte_buffer write_message(const Message& message) {
+  wire_writer write;
+  write(protocol_version);
+  visit_fields(write, message);
+  return write.take();
+}
+
+template <class Message>
+result<Message> read_message(std::span<const std::byte> bytes) {
+  wire_reader read{bytes};
+  std::uint16_t version = 0;
+  read(version);
+  if (read.ok() && version != protocol_version)
+    return fail(errc::protocol, "KV protocol versions {} and {} cannot talk to each other", version,
+                protocol_version);
+  Message message;
+  visit_fields(read, message);
+  if (!read.complete())
+    return fail(errc::protocol, "a KV frame of {} bytes is malformed", bytes.size());
+  return message;
+}
+
+bool has_valid_part(const request& message) {
+  const auto& space = message.space;
+  const auto& part = message.part;
+  return space.block_bytes != 0 && space.block_bytes <= max_block_bytes &&
+         space.cells <= max_cells && !part.empty() && part.back() < space.cells &&
+         std::ranges::adjacent_find(part, std::greater_equal{}) == part.end();
+}
+
+} // namespace
+
+status check_call_size(std::size_t blocks, std::size_t cells_a_block) {
+  const auto most = std::min(max_blocks_a_call, max_cells_a_call / std::max<std::size_t>(cells_a_block, 1));
+  if (blocks > most)
+    return fail(errc::invalid_argument, "the request has {} blocks; the limit for this model is {}",
+                blocks, most);
+  return {};
+}
+
+byte_buffer encode(const request& message) {
+  return write_message(message);
+}
+
+byte_buffer encode(const reply& message) {
+  return write_message(message);
+}
+
+result<request> decode_request(std::span<const std::byte> bytes) {
+  TOWPATH_TRY(message, read_message<request>(bytes));
+  const auto& space = message.space;
+  const bool moves_bytes = message.verb == wire_verb::pin || message.verb == wire_verb::allocate;
+  if (message.verb < wire_verb::lookup || message.verb > wire_verb::heartbeat ||
+      message.parent.size() > 1 ||
+      std::max({space.model.size(), space.revision.size(), space.tenant.size()}) > max_name_bytes ||
+      (moves_bytes && !has_valid_part(message)))
+    return fail(errc::protocol, "a KV request has a field out of range");
+  TOWPATH_CHECK(check_call_size(message.keys.size(), message.part.size()));
+  return std::move(message);
+}
+
+result<reply> decode_reply(std::span<const std::byte> bytes) {
+  return read_message<reply>(bytes);
+}
+
+} // namespace towpath::kv

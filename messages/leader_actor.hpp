@@ -1,0 +1,20 @@
+#pragma once
+
+#include <towpath/messages/cache_stats.hpp>
+#include <towpath/messages/transport_actor.hpp>
+
+namespace towpath {
+namespace msg {
+
+struct get_cache_stats {};
+
+} // namespace msg
+
+/// The KV leader. Clients' calls reach it as frames.
+using leader_actor =
+    transport_user::extend<msg::call<msg::get_cache_stats, cache_stats>, msg::event<msg::wakeup>>;
+
+} // namespace towpath
+
+TOWPATH_LOCAL_MESSAGE(msg::get_cache_stats)
+TOWPATH_LOCAL_MESSAGE(cache_stats)

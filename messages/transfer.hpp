@@ -1,0 +1,34 @@
+#pragma once
+
+#include <towpath/core/packed_copy.hpp>
+#include <towpath/core/stop_gate.hpp>
+#include <towpath/messages/location.hpp>
+
+#include <memory>
+
+namespace towpath {
+
+enum class transfer_direction { read, write };
+
+/// A one-sided transfer between local tensors and a peer's arena.
+struct transfer_request {
+  transfer_direction direction = transfer_direction::read;
+  location_list remote;
+  std::shared_ptr<const packed_layout> layout;
+  /// The local page for each remote location.
+  std::vector<std::int64_t> pages;
+  /// Selected on the thread that submitted the work.
+  copy_kernels kernels{};
+  stop_gate gate;
+};
+
+struct transfer_report {
+  /// `layout.checksums` values for each location, of the bytes that were moved.
+  std::vector<std::uint64_t> checksums;
+  /// How many leading locations still had their generation afterwards.
+  std::size_t current = 0;
+  /// Set by a device transport whose work is queued but not yet done, such as a `cudaEvent_t`.
+  std::shared_ptr<void> device_event;
+};
+
+} // namespace towpath

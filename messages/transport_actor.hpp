@@ -1,0 +1,96 @@
+#pragma once
+
+#include <towpath/core/result.hpp>
+#include <towpath/messages/frame.hpp>
+#include <towpath/messages/signatures.hpp>
+#include <towpath/messages/transfer.hpp>
+
+namespace towpath {
+namespace msg {
+
+struct channel_opened {
+  channel_id channel{};
+};
+
+struct frame_received {
+  channel_id channel{};
+  frame content;
+};
+
+/// A request was not sent, so no reply will come.
+struct frame_refused {
+  channel_id channel{};
+  std::uint64_t call = 0;
+  error reason;
+};
+
+/// A channel's last event. On the inviting side, the peer can no longer touch the arena.
+struct channel_closed {
+  channel_id channel{};
+  error reason;
+};
+
+} // namespace msg
+
+/// An actor that has channels. They close when it ends.
+using transport_user =
+    caf::typed_actor<msg::event<msg::channel_opened>, msg::event<msg::frame_received>,
+                     msg::event<msg::frame_refused>, msg::event<msg::channel_closed>>;
+
+namespace msg {
+
+/// Asks for a ticket to a channel whose events go to `user`.
+struct invite {
+  transport_user user;
+};
+
+struct invited {
+  result<channel_ticket> ticket;
+};
+
+/// Opens a channel. `user` gets `channel_opened` or `channel_closed`.
+struct dial {
+  channel_ticket ticket;
+  transport_user user;
+};
+
+struct send_frame {
+  channel_id channel{};
+  frame content;
+};
+
+struct close_channel {
+  channel_id channel{};
+};
+
+struct transfer {
+  channel_id channel{};
+  std::shared_ptr<transfer_request> request;
+};
+
+/// The transfer has ended, and touches no memory any more.
+struct transferred {
+  result<transfer_report> report;
+};
+
+} // namespace msg
+
+/// The I/O actor of one data path. It also takes its own transport's events.
+using transport_actor =
+    transport_user::extend<msg::call<msg::invite, msg::invited>, msg::event<msg::dial>,
+                           msg::event<msg::send_frame>, msg::event<msg::close_channel>,
+                           msg::call<msg::transfer, msg::transferred>>;
+
+} // namespace towpath
+
+TOWPATH_LOCAL_MESSAGE(msg::channel_opened)
+TOWPATH_LOCAL_MESSAGE(msg::frame_received)
+TOWPATH_LOCAL_MESSAGE(msg::frame_refused)
+TOWPATH_LOCAL_MESSAGE(msg::channel_closed)
+TOWPATH_LOCAL_MESSAGE(msg::invite)
+TOWPATH_LOCAL_MESSAGE(msg::invited)
+TOWPATH_LOCAL_MESSAGE(msg::dial)
+TOWPATH_LOCAL_MESSAGE(msg::send_frame)
+TOWPATH_LOCAL_MESSAGE(msg::close_channel)
+TOWPATH_LOCAL_MESSAGE(msg::transfer)
+TOWPATH_LOCAL_MESSAGE(msg::transferred)

@@ -1,0 +1,21 @@
+#include <towpath/node/builtin_backends.hpp>
+
+#include <towpath/kv/eviction_policy.hpp>
+#include <towpath/kv/memory/memory_tier.hpp>
+#include <towpath/transports/shm/shm_transport.hpp>
+
+namespace towpath {
+
+void register_builtin_backends() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    for (const auto describe : {
+             shm::shm_backend,
+             kv::memory_tier_backend,
+             kv::lru_backend,
+         })
+      static_cast<void>(backend_registry::global().add(describe()));
+  });
+}
+
+} // namespace towpath

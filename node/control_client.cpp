@@ -1,0 +1,40 @@
+#include <towpath/node/control_client.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/node/control_system.hpp>
+#include <towpath/node/tcp_socket.hpp>
+
+namespace towpath {
+namespace {
+
+result<std::string> call_over(unique_fd socket, const std::string& credentials_folder,
+                              const std::string& verb, time_point deadline) {
+  TOWPATH_TRY(files, credentials::locate(credentials_folder));
+  TOWPATH_TRY(context, tls_context::load(files));
+  TOWPATH_TRY(stream, tls_stream::create(context, socket.get(), tls_stream::side::client));
+  for (;;) {
+    const auto step = stream.handshake();
+    if (!step && step.error().code == errc::unauthenticated)
+      return fail(errc::unauthenticated, "{}; ours are in {}", step.error().message, files.folder);
+    TOWPATH_CHECK(step);
+    if (*step == tls_stream::progress::done)
+      break;
+    if (!wait_ready(socket.get(), *step == tls_stream::progress::needs_write, deadline))
+      return fail(errc::timeout, "it accepts connections but does not answer");
+  }
+  control_system system{control_system::role::client};
+  TOWPATH_TRY(gateway, system.connect({std::move(socket), std::move(stream)}, deadline));
+  return system.call(gateway, verb, deadline);
+}
+
+} // namespace
+
+result<std::string> call_node(const std::string& address, const std::string& credentials_folder,
+                              const std::string& verb, time_point deadline) {
+  TOWPATH_TRY(node, parse_address(address));
+  TOWPATH_TRY(socket, tcp_connect(node, deadline));
+  auto body = call_over(std::move(socket), credentials_folder, verb, deadline);
+  return body ? body : about("node " + node.to_string(), body.error());
+}
+
+} // namespace towpath

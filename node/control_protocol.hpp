@@ -1,0 +1,27 @@
+#pragma once
+
+#include <towpath/core/result.hpp>
+#include <towpath/messages/cache_stats.hpp>
+#include <towpath/messages/frame.hpp>
+
+// The verbs of the control port, and the JSON of their replies.
+namespace towpath::control {
+
+inline constexpr std::uint32_t version = 1;
+
+/// Asks for a ticket to the KV leader.
+inline constexpr const char* attach_verb = "kv.attach";
+inline constexpr const char* status_verb = "status";
+
+struct node_identity {
+  incarnation id{};
+  /// Empty for a node with no control port.
+  std::string address;
+};
+
+std::string encode_ticket(const channel_ticket& ticket);
+result<channel_ticket> decode_ticket(const std::string& body);
+
+std::string encode_status(const node_identity& node, const cache_stats& cache);
+
+} // namespace towpath::control

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <towpath/messages/gateway_actor.hpp>
+#include <towpath/node/tls.hpp>
+
+#include <caf/actor_system.hpp>
+
+#include <atomic>
+#include <memory>
+
+namespace towpath {
+
+/// An actor system of Towpath's own, which speaks CAF's network protocol over connections that are
+/// already authenticated. CAF's own TLS is not used: it spins on a connection that stays silent,
+/// and blocks while it connects.
+class control_system {
+public:
+  enum class role { embedded, server, client };
+
+  explicit control_system(role which);
+  control_system(const control_system&) = delete;
+  control_system& operator=(const control_system&) = delete;
+  ~control_system();
+
+  caf::actor_system& get() { return *system_; }
+
+  /// Offers `gateway` to the peer. Drops the connection if too many are open.
+  void publish(secure_connection connection, const gateway_actor& gateway);
+
+  /// The gateway that the peer offers.
+  result<gateway_actor> connect(secure_connection connection, time_point deadline);
+
+  /// Sends a request and waits. Returns the reply's body.
+  result<std::string> call(const gateway_actor& gateway, const std::string& verb, time_point deadline);
+
+private:
+  caf::actor_system_config config_;
+  std::atomic<std::size_t> connections_{0};
+  std::unique_ptr<caf::actor_system> system_;
+};
+
+} // namespace towpath

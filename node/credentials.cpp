@@ -1,0 +1,136 @@
+#include <towpath/node/credentials.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/log.hpp>
+#include <towpath/core/random.hpp>
+#include <towpath/core/unique_fd.hpp>
+#include <towpath/node/openssl.hpp>
+
+#include <openssl/pem.h>
+#include <openssl/x509v3.h>
+
+#include <array>
+#include <filesystem>
+
+#include <fcntl.h>
+#include <pwd.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+namespace towpath {
+namespace {
+
+using key_ptr = openssl_ptr<EVP_PKEY, EVP_PKEY_free>;
+using certificate_ptr = openssl_ptr<X509, X509_free>;
+
+constexpr int valid_days = 20 * 365;
+
+std::string environment(const char* name) {
+  const char* value = ::secure_getenv(name);
+  return value != nullptr ? value : "";
+}
+
+std::string home_folder() {
+  if (auto home = environment("HOME"); !home.empty())
+    return home;
+  passwd entry{};
+  passwd* found = nullptr;
+  std::array<char, 4096> space{};
+  ::getpwuid_r(::geteuid(), &entry, space.data(), space.size(), &found);
+  return found != nullptr ? found->pw_dir : "";
+}
+
+bool add_extension(X509* certificate, int id, const char* value) {
+  const openssl_ptr<X509_EXTENSION, X509_EXTENSION_free> extension{
+      X509V3_EXT_conf_nid(nullptr, nullptr, id, value)};
+  return extension && X509_add_ext(certificate, extension.get(), -1) == 1;
+}
+
+/// With no `issuer`, makes an authority that signs itself. Null after a failure.
+certificate_ptr issue(const std::string& name, EVP_PKEY* key, X509* issuer, EVP_PKEY* signer) {
+  certificate_ptr made{X509_new()};
+  auto* self = made.get();
+  const bool authority = issuer == nullptr;
+  const bool done =
+      self != nullptr && key != nullptr && X509_set_version(self, X509_VERSION_3) == 1 &&
+      ASN1_INTEGER_set(X509_get_serialNumber(self), authority ? 1 : 2) == 1 &&
+      // A day early, for machines whose clocks lag.
+      X509_time_adj_ex(X509_getm_notBefore(self), -1, 0, nullptr) != nullptr &&
+      X509_time_adj_ex(X509_getm_notAfter(self), valid_days, 0, nullptr) != nullptr &&
+      X509_NAME_add_entry_by_txt(X509_get_subject_name(self), "CN", MBSTRING_ASC,
+                                 reinterpret_cast<const unsigned char*>(name.c_str()), -1, -1, 0) == 1 &&
+      X509_set_issuer_name(self, X509_get_subject_name(authority ? self : issuer)) == 1 &&
+      X509_set_pubkey(self, key) == 1 &&
+      add_extension(self, NID_basic_constraints, authority ? "critical,CA:TRUE" : "CA:FALSE") &&
+      add_extension(self, NID_key_usage, authority ? "keyCertSign" : "digitalSignature") &&
+      X509_sign(self, signer, EVP_sha256()) > 0;
+  return done ? std::move(made) : nullptr;
+}
+
+template <class Write>
+status write_draft(const std::string& path, Write write) {
+  const unique_fd file{::open((path + ".new").c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600)};
+  const openssl_ptr<BIO, BIO_free> sink{file ? BIO_new_fd(file.get(), BIO_NOCLOSE) : nullptr};
+  if (!sink || write(sink.get()) != 1 || ::fsync(file.get()) != 0)
+    return fail_errno(errc::io, "cannot write {}", path);
+  return {};
+}
+
+status generate(const credentials& files) {
+  const key_ptr authority_key{EVP_PKEY_Q_keygen(nullptr, nullptr, "EC", "P-256")};
+  const key_ptr member_key{EVP_PKEY_Q_keygen(nullptr, nullptr, "EC", "P-256")};
+  const auto cluster = "towpath " + random_token(8);
+  const auto authority = issue(cluster, authority_key.get(), nullptr, authority_key.get());
+  const auto member =
+      authority ? issue(cluster + " member", member_key.get(), authority.get(), authority_key.get())
+                : nullptr;
+  if (!member)
+    return fail(errc::io, "cannot make credentials: {}", take_openssl_error());
+  // The authority's key is not kept, so nobody can add to this cluster except by copying the files.
+  TOWPATH_CHECK(write_draft(files.key_file(), [&](BIO* sink) {
+    return PEM_write_bio_PrivateKey(sink, member_key.get(), nullptr, nullptr, 0, nullptr, nullptr);
+  }));
+  TOWPATH_CHECK(write_draft(files.certificate_file(),
+                            [&](BIO* sink) { return PEM_write_bio_X509(sink, member.get()); }));
+  TOWPATH_CHECK(write_draft(files.authority_file(),
+                            [&](BIO* sink) { return PEM_write_bio_X509(sink, authority.get()); }));
+  for (const auto& path : {files.key_file(), files.certificate_file(), files.authority_file()})
+    if (::rename((path + ".new").c_str(), path.c_str()) != 0)
+      return fail_errno(errc::io, "cannot write {}", path);
+  log(log_level::info, "made new credentials in {}", files.folder);
+  return {};
+}
+
+} // namespace
+
+result<credentials> credentials::locate(const std::string& given) {
+  if (!given.empty())
+    return credentials{given};
+  if (const auto named = environment("TOWPATH_CREDENTIALS"); !named.empty())
+    return credentials{named};
+  if (const auto config = environment("XDG_CONFIG_HOME"); !config.empty())
+    return credentials{config + "/towpath/credentials"};
+  if (const auto home = home_folder(); !home.empty())
+    return credentials{home + "/.config/towpath/credentials"};
+  return fail(errc::invalid_argument,
+              "this user has no home folder for credentials; set TOWPATH_CREDENTIALS");
+}
+
+status credentials::create_if_missing() const {
+  const auto exists = [](const std::string& path) { return ::access(path.c_str(), F_OK) == 0; };
+  if (exists(authority_file()))
+    return {};
+  std::error_code problem;
+  if (std::filesystem::create_directories(folder, problem))
+    ::chmod(folder.c_str(), 0700);
+  if (problem)
+    return fail(errc::io, "cannot make the credentials folder {}: {}", folder, problem.message());
+  const unique_fd lock{::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+  if (!lock || ::flock(lock.get(), LOCK_EX) != 0)
+    return fail_errno(errc::io, "cannot lock the credentials folder {}", folder);
+  if (exists(authority_file()) || exists(certificate_file()) || exists(key_file()))
+    return {};
+  return generate(*this);
+}
+
+} // namespace towpath

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <towpath/messages/gateway_actor.hpp>
+#include <towpath/messages/leader_actor.hpp>
+#include <towpath/node/control_protocol.hpp>
+
+namespace towpath {
+
+/// Starts the actor that answers the control port. It has no state, so it can be restarted.
+gateway_actor spawn_gateway(caf::actor_system& system, control::node_identity node,
+                            leader_actor leader, transport_actor io);
+
+} // namespace towpath

@@ -1,0 +1,105 @@
+#include <towpath/node/node_actors.hpp>
+
+#include <towpath/actors/supervisor.hpp>
+#include <towpath/core/random.hpp>
+#include <towpath/kv/client_actor.hpp>
+#include <towpath/node/gateway.hpp>
+#include <towpath/node/local_node.hpp>
+
+#include <caf/send.hpp>
+
+namespace towpath {
+namespace {
+
+constexpr std::uint64_t least_default_write_limit = 256 * mib;
+
+// Transfers share the copy pool, so a second thread only keeps small ones from waiting for large.
+constexpr unsigned transfer_threads = 2;
+
+template <class Handle>
+caf::actor untyped(const Handle& handle) {
+  return caf::actor_cast<caf::actor>(handle);
+}
+
+} // namespace
+
+node_environment node_environment::real() {
+  return {[](const transport_config& config) { return towpath::make_transport("shm", config); },
+          make_thread_executor(transfer_threads), event_delivery::inline_on_poller,
+          new_incarnation(), kv::leader_config{}.wall_clock};
+}
+
+gateway_actor node_actors::gateway_slot::get() const {
+  const std::lock_guard lock{mutex_};
+  return current_;
+}
+
+void node_actors::gateway_slot::set(gateway_actor fresh) {
+  const std::lock_guard lock{mutex_};
+  current_ = std::move(fresh);
+}
+
+node_actors::~node_actors() {
+  caf::anon_send_exit(supervisor ? supervisor : untyped(tier), caf::exit_reason::user_shutdown);
+}
+
+result<std::shared_ptr<node_actors>>
+spawn_node_actors(caf::actor_system& system, const node_config& config, const std::string& address,
+                  node_environment environment, std::function<void(const error&)> on_failure) {
+  TOWPATH_CHECK(config.validate());
+  TOWPATH_TRY(policy, kv::make_policy(config.policy));
+  TOWPATH_TRY(tier, kv::spawn_tier(system, "memory", {config.memory, environment.id}));
+  auto node = std::make_shared<node_actors>();
+  node->tier = tier.actor;
+  node->memory = tier.exported;
+  TOWPATH_TRY(path, environment.make_transport({.listen = true,
+                                                .exported = tier.exported,
+                                                .max_peers = config.max_clients,
+                                                .socket_path = config.socket,
+                                                .socket_mode = config.socket_mode}));
+  node->io = spawn_io_actor(system, path, std::move(environment.transfers), environment.delivery);
+
+  const auto write_limit = config.client_write_limit != 0
+                               ? config.client_write_limit
+                               : std::max(config.memory / 2, least_default_write_limit);
+  auto state = std::make_shared<kv::leader_state>(
+      kv::leader_config{tier.name, config.memory, write_limit, config.lease_timeout,
+                        environment.wall_clock},
+      std::move(policy));
+  node->leader_state = state;
+  node->leader = kv::spawn_leader(system, std::move(state), node->tier, node->io);
+
+  const auto start_gateway = [&system, slot = node->gateway, leader = node->leader, io = node->io,
+                              identity = control::node_identity{environment.id, address}] {
+    slot->set(spawn_gateway(system, identity, leader, io));
+    return untyped(slot->get());
+  };
+  // Clients hold leases into the arena, so a new leader or tier could hand out bytes in use.
+  node->supervisor = spawn_supervisor(system,
+                                      {{"gateway", start_gateway(), start_gateway},
+                                       {"KV leader", untyped(node->leader)},
+                                       {"shm I/O actor", untyped(node->io)},
+                                       {tier.name + " tier", untyped(node->tier)}},
+                                      std::move(on_failure));
+  return node;
+}
+
+result<local_node> local_node::spawn(caf::actor_system& system, const node_config& config,
+                                     std::function<void(const error&)> on_failure) {
+  TOWPATH_TRY(actors, spawn_node_actors(system, config, "", node_environment::real(), std::move(on_failure)));
+  local_node node;
+  node.actors_ = std::move(actors);
+  return node;
+}
+
+result<kv_client_actor> local_node::spawn_kv_client(kv_model model, kv_rank rank) const {
+  TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(model), rank));
+  return kv::spawn_client(actors_->io.home_system(), std::move(geometry),
+                          {actors_->io, actors_->leader, actors_->io});
+}
+
+caf::actor local_node::supervisor() const {
+  return actors_->supervisor;
+}
+
+} // namespace towpath

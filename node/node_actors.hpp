@@ -1,0 +1,59 @@
+#pragma once
+
+#include <towpath/kv/leader.hpp>
+#include <towpath/kv/tier.hpp>
+#include <towpath/messages/gateway_actor.hpp>
+#include <towpath/node/node_config.hpp>
+#include <towpath/transports/io_actor.hpp>
+
+#include <caf/actor.hpp>
+
+#include <mutex>
+
+namespace towpath {
+
+/// What a node takes from the world. The simulator replaces all of it.
+struct node_environment {
+  transport_factory make_transport;
+  std::shared_ptr<executor> transfers;
+  event_delivery delivery = event_delivery::inline_on_poller;
+  incarnation id{};
+  std::function<kv::wall_time()> wall_clock;
+
+  static node_environment real();
+};
+
+/// A running node. Destroying it asks the actors to stop.
+struct node_actors {
+  /// The gateway that is running now. It changes when the supervisor restarts it.
+  class gateway_slot {
+  public:
+    gateway_actor get() const;
+    void set(gateway_actor fresh);
+
+  private:
+    mutable std::mutex mutex_;
+    gateway_actor current_;
+  };
+
+  node_actors() = default;
+  node_actors(const node_actors&) = delete;
+  node_actors& operator=(const node_actors&) = delete;
+  ~node_actors();
+
+  caf::actor supervisor;
+  transport_actor io;
+  leader_actor leader;
+  tier_actor tier;
+  std::shared_ptr<gateway_slot> gateway = std::make_shared<gateway_slot>();
+  /// Only the simulator may look at these, between steps.
+  std::weak_ptr<const kv::leader_state> leader_state;
+  std::weak_ptr<arena> memory;
+};
+
+/// `address` is what the node reports as its own.
+result<std::shared_ptr<node_actors>>
+spawn_node_actors(caf::actor_system& system, const node_config& config, const std::string& address,
+                  node_environment environment, std::function<void(const error&)> on_failure);
+
+} // namespace towpath

@@ -1,0 +1,38 @@
+#include <towpath/node/node_config.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
+#include <towpath/kv/eviction_policy.hpp>
+#include <towpath/kv/footprint.hpp>
+#include <towpath/node/address.hpp>
+#include <towpath/node/builtin_backends.hpp>
+
+#include <sys/un.h>
+
+namespace towpath {
+
+status node_config::validate() const {
+  using namespace std::chrono_literals;
+  register_builtin_backends();
+  TOWPATH_CHECK(parse_address(listen));
+  TOWPATH_CHECK(kv::make_policy(policy));
+  if (memory < kv::footprint(1))
+    return fail(errc::invalid_argument, "a memory of {} holds no block; give it a unit, like 4GiB",
+                format_size(memory));
+  if (socket.size() >= sizeof(sockaddr_un::sun_path))
+    return fail(errc::invalid_argument, "the socket path has {} bytes; the limit is {}",
+                socket.size(), sizeof(sockaddr_un::sun_path) - 1);
+  for (const auto& path : {socket, credentials})
+    if (path.find('\0') != std::string::npos)
+      return fail(errc::invalid_argument, "the path {} has a NUL in it", quote(path));
+  if (socket_mode > 0777)
+    return fail(errc::invalid_argument, "the socket mode {:o} is over 777", socket_mode);
+  if (lease_timeout < 100ms || lease_timeout > 24h)
+    return fail(errc::invalid_argument, "the lease timeout is {}; it must be from 100ms to 24h",
+                format_duration(lease_timeout));
+  if (max_clients == 0)
+    return fail(errc::invalid_argument, "max_clients must be at least 1");
+  return {};
+}
+
+} // namespace towpath

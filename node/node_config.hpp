@@ -1,0 +1,31 @@
+#pragma once
+
+#include <towpath/core/result.hpp>
+#include <towpath/core/time.hpp>
+
+#include <cstdint>
+#include <string>
+
+namespace towpath {
+
+/// A node's settings. docs/configuration.md describes each.
+struct node_config {
+  /// The control port. A node inside another program opens none.
+  std::string listen = "127.0.0.1:7411";
+  std::uint64_t memory = std::uint64_t{1} << 30U;
+  /// Empty means the default policy.
+  std::string policy;
+  /// Empty means an abstract socket, which leaves no file behind.
+  std::string socket;
+  unsigned socket_mode = 0600;
+  /// Empty means `TOWPATH_CREDENTIALS`, or else the user's default folder.
+  std::string credentials;
+  duration lease_timeout = std::chrono::seconds{3};
+  std::size_t max_clients = 256;
+  /// Zero means half of `memory`, but at least 256 MiB.
+  std::uint64_t client_write_limit = 0;
+
+  status validate() const;
+};
+
+} // namespace towpath

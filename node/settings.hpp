@@ -1,0 +1,36 @@
+#pragma once
+
+#include <towpath/core/log_level.hpp>
+#include <towpath/node/node_config.hpp>
+
+#include <span>
+#include <string_view>
+
+namespace towpath {
+
+/// All that `towpath serve` can be told.
+struct serve_settings {
+  node_config node;
+  log_level logging = log_level::info;
+};
+
+/// One setting, which is both a key of the configuration file and a flag.
+struct setting {
+  std::string_view key;
+  std::string_view value_name;
+  std::string_view help;
+  status (*parse)(serve_settings& into, const std::string& text);
+
+  /// The key with dashes, such as "--socket-mode".
+  std::string flag() const;
+
+  /// Sets the value and checks it.
+  status apply(serve_settings& into, const std::string& text) const;
+};
+
+std::span<const setting> all_settings();
+
+/// Applies a TOML file. An error names the file, the line and the key.
+status apply_config_file(serve_settings& into, const std::string& path);
+
+} // namespace towpath

@@ -1,0 +1,125 @@
+#include <towpath/node/tcp_socket.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/thread.hpp>
+
+#include <array>
+#include <future>
+#include <memory>
+
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+namespace towpath {
+namespace {
+
+using address_list = std::shared_ptr<addrinfo>;
+
+result<address_list> look_up(const host_port& address, int flags) {
+  const addrinfo hints{.ai_flags = AI_NUMERICSERV | flags, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  const int failure =
+      ::getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found);
+  if (failure != 0)
+    return fail(errc::unreachable, "cannot resolve {}: {}", address.host, ::gai_strerror(failure));
+  return address_list{found, ::freeaddrinfo};
+}
+
+result<address_list> resolve(const host_port& address, time_point deadline) {
+  if (auto numeric = look_up(address, AI_NUMERICHOST))
+    return numeric;
+  // The resolver takes no deadline, so it gets a thread that can be left behind.
+  std::packaged_task<result<address_list>()> task{[address] { return look_up(address, 0); }};
+  auto answer = task.get_future();
+  start_thread("towpath-dns", std::move(task)).detach();
+  if (answer.wait_until(deadline) != std::future_status::ready)
+    return fail(errc::timeout, "cannot resolve {} in time", address.host);
+  return answer.get();
+}
+
+unique_fd new_socket(const addrinfo& address) {
+  unique_fd socket{::socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
+  const int on = 1;
+  if (socket)
+    ::setsockopt(socket.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  return socket;
+}
+
+/// Returns zero or an `errno`.
+int connect_by(int socket, const addrinfo& address, time_point deadline) {
+  if (::connect(socket, address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS)
+    return errno;
+  if (!wait_ready(socket, true, deadline))
+    return ETIMEDOUT;
+  int failure = 0;
+  socklen_t size = sizeof failure;
+  ::getsockopt(socket, SOL_SOCKET, SO_ERROR, &failure, &size);
+  return failure;
+}
+
+host_port address_by(int (*ask)(int, sockaddr*, socklen_t*), int socket) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t size = sizeof storage;
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  if (ask(socket, address, &size) != 0 ||
+      ::getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
+                    NI_NUMERICHOST | NI_NUMERICSERV) != 0)
+    return {"unknown"};
+  return {host.data(), static_cast<std::uint16_t>(std::stoi(port.data()))};
+}
+
+} // namespace
+
+result<unique_fd> tcp_listen(const host_port& address) {
+  TOWPATH_TRY(candidates, resolve(address, steady_clock::now() + default_timeout));
+  for (const auto* each = candidates.get(); each != nullptr; each = each->ai_next) {
+    auto socket = new_socket(*each);
+    const int on = 1;
+    if (socket && ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
+        ::bind(socket.get(), each->ai_addr, each->ai_addrlen) == 0 &&
+        ::listen(socket.get(), SOMAXCONN) == 0)
+      return socket;
+    // A second node must not settle for the same name's other address.
+    if (errno == EADDRINUSE)
+      break;
+  }
+  return fail_errno(errc::io, "cannot listen on {}", address.to_string());
+}
+
+result<unique_fd> tcp_connect(const host_port& address, time_point deadline) {
+  TOWPATH_TRY(candidates, resolve(address, deadline));
+  int failure = 0;
+  for (const auto* each = candidates.get(); each != nullptr; each = each->ai_next) {
+    auto socket = new_socket(*each);
+    failure = socket ? connect_by(socket.get(), *each, deadline) : errno;
+    if (failure == 0)
+      return socket;
+  }
+  return fail(failure == ETIMEDOUT ? errc::timeout : errc::unreachable, "cannot connect to {}: {}",
+              address.to_string(), describe_errno(failure));
+}
+
+host_port local_address(int socket) {
+  return address_by(::getsockname, socket);
+}
+
+host_port peer_address(int socket) {
+  return address_by(::getpeername, socket);
+}
+
+bool wait_ready(int socket, bool for_writing, time_point deadline) {
+  using std::chrono::milliseconds;
+  pollfd watched{socket, static_cast<short>(for_writing ? POLLOUT : POLLIN), 0};
+  for (auto now = steady_clock::now(); now < deadline; now = steady_clock::now()) {
+    const auto left = std::min(std::chrono::ceil<milliseconds>(deadline - now), milliseconds{60000});
+    if (::poll(&watched, 1, static_cast<int>(left.count())) > 0)
+      return true;
+  }
+  return false;
+}
+
+} // namespace towpath

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <towpath/core/time.hpp>
+#include <towpath/core/unique_fd.hpp>
+#include <towpath/node/address.hpp>
+
+// All of these sockets are non-blocking.
+namespace towpath {
+
+result<unique_fd> tcp_listen(const host_port& address);
+
+result<unique_fd> tcp_connect(const host_port& address, time_point deadline);
+
+host_port local_address(int socket);
+host_port peer_address(int socket);
+
+/// False if `deadline` passed first.
+bool wait_ready(int socket, bool for_writing, time_point deadline);
+
+} // namespace towpath

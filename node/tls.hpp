@@ -1,0 +1,56 @@
+#pragma once
+
+#include <towpath/core/time.hpp>
+#include <towpath/core/unique_fd.hpp>
+#include <towpath/node/credentials.hpp>
+
+#include <memory>
+#include <span>
+
+struct ssl_ctx_st;
+struct ssl_st;
+
+namespace towpath {
+
+/// Loaded credentials. Trust is membership of the cluster's own authority; names are not checked.
+class tls_context {
+public:
+  static result<tls_context> load(const credentials& files);
+
+private:
+  friend class tls_stream;
+
+  std::shared_ptr<ssl_ctx_st> context_;
+};
+
+/// Mutual TLS 1.3 on a non-blocking socket, which it does not own.
+class tls_stream {
+public:
+  enum class side { client, server };
+  enum class progress { done, needs_read, needs_write };
+
+  static result<tls_stream> create(const tls_context& context, int socket, side which);
+
+  /// Fails with `unauthenticated` if either side rejects the other's certificate.
+  result<progress> handshake();
+
+  /// Each returns how many bytes it moved, which is zero if the socket would block.
+  result<std::size_t> read(std::span<std::byte> into);
+  result<std::size_t> write(std::span<const std::byte> from);
+
+  /// Whether `read` has bytes although the socket has none.
+  bool has_buffered() const;
+
+private:
+  result<progress> outcome_of(int returned);
+
+  std::shared_ptr<ssl_st> session_;
+};
+
+/// A connection whose peer has shown the cluster's credentials.
+struct secure_connection {
+  unique_fd socket;
+  tls_stream stream;
+};
+
+} // namespace towpath

@@ -1,0 +1,102 @@
+#include <towpath/transports/arena.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/resources.hpp>
+
+#include <atomic>
+
+namespace towpath {
+namespace {
+
+std::atomic_ref<std::uint64_t> counter(const shared_file& guards, std::uint32_t guard) {
+  return std::atomic_ref{reinterpret_cast<std::uint64_t*>(guards.data())[guard]};
+}
+
+} // namespace
+
+result<std::shared_ptr<arena>> arena::create(std::uint64_t size, std::uint64_t guards,
+                                             incarnation id) {
+  TOWPATH_CHECK(check_memory(size, "the shared-memory arena"));
+  TOWPATH_TRY(bytes, shared_file::create("towpath-arena", size, shared_file::mode::resident));
+  TOWPATH_TRY(counters, shared_file::create("towpath-guards", guards * sizeof(std::uint64_t),
+                                            shared_file::mode::sparse_owner_writes));
+  return std::make_shared<arena>(id, std::move(bytes), std::move(counters));
+}
+
+result<std::shared_ptr<arena>> arena::attach(incarnation id, unique_fd bytes, unique_fd guards) {
+  TOWPATH_TRY(data, shared_file::attach(std::move(bytes), true));
+  TOWPATH_TRY(counters, shared_file::attach(std::move(guards), false));
+  return std::make_shared<arena>(id, std::move(data), std::move(counters));
+}
+
+extent arena::extent_at(std::uint64_t offset, std::uint64_t size) {
+  return {static_cast<std::uint32_t>(offset / segment_bytes),
+          static_cast<std::uint32_t>(offset % segment_bytes), static_cast<std::uint32_t>(size)};
+}
+
+std::uint64_t arena::generation(std::uint32_t guard) const {
+  return counter(guards_, guard).load(std::memory_order_acquire);
+}
+
+void arena::advance(std::uint32_t guard) {
+  // A writer learns of the bytes only through a later frame, which orders this before its stores.
+  counter(guards_, guard).store(generation(guard) + 1, std::memory_order_release);
+}
+
+result<packed_records> arena::resolve(const location_list& remote,
+                                      std::uint64_t record_bytes) const {
+  if (remote.owner != id_)
+    return fail(errc::stale_handle, "the locations belong to another run of the peer");
+  packed_records records;
+  records.spans.reserve(remote.extents.size());
+  records.first_span.reserve(remote.locations.size());
+  for (const auto& place : remote.locations) {
+    const auto first = records.spans.size();
+    if (place.guard >= guards_.size() / sizeof(std::uint64_t) ||
+        place.extents > remote.extents.size() - first)
+      return fail(errc::protocol, "a location names a guard or an extent that does not exist");
+    records.first_span.push_back(static_cast<std::uint32_t>(first));
+    std::uint64_t total = 0;
+    for (const auto& piece : std::span{remote.extents}.subspan(first, place.extents)) {
+      const auto offset = piece.region * segment_bytes + piece.offset;
+      if (offset + piece.size > bytes_.size())
+        return fail(errc::protocol, "a location lies outside the peer's arena");
+      records.spans.emplace_back(bytes_.data() + offset, piece.size);
+      total += piece.size;
+    }
+    if (total < record_bytes)
+      return fail(errc::protocol, "a location has {} bytes, but {} are to be moved", total,
+                  record_bytes);
+  }
+  return records;
+}
+
+std::size_t arena::count_current(const location_list& remote) const {
+  const auto stale = std::ranges::find_if(remote.locations, [this](const location& place) {
+    return generation(place.guard) != place.generation;
+  });
+  return stale - remote.locations.begin();
+}
+
+result<transfer_report> arena::transfer(const transfer_request& request,
+                                        const std::function<bool()>& stopped) const {
+  const auto& remote = request.remote;
+  if (request.pages.size() != remote.locations.size())
+    return fail(errc::protocol, "{} locations were given for {} records", remote.locations.size(),
+                request.pages.size());
+  TOWPATH_TRY(records, resolve(remote, request.layout->record_bytes));
+  const bool writing = request.direction == transfer_direction::write;
+  if (writing && count_current(remote) != remote.locations.size())
+    return fail(errc::stale_handle, "the space to write to is no longer leased");
+  auto checksums = packed_copy(writing ? copy_direction::pack : copy_direction::unpack,
+                               *request.layout, request.pages, records, request.kernels, stopped);
+  if (!checksums)
+    return fail(errc::cancelled, "the transfer was stopped");
+#if !defined(__SANITIZE_THREAD__)
+  // Keeps the copy's loads ahead of the guards'. TSan has no model for a fence.
+  std::atomic_thread_fence(std::memory_order_acquire);
+#endif
+  return transfer_report{std::move(*checksums), count_current(remote)};
+}
+
+} // namespace towpath

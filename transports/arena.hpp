@@ -1,0 +1,52 @@
+#pragma once
+
+#include <towpath/core/units.hpp>
+#include <towpath/messages/transfer.hpp>
+#include <towpath/transports/shared_file.hpp>
+
+#include <memory>
+
+namespace towpath {
+
+/// Memory that a process exports to its peers, with the counters that guard it. Its segments never
+/// move and are page-aligned, so that a network card or GPU can register them.
+class arena {
+public:
+  static constexpr std::uint64_t segment_bytes = gib;
+
+  /// Takes all the memory now, so that running out is an error here and never a fault later.
+  static result<std::shared_ptr<arena>> create(std::uint64_t size, std::uint64_t guards,
+                                               incarnation id);
+
+  /// A peer's view of an arena, from the descriptors that its owner sent.
+  static result<std::shared_ptr<arena>> attach(incarnation id, unique_fd bytes, unique_fd guards);
+
+  arena(incarnation id, shared_file bytes, shared_file guards)
+      : id_(id), bytes_(std::move(bytes)), guards_(std::move(guards)) {}
+
+  incarnation id() const { return id_; }
+  const shared_file& bytes() const { return bytes_; }
+  const shared_file& guards() const { return guards_; }
+
+  /// `size` bytes at `offset`, which lie in one segment.
+  static extent extent_at(std::uint64_t offset, std::uint64_t size);
+
+  std::uint64_t generation(std::uint32_t guard) const;
+
+  /// For the owner, before it reuses the bytes that `guard` covers.
+  void advance(std::uint32_t guard);
+
+  /// Checks every location in `request` and copies. `stopped` is asked between pieces.
+  result<transfer_report> transfer(const transfer_request& request,
+                                   const std::function<bool()>& stopped) const;
+
+private:
+  result<packed_records> resolve(const location_list& remote, std::uint64_t record_bytes) const;
+  std::size_t count_current(const location_list& remote) const;
+
+  incarnation id_;
+  shared_file bytes_;
+  shared_file guards_;
+};
+
+} // namespace towpath

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <towpath/core/executor.hpp>
+#include <towpath/messages/transport_actor.hpp>
+#include <towpath/transports/transport.hpp>
+
+namespace towpath {
+
+/// Where the actors run that a transport's event wakes.
+enum class event_delivery {
+  /// On the transport's own thread, which saves a wake-up.
+  inline_on_poller,
+  scheduled,
+};
+
+/// Starts `path` and the actor that owns it. Transfers run on `transfers`. The actor stops the
+/// transport when it ends.
+transport_actor spawn_io_actor(caf::actor_system& system, std::shared_ptr<transport> path,
+                               std::shared_ptr<executor> transfers, event_delivery delivery);
+
+} // namespace towpath

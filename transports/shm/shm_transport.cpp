@@ -1,0 +1,266 @@
+#include <towpath/transports/shm/shm_transport.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/resources.hpp>
+#include <towpath/core/thread.hpp>
+#include <towpath/transports/shm/lobby.hpp>
+
+#include <atomic>
+
+namespace towpath::shm {
+namespace {
+
+using namespace std::chrono_literals;
+
+// About what waking a sleeping peer and hearing back costs.
+constexpr auto spin_time = 100us;
+
+// After this the spinner yields, in case the peer is waiting for this very core.
+constexpr auto selfish_spin_time = 5us;
+
+// A busy poller still looks at its sockets this often.
+constexpr auto longest_turn = 1ms;
+
+constexpr int frames_a_turn = 16;
+
+class shm_transport final : public transport, public std::enable_shared_from_this<shm_transport> {
+public:
+  shm_transport(const transport_config& config, poller events)
+      : poller_(std::move(events)), lobby_(config, poller_) {}
+
+  ~shm_transport() override { lobby_.shut(); }
+
+  status listen() { return lobby_.listen(); }
+
+  void start(std::shared_ptr<transport_events> events) override {
+    events_ = std::move(events);
+    thread_ = start_thread("towpath-shm", [self = shared_from_this()] { self->run(); });
+  }
+
+  void stop() override {
+    stopping_ = true;
+    poller_.interrupt();
+    finish_thread(thread_);
+  }
+
+  result<invitation> invite() override {
+    const std::lock_guard lock{table_mutex_};
+    poller_.interrupt();
+    return lobby_.invite(
+        std::ranges::count_if(links_, [](const auto& each) { return each.second->invited_peer(); }));
+  }
+
+  result<channel_id> dial(const channel_ticket& ticket) override {
+    const std::lock_guard lock{table_mutex_};
+    poller_.interrupt();
+    return lobby_.dial(ticket);
+  }
+
+  void close(channel_id channel, const error& reason) override {
+    const std::lock_guard lock{table_mutex_};
+    lobby_.cancel(channel, reason);
+    to_close_.try_emplace(channel, reason);
+    poller_.interrupt();
+  }
+
+  status send(channel_id channel, frame content) override {
+    TOWPATH_TRY(open, find(channel));
+    return open->send(std::move(content));
+  }
+
+  result<transfer_report> transfer(channel_id channel, const transfer_request& request,
+                                   const std::function<bool()>& stopped) override {
+    TOWPATH_TRY(open, find(channel));
+    if (open->remote() == nullptr)
+      return fail(errc::invalid_argument, "the peer exports no memory on this channel");
+    return open->remote()->transfer(request, stopped);
+  }
+
+  void poll_briefly(const std::function<bool()>& done) override { attend(done); }
+
+private:
+  result<std::shared_ptr<link>> find(channel_id channel) {
+    const std::lock_guard lock{table_mutex_};
+    const auto found = links_.find(channel);
+    if (found == links_.end())
+      return fail(errc::peer_lost, "the channel is closed");
+    return found->second;
+  }
+
+  void run() {
+    auto deadline = never;
+    while (!stopping_) {
+      const auto ready = poller_.wait(deadline);
+      deadline = housekeep(ready);
+      attend([this] { return stopping_.load(); });
+    }
+    const std::scoped_lock locks{event_mutex_, table_mutex_};
+    lobby_.shut();
+    serving_.clear();
+    links_.clear();
+    events_ = nullptr;
+  }
+
+  /// Opens and closes channels. Returns when to come back.
+  time_point housekeep(const std::vector<std::uint64_t>& ready) {
+    const std::lock_guard delivering{event_mutex_};
+    for (const auto key : ready) {
+      const channel_id channel{key / 2};
+      if (const auto open = find_or_pass_to_lobby(channel, key))
+        if (key != socket_key(channel) || !open->drain_socket())
+          on_peer_gone(channel, *open);
+    }
+    std::unique_lock lock{table_mutex_};
+    const auto deadline = lobby_.advance(steady_clock::now());
+    auto departures = lobby_.take_departures();
+    const auto to_close = std::exchange(to_close_, {});
+    lock.unlock();
+    for (auto& [channel, opened] : departures)
+      if (opened)
+        serve(channel, std::move(*opened));
+      else
+        events_->on_closed(channel, opened.error());
+    for (const auto& [channel, reason] : to_close)
+      begin_close(channel, reason);
+    return deadline;
+  }
+
+  std::shared_ptr<link> find_or_pass_to_lobby(channel_id channel, std::uint64_t key) {
+    const std::lock_guard lock{table_mutex_};
+    if (const auto found = links_.find(channel); found != links_.end())
+      return found->second;
+    lobby_.on_ready(key);
+    return nullptr;
+  }
+
+  void serve(channel_id channel, std::shared_ptr<link> open) {
+    // Changes a watch that exists, which cannot fail. The second is only an extra.
+    static_cast<void>(poller_.watch(open->socket(), socket_key(channel)));
+    if (open->peer_process() >= 0)
+      static_cast<void>(poller_.watch(open->peer_process(), socket_key(channel) + 1));
+    serving_.emplace(channel, open);
+    {
+      const std::lock_guard lock{table_mutex_};
+      links_.emplace(channel, std::move(open));
+    }
+    events_->on_opened(channel);
+  }
+
+  void on_peer_gone(channel_id channel, link& open) {
+    // What it sent before it left still counts, and is at most one ring's worth.
+    for (std::size_t turn = 0; turn < frame_pipe::ring_bytes / frames_a_turn; ++turn)
+      if (!serving_.contains(channel) || !deliver(channel, open))
+        break;
+    finish_close(channel, open, fail(errc::peer_lost, "the peer has closed the connection or died"));
+  }
+
+  void begin_close(channel_id channel, const error& reason) {
+    const auto served = serving_.extract(channel);
+    if (served.empty())
+      return;
+    if (!served.mapped()->invited_peer())
+      return finish_close(channel, *served.mapped(), reason);
+    // The peer still maps the arena, so the channel ends only when the peer lets go.
+    served.mapped()->hang_up();
+    hung_up_.emplace(channel, reason);
+  }
+
+  void finish_close(channel_id channel, link& open, const error& reason) {
+    poller_.forget(open.socket());
+    poller_.forget(open.peer_process());
+    serving_.erase(channel);
+    {
+      const std::lock_guard lock{table_mutex_};
+      links_.erase(channel);
+    }
+    const auto earlier = hung_up_.extract(channel);
+    events_->on_closed(channel, earlier.empty() ? reason : earlier.mapped());
+  }
+
+  /// Returns whether anything moved.
+  bool deliver(channel_id channel, link& open) {
+    int turns = 0;
+    for (; turns < frames_a_turn && open.has_work(); ++turns) {
+      auto next = open.pump();
+      if (!next) {
+        close(channel, next.error());
+        return false;
+      }
+      if (*next)
+        events_->on_frame(channel, std::move(**next));
+    }
+    return turns != 0;
+  }
+
+  /// Serves the rings until `done`, or until they have been quiet for a moment. While any thread
+  /// does this, peers need not wake the poller.
+  void attend(const std::function<bool()>& done) {
+    std::unique_lock lock{event_mutex_};
+    if (attending_++ == 0)
+      set_asleep(false);
+    const auto start = steady_clock::now();
+    bool busy = false;
+    for (auto last_work = start; !busy;) {
+      bool moved = false;
+      for (const auto& [channel, open] : serving_)
+        moved = deliver(channel, *open) || moved;
+      const auto now = steady_clock::now();
+      if (moved)
+        last_work = now;
+      if (done() || now - last_work > spin_time)
+        break;
+      busy = now - start > longest_turn;
+      lock.unlock();
+      if (now - last_work > selfish_spin_time || usable_cores() == 1)
+        std::this_thread::yield();
+      lock.lock();
+    }
+    if (--attending_ != 0)
+      return;
+    set_asleep(true);
+    if (busy || std::ranges::any_of(serving_, [](const auto& each) { return each.second->has_work(); }))
+      poller_.interrupt();
+  }
+
+  void set_asleep(bool asleep) {
+    for (const auto& [channel, open] : serving_)
+      open->set_asleep(asleep);
+  }
+
+  poller poller_;
+  std::thread thread_;
+  std::atomic<bool> stopping_{false};
+
+  /// Held while events are delivered, and taken before `table_mutex_`.
+  std::mutex event_mutex_;
+  std::shared_ptr<transport_events> events_;
+  std::map<channel_id, std::shared_ptr<link>> serving_;
+  std::map<channel_id, error> hung_up_;
+  int attending_ = 0;
+
+  std::mutex table_mutex_;
+  lobby lobby_;
+  std::map<channel_id, std::shared_ptr<link>> links_;
+  std::map<channel_id, error> to_close_;
+};
+
+} // namespace
+
+result<std::shared_ptr<transport>> make_shm_transport(const transport_config& config) {
+  TOWPATH_TRY(events, poller::create());
+  auto made = std::make_shared<shm_transport>(config, std::move(events));
+  TOWPATH_CHECK(made->listen());
+  return made;
+}
+
+backend shm_backend() {
+  const backend_constraints cpu_only{.tensors = {{"tensor", {.devices = {device_kind::cpu}}}}};
+  return {.kind = "transport",
+          .name = "shm",
+          .priority = 100,
+          .capabilities = {"same_machine"},
+          .operations = {{"frames", {}}, {"transfer", cpu_only}},
+          .implementation = transport_factory{make_shm_transport}};
+}
+
+} // namespace towpath::shm
