@@ -20,8 +20,9 @@ credit_pool_config normalised(credit_pool_config config) {
 status credit_ledger::check(const credit_pool_config& config) {
   const auto unit = config.kind == credit_kind::ids ? 1 : config.unit;
   if (unit == 0 || config.capacity < unit)
-    return fail(errc::invalid_argument, "a credit pool with capacity {} and unit {} holds no credit",
-                config.capacity, unit);
+    return fail(errc::invalid_argument,
+                "a credit pool with capacity {} and unit {} holds no credit", config.capacity,
+                unit);
   if (config.lease_timeout < std::chrono::milliseconds{1} ||
       config.lease_timeout > std::chrono::hours{24})
     return fail(errc::invalid_argument, "a credit pool's lease timeout must be from 1 ms to a day");
@@ -34,8 +35,9 @@ credit_ledger::credit_ledger(const credit_pool_config& config)
 result<std::uint64_t> credit_ledger::size_for(std::uint64_t asked) const {
   if (config_.kind == credit_kind::ids)
     return 1;
-  const auto most = config_.kind == credit_kind::slots ? std::min(config_.unit, config_.holder_limit)
-                                                       : config_.holder_limit;
+  const auto most = config_.kind == credit_kind::slots
+                        ? std::min(config_.unit, config_.holder_limit)
+                        : config_.holder_limit;
   const auto units = divide_up(std::max<std::uint64_t>(asked, 1), config_.unit);
   if (units > most / config_.unit)
     return fail(errc::invalid_argument, "a credit of {} can never fit; the pool grants at most {}",
@@ -55,7 +57,8 @@ lease_id credit_ledger::acquire(const request& wanted, time_point now) {
   deadlines_.emplace(wanted.deadline, lease);
   serve_queue(now);
   if (queue_.size() > config_.queue_limit && queue_.contains(lease))
-    decide(lease, fail(errc::overloaded, "{} requests already wait for credits", config_.queue_limit));
+    decide(lease,
+           fail(errc::overloaded, "{} requests already wait for credits", config_.queue_limit));
   return lease;
 }
 
@@ -171,7 +174,8 @@ void credit_ledger::take_back(holder_id holder, Predicate chosen) {
 }
 
 credit_pool_stats credit_ledger::stats() const {
-  credit_pool_stats totals{.used = config_.capacity - space_.free_bytes(), .waiting = queue_.size()};
+  credit_pool_stats totals{.used = config_.capacity - space_.free_bytes(),
+                           .waiting = queue_.size()};
   for (const auto& [holder, held] : accounts_) {
     totals.leases += held.loans.size();
     totals.quarantined += held.hung ? held.used : 0;

@@ -18,7 +18,8 @@ namespace towpath {
 template <class Interface>
 class service_actor : public Interface::base, public never_blocks {
 public:
-  service_actor(caf::actor_config& config, const char* name) : Interface::base(config), name_(name) {
+  service_actor(caf::actor_config& config, const char* name)
+      : Interface::base(config), name_(name) {
     // CAF's defaults print to stdout, and end an actor for another's stray error.
     this->set_default_handler(caf::drop);
     this->set_error_handler([](caf::scheduled_actor* self, caf::error& stray) {

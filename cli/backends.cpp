@@ -18,7 +18,8 @@ status list_backends(bool json) {
                         {"priority", each.priority},
                         {"capabilities", each.capabilities},
                         {"operations", each.operations}});
-    rows.push_back({each.kind, each.name, std::to_string(each.priority), each.available ? "yes" : "no", each.reason});
+    rows.push_back({each.kind, each.name, std::to_string(each.priority),
+                    each.available ? "yes" : "no", each.reason});
   }
   return print(json ? document.dump(2) + '\n' : format_table(rows));
 }

@@ -22,7 +22,8 @@ result<bench_rows> run_suite(const std::string& name) {
     known.reserve(suites.size());
     for (const auto& each : suites)
       known.push_back(each.first);
-    return fail(errc::invalid_argument, "no benchmark is named {}; known: {}", quote(name), join(known));
+    return fail(errc::invalid_argument, "no benchmark is named {}; known: {}", quote(name),
+                join(known));
   }
   bench_rows rows;
   for (const auto measure : suite->second) {

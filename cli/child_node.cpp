@@ -49,16 +49,17 @@ std::string read_line(int descriptor) {
 
 } // namespace
 
-result<std::unique_ptr<child_node>> child_node::start(std::uint64_t memory, const std::string& policy,
-                                                      const kv_model& model) {
+result<std::unique_ptr<child_node>>
+child_node::start(std::uint64_t memory, const std::string& policy, const kv_model& model) {
   const scratch_folder credentials;
   if (credentials.path().empty())
     return fail_errno(errc::io, "cannot make a temporary folder");
   auto node = std::make_unique<child_node>();
   const auto size = std::to_string(memory);
-  TOWPATH_TRY(address, node->launch({"towpath", "serve", "--listen", "127.0.0.1:0", "--memory", size,
-                                     "--client-write-limit", size, "--policy", policy, "--credentials",
-                                     credentials.path(), "--log-level", "warning"}));
+  TOWPATH_TRY(address,
+              node->launch({"towpath", "serve", "--listen", "127.0.0.1:0", "--memory", size,
+                            "--client-write-limit", size, "--policy", policy, "--credentials",
+                            credentials.path(), "--log-level", "warning"}));
   TOWPATH_TRY(cache, kv_cache::connect(address, model, {.credentials = credentials.path()}));
   node->cache_ = std::move(cache);
   return node;
@@ -81,7 +82,8 @@ result<std::string> child_node::launch(std::vector<std::string> arguments) {
   const auto parent = ::getpid();
   pid_ = ::fork();
   if (pid_ == 0) {
-    if (::prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && ::getppid() == parent && ::dup2(ends[1], STDOUT_FILENO) >= 0) {
+    if (::prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && ::getppid() == parent &&
+        ::dup2(ends[1], STDOUT_FILENO) >= 0) {
       ::execv(program.c_str(), argv.data());
       ::execv("/proc/self/exe", argv.data());
     }

@@ -37,7 +37,9 @@ action add_serve(CLI::App& command) {
     command
         .add_option_function<std::string>(
             each.flag(),
-            [options, key = std::string{each.key}](const std::string& given) { options->flags[key] = given; },
+            [options, key = std::string{each.key}](const std::string& given) {
+              options->flags[key] = given;
+            },
             std::string{each.help})
         ->type_name(std::string{each.value_name});
   add_optional(command, "--config", options->config_file, "A TOML file of settings; flags beat it")
@@ -47,11 +49,17 @@ action add_serve(CLI::App& command) {
 
 action add_replay(CLI::App& command) {
   auto options = std::make_shared<replay_options>();
-  add_optional(command, "trace", options->trace, "JSON lines with hash_ids; without one, a generated chat workload");
-  add_optional(command, "--node", options->node, "Use this node instead of starting one")->type_name("HOST:PORT");
-  add_optional(command, "--capacity-tokens", options->capacity_tokens, "The size of the node to start (1000000)")->type_name("N");
-  command.add_option("--bytes-per-token", options->bytes_per_token, "KV bytes for each token (64)")->type_name("N");
-  add_optional(command, "--policy", options->policy, "The eviction policy of the node to start")->type_name("NAME");
+  add_optional(command, "trace", options->trace,
+               "JSON lines with hash_ids; without one, a generated chat workload");
+  add_optional(command, "--node", options->node, "Use this node instead of starting one")
+      ->type_name("HOST:PORT");
+  add_optional(command, "--capacity-tokens", options->capacity_tokens,
+               "The size of the node to start (1000000)")
+      ->type_name("N");
+  command.add_option("--bytes-per-token", options->bytes_per_token, "KV bytes for each token (64)")
+      ->type_name("N");
+  add_optional(command, "--policy", options->policy, "The eviction policy of the node to start")
+      ->type_name("NAME");
   command.add_option("--seed", options->seed, "For the generated workload (1)")->type_name("N");
   add_credentials(command, options->credentials);
   add_json(command, options->json);
@@ -61,7 +69,8 @@ action add_replay(CLI::App& command) {
 action add_status(CLI::App& command) {
   auto options = std::make_shared<status_options>();
   options->node = node_config{}.listen;
-  command.add_option("--node", options->node, "The node to ask (" + options->node + ")")->type_name("HOST:PORT");
+  command.add_option("--node", options->node, "The node to ask (" + options->node + ")")
+      ->type_name("HOST:PORT");
   add_credentials(command, options->credentials);
   add_json(command, options->json);
   return [options] { return show_status(*options); };
@@ -95,11 +104,13 @@ int report(const std::string& message, int code) {
 }
 
 int run(int argc, char** argv) {
-  CLI::App app{"Towpath, the data plane for LLM inference across processes and machines", "towpath"};
+  CLI::App app{"Towpath, the data plane for LLM inference across processes and machines",
+               "towpath"};
   app.set_version_flag("--version", "towpath " TOWPATH_VERSION);
   app.require_subcommand(0, 1);
   std::map<std::string, action> actions;
-  const auto add = [&](const std::string& name, const std::string& help, action (*declare)(CLI::App&)) {
+  const auto add = [&](const std::string& name, const std::string& help,
+                       action (*declare)(CLI::App&)) {
     actions[name] = declare(*app.add_subcommand(name, help));
   };
   add("serve", "Run a node", add_serve);
@@ -123,8 +134,9 @@ int run(int argc, char** argv) {
   if (outcome)
     return 0;
   const auto code = outcome.error().code;
-  return report(outcome.error().message,
-                code == errc::invalid_argument || code == errc::not_found ? exit_bad_input : exit_failure);
+  return report(outcome.error().message, code == errc::invalid_argument || code == errc::not_found
+                                             ? exit_bad_input
+                                             : exit_failure);
 }
 
 } // namespace

@@ -25,14 +25,18 @@ result<std::uint32_t> parse_bytes_per_token(const std::string& text) {
   const auto size = parse_size(text);
   // A bare number is held to the rules of a count, so that "1.5" is not rounded.
   const bool has_unit = text.find_first_not_of("0123456789.") != std::string::npos;
-  TOWPATH_TRY(bytes, parse_flag("--bytes-per-token", size && has_unit ? std::to_string(*size) : text, 1, max_bytes_per_token));
+  TOWPATH_TRY(bytes,
+              parse_flag("--bytes-per-token", size && has_unit ? std::to_string(*size) : text, 1,
+                         max_bytes_per_token));
   return static_cast<std::uint32_t>(bytes);
 }
 
 result<node_config> own_node(const replay_options& options, const kv_model& model) {
-  TOWPATH_TRY(tokens, parse_flag("--capacity-tokens", options.capacity_tokens.value_or(default_capacity_tokens),
+  TOWPATH_TRY(tokens, parse_flag("--capacity-tokens",
+                                 options.capacity_tokens.value_or(default_capacity_tokens),
                                  trace_block_tokens, max_capacity_tokens));
-  const node_config config{.memory = tokens / trace_block_tokens * kv::footprint(model.block_bytes()),
+  const node_config config{.memory =
+                               tokens / trace_block_tokens * kv::footprint(model.block_bytes()),
                            .policy = options.policy.value_or("")};
   TOWPATH_CHECK(config.validate());
   return config;
@@ -51,7 +55,8 @@ std::string as_json(const replay_totals& totals) {
 }}
 )",
                      totals.requests, totals.blocks, totals.hit_blocks, totals.stored_bytes,
-                     totals.loaded_bytes, totals.mismatches, totals.max_round_trips, totals.seconds);
+                     totals.loaded_bytes, totals.mismatches, totals.max_round_trips,
+                     totals.seconds);
 }
 
 std::string as_summary(const replay_totals& totals) {
@@ -61,12 +66,14 @@ std::string as_summary(const replay_totals& totals) {
   return format_table(
       {{"requests", with_commas(totals.requests)},
        {"blocks", with_commas(totals.blocks)},
-       {"hits", fmt::format("{} ({})", with_commas(totals.hit_blocks), percent(totals.hit_blocks, totals.blocks))},
+       {"hits", fmt::format("{} ({})", with_commas(totals.hit_blocks),
+                            percent(totals.hit_blocks, totals.blocks))},
        {"stored", format_size(totals.stored_bytes)},
        {"loaded", format_size(totals.loaded_bytes) + ", all checked"},
        {"mismatches", with_commas(totals.mismatches)},
        {"round trips", fmt::format("at most {} a request", totals.max_round_trips)},
-       {"time", fmt::format("{:.2f} s, {} requests/s, {}/s", totals.seconds, with_commas(rate(totals.requests)),
+       {"time", fmt::format("{:.2f} s, {} requests/s, {}/s", totals.seconds,
+                            with_commas(rate(totals.requests)),
                             format_size(rate(totals.stored_bytes + totals.loaded_bytes)))}});
 }
 
@@ -78,11 +85,14 @@ result<replay_totals> run(const replay_options& options) {
   TOWPATH_TRY(requests, options.trace ? read_trace(*options.trace) : generate_chats(seed));
   if (options.node) {
     if (options.capacity_tokens || options.policy)
-      log(log_level::warning, "--capacity-tokens and --policy do not change the node that --node names");
-    TOWPATH_TRY(cache, kv_cache::connect(*options.node, model, {.credentials = options.credentials}));
+      log(log_level::warning,
+          "--capacity-tokens and --policy do not change the node that --node names");
+    TOWPATH_TRY(cache,
+                kv_cache::connect(*options.node, model, {.credentials = options.credentials}));
     return run_requests(cache, requests);
   }
-  TOWPATH_CHECK(check_memory(config.memory, "a node for that --capacity-tokens and --bytes-per-token"));
+  TOWPATH_CHECK(
+      check_memory(config.memory, "a node for that --capacity-tokens and --bytes-per-token"));
   TOWPATH_TRY(node, child_node::start(config.memory, config.policy, model));
   return run_requests(node->cache(), requests);
 }

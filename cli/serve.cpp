@@ -44,10 +44,11 @@ status serve(const serve_options& options) {
 
   std::promise<error> failure;
   auto failed = failure.get_future();
-  TOWPATH_TRY(node, server::start(settings.node, server::reach::control_port, [&failure](const error& cause) {
-                failure.set_value(cause);
-                ::kill(::getpid(), SIGTERM);
-              }));
+  TOWPATH_TRY(node, server::start(settings.node, server::reach::control_port,
+                                  [&failure](const error& cause) {
+                                    failure.set_value(cause);
+                                    ::kill(::getpid(), SIGTERM);
+                                  }));
   // Blocked only now, so that a start that takes long can be interrupted.
   sigset_t stop_signals;
   ::sigemptyset(&stop_signals);
@@ -55,7 +56,8 @@ status serve(const serve_options& options) {
   ::sigaddset(&stop_signals, SIGTERM);
   ::pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
 
-  log(log_level::info, "serving {} of memory on {}", format_size(settings.node.memory), node->address());
+  log(log_level::info, "serving {} of memory on {}", format_size(settings.node.memory),
+      node->address());
   TOWPATH_CHECK(print(fmt::format("ready {}\n", node->address())));
   int received = 0;
   ::sigwait(&stop_signals, &received);

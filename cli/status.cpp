@@ -29,24 +29,30 @@ std::string summarise(const json& node) {
   const auto& counters = node.at("counters");
   table facts;
   for (const auto& member : node.at("members"))
-    facts.push_back({"member", fmt::format("{}, version {}, incarnation {}", text(member, "address"),
-                                           text(member, "version"), text(member, "incarnation"))});
-  facts.insert(facts.end(),
-               {{"policy", text(node, "policy")},
-                {"clients", count(node, "clients")},
-                {"leases", fmt::format("{} held, {} expired", count(node, "leases"), count(counters, "expired_leases"))},
-                {"waiting stores", count(node, "waiting_stores")},
-                {"hits", fmt::format("{} of {} blocks ({})", count(counters, "hit_blocks"),
-                                     count(counters, "requested_blocks"),
-                                     percent(counters.at("hit_blocks"), counters.at("requested_blocks")))},
-                {"blocks", fmt::format("{} stored, {} evicted, {} damaged", count(counters, "stored_blocks"),
-                                       count(counters, "evicted_blocks"), count(counters, "checksum_failures"))}});
+    facts.push_back(
+        {"member", fmt::format("{}, version {}, incarnation {}", text(member, "address"),
+                               text(member, "version"), text(member, "incarnation"))});
+  facts.insert(
+      facts.end(),
+      {{"policy", text(node, "policy")},
+       {"clients", count(node, "clients")},
+       {"leases", fmt::format("{} held, {} expired", count(node, "leases"),
+                              count(counters, "expired_leases"))},
+       {"waiting stores", count(node, "waiting_stores")},
+       {"hits", fmt::format("{} of {} blocks ({})", count(counters, "hit_blocks"),
+                            count(counters, "requested_blocks"),
+                            percent(counters.at("hit_blocks"), counters.at("requested_blocks")))},
+       {"blocks",
+        fmt::format("{} stored, {} evicted, {} damaged", count(counters, "stored_blocks"),
+                    count(counters, "evicted_blocks"), count(counters, "checksum_failures"))}});
   for (const auto& each : node.at("quarantined"))
-    facts.push_back({"quarantined", fmt::format("{} for hung client {}", size(each, "bytes"), count(each, "client"))});
+    facts.push_back({"quarantined", fmt::format("{} for hung client {}", size(each, "bytes"),
+                                                count(each, "client"))});
 
   table tiers{{"tier", "capacity", "used", "blocks"}};
   for (const auto& tier : node.at("tiers"))
-    tiers.push_back({text(tier, "name"), size(tier, "capacity_bytes"), size(tier, "used_bytes"), count(tier, "blocks")});
+    tiers.push_back({text(tier, "name"), size(tier, "capacity_bytes"), size(tier, "used_bytes"),
+                     count(tier, "blocks")});
 
   table spaces{{"model", "revision", "tenant", "size", "blocks"}};
   for (const auto& space : node.at("namespaces"))

@@ -28,11 +28,13 @@ struct kv_cache::state {
 
   /// `attach` asks the node for a ticket, by a deadline.
   template <class Attach>
-  status open(const std::string& node, kv_model wanted, const kv_cache_options& options, Attach attach) {
+  status open(const std::string& node, kv_model wanted, const kv_cache_options& options,
+              Attach attach) {
     TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(wanted), options.rank));
     model = std::make_shared<kv_model>(geometry.model());
-    TOWPATH_TRY(chosen, backends().select({"transport", "transfer"},
-                                          backend_choice::current_or("transport", options.require)));
+    TOWPATH_TRY(chosen,
+                backends().select({"transport", "transfer"},
+                                  backend_choice::current_or("transport", options.require)));
     const auto deadline = deadline_after(steady_clock::now(), options.connect_timeout);
     TOWPATH_TRY(body, attach(deadline));
     TOWPATH_TRY(ticket, control::decode_ticket(body));
@@ -85,7 +87,9 @@ public:
 
   bool done() const override { return work_->done; }
   void cancel() override { driver_->cancel(*work_); }
-  void on_done(std::function<void()> callback) override { driver_->on_done(*work_, std::move(callback)); }
+  void on_done(std::function<void()> callback) override {
+    driver_->on_done(*work_, std::move(callback));
+  }
 
 private:
   std::shared_ptr<kv_driver> driver_;
@@ -111,7 +115,8 @@ kv_lease::~kv_lease() {
 
 status kv_lease::release() {
   if (!driver_)
-    return fail(errc::stale_handle, "the lease is not held: it was released, or used up by a store");
+    return fail(errc::stale_handle,
+                "the lease is not held: it was released, or used up by a store");
   blocks_ = 0;
   return std::exchange(driver_, nullptr)->release(id_);
 }
@@ -131,9 +136,10 @@ result<kv_cache> kv_cache::embed(const node_config& node, kv_model model,
   auto made = std::make_unique<state>();
   TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
   made->embedded = std::move(embedded);
-  TOWPATH_CHECK(made->open("the embedded node", std::move(model), options, [&](time_point deadline) {
-    return made->embedded->call(control::attach_verb, deadline);
-  }));
+  TOWPATH_CHECK(
+      made->open("the embedded node", std::move(model), options, [&](time_point deadline) {
+        return made->embedded->call(control::attach_verb, deadline);
+      }));
   return kv_cache{std::move(made)};
 }
 
@@ -174,7 +180,8 @@ operation<T> kv_cache::start(mode how, kv_call call, const kv_lease* lease) {
   // Another cache's lease could share a number with one of ours, so it gets one that nobody has.
   if (lease != nullptr)
     call.lease = lease->driver_ == driver ? lease->id_ : lease_id{UINT64_MAX};
-  return operation<T>{std::make_unique<call_state<T>>(driver, driver->submit(call, how == mode::blocking))};
+  return operation<T>{
+      std::make_unique<call_state<T>>(driver, driver->submit(call, how == mode::blocking))};
 }
 
 result<std::size_t> kv_cache::lookup(const kv_keys& keys, duration timeout) {
@@ -186,7 +193,8 @@ operation<std::size_t> kv_cache::lookup_async(const kv_keys& keys, duration time
 }
 
 result<std::vector<bool>> kv_cache::contains(const kv_keys& keys, duration timeout) {
-  return start<std::vector<bool>>(mode::blocking, {kv_verb::contains, keys, {}, {}, timeout}).wait();
+  return start<std::vector<bool>>(mode::blocking, {kv_verb::contains, keys, {}, {}, timeout})
+      .wait();
 }
 
 operation<std::vector<bool>> kv_cache::contains_async(const kv_keys& keys, duration timeout) {
@@ -194,11 +202,14 @@ operation<std::vector<bool>> kv_cache::contains_async(const kv_keys& keys, durat
 }
 
 result<std::vector<bool>> kv_cache::is_being_stored(const kv_keys& keys, duration timeout) {
-  return start<std::vector<bool>>(mode::blocking, {kv_verb::is_being_stored, keys, {}, {}, timeout}).wait();
+  return start<std::vector<bool>>(mode::blocking, {kv_verb::is_being_stored, keys, {}, {}, timeout})
+      .wait();
 }
 
-operation<std::vector<bool>> kv_cache::is_being_stored_async(const kv_keys& keys, duration timeout) {
-  return start<std::vector<bool>>(mode::asynchronous, {kv_verb::is_being_stored, keys, {}, {}, timeout});
+operation<std::vector<bool>> kv_cache::is_being_stored_async(const kv_keys& keys,
+                                                             duration timeout) {
+  return start<std::vector<bool>>(mode::asynchronous,
+                                  {kv_verb::is_being_stored, keys, {}, {}, timeout});
 }
 
 result<std::size_t> kv_cache::remove(const kv_keys& keys, duration timeout) {
@@ -217,19 +228,24 @@ operation<kv_lease> kv_cache::pin_async(const kv_keys& keys, duration timeout) {
   return start<kv_lease>(mode::asynchronous, {kv_verb::pin, keys, {}, {}, timeout});
 }
 
-result<std::size_t> kv_cache::load(const kv_keys& keys, const kv_tensors& tensors, duration timeout) {
+result<std::size_t> kv_cache::load(const kv_keys& keys, const kv_tensors& tensors,
+                                   duration timeout) {
   return start<std::size_t>(mode::blocking, {kv_verb::load, keys, tensors, {}, timeout}).wait();
 }
 
-operation<std::size_t> kv_cache::load_async(const kv_keys& keys, const kv_tensors& tensors, duration timeout) {
+operation<std::size_t> kv_cache::load_async(const kv_keys& keys, const kv_tensors& tensors,
+                                            duration timeout) {
   return start<std::size_t>(mode::asynchronous, {kv_verb::load, keys, tensors, {}, timeout});
 }
 
-result<std::size_t> kv_cache::load(const kv_lease& pinned, const kv_tensors& tensors, duration timeout) {
-  return start<std::size_t>(mode::blocking, {kv_verb::load, {}, tensors, {}, timeout}, &pinned).wait();
+result<std::size_t> kv_cache::load(const kv_lease& pinned, const kv_tensors& tensors,
+                                   duration timeout) {
+  return start<std::size_t>(mode::blocking, {kv_verb::load, {}, tensors, {}, timeout}, &pinned)
+      .wait();
 }
 
-operation<std::size_t> kv_cache::load_async(const kv_lease& pinned, const kv_tensors& tensors, duration timeout) {
+operation<std::size_t> kv_cache::load_async(const kv_lease& pinned, const kv_tensors& tensors,
+                                            duration timeout) {
   return start<std::size_t>(mode::asynchronous, {kv_verb::load, {}, tensors, {}, timeout}, &pinned);
 }
 
@@ -241,20 +257,26 @@ operation<kv_lease> kv_cache::allocate_async(const kv_keys& keys, duration timeo
   return start<kv_lease>(mode::asynchronous, {kv_verb::allocate, keys, {}, {}, timeout});
 }
 
-result<store_counts> kv_cache::store(const kv_keys& keys, const kv_tensors& tensors, duration timeout) {
+result<store_counts> kv_cache::store(const kv_keys& keys, const kv_tensors& tensors,
+                                     duration timeout) {
   return start<store_counts>(mode::blocking, {kv_verb::store, keys, tensors, {}, timeout}).wait();
 }
 
-operation<store_counts> kv_cache::store_async(const kv_keys& keys, const kv_tensors& tensors, duration timeout) {
+operation<store_counts> kv_cache::store_async(const kv_keys& keys, const kv_tensors& tensors,
+                                              duration timeout) {
   return start<store_counts>(mode::asynchronous, {kv_verb::store, keys, tensors, {}, timeout});
 }
 
-result<store_counts> kv_cache::store(kv_lease allocated, const kv_tensors& tensors, duration timeout) {
-  return start<store_counts>(mode::blocking, {kv_verb::store, {}, tensors, {}, timeout}, &allocated).wait();
+result<store_counts> kv_cache::store(kv_lease allocated, const kv_tensors& tensors,
+                                     duration timeout) {
+  return start<store_counts>(mode::blocking, {kv_verb::store, {}, tensors, {}, timeout}, &allocated)
+      .wait();
 }
 
-operation<store_counts> kv_cache::store_async(kv_lease allocated, const kv_tensors& tensors, duration timeout) {
-  return start<store_counts>(mode::asynchronous, {kv_verb::store, {}, tensors, {}, timeout}, &allocated);
+operation<store_counts> kv_cache::store_async(kv_lease allocated, const kv_tensors& tensors,
+                                              duration timeout) {
+  return start<store_counts>(mode::asynchronous, {kv_verb::store, {}, tensors, {}, timeout},
+                             &allocated);
 }
 
 } // namespace towpath

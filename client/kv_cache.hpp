@@ -62,11 +62,14 @@ public:
 
   /// For each key, whether its block is cached whole.
   result<std::vector<bool>> contains(const kv_keys& keys, duration timeout = default_timeout);
-  operation<std::vector<bool>> contains_async(const kv_keys& keys, duration timeout = default_timeout);
+  operation<std::vector<bool>> contains_async(const kv_keys& keys,
+                                              duration timeout = default_timeout);
 
   /// For each key, whether its block has space but still lacks a part.
-  result<std::vector<bool>> is_being_stored(const kv_keys& keys, duration timeout = default_timeout);
-  operation<std::vector<bool>> is_being_stored_async(const kv_keys& keys, duration timeout = default_timeout);
+  result<std::vector<bool>> is_being_stored(const kv_keys& keys,
+                                            duration timeout = default_timeout);
+  operation<std::vector<bool>> is_being_stored_async(const kv_keys& keys,
+                                                     duration timeout = default_timeout);
 
   /// Removes the blocks, and returns how many there were. Loads under way still finish.
   result<std::size_t> remove(const kv_keys& keys, duration timeout = default_timeout);
@@ -78,12 +81,16 @@ public:
 
   /// Copies the leading cached blocks into `tensors`, and returns how many. A damaged block is a
   /// miss. What `tensors` hold for the request's other blocks is unspecified.
-  result<std::size_t> load(const kv_keys& keys, const kv_tensors& tensors, duration timeout = default_timeout);
-  operation<std::size_t> load_async(const kv_keys& keys, const kv_tensors& tensors, duration timeout = default_timeout);
+  result<std::size_t> load(const kv_keys& keys, const kv_tensors& tensors,
+                           duration timeout = default_timeout);
+  operation<std::size_t> load_async(const kv_keys& keys, const kv_tensors& tensors,
+                                    duration timeout = default_timeout);
 
   /// The same for pinned blocks, with no round trip. They stay pinned.
-  result<std::size_t> load(const kv_lease& pinned, const kv_tensors& tensors, duration timeout = default_timeout);
-  operation<std::size_t> load_async(const kv_lease& pinned, const kv_tensors& tensors, duration timeout = default_timeout);
+  result<std::size_t> load(const kv_lease& pinned, const kv_tensors& tensors,
+                           duration timeout = default_timeout);
+  operation<std::size_t> load_async(const kv_lease& pinned, const kv_tensors& tensors,
+                                    duration timeout = default_timeout);
 
   /// Takes space for the blocks that are missing, for as many leading ones as fit. If leases leave
   /// room for none, it waits.
@@ -91,12 +98,16 @@ public:
   operation<kv_lease> allocate_async(const kv_keys& keys, duration timeout = default_timeout);
 
   /// Allocates, copies from `tensors`, and makes the blocks visible.
-  result<store_counts> store(const kv_keys& keys, const kv_tensors& tensors, duration timeout = default_timeout);
-  operation<store_counts> store_async(const kv_keys& keys, const kv_tensors& tensors, duration timeout = default_timeout);
+  result<store_counts> store(const kv_keys& keys, const kv_tensors& tensors,
+                             duration timeout = default_timeout);
+  operation<store_counts> store_async(const kv_keys& keys, const kv_tensors& tensors,
+                                      duration timeout = default_timeout);
 
   /// The same into allocated space. This uses the lease up, whatever the outcome.
-  result<store_counts> store(kv_lease allocated, const kv_tensors& tensors, duration timeout = default_timeout);
-  operation<store_counts> store_async(kv_lease allocated, const kv_tensors& tensors, duration timeout = default_timeout);
+  result<store_counts> store(kv_lease allocated, const kv_tensors& tensors,
+                             duration timeout = default_timeout);
+  operation<store_counts> store_async(kv_lease allocated, const kv_tensors& tensors,
+                                      duration timeout = default_timeout);
 
   /// How many times this client has waited for the node since it connected.
   std::uint64_t round_trips() const;

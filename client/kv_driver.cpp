@@ -109,7 +109,8 @@ void kv_driver::on_closed(channel_id, const error& reason) {
 
 void kv_driver::settle(guard lock) {
   std::vector<std::function<void()>> callbacks;
-  for (auto effects = session_.take_effects(); !effects.empty(); effects = session_.take_effects()) {
+  for (auto effects = session_.take_effects(); !effects.empty();
+       effects = session_.take_effects()) {
     for (auto& content : effects.frames) {
       const auto call = content.call;
       if (const auto sent = path_->send(channel_, std::move(content)); !sent)
@@ -141,7 +142,8 @@ void kv_driver::settle(guard lock) {
 void kv_driver::dispatch(kv::client_session::transfer_order order) {
   auto& work = *pending_.at(order.operation);
   if (!work.caller_copies)
-    return copier_->post([self = shared_from_this(), order = std::move(order)] { self->copy(order); });
+    return copier_->post(
+        [self = shared_from_this(), order = std::move(order)] { self->copy(order); });
   work.transfer = std::move(order);
   work.needs_caller = true;
   work.changed.notify_all();

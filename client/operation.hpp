@@ -28,7 +28,8 @@ template <class T>
 class [[nodiscard]] operation {
 public:
   /// Internal.
-  explicit operation(std::unique_ptr<detail::operation_state<T>> state) : state_(std::move(state)) {}
+  explicit operation(std::unique_ptr<detail::operation_state<T>> state)
+      : state_(std::move(state)) {}
 
   /// Blocks until it has ended.
   result<T> wait() { return state_->wait(); }

@@ -31,7 +31,8 @@ std::optional<std::string> breach(const dimension_rule& rule, const tensor_view&
   if (size > rule.most)
     return fmt::format("has size {} on axis {}, more than {}", size, axis, rule.most);
   if (rule.multiple_of > 1 && size % rule.multiple_of != 0)
-    return fmt::format("has size {} on axis {}, not a multiple of {}", size, axis, rule.multiple_of);
+    return fmt::format("has size {} on axis {}, not a multiple of {}", size, axis,
+                       rule.multiple_of);
   return std::nullopt;
 }
 

@@ -177,8 +177,12 @@ std::vector<backend_status> backend_registry::list() const {
   const auto entries = snapshot();
   for (const auto& each : *entries) {
     const auto reason = each.standing_objection();
-    auto& row = rows.emplace_back(backend_status{each.self->kind, each.self->name, each.priority,
-                                                 each.self->capabilities, {}, !reason,
+    auto& row = rows.emplace_back(backend_status{each.self->kind,
+                                                 each.self->name,
+                                                 each.priority,
+                                                 each.self->capabilities,
+                                                 {},
+                                                 !reason,
                                                  reason.value_or("")});
     for (const auto& [name, needs] : each.self->operations)
       row.operations.push_back(name);

@@ -109,8 +109,9 @@ public:
 
   /// What the selected backend holds. Fails with `not_implemented` if that is of another type.
   template <class Implementation>
-  result<Implementation> implementation(const backend_call& call,
-                                        const backend_choice& choice = backend_choice::current()) const {
+  result<Implementation>
+  implementation(const backend_call& call,
+                 const backend_choice& choice = backend_choice::current()) const {
     const auto chosen = select(call, choice);
     if (!chosen)
       return chosen.error();

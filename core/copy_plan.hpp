@@ -21,7 +21,8 @@ struct copy_plan {
 /// The kernels of the "copy" backend that this thread's choice and the device lead to.
 result<copy_kernels> select_copy_kernels(device_id device);
 
-copy_plan plan_copy(const copy_kernels& kernels, std::size_t bytes, const copy_options& options = {});
+copy_plan plan_copy(const copy_kernels& kernels, std::size_t bytes,
+                    const copy_options& options = {});
 
 /// The built-in backends of the kind "copy".
 std::vector<backend> copy_backends();

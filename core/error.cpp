@@ -11,9 +11,10 @@ namespace towpath {
 
 std::string_view to_string(errc code) {
   constexpr std::array<std::string_view, 15> names{
-      "invalid_argument", "not_found",     "not_implemented", "no_capable_backend", "timeout",
-      "cancelled",        "overloaded",    "out_of_memory",   "stale_handle",       "unreachable",
-      "peer_lost",        "unauthenticated", "protocol",      "io",                 "internal"};
+      "invalid_argument", "not_found",   "not_implemented", "no_capable_backend",
+      "timeout",          "cancelled",   "overloaded",      "out_of_memory",
+      "stale_handle",     "unreachable", "peer_lost",       "unauthenticated",
+      "protocol",         "io",          "internal"};
   const auto index = static_cast<std::size_t>(code) - 1;
   return index < names.size() ? names[index] : "unknown";
 }

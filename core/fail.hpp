@@ -30,17 +30,17 @@ inline error about(std::string_view subject, const error& cause) {
 } // namespace towpath
 
 /// Returns the error of a failed `status` or `result` to the caller.
-#define TOWPATH_CHECK(...) \
-  do { \
-    if (auto&& checked_outcome = (__VA_ARGS__); !checked_outcome) \
-      return checked_outcome.error(); \
+#define TOWPATH_CHECK(...)                                                                         \
+  do {                                                                                             \
+    if (auto&& checked_outcome = (__VA_ARGS__); !checked_outcome)                                  \
+      return checked_outcome.error();                                                              \
   } while (false)
 
 /// Declares `name` as the value of a `result`, or returns its error to the caller.
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define TOWPATH_TRY(name, ...) \
-  auto name##_result = (__VA_ARGS__); \
-  if (!name##_result) \
-    return name##_result.error(); \
+#define TOWPATH_TRY(name, ...)                                                                     \
+  auto name##_result = (__VA_ARGS__);                                                              \
+  if (!name##_result)                                                                              \
+    return name##_result.error();                                                                  \
   auto& name = *name##_result
 // NOLINTEND(bugprone-macro-parentheses)

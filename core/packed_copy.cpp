@@ -51,16 +51,15 @@ public:
         continue;
       }
       const bool one_run = run_bytes_ == bytes_;
-      const run_move job{
-          .packed = packed.data(),
-          .run = one_run ? tile + done : address_of(tile, done - done % run_bytes_),
-          .into_run = one_run ? 0 : done % run_bytes_,
-          .run_bytes = one_run ? size : run_bytes_,
-          .run_stride = one_run ? 0 : group_.row_stride,
-          .size = size,
-          .position = position + done,
-          .packed_ahead = prefetch_distance,
-          .run_ahead = distance_ahead(tile, next_tile)};
+      const run_move job{.packed = packed.data(),
+                         .run = one_run ? tile + done : address_of(tile, done - done % run_bytes_),
+                         .into_run = one_run ? 0 : done % run_bytes_,
+                         .run_bytes = one_run ? size : run_bytes_,
+                         .run_stride = one_run ? 0 : group_.row_stride,
+                         .size = size,
+                         .position = position + done,
+                         .packed_ahead = prefetch_distance,
+                         .run_ahead = distance_ahead(tile, next_tile)};
       sum += pack_ ? kernel_.pack(job) : kernel_.unpack(job);
       done += size;
     }
@@ -84,7 +83,8 @@ private:
                                          reinterpret_cast<std::uintptr_t>(tile));
     if (run_bytes_ > 2 * prefetch_distance)
       return prefetch_distance;
-    return static_cast<std::ptrdiff_t>(divide_up(prefetch_distance, run_bytes_)) * group_.row_stride;
+    return static_cast<std::ptrdiff_t>(divide_up(prefetch_distance, run_bytes_)) *
+           group_.row_stride;
   }
 
   /// `offset` is that of an element's first byte.
@@ -179,7 +179,8 @@ struct packed_job {
     const tile_mover mover{direction, kernel, group};
     auto* tile = first_tile(record, index);
     for (std::uint32_t number = 0; number < group.tiles; ++number) {
-      auto* next = number + 1 < group.tiles ? tile + group.tile_stride : first_tile(record, index + 1);
+      auto* next =
+          number + 1 < group.tiles ? tile + group.tile_stride : first_tile(record, index + 1);
       sums[group.first_checksum + number] +=
           mover.move(tile, next, group.packed_offset + number * group.tile_bytes(), cursor);
       tile = next;

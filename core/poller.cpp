@@ -44,7 +44,8 @@ void poller::interrupt() {
 std::vector<std::uint64_t> poller::wait(time_point deadline) {
   using std::chrono::milliseconds;
   const auto now = steady_clock::now();
-  const auto left = std::chrono::ceil<milliseconds>(std::clamp(deadline, now, now + std::chrono::hours{1}) - now);
+  const auto left =
+      std::chrono::ceil<milliseconds>(std::clamp(deadline, now, now + std::chrono::hours{1}) - now);
   std::array<epoll_event, 64> events;
   const int count =
       ::epoll_wait(epoll_.get(), events.data(), events.size(), static_cast<int>(left.count()));

@@ -53,7 +53,8 @@ std::uint64_t available_memory() {
     const auto stat = folder + "/memory.stat";
     const auto reclaimable =
         number_in(stat, "inactive_file").value_or(0) + number_in(stat, "active_file").value_or(0);
-    const auto used = std::max(number_in(folder + usage_file).value_or(0), reclaimable) - reclaimable;
+    const auto used =
+        std::max(number_in(folder + usage_file).value_or(0), reclaimable) - reclaimable;
     available = std::min(available, *limit - std::min(*limit, used));
   };
   for (const auto& folder : cgroup_folders())

@@ -59,9 +59,9 @@ loop_nest merge_runs(const tensor_view& destination, const tensor_view& source) 
   nest.columns = take_last(nest.outer);
   // Short runs waste most of each source line unless the rows walk the source's densest axis.
   if (nest.run < std::int64_t{cache_line} && !nest.outer.empty())
-    std::iter_swap(nest.outer.end() - 1, std::ranges::min_element(nest.outer, {}, [](const loop& axis) {
-                     return std::abs(axis.from);
-                   }));
+    std::iter_swap(nest.outer.end() - 1,
+                   std::ranges::min_element(nest.outer, {},
+                                            [](const loop& axis) { return std::abs(axis.from); }));
   nest.rows = take_last(nest.outer);
   return nest;
 }
@@ -122,8 +122,9 @@ struct cut {
 void run_nest(const loop_nest& nest, std::byte* to, const std::byte* from, const copy_plan& plan) {
   constexpr auto piece = static_cast<std::int64_t>(copy_piece_bytes);
   const cut bytes{nest.run, std::min(nest.run, piece)};
-  const cut rows{nest.rows.count,
-                 nest.run < std::int64_t{cache_line} ? std::min(nest.rows.count, transpose_tile) : 1};
+  const cut rows{nest.rows.count, nest.run < std::int64_t{cache_line}
+                                      ? std::min(nest.rows.count, transpose_tile)
+                                      : 1};
   const cut columns{nest.columns.count,
                     std::min(nest.columns.count, piece / bytes.step / rows.step)};
   auto tiles = bytes.steps() * columns.steps() * rows.steps();
@@ -166,11 +167,13 @@ status strided_copy(const tensor_view& destination, const tensor_view& source,
     return fail(errc::invalid_argument, "cannot copy {} {} into {} {}", to_string(source.type),
                 format_shape(source.shape), to_string(destination.type),
                 format_shape(destination.shape));
-  TOWPATH_TRY(kernels, select_copy_kernels(
-                           source.device.kind == device_kind::cpu ? destination.device : source.device));
+  TOWPATH_TRY(kernels,
+              select_copy_kernels(source.device.kind == device_kind::cpu ? destination.device
+                                                                         : source.device));
   if (source.elements() != 0)
     run_nest(merge_runs(destination, source), static_cast<std::byte*>(destination.data),
-             static_cast<const std::byte*>(source.data), plan_copy(kernels, source.bytes(), options));
+             static_cast<const std::byte*>(source.data),
+             plan_copy(kernels, source.bytes(), options));
   return {};
 }
 

@@ -29,7 +29,8 @@ result<std::string> read_bytes(const std::string& path, std::uint64_t limit) {
     else if (errno != EINTR)
       return fail_errno(errc::invalid_argument, "cannot read it");
   }
-  return fail(errc::invalid_argument, "the file is larger than the limit of {}", format_size(limit));
+  return fail(errc::invalid_argument, "the file is larger than the limit of {}",
+              format_size(limit));
 }
 
 /// The encoding of a UTF-16 file, told by its mark or by a first character that is ASCII.

@@ -42,6 +42,7 @@ private:
 };
 
 /// As `thread_pool::shared().for_each`, but starts no pool for work that one thread will do.
-void parallel_for(std::size_t count, unsigned threads, const std::function<void(std::size_t)>& task);
+void parallel_for(std::size_t count, unsigned threads,
+                  const std::function<void(std::size_t)>& task);
 
 } // namespace towpath

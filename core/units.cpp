@@ -96,7 +96,8 @@ std::string format_size(std::uint64_t bytes) {
 
 std::string format_duration(duration time) {
   const auto seconds = std::chrono::duration<double>{time}.count();
-  return seconds < 1 ? fmt::format("{:.4g} ms", seconds * 1e3) : fmt::format("{:.8g} s", std::round(seconds * 1e3) / 1e3);
+  return seconds < 1 ? fmt::format("{:.4g} ms", seconds * 1e3)
+                     : fmt::format("{:.8g} s", std::round(seconds * 1e3) / 1e3);
 }
 
 } // namespace towpath

@@ -36,7 +36,9 @@ result<tensor_tiles> tiles_of(const tensor_view& tensor, const kv_model& model, 
   const auto element = static_cast<std::int64_t>(size_of(tensor.type));
   const auto strides = std::span{tensor.strides}.last(3);
   const auto pages = paged ? tensor.shape[0] : shape[1] / model.block_tokens;
-  const auto page_stride = pages == 0 ? 0 : paged ? tensor.strides[0] : strides[1] * model.block_tokens;
+  const auto page_stride = pages == 0 ? 0
+                           : paged    ? tensor.strides[0]
+                                      : strides[1] * model.block_tokens;
   return tensor_tiles{{.data = static_cast<std::byte*>(tensor.data),
                        .page_stride = page_stride * element,
                        .tiles = heads,
@@ -63,7 +65,8 @@ result<std::vector<std::int64_t>> choose_pages(const kv_tensors& tensors, std::s
   std::copy_n(tensors.pages()->begin(), blocks, pages.begin());
   for (const auto page : pages)
     if (page < 0 || page >= available)
-      return fail(errc::invalid_argument, "there is no page {}; the tensors have {}", page, available);
+      return fail(errc::invalid_argument, "there is no page {}; the tensors have {}", page,
+                  available);
   if (direction == copy_direction::unpack) {
     auto sorted = pages;
     std::ranges::sort(sorted);
@@ -78,7 +81,8 @@ result<std::vector<std::int64_t>> choose_pages(const kv_tensors& tensors, std::s
 result<block_geometry> block_geometry::create(kv_model model, kv_rank rank) {
   TOWPATH_CHECK(model.validate());
   if (rank.rank >= rank.world_size)
-    return fail(errc::invalid_argument, "rank {} is not in a world of {}", rank.rank, rank.world_size);
+    return fail(errc::invalid_argument, "rank {} is not in a world of {}", rank.rank,
+                rank.world_size);
   block_geometry made;
   made.block_bytes_ = model.block_bytes();
   made.model_ = std::move(model);

@@ -19,8 +19,8 @@ public:
   std::uint64_t block_bytes() const { return block_bytes_; }
   std::uint32_t cells() const { return cells_; }
 
-  /// The cells that this rank moves, in rising order. Of the ranks that have the same head, only the
-  /// first stores it.
+  /// The cells that this rank moves, in rising order. Of the ranks that have the same head, only
+  /// the first stores it.
   const std::vector<std::uint32_t>& part(copy_direction direction) const {
     return direction == copy_direction::pack ? stored_.cells : loaded_.cells;
   }
@@ -33,7 +33,8 @@ public:
   };
 
   /// Checks that `tensors` have the model's shape and room for `blocks`.
-  result<binding> bind(const kv_tensors& tensors, std::size_t blocks, copy_direction direction) const;
+  result<binding> bind(const kv_tensors& tensors, std::size_t blocks,
+                       copy_direction direction) const;
 
 private:
   struct layer_share {

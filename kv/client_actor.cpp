@@ -13,7 +13,8 @@ using client_interface =
 class client final : public service_actor<client_interface> {
 public:
   client(caf::actor_config& config, block_geometry geometry, client_route route)
-      : service_actor(config, "KV client"), session_(std::move(geometry)), route_(std::move(route)) {}
+      : service_actor(config, "KV client"), session_(std::move(geometry)),
+        route_(std::move(route)) {}
 
   behavior_type make_behavior() override {
     connect();
@@ -142,7 +143,9 @@ private:
     };
     request(route_.own_io, caf::infinite, msg::transfer{*channel_, order.request})
         .then([finish](msg::transferred& done) { finish(std::move(done.report)); },
-              [finish](const caf::error&) { finish(fail(errc::peer_lost, "the transport has stopped")); });
+              [finish](const caf::error&) {
+                finish(fail(errc::peer_lost, "the transport has stopped"));
+              });
   }
 
   void answer(client_session::ending& ended) {
@@ -164,7 +167,8 @@ private:
 
 } // namespace
 
-kv_client_actor spawn_client(caf::actor_system& system, block_geometry geometry, client_route route) {
+kv_client_actor spawn_client(caf::actor_system& system, block_geometry geometry,
+                             client_route route) {
   return system.spawn<client>(std::move(geometry), std::move(route));
 }
 

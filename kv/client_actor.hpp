@@ -13,6 +13,7 @@ struct client_route {
   transport_actor own_io;
 };
 
-kv_client_actor spawn_client(caf::actor_system& system, block_geometry geometry, client_route route);
+kv_client_actor spawn_client(caf::actor_system& system, block_geometry geometry,
+                             client_route route);
 
 } // namespace towpath::kv

@@ -73,7 +73,8 @@ operation_id client_session::submit(const kv_call& call, time_point now) {
   return id;
 }
 
-status client_session::start(operation_id id, operation& work, const kv_call& call, time_point now) {
+status client_session::start(operation_id id, operation& work, const kv_call& call,
+                             time_point now) {
   if (lost_)
     return *lost_;
   if (call.lease != lease_id{})
@@ -127,7 +128,8 @@ void client_session::ask(operation_id id, operation& work, time_point now) {
     message.chained = keys.chained ? 1 : 0;
     message.timeout_ms = static_cast<std::uint32_t>(std::clamp<std::int64_t>(
         std::chrono::ceil<std::chrono::milliseconds>(work.deadline - now).count(), 0, UINT32_MAX));
-    message.space = {keys.model, keys.revision, keys.tenant, geometry_.block_bytes(), geometry_.cells()};
+    message.space = {keys.model, keys.revision, keys.tenant, geometry_.block_bytes(),
+                     geometry_.cells()};
     message.part = geometry_.part(direction_of(work.verb));
     if (keys.parent)
       message.parent.push_back(*keys.parent);
@@ -177,8 +179,8 @@ void client_session::on_frame(const frame& received, time_point now) {
     return;
   const auto id = awaited.mapped();
   auto answer = decode_reply(received.payload);
-  const auto handled = answer ? on_reply(id, operations_.at(id), std::move(*answer), now)
-                              : status{answer.error()};
+  const auto handled =
+      answer ? on_reply(id, operations_.at(id), std::move(*answer), now) : status{answer.error()};
   if (!handled)
     end(id, handled.error());
 }
@@ -205,7 +207,8 @@ status client_session::on_reply(operation_id id, operation& work, reply answer, 
   if (work.asked == wire_verb::probe) {
     if (answer.states.size() != work.keys.size())
       return unfitting_reply();
-    const auto wanted = work.verb == kv_verb::contains ? block_state::whole : block_state::being_stored;
+    const auto wanted =
+        work.verb == kv_verb::contains ? block_state::whole : block_state::being_stored;
     for (const auto state : answer.states)
       work.outcome.flags.push_back(state == wanted);
     work.outcome.blocks = std::ranges::count(answer.states, wanted);
@@ -227,8 +230,9 @@ status client_session::on_grant(operation_id id, operation& work, reply grant, t
   const auto width = geometry_.part(direction_of(work.verb)).size();
   const auto in_request = [&work](std::uint32_t at) { return at < work.keys.size(); };
   if (grant.locations.locations.size() != grant.blocks ||
-      (writable ? grant.leased.size() != grant.blocks || !std::ranges::all_of(grant.leased, in_request)
-                : grant.checksums.size() != grant.blocks * width))
+      (writable
+           ? grant.leased.size() != grant.blocks || !std::ranges::all_of(grant.leased, in_request)
+           : grant.checksums.size() != grant.blocks * width))
     return unfitting_reply();
   if (work.lease == lease_id{})
     work.lease = lease_id{++last_number_};
@@ -272,7 +276,8 @@ void client_session::use_lease(operation_id id, operation& work) {
   effects_.transfers.push_back({id, work.transfer, work.deadline});
 }
 
-void client_session::on_transferred(operation_id id, result<transfer_report> report, time_point now) {
+void client_session::on_transferred(operation_id id, result<transfer_report> report,
+                                    time_point now) {
   const auto found = operations_.find(id);
   if (found == operations_.end())
     return;
@@ -281,10 +286,12 @@ void client_session::on_transferred(operation_id id, result<transfer_report> rep
   if (work.stopping)
     return end(id, *work.stopping);
   if (!report)
-    return end(id, now >= work.deadline ? timed_out(work.verb, work.timeout, true) : report.error());
+    return end(id,
+               now >= work.deadline ? timed_out(work.verb, work.timeout, true) : report.error());
   if (writes(work.verb))
     return send_request(id, work,
-                        {.verb = wire_verb::commit, .lease = work.lease,
+                        {.verb = wire_verb::commit,
+                         .lease = work.lease,
                          .checksums = std::move(report->checksums)});
   verify_load(work, *report);
   succeed(id);
@@ -301,7 +308,8 @@ void client_session::verify_load(operation& work, const transfer_report& report)
                    [](std::uint64_t sealed, std::uint64_t found) { return sealed == seal(found); }))
       continue;
     work.outcome.blocks = block;
-    send_notice({.verb = wire_verb::report_damage, .lease = work.lease,
+    send_notice({.verb = wire_verb::report_damage,
+                 .lease = work.lease,
                  .damaged = static_cast<std::uint32_t>(block)});
   }
 }

@@ -53,12 +53,15 @@ result<seed> start_keys(const kv_model& model, const kv_scope& scope, std::size_
   if (blocks > kv::max_blocks_a_call)
     return fail(errc::invalid_argument, "the request has {} blocks; the limit is {}", blocks,
                 kv::max_blocks_a_call);
-  auto contents = std::make_shared<kv_keys::contents>(kv_keys::contents{
-      .model = model.name, .revision = model.revision, .tenant = scope.salt,
-      .shape = kv::shape_digest(model)});
+  auto contents =
+      std::make_shared<kv_keys::contents>(kv_keys::contents{.model = model.name,
+                                                            .revision = model.revision,
+                                                            .tenant = scope.salt,
+                                                            .shape = kv::shape_digest(model)});
   contents->blocks.reserve(blocks);
   wire_writer write;
-  write(domain::root, key_format, contents->shape, model.name, model.revision, scope.salt, scope.extra);
+  write(domain::root, key_format, contents->shape, model.name, model.revision, scope.salt,
+        scope.extra);
   return seed{std::move(contents), digest(write.take())};
 }
 
@@ -67,7 +70,8 @@ result<seed> start_keys(const kv_model& model, const kv_scope& scope, std::size_
 block_key kv::shape_digest(const kv_model& model) {
   ensure_sodium();
   wire_writer write;
-  write(domain::shape, model.type, model.block_tokens, static_cast<std::uint32_t>(model.layers.size()));
+  write(domain::shape, model.type, model.block_tokens,
+        static_cast<std::uint32_t>(model.layers.size()));
   for (const auto& layer : model.layers)
     write(layer.kv_heads, layer.key_size, layer.value_size, layer.kind, layer.window);
   return digest(write.take());

@@ -22,14 +22,17 @@ status kv_model::validate() const {
   for (std::size_t index = 0; index < layers.size(); ++index) {
     const auto& layer = layers[index];
     if (layer.kind == layer_kind::state_space)
-      return fail(errc::not_implemented,
-                  "layer {} is a state-space layer, whose state cannot be cached in blocks of tokens",
-                  index);
+      return fail(
+          errc::not_implemented,
+          "layer {} is a state-space layer, whose state cannot be cached in blocks of tokens",
+          index);
     if (layer.kv_heads == 0 || layer.key_size == 0)
-      return fail(errc::invalid_argument, "layer {} needs kv_heads and key_size of at least 1", index);
+      return fail(errc::invalid_argument, "layer {} needs kv_heads and key_size of at least 1",
+                  index);
     bytes += layer.kv_heads * (static_cast<double>(layer.key_size) + layer.value_size);
   }
-  if (bytes * block_tokens * static_cast<double>(size_of(type)) > static_cast<double>(kv::max_block_bytes))
+  if (bytes * block_tokens * static_cast<double>(size_of(type)) >
+      static_cast<double>(kv::max_block_bytes))
     return fail(errc::invalid_argument, "a block of this model is over the limit of {}",
                 format_size(kv::max_block_bytes));
   return {};

@@ -51,7 +51,8 @@ public:
   const std::optional<std::vector<std::int64_t>>& pages() const { return pages_; }
 
 private:
-  static result<kv_tensors> of_rank(std::vector<kv_layer> layers, std::size_t rank, const char* axes);
+  static result<kv_tensors> of_rank(std::vector<kv_layer> layers, std::size_t rank,
+                                    const char* axes);
 
   std::shared_ptr<const std::vector<kv_layer>> layers_;
   std::optional<std::vector<std::int64_t>> pages_;

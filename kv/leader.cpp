@@ -17,7 +17,8 @@ public:
     return {
         [this](const msg::channel_opened& event) { state_->on_opened(event.channel); },
         [this](const msg::frame_received& event) {
-          if (const auto handled = state_->on_frame(event.channel, event.content, now()); !handled) {
+          if (const auto handled = state_->on_frame(event.channel, event.content, now());
+              !handled) {
             log(log_level::warning, "dropping a client: {}", handled.error().message);
             send(io_, msg::close_channel{event.channel});
           }
@@ -66,7 +67,8 @@ private:
   void send_reply(const leader_state::outgoing& next) {
     auto payload = encode(next.content);
     if (payload.size() > max_frame_bytes)
-      payload = encode(reply{fail(errc::overloaded, "the blocks lie in too many pieces for one call")});
+      payload =
+          encode(reply{fail(errc::overloaded, "the blocks lie in too many pieces for one call")});
     send(io_, msg::send_frame{next.client, {frame_kind::reply, next.call, std::move(payload)}});
   }
 

@@ -47,14 +47,16 @@ status leader_state::on_frame(channel_id client, const frame& received, time_poi
     return {};
   }
   TOWPATH_CHECK(wanted);
-  if (received.kind != (wanted->verb >= wire_verb::release ? frame_kind::notice : frame_kind::request))
+  if (received.kind !=
+      (wanted->verb >= wire_verb::release ? frame_kind::notice : frame_kind::request))
     return fail(errc::protocol, "a KV frame is of the wrong kind for its verb");
   auto handled = dispatch(client, received.call, std::move(*wanted), now);
   serve_queue(now);
   return handled;
 }
 
-status leader_state::dispatch(channel_id client, std::uint64_t call, request wanted, time_point now) {
+status leader_state::dispatch(channel_id client, std::uint64_t call, request wanted,
+                              time_point now) {
   auto& holder = clients_.at(client);
   const auto waiting_as = [client](lease_id id) {
     return [client, id](const pending_store& store) {
@@ -69,7 +71,8 @@ status leader_state::dispatch(channel_id client, std::uint64_t call, request wan
     break;
   case wire_verb::pin:
   case wire_verb::allocate:
-    if (holder.leases.contains(lease_id{call}) || std::ranges::any_of(queue_, waiting_as(lease_id{call})))
+    if (holder.leases.contains(lease_id{call}) ||
+        std::ranges::any_of(queue_, waiting_as(lease_id{call})))
       return fail(errc::protocol, "the client used the id of a lease twice");
     if (const auto admitted = admit_lease(holder, wanted); !admitted) {
       refuse(client, call, admitted.error());
@@ -113,7 +116,8 @@ void leader_state::advance(time_point now) {
       return false;
     refuse(store.client, store.call,
            fail(errc::timeout, "no room for the store in time: leases hold {} of the {} tier's {}",
-                format_size(index_.held_bytes()), config_.tier_name, format_size(index_.capacity())));
+                format_size(index_.held_bytes()), config_.tier_name,
+                format_size(index_.capacity())));
     return queue_may_move_ = true;
   });
   for (const auto hung : liveness_.advance(now))
@@ -156,15 +160,19 @@ status leader_state::admit_lease(const client_state& holder, const request& want
     return fail(errc::out_of_memory,
                 "a block of {} does not fit the node's {} tier of {}; raise --memory or lower "
                 "block_tokens",
-                format_size(wanted.space.block_bytes), config_.tier_name, format_size(index_.capacity()));
+                format_size(wanted.space.block_bytes), config_.tier_name,
+                format_size(index_.capacity()));
   return {};
 }
 
-void leader_state::pin(channel_id client, std::uint64_t call, const request& wanted, time_point now) {
+void leader_state::pin(channel_id client, std::uint64_t call, const request& wanted,
+                       time_point now) {
   auto blocks = index_.find_all(wanted.keys);
-  blocks.erase(std::ranges::find_if(blocks, [&](block_id block) {
-                 return index_.state(block) != block_state::whole || !index_.fits(block, wanted.space);
-               }),
+  blocks.erase(std::ranges::find_if(blocks,
+                                    [&](block_id block) {
+                                      return index_.state(block) != block_state::whole ||
+                                             !index_.fits(block, wanted.space);
+                                    }),
                blocks.end());
   reply content;
   content.checksums.reserve(blocks.size() * wanted.part.size());
@@ -211,8 +219,8 @@ leader_state::attempt leader_state::try_allocate(const pending_store& store, boo
   return attempt::answered;
 }
 
-leader_state::allocation leader_state::claim_blocks(const request& wanted, std::uint64_t write_bytes,
-                                                    bool may_take_room) {
+leader_state::allocation leader_state::claim_blocks(const request& wanted,
+                                                    std::uint64_t write_bytes, bool may_take_room) {
   const auto bytes = footprint(wanted.space.block_bytes);
   const auto found = index_.find_all(wanted.keys);
   const auto first_parent = wanted.parent.empty() ? no_block : index_.find(wanted.parent[0]);
@@ -268,10 +276,11 @@ status leader_state::commit(channel_id client, std::uint64_t call, const request
   const auto& leases = clients_.at(client).leases;
   const auto found = leases.find(wanted.lease);
   if (found == leases.end() || found->second.quarantined) {
-    refuse(client, call,
-           fail(errc::stale_handle,
-                "the store's lease has ended: it was released, or the client was silent for over {}",
-                format_duration(config_.lease_timeout)));
+    refuse(
+        client, call,
+        fail(errc::stale_handle,
+             "the store's lease has ended: it was released, or the client was silent for over {}",
+             format_duration(config_.lease_timeout)));
     end_lease(client, wanted.lease);
     return {};
   }
@@ -298,7 +307,8 @@ void leader_state::report_damage(const client_state& holder, const request& repo
   const auto block = found->second.blocks[report.damaged];
   if (index_.state(block) != block_state::whole)
     return;
-  log(log_level::warning, "a block in the {} tier failed its checksum and was dropped", config_.tier_name);
+  log(log_level::warning, "a block in the {} tier failed its checksum and was dropped",
+      config_.tier_name);
   ++counters_.checksum_failures;
   index_.remove(block);
 }
@@ -308,8 +318,8 @@ void leader_state::grant(channel_id client, std::uint64_t call, lease lent, repl
   content.blocks = count_of(lent.blocks.size());
   if (lent.blocks.empty())
     return outgoing_.push_back({client, call, std::move(content)});
-  content.heartbeat_ms = count_of(std::max<std::int64_t>(
-      liveness_.heartbeat_interval() / std::chrono::milliseconds{1}, 1));
+  content.heartbeat_ms = count_of(
+      std::max<std::int64_t>(liveness_.heartbeat_interval() / std::chrono::milliseconds{1}, 1));
   order.release = index_.take_released();
   order.locate = lent.blocks;
   auto& holder = clients_.at(client);

@@ -217,19 +217,23 @@ status prefix_index::audit(const std::map<block_id, std::uint32_t>& holds) const
     ++indexed;
     ++children[self.parent];
     whole += self.missing_cells == 0 ? 1 : 0;
-    const auto missing = std::ranges::count_if(cells(block), [](auto cell) { return cell <= claimed_cell; });
+    const auto missing =
+        std::ranges::count_if(cells(block), [](auto cell) { return cell <= claimed_cell; });
     if (find(self.key) != block || missing != self.missing_cells ||
         self.evictable != (self.holds == 0 && self.children == 0))
-      return fail(errc::internal, "block {} is lost, miscounts its parts, or is wrongly evictable", block);
+      return fail(errc::internal, "block {} is lost, miscounts its parts, or is wrongly evictable",
+                  block);
   }
   for (block_id block = 1; block < rows_.size(); ++block)
     if (rows_[block].children != children[block])
       return fail(errc::internal, "block {} miscounts its children", block);
-  if (used != used_bytes_ || held != held_bytes_ || whole != whole_blocks_ || indexed != keys_.size())
+  if (used != used_bytes_ || held != held_bytes_ || whole != whole_blocks_ ||
+      indexed != keys_.size())
     return fail(errc::internal, "the index's totals do not match its blocks");
   if (used > capacity_ || rows_.size() > block_id_limit(capacity_) || namespaces_.size() > blocks_)
-    return fail(errc::internal, "the index is over its budget: {} of {} bytes, {} rows, {} namespaces",
-                used, capacity_, rows_.size(), namespaces_.size());
+    return fail(errc::internal,
+                "the index is over its budget: {} of {} bytes, {} rows, {} namespaces", used,
+                capacity_, rows_.size(), namespaces_.size());
   return {};
 }
 

@@ -49,7 +49,8 @@ public:
   /// Hides the block at once. Its children become orphans.
   void remove(block_id block);
 
-  /// Reserves some cells of a held block for one writer. False if they need no writing, or have one.
+  /// Reserves some cells of a held block for one writer. False if they need no writing, or have
+  /// one.
   bool claim(block_id block, std::span<const std::uint32_t> part);
 
   /// Returns false if the block was removed in the meantime.

@@ -14,8 +14,9 @@ void visit_fields(Visitor& visit, Message& m) {
     visit(m.verb, m.chained, m.timeout_ms, m.lease, m.space.model, m.space.revision, m.space.tenant,
           m.space.block_bytes, m.space.cells, m.part, m.keys, m.parent, m.checksums, m.damaged);
   else
-    visit(m.failure.code, m.failure.message, m.blocks, m.refused, m.limited, m.heartbeat_ms, m.states,
-          m.leased, m.checksums, m.locations.owner, m.locations.locations, m.locations.extents);
+    visit(m.failure.code, m.failure.message, m.blocks, m.refused, m.limited, m.heartbeat_ms,
+          m.states, m.leased, m.checksums, m.locations.owner, m.locations.locations,
+          m.locations.extents);
 }
 
 template <class Message>
@@ -52,7 +53,8 @@ bool has_valid_part(const request& message) {
 } // namespace
 
 status check_call_size(std::size_t blocks, std::size_t cells_a_block) {
-  const auto most = std::min(max_blocks_a_call, max_cells_a_call / std::max<std::size_t>(cells_a_block, 1));
+  const auto most =
+      std::min(max_blocks_a_call, max_cells_a_call / std::max<std::size_t>(cells_a_block, 1));
   if (blocks > most)
     return fail(errc::invalid_argument, "the request has {} blocks; the limit for this model is {}",
                 blocks, most);

@@ -24,7 +24,7 @@ using tier_factory = std::function<result<running_tier>(caf::actor_system&, cons
 
 /// Starts the tier of that name from the registry.
 inline result<running_tier> spawn_tier(caf::actor_system& system, const std::string& name,
-                                const tier_config& config) {
+                                       const tier_config& config) {
   TOWPATH_TRY(spawn, backend_registry::global().implementation<tier_factory>(
                          {"tier", "store"}, backend_choice::current_or("tier", name)));
   return spawn(system, config);

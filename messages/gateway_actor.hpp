@@ -29,7 +29,8 @@ struct control_reply {
 
 template <class Inspector>
 typename Inspector::result_type inspect(Inspector& visit, control_request& request) {
-  return visit(caf::meta::type_name("control_request"), request.version, request.verb, request.body);
+  return visit(caf::meta::type_name("control_request"), request.version, request.verb,
+               request.body);
 }
 
 template <class Inspector>

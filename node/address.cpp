@@ -26,7 +26,8 @@ result<host_port> parse_address(std::string_view text) {
            (bracketed && (letter == ':' || letter == '%'));
   };
   const auto port = parse_count(text.substr(colon + 1), 0, UINT16_MAX);
-  if (colon == std::string_view::npos || host.empty() || !std::ranges::all_of(host, allowed) || !port)
+  if (colon == std::string_view::npos || host.empty() || !std::ranges::all_of(host, allowed) ||
+      !port)
     return fail(errc::invalid_argument,
                 "{} is not HOST:PORT with a port up to 65535, like 127.0.0.1:7411 or [::1]:7411",
                 quote(text));

@@ -34,9 +34,11 @@ error unknown_key(std::string_view key, const toml::node& value) {
   for (const auto& each : all_settings())
     known.emplace_back(each.key);
   if (value.is_table())
-    return fail(errc::invalid_argument,
-                "unknown table {}; keys go at the top level, and the nearest is {}", quote(key),
-                quote(nearest(value.as_table()->empty() ? key : value.as_table()->begin()->first.str(), known)));
+    return fail(
+        errc::invalid_argument, "unknown table {}; keys go at the top level, and the nearest is {}",
+        quote(key),
+        quote(nearest(value.as_table()->empty() ? key : value.as_table()->begin()->first.str(),
+                      known)));
   return fail(errc::invalid_argument, "unknown key {}; did you mean {}?", quote(key),
               quote(nearest(key, known)));
 }
@@ -58,7 +60,8 @@ status check_nesting(std::string_view text, const std::string& path) {
     line += letter == '\n' ? 1 : 0;
     dots = letter == '\n' ? 0 : dots + (letter == '.' ? 1 : 0);
     if (dots > max_dots_a_line)
-      return fail(errc::invalid_argument, "{}:{}: the line has over {} dots", path, line, max_dots_a_line);
+      return fail(errc::invalid_argument, "{}:{}: the line has over {} dots", path, line,
+                  max_dots_a_line);
   }
   return {};
 }
@@ -70,7 +73,8 @@ status apply_config_file(serve_settings& into, const std::string& path) {
   TOWPATH_CHECK(check_nesting(text, path));
   const auto parsed = toml::parse(std::string_view{text});
   if (!parsed)
-    return fail(errc::invalid_argument, "{}:{}: not valid TOML: {}; text and sizes need quotes, like memory = \"4GiB\"",
+    return fail(errc::invalid_argument,
+                "{}:{}: not valid TOML: {}; text and sizes need quotes, like memory = \"4GiB\"",
                 path, parsed.error().source().begin.line, parsed.error().description());
   for (const auto& [key, value] : parsed.table())
     if (const auto applied = apply_key(into, key.str(), value); !applied)

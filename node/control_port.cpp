@@ -77,7 +77,8 @@ void control_port::accept() {
   if (strangers_.size() == most_strangers)
     dismiss(strangers_.begin()->first);
   auto from = peer_address(socket.get());
-  strangers_.emplace(++last_key_, stranger{{std::move(socket), std::move(*stream)}, std::move(from),
+  strangers_.emplace(++last_key_, stranger{{std::move(socket), std::move(*stream)},
+                                           std::move(from),
                                            steady_clock::now() + handshake_timeout});
   continue_handshake(last_key_);
 }

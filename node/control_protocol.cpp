@@ -20,7 +20,8 @@ std::string text_of(const json& document) {
 std::string encode_ticket(const channel_ticket& ticket) {
   // As numbers, because a path need not be UTF-8.
   const std::vector<std::uint8_t> address(ticket.address.begin(), ticket.address.end());
-  return text_of({{"transport", ticket.transport}, {"address", address}, {"secret", ticket.secret}});
+  return text_of(
+      {{"transport", ticket.transport}, {"address", address}, {"secret", ticket.secret}});
 }
 
 result<channel_ticket> decode_ticket(const std::string& body) {

@@ -38,7 +38,8 @@ struct tls_policy {
     return report(stream.read({static_cast<std::byte*>(into), size}), count);
   }
 
-  net::rw_state write_some(std::size_t& count, net::native_socket, const void* from, std::size_t size) {
+  net::rw_state write_some(std::size_t& count, net::native_socket, const void* from,
+                           std::size_t size) {
     return report(stream.write({static_cast<const std::byte*>(from), size}), count);
   }
 
@@ -49,7 +50,8 @@ struct tls_policy {
 
 class tls_scribe final : public caf::io::scribe {
 public:
-  tls_scribe(caf::actor_system& system, secure_connection connection, std::atomic<std::size_t>& count)
+  tls_scribe(caf::actor_system& system, secure_connection connection,
+             std::atomic<std::size_t>& count)
       : scribe(net::conn_hdl_from_socket(connection.socket.get())), count_(count),
         stream_(static_cast<net::default_multiplexer&>(system.middleman().backend()),
                 connection.socket.release(), std::move(connection.stream)) {
@@ -138,18 +140,22 @@ void control_system::publish(secure_connection connection, const gateway_actor& 
     return;
   drop_spawn_helpers(*system_);
   caf::anon_send(network_broker(*system_), caf::publish_atom_v,
-                 caf::io::scribe_ptr{caf::make_counted<tls_scribe>(*system_, std::move(connection), connections_)},
-                 nominal_port, caf::actor_cast<caf::strong_actor_ptr>(gateway), std::set<std::string>{});
+                 caf::io::scribe_ptr{
+                     caf::make_counted<tls_scribe>(*system_, std::move(connection), connections_)},
+                 nominal_port, caf::actor_cast<caf::strong_actor_ptr>(gateway),
+                 std::set<std::string>{});
 }
 
 result<gateway_actor> control_system::connect(secure_connection connection, time_point deadline) {
   result<gateway_actor> gateway = fail(errc::protocol, "it is no Towpath node");
   const caf::scoped_actor self{*system_};
   self->request(network_broker(*system_), time_until(deadline), caf::connect_atom_v,
-                caf::io::scribe_ptr{caf::make_counted<tls_scribe>(*system_, std::move(connection), connections_)},
+                caf::io::scribe_ptr{
+                    caf::make_counted<tls_scribe>(*system_, std::move(connection), connections_)},
                 nominal_port)
       .receive(
-          [&](const caf::node_id&, const caf::strong_actor_ptr& published, const std::set<std::string>&) {
+          [&](const caf::node_id&, const caf::strong_actor_ptr& published,
+              const std::set<std::string>&) {
             if (published)
               gateway = caf::actor_cast<gateway_actor>(published);
           },

@@ -31,7 +31,8 @@ public:
   result<gateway_actor> connect(secure_connection connection, time_point deadline);
 
   /// Sends a request and waits. Returns the reply's body.
-  result<std::string> call(const gateway_actor& gateway, const std::string& verb, time_point deadline);
+  result<std::string> call(const gateway_actor& gateway, const std::string& verb,
+                           time_point deadline);
 
 private:
   caf::actor_system_config config_;

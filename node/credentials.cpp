@@ -58,7 +58,8 @@ certificate_ptr issue(const std::string& name, EVP_PKEY* key, X509* issuer, EVP_
       X509_time_adj_ex(X509_getm_notBefore(self), -1, 0, nullptr) != nullptr &&
       X509_time_adj_ex(X509_getm_notAfter(self), valid_days, 0, nullptr) != nullptr &&
       X509_NAME_add_entry_by_txt(X509_get_subject_name(self), "CN", MBSTRING_ASC,
-                                 reinterpret_cast<const unsigned char*>(name.c_str()), -1, -1, 0) == 1 &&
+                                 reinterpret_cast<const unsigned char*>(name.c_str()), -1, -1,
+                                 0) == 1 &&
       X509_set_issuer_name(self, X509_get_subject_name(authority ? self : issuer)) == 1 &&
       X509_set_pubkey(self, key) == 1 &&
       add_extension(self, NID_basic_constraints, authority ? "critical,CA:TRUE" : "CA:FALSE") &&
@@ -69,7 +70,8 @@ certificate_ptr issue(const std::string& name, EVP_PKEY* key, X509* issuer, EVP_
 
 template <class Write>
 status write_draft(const std::string& path, Write write) {
-  const unique_fd file{::open((path + ".new").c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600)};
+  const unique_fd file{
+      ::open((path + ".new").c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600)};
   const openssl_ptr<BIO, BIO_free> sink{file ? BIO_new_fd(file.get(), BIO_NOCLOSE) : nullptr};
   if (!sink || write(sink.get()) != 1 || ::fsync(file.get()) != 0)
     return fail_errno(errc::io, "cannot write {}", path);

@@ -57,7 +57,8 @@ private:
               },
               on_error);
     else
-      reply.deliver(reply_of(fail(errc::not_implemented, "the node does not know {}", quote(wanted.verb))));
+      reply.deliver(
+          reply_of(fail(errc::not_implemented, "the node does not know {}", quote(wanted.verb))));
     return reply;
   }
 

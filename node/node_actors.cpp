@@ -86,7 +86,8 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
 
 result<local_node> local_node::spawn(caf::actor_system& system, const node_config& config,
                                      std::function<void(const error&)> on_failure) {
-  TOWPATH_TRY(actors, spawn_node_actors(system, config, "", node_environment::real(), std::move(on_failure)));
+  TOWPATH_TRY(actors, spawn_node_actors(system, config, "", node_environment::real(),
+                                        std::move(on_failure)));
   local_node node;
   node.actors_ = std::move(actors);
   return node;

@@ -115,7 +115,8 @@ bool wait_ready(int socket, bool for_writing, time_point deadline) {
   using std::chrono::milliseconds;
   pollfd watched{socket, static_cast<short>(for_writing ? POLLOUT : POLLIN), 0};
   for (auto now = steady_clock::now(); now < deadline; now = steady_clock::now()) {
-    const auto left = std::min(std::chrono::ceil<milliseconds>(deadline - now), milliseconds{60000});
+    const auto left =
+        std::min(std::chrono::ceil<milliseconds>(deadline - now), milliseconds{60000});
     if (::poll(&watched, 1, static_cast<int>(left.count())) > 0)
       return true;
   }

@@ -25,7 +25,8 @@ const BIO_METHOD* quiet_socket_writer() {
         BIO_set_retry_write(sink);
       return static_cast<int>(sent);
     });
-    BIO_meth_set_ctrl(made, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
+    BIO_meth_set_ctrl(
+        made, [](BIO*, int command, long, void*) { return command == BIO_CTRL_FLUSH ? 1L : 0L; });
     return made;
   }();
   return method;
@@ -70,7 +71,8 @@ result<tls_context> tls_context::load(const credentials& files) {
   loaded.context_ = {SSL_CTX_new(TLS_method()), SSL_CTX_free};
   auto* context = loaded.context_.get();
   const auto unusable = [](const std::string& path) {
-    return fail(errc::unauthenticated, "cannot use the credentials file {}: {}", path, take_openssl_error());
+    return fail(errc::unauthenticated, "cannot use the credentials file {}: {}", path,
+                take_openssl_error());
   };
   if (context == nullptr)
     return fail(errc::internal, "cannot start TLS: {}", take_openssl_error());
@@ -144,7 +146,8 @@ result<tls_stream::progress> tls_stream::outcome_of(int returned) {
     return progress::needs_write;
   case SSL_ERROR_SSL:
     if (is_about_certificates(ERR_GET_REASON(ERR_peek_error())))
-      return fail(errc::unauthenticated, "the two sides have different credentials ({})", take_openssl_error());
+      return fail(errc::unauthenticated, "the two sides have different credentials ({})",
+                  take_openssl_error());
     return fail(errc::protocol, "the peer does not speak Towpath's TLS ({})", take_openssl_error());
   default:
     ERR_clear_error();

@@ -45,8 +45,9 @@ public:
 private:
   template <class Event>
   void post(Event event) {
-    actor_->enqueue(caf::make_mailbox_element(nullptr, caf::make_message_id(), {}, std::move(event)),
-                    inline_ ? &unit_ : nullptr);
+    actor_->enqueue(
+        caf::make_mailbox_element(nullptr, caf::make_message_id(), {}, std::move(event)),
+        inline_ ? &unit_ : nullptr);
     unit_.run();
   }
 
@@ -59,8 +60,8 @@ class io_actor final : public service_actor<io_interface> {
 public:
   io_actor(caf::actor_config& config, std::shared_ptr<transport> path,
            std::shared_ptr<executor> transfers, event_delivery delivery)
-      : service_actor(config, "I/O actor"), path_(std::move(path)),
-        executor_(std::move(transfers)), delivery_(delivery) {}
+      : service_actor(config, "I/O actor"), path_(std::move(path)), executor_(std::move(transfers)),
+        delivery_(delivery) {}
 
   behavior_type make_behavior() override {
     path_->start(std::make_shared<event_mailer>(ctrl(), delivery_));
@@ -99,7 +100,9 @@ public:
         },
         [this](const msg::transfer& order) { return start_transfer(order); },
         [this](transfer_ended& ended) {
-          running_.extract(ended.number).mapped().reply.deliver(msg::transferred{std::move(ended.report)});
+          running_.extract(ended.number)
+              .mapped()
+              .reply.deliver(msg::transferred{std::move(ended.report)});
           quit_if_drained();
         },
     };
@@ -155,7 +158,8 @@ private:
     if (exit_)
       order.request->gate.stop();
     executor_->post([path = path_, order, number, self = caf::actor_cast<io_interface>(this)] {
-      caf::anon_send(self, transfer_ended{number, run_transfer(*path, order.channel, *order.request)});
+      caf::anon_send(self,
+                     transfer_ended{number, run_transfer(*path, order.channel, *order.request)});
     });
     return reply;
   }

@@ -13,7 +13,8 @@
 namespace towpath {
 namespace {
 
-// Linux 6.1's MADV_COLLAPSE, which glibc 2.36 does not name. A memfd has no other way to huge pages.
+// Linux 6.1's MADV_COLLAPSE, which glibc 2.36 does not name. A memfd has no other way to huge
+// pages.
 constexpr int collapse_to_huge_pages = 25;
 
 constexpr std::size_t commit_step = 16 * huge_page_size;
@@ -29,18 +30,21 @@ bool allocate(int file, std::size_t offset, std::size_t size) {
 status commit(int file, const mapping& memory) {
   std::atomic<int> failure{0};
   const auto steps = divide_up(memory.size(), commit_step);
-  parallel_for(steps, static_cast<unsigned>(std::min<std::size_t>(steps, 64)), [&](std::size_t step) {
-    const auto begin = step * commit_step;
-    const auto size = std::min(commit_step, memory.size() - begin);
-    // The kernel collapses only a range that has a page, and fills the rest without copying.
-    for (auto at = begin; at + huge_page_size <= begin + size && failure == 0; at += huge_page_size)
-      if (allocate(file, at, 1)) {
-        memory.data()[at] = std::byte{0};
-        ::madvise(memory.data() + at, huge_page_size, collapse_to_huge_pages);
-      }
-    if (failure == 0 && !allocate(file, begin, size))
-      failure = errno;
-  });
+  parallel_for(steps, static_cast<unsigned>(std::min<std::size_t>(steps, 64)),
+               [&](std::size_t step) {
+                 const auto begin = step * commit_step;
+                 const auto size = std::min(commit_step, memory.size() - begin);
+                 // The kernel collapses only a range that has a page, and fills the rest without
+                 // copying.
+                 for (auto at = begin; at + huge_page_size <= begin + size && failure == 0;
+                      at += huge_page_size)
+                   if (allocate(file, at, 1)) {
+                     memory.data()[at] = std::byte{0};
+                     ::madvise(memory.data() + at, huge_page_size, collapse_to_huge_pages);
+                   }
+                 if (failure == 0 && !allocate(file, begin, size))
+                   failure = errno;
+               });
   if (failure != 0)
     return fail(errc::out_of_memory, "cannot allocate {} of shared memory: {}",
                 format_size(memory.size()), describe_errno(failure));

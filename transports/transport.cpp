@@ -7,8 +7,7 @@ namespace towpath {
 result<std::shared_ptr<transport>> make_transport(const std::string& name,
                                                   const transport_config& config) {
   TOWPATH_TRY(make, backend_registry::global().implementation<transport_factory>(
-                        {"transport", "transfer"},
-                        backend_choice::current_or("transport", name)));
+                        {"transport", "transfer"}, backend_choice::current_or("transport", name)));
   return make(config);
 }
 

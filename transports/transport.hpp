@@ -71,7 +71,8 @@ public:
 };
 
 /// What a backend of the kind "transport" holds.
-using transport_factory = std::function<result<std::shared_ptr<transport>>(const transport_config&)>;
+using transport_factory =
+    std::function<result<std::shared_ptr<transport>>(const transport_config&)>;
 
 /// Makes the transport that the registry selects. `name` may be empty.
 result<std::shared_ptr<transport>> make_transport(const std::string& name,

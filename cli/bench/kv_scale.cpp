@@ -23,9 +23,12 @@ constexpr auto idle_time = std::chrono::seconds{3};
 class churn {
 public:
   status start(std::uint64_t blocks) {
-    TOWPATH_TRY(node, child_node::start(blocks * block_bytes, "", {"towpath/bench", "1", dtype::u8, 1, {{1, block_bytes, 0}}}));
+    TOWPATH_TRY(node,
+                child_node::start(blocks * block_bytes, "",
+                                  {"towpath/bench", "1", dtype::u8, 1, {{1, block_bytes, 0}}}));
     node_ = std::move(node);
-    const auto view = tensor_view::contiguous(bytes_.data(), dtype::u8, {1, request_blocks, block_bytes});
+    const auto view =
+        tensor_view::contiguous(bytes_.data(), dtype::u8, {1, request_blocks, block_bytes});
     TOWPATH_TRY(tensors, kv_tensors::dense({{view}}));
     tensors_ = tensors;
     capacity_ = static_cast<token_id>(blocks / request_blocks);
@@ -39,8 +42,9 @@ public:
     std::vector<std::pair<kv_keys, kv_keys>> requests;
     // From the newer half, all of which is still cached.
     for (; requests.size() < requests_a_trial; ++prompts_)
-      requests.emplace_back(*keys_of(prompts_ - 1 - static_cast<token_id>(random_() % (capacity_ / 2))),
-                            *keys_of(prompts_));
+      requests.emplace_back(
+          *keys_of(prompts_ - 1 - static_cast<token_id>(random_() % (capacity_ / 2))),
+          *keys_of(prompts_));
     return time_each(requests.size(), [this, next = requests.begin()]() mutable -> status {
       TOWPATH_TRY(loaded, node_->cache().load(next->first, tensors_));
       if (loaded != request_blocks)
@@ -78,7 +82,8 @@ result<bench_row> memory_row(pid_t node) {
   // The node need not have mapped all of its arena, but it pays for all of it.
   const auto used = static_cast<double>(peak + budget - std::min(budget, shared)) / mib;
   const auto allowed = static_cast<double>(budget + 64 * mib + 160 * many_blocks) / mib;
-  return bench_row{"kv.memory", used, "MiB", "budget + 64 MiB + 160 B a block", allowed, allowed / used};
+  return bench_row{"kv.memory", used,          "MiB", "budget + 64 MiB + 160 B a block",
+                   allowed,     allowed / used};
 }
 
 result<bench_row> idle_row(pid_t node) {
@@ -86,7 +91,8 @@ result<bench_row> idle_row(pid_t node) {
   std::this_thread::sleep_for(idle_time);
   TOWPATH_TRY(after, cpu_seconds_of(node));
   // The clock's resolution stands in for zero, which has no ratio.
-  const auto percent = 100 * std::max(after - before, 1e-9) / static_cast<double>(idle_time.count());
+  const auto percent =
+      100 * std::max(after - before, 1e-9) / static_cast<double>(idle_time.count());
   return bench_row{"kv.idle", percent, "% of a core", "allowance", 1, 1 / percent};
 }
 
@@ -97,7 +103,8 @@ result<bench_rows> measure_kv_scale() {
   churn many;
   TOWPATH_CHECK(few.start(few_blocks));
   TOWPATH_CHECK(many.start(many_blocks));
-  TOWPATH_TRY(times, compare("kv.scale", [&] { return many.run(); }, [&] { return few.run(); }));
+  TOWPATH_TRY(times, compare(
+                         "kv.scale", [&] { return many.run(); }, [&] { return few.run(); }));
   TOWPATH_TRY(memory, memory_row(many.node()));
   TOWPATH_TRY(idle, idle_row(many.node()));
   return bench_rows{times.as_latency("kv.scale", "the same with 100,000 blocks"), memory, idle};

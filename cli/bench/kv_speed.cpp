@@ -38,9 +38,10 @@ result<std::vector<kv_tensors>> place_prompts(const mapping& memory, paged_layou
   std::vector<tensor_view> views;
   const bool tokens_first = layout == paged_layout::kv_page_token_head;
   for (std::int64_t layer = 0; layer < layers; ++layer)
-    views.push_back(tensor_view::contiguous(
-        memory.data() + layer * (working_set / layers), dtype::bf16,
-        {2, pages, tokens_first ? block_tokens : heads, tokens_first ? heads : block_tokens, head_size}));
+    views.push_back(tensor_view::contiguous(memory.data() + layer * (working_set / layers),
+                                            dtype::bf16,
+                                            {2, pages, tokens_first ? block_tokens : heads,
+                                             tokens_first ? heads : block_tokens, head_size}));
   TOWPATH_TRY(tensors, kv_tensors::paged(views, layout));
   std::vector<std::int64_t> order(pages);
   std::iota(order.begin(), order.end(), 0);
@@ -54,7 +55,8 @@ result<std::vector<kv_tensors>> place_prompts(const mapping& memory, paged_layou
 status expect_whole_prompt(const result<std::size_t>& blocks) {
   TOWPATH_CHECK(blocks);
   if (*blocks != prompt_blocks)
-    return fail(errc::internal, "the benchmark got {} of a prompt's {} blocks", *blocks, prompt_blocks);
+    return fail(errc::internal, "the benchmark got {} of a prompt's {} blocks", *blocks,
+                prompt_blocks);
   return {};
 }
 
@@ -62,15 +64,20 @@ class speed_bench {
 public:
   speed_bench(kv_cache& cache, mapping source, mapping destination)
       : cache_(cache), source_(std::move(source)), destination_(std::move(destination)) {
-    pattern{0}.fill({reinterpret_cast<std::uint64_t*>(source_.data()), working_set / sizeof(std::uint64_t)});
+    pattern{0}.fill(
+        {reinterpret_cast<std::uint64_t*>(source_.data()), working_set / sizeof(std::uint64_t)});
   }
 
   status measure_copies(paged_layout layout, const std::string& suffix, bench_rows& rows) {
     TOWPATH_TRY(from, place_prompts(source_, layout));
     TOWPATH_TRY(into, place_prompts(destination_, layout));
-    const auto copy = [this] { return time_memcpy(destination_.data(), {source_.data(), working_set}); };
-    TOWPATH_TRY(stores, compare("kv.store" + suffix, [&] { return store_new_prompts(from); }, copy));
-    TOWPATH_TRY(loads, compare("kv.load" + suffix, [&] { return load_prompts(into); }, copy));
+    const auto copy = [this] {
+      return time_memcpy(destination_.data(), {source_.data(), working_set});
+    };
+    TOWPATH_TRY(stores, compare(
+                            "kv.store" + suffix, [&] { return store_new_prompts(from); }, copy));
+    TOWPATH_TRY(loads, compare(
+                           "kv.load" + suffix, [&] { return load_prompts(into); }, copy));
     std::memset(destination_.data(), 0, working_set);
     TOWPATH_CHECK(load_prompts(into));
     if (std::memcmp(destination_.data(), source_.data(), working_set) != 0)
@@ -85,8 +92,9 @@ public:
       TOWPATH_TRY(keys, cache_.keys(tokens_[0]));
       return expect_whole_prompt(cache_.lookup(keys));
     };
-    TOWPATH_TRY(times, compare("kv.lookup", [&] { return time_each(lookups, look_up); },
-                               [] { return time_tcp_round_trip(1); }));
+    TOWPATH_TRY(times, compare(
+                           "kv.lookup", [&] { return time_each(lookups, look_up); },
+                           [] { return time_tcp_round_trip(1); }));
     rows.push_back(times.as_latency("kv.lookup", "one loopback TCP round trip"));
     return {};
   }
@@ -115,7 +123,8 @@ private:
   }
 
   result<double> load_prompts(const std::vector<kv_tensors>& into) {
-    return time_prompts([&](const kv_keys& keys, std::size_t prompt) { return cache_.load(keys, into[prompt]); });
+    return time_prompts(
+        [&](const kv_keys& keys, std::size_t prompt) { return cache_.load(keys, into[prompt]); });
   }
 
   kv_cache& cache_;

@@ -15,9 +15,11 @@ double median(std::vector<double> values) {
 
 } // namespace
 
-bench_row comparison::as_bandwidth(std::string name, std::string baseline, std::uint64_t bytes) const {
+bench_row comparison::as_bandwidth(std::string name, std::string baseline,
+                                   std::uint64_t bytes) const {
   const auto gigabytes = static_cast<double>(bytes) / 1e9;
-  return {std::move(name), gigabytes / seconds, "GB/s", std::move(baseline), gigabytes / baseline_seconds, ratio};
+  return {std::move(name),     gigabytes / seconds,          "GB/s",
+          std::move(baseline), gigabytes / baseline_seconds, ratio};
 }
 
 bench_row comparison::as_latency(std::string name, std::string baseline) const {
@@ -46,7 +48,8 @@ result<double> time_each(std::size_t repeats, const std::function<status()>& wor
   const auto start = steady_clock::now();
   for (std::size_t done = 0; done < repeats; ++done)
     TOWPATH_CHECK(work());
-  return std::chrono::duration<double>{steady_clock::now() - start}.count() / static_cast<double>(repeats);
+  return std::chrono::duration<double>{steady_clock::now() - start}.count() /
+         static_cast<double>(repeats);
 }
 
 } // namespace towpath::cli

@@ -18,7 +18,9 @@ std::string describe(const nlohmann::json& value) {
     return fmt::format("the number {}, which is no 64-bit integer", value.dump());
   if (value.is_null())
     return "null";
-  return value.is_array() ? "a list" : value.is_object() ? "an object" : fmt::format("a {}", value.type_name());
+  return value.is_array()    ? "a list"
+         : value.is_object() ? "an object"
+                             : fmt::format("a {}", value.type_name());
 }
 
 /// The library's message starts with its own code and a position in a one-line document.
@@ -31,7 +33,8 @@ std::string cause_of(const nlohmann::json::exception& problem) {
 
 result<trace_request> parse_request(std::string_view line) {
   if (line.size() > max_line_bytes)
-    return fail(errc::invalid_argument, "the line is longer than the limit of {}", format_size(max_line_bytes));
+    return fail(errc::invalid_argument, "the line is longer than the limit of {}",
+                format_size(max_line_bytes));
   // The parser would take it for the end of the input, and ignore the rest.
   if (line.find('\0') != std::string_view::npos)
     return fail(errc::invalid_argument, "not valid JSON: the line has a NUL byte");
@@ -42,17 +45,20 @@ result<trace_request> parse_request(std::string_view line) {
     return fail(errc::invalid_argument, "not valid JSON: {}", cause_of(problem));
   }
   if (!object.is_object())
-    return fail(errc::invalid_argument, "each line must be a JSON object, found {}", describe(object));
+    return fail(errc::invalid_argument, "each line must be a JSON object, found {}",
+                describe(object));
   const auto ids = object.find("hash_ids");
   if (ids == object.end())
     return fail(errc::invalid_argument, "\"hash_ids\" is missing");
   const auto refuse = [](const nlohmann::json& found) {
-    return fail(errc::invalid_argument, "\"hash_ids\" must be a list of integers, found {}", describe(found));
+    return fail(errc::invalid_argument, "\"hash_ids\" must be a list of integers, found {}",
+                describe(found));
   };
   if (!ids->is_array())
     return refuse(*ids);
   if (ids->size() > kv::max_blocks_a_call)
-    return fail(errc::invalid_argument, "\"hash_ids\" has {} ids; the limit is {}", ids->size(), kv::max_blocks_a_call);
+    return fail(errc::invalid_argument, "\"hash_ids\" has {} ids; the limit is {}", ids->size(),
+                kv::max_blocks_a_call);
   trace_request request;
   for (const auto& id : *ids) {
     if (!id.is_number_integer())

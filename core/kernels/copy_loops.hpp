@@ -38,8 +38,8 @@ struct copy_loops {
   }
 
   template <bool Streaming>
-  static void lines(std::byte* to, const std::byte* from, std::size_t size,
-                    std::ptrdiff_t to_ahead, std::ptrdiff_t from_ahead) {
+  static void lines(std::byte* to, const std::byte* from, std::size_t size, std::ptrdiff_t to_ahead,
+                    std::ptrdiff_t from_ahead) {
     for (std::size_t at = 0; at < size; at += cache_line) {
       prefetch(from + at, from_ahead);
       if constexpr (Streaming) {
@@ -80,7 +80,8 @@ struct copy_loops {
       const std::byte* hashed = packed;
       for (std::size_t at = 0; at < size;) {
         auto* local = job.run + run_offset + into_run;
-        const auto piece = job.run_bytes - into_run < size - at ? job.run_bytes - into_run : size - at;
+        const auto piece =
+            job.run_bytes - into_run < size - at ? job.run_bytes - into_run : size - at;
         if constexpr (Pack)
           lines<Streaming>(packed + at, local, piece, job.packed_ahead, job.run_ahead);
         else

@@ -121,7 +121,8 @@ void frame_pipe::set_asleep(bool asleep) {
 }
 
 bool frame_pipe::take_wake_request() {
-  return std::exchange(peer_has_work_, false) && peer_->asleep != 0 && peer_->asleep.exchange(0) != 0;
+  return std::exchange(peer_has_work_, false) && peer_->asleep != 0 &&
+         peer_->asleep.exchange(0) != 0;
 }
 
 void frame_pipe::write_bytes(const void* from, std::size_t size) {

@@ -54,7 +54,8 @@ status send_welcome(int socket, const shared_file& rings, const arena* exported)
     descriptors.push_back(exported->guards().descriptor());
   }
   wire_writer write;
-  write(magic, version, errc{}, std::string{}, exported != nullptr ? exported->id() : incarnation{});
+  write(magic, version, errc{}, std::string{},
+        exported != nullptr ? exported->id() : incarnation{});
   return send_packet(socket, write.take(), descriptors);
 }
 

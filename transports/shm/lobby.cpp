@@ -99,7 +99,8 @@ time_point lobby::advance(time_point now) {
   // All wait equally long, so the oldest is due first.
   while (!guests_.empty() && guests_.begin()->second.deadline <= now)
     depart(guests_.begin()->first,
-           fail(errc::timeout, "the peer did not open the channel within {}", format_duration(patience)));
+           fail(errc::timeout, "the peer did not open the channel within {}",
+                format_duration(patience)));
   return std::min(listen_again_, guests_.empty() ? never : guests_.begin()->second.deadline);
 }
 

@@ -46,8 +46,8 @@ public:
   result<invitation> invite() override {
     const std::lock_guard lock{table_mutex_};
     poller_.interrupt();
-    return lobby_.invite(
-        std::ranges::count_if(links_, [](const auto& each) { return each.second->invited_peer(); }));
+    return lobby_.invite(std::ranges::count_if(
+        links_, [](const auto& each) { return each.second->invited_peer(); }));
   }
 
   result<channel_id> dial(const channel_ticket& ticket) override {
@@ -151,7 +151,8 @@ private:
     for (std::size_t turn = 0; turn < frame_pipe::ring_bytes / frames_a_turn; ++turn)
       if (!serving_.contains(channel) || !deliver(channel, open))
         break;
-    finish_close(channel, open, fail(errc::peer_lost, "the peer has closed the connection or died"));
+    finish_close(channel, open,
+                 fail(errc::peer_lost, "the peer has closed the connection or died"));
   }
 
   void begin_close(channel_id channel, const error& reason) {
@@ -218,7 +219,8 @@ private:
     if (--attending_ != 0)
       return;
     set_asleep(true);
-    if (busy || std::ranges::any_of(serving_, [](const auto& each) { return each.second->has_work(); }))
+    if (busy ||
+        std::ranges::any_of(serving_, [](const auto& each) { return each.second->has_work(); }))
       poller_.interrupt();
   }
 

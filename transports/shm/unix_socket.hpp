@@ -19,7 +19,8 @@ struct packet {
   std::vector<unique_fd> descriptors;
 };
 
-status send_packet(int socket, std::span<const std::byte> bytes, std::span<const int> descriptors = {});
+status send_packet(int socket, std::span<const std::byte> bytes,
+                   std::span<const int> descriptors = {});
 
 /// Nothing if no packet has arrived yet. Fails with `peer_lost` once the peer has closed.
 result<std::optional<packet>> receive_packet(int socket);

@@ -1,0 +1,23 @@
+# This is also a project of its own, which builds against an installed Towpath:
+#   cmake -S examples -B build/examples -DCMAKE_PREFIX_PATH=PREFIX
+cmake_minimum_required(VERSION 3.25)
+project(towpath_examples LANGUAGES CXX)
+
+if(PROJECT_IS_TOP_LEVEL)
+  find_package(towpath REQUIRED)
+endif()
+find_package(Boost REQUIRED COMPONENTS unit_test_framework)
+enable_testing()
+
+add_executable(kv_client kv_client.cpp)
+target_link_libraries(kv_client PRIVATE towpath::client)
+
+add_executable(own_actor_system own_actor_system.cpp)
+target_link_libraries(own_actor_system PRIVATE towpath::node)
+
+add_executable(deterministic_test deterministic_test.cpp)
+target_link_libraries(deterministic_test PRIVATE towpath::simulator Boost::unit_test_framework)
+
+foreach(example kv_client own_actor_system deterministic_test)
+  add_test(NAME examples/${example} COMMAND ${example})
+endforeach()

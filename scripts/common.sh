@@ -1,0 +1,57 @@
+# Shared by the scripts. Progress goes to stderr, so that stdout is the program's alone.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/build/venv
+
+build_packages=(g++ cmake ninja-build ccache libcaf-dev libspdlog-dev libfmt-dev libssl-dev
+  libsodium-dev libxxhash-dev libcli11-dev libtomlplusplus-dev nlohmann-json3-dev libboost-test-dev)
+
+say() { printf '%s\n' "$*" >&2; }
+
+# Installs those of the Debian packages that are missing.
+install_packages() {
+  local package missing=() as_root=()
+  if ! command -v dpkg-query >/dev/null; then
+    say "This is not Debian; assuming that the equivalents of these are installed: $*"
+    return
+  fi
+  for package in "$@"; do
+    [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || as_root=(sudo)
+  say "Installing with ${as_root[*]:+sudo }apt-get: ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq >&2 </dev/null
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2 </dev/null
+}
+
+install_build_packages() { install_packages "${build_packages[@]}" "$@"; }
+
+# Keeps build/venv in step with tests/requirements.txt.
+install_python_tools() {
+  local wanted=$root/tests/requirements.txt
+  cmp -s "$wanted" "$venv/requirements.txt" && return
+  python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv
+  say "Installing with pip into build/venv: $(tr '\n' ' ' <"$wanted")"
+  python3 -m venv "$venv" >&2
+  "$venv/bin/pip" install -q --disable-pip-version-check -r "$wanted" >&2
+  cp "$wanted" "$venv/requirements.txt"
+}
+
+# Usage: build PRESET [ARGS for cmake --build]
+build() (
+  local preset=$1
+  shift
+  cd "$root" || exit
+  mkdir -p build
+  # Two scripts at once, as with a node and its client, must not build over each other.
+  exec 9>"build/$preset.lock"
+  flock 9
+  if [[ ! -f build/$preset/build.ninja || -v TOWPATH_WERROR ]]; then
+    cmake --preset "$preset" --log-level=WARNING "-DTOWPATH_WERROR=${TOWPATH_WERROR:-OFF}" >&2 || exit
+  fi
+  cmake --build --preset "$preset" --parallel "$(nproc)" "$@" >&2
+) </dev/null

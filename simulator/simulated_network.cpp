@@ -1,0 +1,148 @@
+#include <towpath/simulator/simulated_network.hpp>
+
+#include <towpath/core/fail.hpp>
+
+namespace towpath::simulator {
+namespace {
+
+error closed_channel() {
+  return fail(errc::peer_lost, "the channel is closed");
+}
+
+} // namespace
+
+class simulated_network::endpoint final : public transport,
+                                          public std::enable_shared_from_this<endpoint> {
+public:
+  endpoint(const std::shared_ptr<simulated_network>& network, process_id process,
+           std::shared_ptr<arena> exported)
+      : net_(network), process_(process), exported_(std::move(exported)) {}
+
+  process_id process() const { return process_; }
+  transport_events* events() const { return events_.get(); }
+
+  void start(std::shared_ptr<transport_events> events) override { events_ = std::move(events); }
+
+  void stop() override {
+    events_ = nullptr;
+    exported_ = nullptr;
+    for (auto next = net_->ends_.begin(); next != net_->ends_.end();)
+      if (const auto& [id, end] = *next++; end.owner.get() == this)
+        net_->let_go(id);
+  }
+
+  result<invitation> invite() override {
+    const auto channel = add_end(true);
+    const auto secret = std::to_string(static_cast<std::uint64_t>(channel));
+    net_->tickets_.emplace(secret, channel);
+    return invitation{channel, {"simulated", "", secret}};
+  }
+
+  result<channel_id> dial(const channel_ticket& ticket) override {
+    const auto invited = net_->tickets_.extract(ticket.secret);
+    if (invited.empty() || !net_->ends_.contains(invited.mapped()))
+      return fail(errc::unauthenticated, "the ticket is unknown, used or expired");
+    const auto theirs = invited.mapped();
+    const auto ours = add_end(false);
+    net_->ends_[theirs].peer = ours;
+    net_->ends_[ours].peer = theirs;
+    net_->ends_[ours].remote = net_->ends_[theirs].owner->exported_;
+    net_->dialed_.emplace(process_, theirs);
+    for (const auto end : {theirs, ours})
+      net_->deliver(end, [end](transport_events& events) { events.on_opened(end); });
+    return ours;
+  }
+
+  void close(channel_id channel, const error& reason) override {
+    const auto* end = find(channel);
+    // An inviter's channel ends only once the dialer has let go of the arena.
+    if (end != nullptr)
+      net_->close_end(end->inviter && end->peer != channel_id{} ? end->peer : channel, reason);
+  }
+
+  status send(channel_id channel, frame content) override {
+    const auto* end = find(channel);
+    if (end == nullptr)
+      return closed_channel();
+    if (content.kind == frame_kind::request && net_->run_.injected_error())
+      return fail(errc::overloaded, "an injected error refused the request");
+    net_->deliver(end->peer, [to = end->peer, content = std::move(content)](
+                                 transport_events& events) { events.on_frame(to, content); });
+    return {};
+  }
+
+  result<transfer_report> transfer(channel_id channel, const transfer_request& request,
+                                   const std::function<bool()>& stopped) override {
+    const auto* end = find(channel);
+    if (end == nullptr || !end->remote)
+      return closed_channel();
+    auto report = end->remote->transfer(request, stopped);
+    // After the copy, since a real failure can leave any of the bytes moved.
+    if (net_->run_.injected_error())
+      return fail(errc::io, "an injected error failed the transfer");
+    return report;
+  }
+
+private:
+  channel_id add_end(bool inviter) {
+    const channel_id channel{++net_->last_channel_};
+    net_->ends_.emplace(channel, channel_end{shared_from_this(), inviter});
+    return channel;
+  }
+
+  const channel_end* find(channel_id channel) const {
+    const auto found = net_->ends_.find(channel);
+    return found == net_->ends_.end() ? nullptr : &found->second;
+  }
+
+  std::shared_ptr<simulated_network> net_;
+  process_id process_;
+  std::shared_ptr<arena> exported_;
+  std::shared_ptr<transport_events> events_;
+};
+
+std::shared_ptr<transport> simulated_network::make_transport(process_id owner,
+                                                             const transport_config& config) {
+  const auto made = std::make_shared<endpoint>(shared_from_this(), owner, config.exported);
+  return wrap ? wrap(made) : made;
+}
+
+std::vector<channel_id> simulated_network::channels_dialed_by(process_id dialer) const {
+  std::vector<channel_id> channels;
+  for (auto [each, last] = dialed_.equal_range(dialer); each != last; ++each)
+    channels.push_back(each->second);
+  return channels;
+}
+
+void simulated_network::deliver(channel_id to, std::function<void(transport_events&)> event) {
+  const auto end = ends_.find(to);
+  if (end == ends_.end())
+    return;
+  end->second.inbox.push_back(std::move(event));
+  // Each turn takes the oldest, so delays never reorder a channel.
+  const auto take_turn = [self = shared_from_this(), to] {
+    const auto reached = self->ends_.find(to);
+    if (reached == self->ends_.end())
+      return;
+    const auto next = std::move(reached->second.inbox.front());
+    reached->second.inbox.pop_front();
+    const auto owner = reached->second.owner;
+    next(*owner->events());
+  };
+  run_.after(run_.injected_delay(), take_turn, end->second.owner->process());
+}
+
+void simulated_network::close_end(channel_id end, const error& reason) {
+  deliver(end, [this, end, reason](transport_events& events) {
+    let_go(end);
+    events.on_closed(end, reason);
+  });
+}
+
+void simulated_network::let_go(channel_id end) {
+  const auto gone = ends_.extract(end);
+  close_end(gone.mapped().peer,
+            fail(errc::peer_lost, "the peer has closed the connection or died"));
+}
+
+} // namespace towpath::simulator

@@ -1,0 +1,152 @@
+#include <towpath/simulator/node_parts.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/kv/client_actor.hpp>
+
+#include <caf/send.hpp>
+
+#include <array>
+
+namespace towpath::simulator {
+namespace {
+
+template <class Handle>
+bool has_ended(const Handle& actor) {
+  return caf::actor_cast<caf::abstract_actor*>(actor)->getf(
+      caf::abstract_actor::is_cleaned_up_flag);
+}
+
+} // namespace
+
+std::shared_ptr<const kv::leader_state> simulated_node::parts::leader() const {
+  return has_ended(actors->leader) ? nullptr : actors->leader_state.lock();
+}
+
+status simulated_node::parts::check_leaks() const {
+  const auto state = leader();
+  if (!state || run.state_of(process) != process_state::running)
+    return {};
+  for (const auto client : clients) {
+    const auto standing = run.state_of(client);
+    // News takes at most one delay, and the node can act on it only while it runs.
+    const auto known_for = run.now() - std::max(run.state_since(client), run.state_since(process)) -
+                           run.faults().longest_delay;
+    for (const auto channel : network->channels_dialed_by(client)) {
+      const auto held = state->held_by(channel);
+      if (standing == process_state::dead && known_for > duration::zero() &&
+          held.pins + held.allocations != 0)
+        return fail(errc::internal, "dead process {} still holds leases",
+                    static_cast<std::size_t>(client));
+      if (standing == process_state::frozen && known_for > config.lease_timeout * 5 / 4 &&
+          held.pins != 0)
+        return fail(errc::internal, "hung process {} still holds pins",
+                    static_cast<std::size_t>(client));
+    }
+  }
+  return {};
+}
+
+status simulated_node::parts::check_bounds() const {
+  const auto state = leader();
+  return state ? state->audit() : status{};
+}
+
+status simulated_node::parts::check_supervision() const {
+  if (run.state_of(process) != process_state::running ||
+      run.now() <= std::max(crashed_at.value_or(time_point{}), run.state_since(process)))
+    return {};
+  const std::array ended{has_ended(actors->leader), has_ended(actors->tier), has_ended(actors->io),
+                         has_ended(actors->gateway->get())};
+  if (std::ranges::count(ended, failure_reported) != std::ssize(ended))
+    return fail(errc::internal,
+                "some of the node's actors have ended, and others or the report have not");
+  return {};
+}
+
+result<simulated_node> simulated_node::spawn(simulation& run, const node_config& config) {
+  return spawn(std::make_shared<simulated_network>(run), run, config);
+}
+
+result<simulated_node> simulated_node::spawn(std::shared_ptr<simulated_network> network,
+                                             simulation& run, const node_config& config) {
+  const auto self =
+      std::make_shared<parts>(parts{run, config, std::move(network), run.new_process()});
+  node_environment environment{[&self](const transport_config& wanted) {
+                                 return self->network->make_transport(self->process, wanted);
+                               },
+                               run.make_executor(self->process), event_delivery::scheduled,
+                               incarnation{run.random(UINT64_MAX)},
+                               [&run] {
+                                 return kv::wall_time{std::chrono::floor<std::chrono::milliseconds>(
+                                     run.now().time_since_epoch())};
+                               }};
+  TOWPATH_TRY(actors,
+              spawn_node_actors(run.system(), self->config, "simulated", std::move(environment),
+                                [watcher = std::weak_ptr{self}](const error&) {
+                                  if (const auto node = watcher.lock())
+                                    node->failure_reported = true;
+                                }));
+  self->actors = actors;
+  run.assign(actors->supervisor, self->process);
+  run.assign(actors->leader, self->process);
+  run.assign(actors->tier, self->process);
+  run.assign(actors->io, self->process);
+  run.assign(actors->gateway->get(), self->process);
+  run.add_check("nothing leaks", [self] { return self->check_leaks(); });
+  run.add_check("bounded", [self] { return self->check_bounds(); });
+  run.add_check("never half alive", [self] { return self->check_supervision(); });
+  simulated_node node;
+  node.parts_ = self;
+  return node;
+}
+
+result<simulated_client> simulated_node::connect(kv_model model, kv_rank rank) {
+  TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(model), rank));
+  auto& run = parts_->run;
+  const auto process = run.new_process();
+  const auto io = spawn_io_actor(run.system(), parts_->network->make_transport(process, {}),
+                                 run.make_executor(process), event_delivery::scheduled);
+  const auto client = kv::spawn_client(run.system(), std::move(geometry),
+                                       {parts_->actors->io, parts_->actors->leader, io});
+  run.assign(io, process);
+  run.assign(client, process);
+  parts_->clients.push_back(process);
+  return simulated_client{client, process};
+}
+
+process_id simulated_node::process() const {
+  return parts_->process;
+}
+
+bool simulated_node::alive() const {
+  return !parts_->failure_reported && parts_->run.state_of(process()) != process_state::dead;
+}
+
+std::size_t simulated_node::leases() const {
+  const auto state = parts_->leader();
+  return state ? state->stats().leases : 0;
+}
+
+void simulated_node::crash_an_actor() {
+  const auto& actors = *parts_->actors;
+  const std::array victims{caf::actor_cast<caf::actor>(actors.gateway->get()),
+                           caf::actor_cast<caf::actor>(actors.leader),
+                           caf::actor_cast<caf::actor>(actors.tier),
+                           caf::actor_cast<caf::actor>(actors.io)};
+  const auto& victim = victims.at(parts_->run.random(victims.size()));
+  parts_->run.note(fmt::format("actor #{} crashes", victim.id()));
+  parts_->crashed_at = parts_->run.now();
+  caf::anon_send_exit(victim, caf::exit_reason::kill);
+}
+
+void simulated_node::flip_a_bit() {
+  const auto memory = parts_->actors->memory.lock();
+  if (!memory)
+    return;
+  auto& run = parts_->run;
+  const auto bit = run.random(memory->bytes().size() * 8);
+  memory->bytes().data()[bit / 8] ^= std::byte{1} << bit % 8;
+  run.note(fmt::format("bit {} flips", bit));
+}
+
+} // namespace towpath::simulator

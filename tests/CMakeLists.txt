@@ -1,0 +1,50 @@
+find_package(Boost 1.74 REQUIRED COMPONENTS unit_test_framework)
+
+add_library(test_support STATIC support/main.cpp support/kv_data.cpp)
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(test_support PUBLIC BOOST_TEST_DYN_LINK)
+target_link_libraries(test_support PUBLIC Boost::unit_test_framework towpath::kv fmt::fmt)
+
+# Builds NAME_tests. Each source holds one suite named after its file, which is one CTest test.
+function(towpath_add_tests name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  add_executable(${name}_tests ${arg_SOURCES})
+  target_link_libraries(${name}_tests PRIVATE test_support ${arg_USES})
+  foreach(source IN LISTS arg_SOURCES)
+    cmake_path(GET source STEM suite)
+    add_test(NAME ${name}/${suite} COMMAND ${name}_tests --run_test=${suite})
+  endforeach()
+endfunction()
+
+towpath_add_tests(core
+  SOURCES core/backend_registry_test.cpp core/copy_test.cpp core/text_test.cpp)
+towpath_add_tests(shm
+  SOURCES transports/frame_pipe_test.cpp transports/transport_test.cpp)
+towpath_add_tests(actors
+  SOURCES actors/credit_ledger_test.cpp actors/runtime_test.cpp
+  USES towpath::simulator)
+towpath_add_tests(kv
+  SOURCES kv/keys_test.cpp kv/leader_test.cpp)
+towpath_add_tests(node
+  SOURCES node/node_test.cpp
+  USES towpath::node)
+towpath_add_tests(client
+  SOURCES client/kv_cache_test.cpp
+  USES towpath::client)
+towpath_add_tests(simulator
+  SOURCES simulator/simulation_test.cpp
+  USES towpath::simulator)
+
+add_executable(kv_peer cli/kv_peer.cpp)
+target_link_libraries(kv_peer PRIVATE test_support towpath::client)
+
+# The tests of real processes are in Python.
+set(TOWPATH_PYTHON "${PROJECT_SOURCE_DIR}/build/venv/bin/python" CACHE STRING "A Python with pytest")
+file(GLOB process_tests CONFIGURE_DEPENDS cli/test_*.py package/test_*.py)
+foreach(source IN LISTS process_tests)
+  file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${source})
+  add_test(NAME ${name} COMMAND ${TOWPATH_PYTHON} -m pytest ${source}
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT "TOWPATH_BUILD=${PROJECT_BINARY_DIR};TOWPATH_SANITIZE=${TOWPATH_SANITIZE}")
+endforeach()

@@ -1,0 +1,252 @@
+#include <support/checks.hpp>
+
+#include <towpath/core/packed_copy.hpp>
+#include <towpath/core/thread_pool.hpp>
+
+#include <cstring>
+#include <numeric>
+#include <random>
+
+namespace towpath::test {
+namespace {
+
+using bytes = std::vector<std::byte>;
+
+std::vector<std::string> usable_kernels() {
+  std::vector<std::string> names;
+  for (const auto& each : backend_registry::global().list())
+    if (each.kind == "copy" && each.available)
+      names.push_back(each.name);
+  return names;
+}
+
+struct seeded {
+  std::int64_t below(std::int64_t bound) { return static_cast<std::int64_t>(random() % bound); }
+
+  bytes noise(std::size_t size) {
+    bytes made(size + 8);
+    for (std::size_t at = 0; at < size; at += 8) {
+      const auto word = random();
+      std::memcpy(&made[at], &word, sizeof word);
+    }
+    return made;
+  }
+
+  copy_options any_options() {
+    return {static_cast<unsigned>(below(4)),
+            below(2) == 0 ? store_mode::cached : store_mode::streaming};
+  }
+
+  /// A view with its axes in a random order in memory, some padded and some reversed.
+  tensor_view scatter(dtype type, const std::vector<std::int64_t>& shape, bytes& storage) {
+    std::vector<std::size_t> order(shape.size());
+    std::iota(order.rbegin(), order.rend(), 0);
+    if (below(2) == 0)
+      std::shuffle(order.begin() + (order.empty() ? 0 : below(2)), order.end(), random);
+    tensor_view view{nullptr, type, shape, std::vector<std::int64_t>(shape.size())};
+    std::int64_t span = below(8) == 0 ? 2 : 1;
+    std::int64_t origin = 0;
+    for (const auto axis : order) {
+      const bool reversed = below(8) == 0 && shape[axis] > 0;
+      view.strides[axis] = reversed ? -span : span;
+      origin += reversed ? span * (shape[axis] - 1) : 0;
+      span *= std::max<std::int64_t>(shape[axis], 1) + (below(4) == 0 ? 1 + below(3) : 0);
+    }
+    storage = noise(span * size_of(type) + 128);
+    const auto to_line = -reinterpret_cast<std::uintptr_t>(storage.data()) % 64;
+    view.data = storage.data() + (below(2) == 0 ? to_line : below(64)) + origin * size_of(type);
+    return view;
+  }
+
+  std::mt19937_64 random{7};
+};
+
+/// Calls `visit` with the byte offset of every element, in row-major order.
+template <class Visit>
+void each_element(const tensor_view& view, Visit visit) {
+  const auto count = view.elements();
+  const auto element_size = static_cast<std::int64_t>(size_of(view.type));
+  for (std::int64_t flat = 0; flat < count; ++flat) {
+    std::int64_t offset = 0;
+    auto rest = flat;
+    for (auto axis = view.shape.size(); axis-- > 0; rest /= view.shape[axis])
+      offset += rest % view.shape[axis] * view.strides[axis];
+    visit(static_cast<std::byte*>(view.data) + offset * element_size);
+  }
+}
+
+bytes flatten(const tensor_view& view) {
+  bytes flat(view.bytes());
+  each_element(view,
+               [size = size_of(view.type), next = flat.data()](const std::byte* element) mutable {
+                 next = std::copy_n(element, size, next);
+               });
+  return flat;
+}
+
+/// `storage` as it would be after a naive copy of `flat` into `view`.
+bytes after_naive_copy(bytes storage, const std::byte* base, const tensor_view& view,
+                       const bytes& flat) {
+  each_element(
+      view, [&, size = size_of(view.type), next = flat.data()](const std::byte* element) mutable {
+        std::copy_n(next, size, storage.data() + (element - base));
+        next += size;
+      });
+  return storage;
+}
+
+/// For a view of [pages, tiles, rows, columns].
+packed_layout layout_of(const tensor_view& view) {
+  const auto size = static_cast<std::uint32_t>(size_of(view.type));
+  const auto count = [&view](int axis) { return static_cast<std::uint32_t>(view.shape[axis]); };
+  const tile_group group{static_cast<std::byte*>(view.data),
+                         view.strides[0] * size,
+                         count(1),
+                         view.strides[1] * size,
+                         count(2),
+                         view.strides[2] * size,
+                         count(3),
+                         view.strides[3] * size,
+                         size};
+  return {{group}, group.tiles * group.tile_bytes(), group.tiles};
+}
+
+} // namespace
+
+BOOST_FIXTURE_TEST_SUITE(copy_test, seeded)
+
+BOOST_AUTO_TEST_CASE(strided_copy_equals_a_naive_copy_and_touches_nothing_else) {
+  const auto kernels = usable_kernels();
+  for (int round = 0; round < 600; ++round) {
+    const scoped_backend kernel{"copy", kernels[round % kernels.size()]};
+    const auto type = static_cast<dtype>(1 + below(17));
+    std::vector<std::int64_t> shape(below(5));
+    for (auto& size : shape)
+      size = below(40) == 0 ? 0 : 1 + below(&size == &shape.back() ? 100 : 6);
+    if (round % 150 == 0)
+      shape = {3, 100 + below(100), 100 + below(300)};
+    bytes from_storage;
+    bytes to_storage;
+    auto from = scatter(type, shape, from_storage);
+    if (!shape.empty() && below(10) == 0)
+      from.strides[below(std::ssize(shape))] = 0;
+    const auto to = scatter(type, shape, to_storage);
+    const auto expected = after_naive_copy(to_storage, to_storage.data(), to, flatten(from));
+    must(strided_copy(to, from, any_options()));
+    BOOST_REQUIRE_MESSAGE(to_storage == expected,
+                          "round " << round << ", shape " << format_shape(shape));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_long_run_is_split_among_threads) {
+  constexpr std::int64_t size = 5'000'003;
+  auto from = noise(size);
+  for (const auto& name : usable_kernels()) {
+    const scoped_backend kernel{"copy", name};
+    bytes to(from.size());
+    must(strided_copy(tensor_view::contiguous(&to[1], dtype::u8, {size}),
+                      tensor_view::contiguous(from.data(), dtype::u8, {size}),
+                      {0, store_mode::streaming}));
+    BOOST_CHECK(std::memcmp(&to[1], from.data(), size) == 0 && to[size + 1] == std::byte{});
+  }
+}
+
+BOOST_AUTO_TEST_CASE(tensors_that_do_not_match_are_refused) {
+  std::array<float, 8> values{};
+  const auto view = tensor_view::contiguous(values.data(), dtype::f32, {2, 4});
+  const auto with = [&view](auto change) {
+    auto changed = view;
+    change(changed);
+    return changed;
+  };
+  BOOST_CHECK(fails(strided_copy(must(view.slice(0, 0, 1)), view), errc::invalid_argument,
+                    "[2, 4] into float32 [1, 4]"));
+  BOOST_CHECK(fails(strided_copy(with([](auto& v) { v.type = dtype::i32; }), view),
+                    errc::invalid_argument, "int32"));
+  BOOST_CHECK(fails(strided_copy(with([](auto& v) { v.strides[0] = 0; }), view),
+                    errc::invalid_argument, "broadcast"));
+  BOOST_CHECK(fails(strided_copy(view, with([](auto& v) { v.data = nullptr; })),
+                    errc::invalid_argument, "null"));
+  BOOST_CHECK(fails(strided_copy(view, with([](auto& v) { v.strides[0] = INT64_MIN; })),
+                    errc::invalid_argument, "larger"));
+  BOOST_CHECK(fails(strided_copy(view, with([](auto& v) { v.device.kind = device_kind::cuda; })),
+                    errc::no_capable_backend, "is cuda, not cpu"));
+  BOOST_CHECK(fails(view.select(0, 2), errc::invalid_argument, "outside"));
+  BOOST_CHECK(view.is_contiguous() && !must(view.transpose(0, 1)).is_contiguous());
+}
+
+BOOST_AUTO_TEST_CASE(checksums_depend_on_the_packed_bytes_alone) {
+  const auto names = usable_kernels();
+  const auto any_kernels = [&] {
+    const scoped_backend kernel{"copy", names[below(std::ssize(names))]};
+    return must(select_copy_kernels({}));
+  };
+  for (int round = 0; round < 300; ++round) {
+    const std::vector<std::int64_t> shape{1 + below(3), 1 + below(3), 1 + below(24),
+                                          below(3) == 0 ? 1 + below(100) : 32 * (1 + below(8))};
+    bytes from_storage;
+    bytes to_storage;
+    const auto from = scatter(dtype::bf16, shape, from_storage);
+    const auto to = scatter(dtype::bf16, shape, to_storage);
+    std::vector<std::int64_t> pages(shape[0]);
+    std::iota(pages.begin(), pages.end(), 0);
+    const auto record_bytes = layout_of(from).record_bytes;
+    bytes packed(from.bytes() + 64);
+    auto* start = packed.data() + -reinterpret_cast<std::uintptr_t>(packed.data()) % 64;
+    const auto any_split = [&] {
+      packed_records records;
+      for (const auto page : pages) {
+        records.first_span.push_back(static_cast<std::uint32_t>(records.spans.size()));
+        for (std::uint64_t at = 0; at < record_bytes; at += records.spans.back().size())
+          records.spans.emplace_back(
+              start + page * record_bytes + at,
+              std::min<std::uint64_t>(record_bytes - at,
+                                      below(2) == 0 ? record_bytes : 64 * (1 + below(40))));
+      }
+      return records;
+    };
+    const auto flat = flatten(from);
+    const auto expected = after_naive_copy(to_storage, to_storage.data(), to, flat);
+    const auto stored = packed_copy(copy_direction::pack, layout_of(from), pages, any_split(),
+                                    any_kernels(), {}, any_options());
+    const auto unpack = [&] {
+      return packed_copy(copy_direction::unpack, layout_of(to), pages, any_split(), any_kernels(),
+                         {}, any_options());
+    };
+    BOOST_REQUIRE_MESSAGE(std::equal(flat.begin(), flat.end(), start) && unpack() == stored &&
+                              to_storage == expected,
+                          "round " << round);
+    start[below(std::ssize(flat))] ^= std::byte{4};
+    BOOST_REQUIRE(unpack() != stored);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_stopped_copy_reports_no_checksums) {
+  auto storage = noise(4096);
+  bytes packed(4096);
+  const auto layout =
+      layout_of(tensor_view::contiguous(storage.data(), dtype::u8, {1, 1, 1, 4096}));
+  const std::array<std::int64_t, 1> pages{};
+  BOOST_CHECK(!packed_copy(copy_direction::pack, layout, pages, {{packed}, {0}},
+                           must(select_copy_kernels({})), [] { return true; }));
+  BOOST_CHECK(packed == bytes(4096));
+}
+
+BOOST_AUTO_TEST_CASE(a_pool_runs_each_index_once_for_callers_at_the_same_time) {
+  thread_pool pool{3};
+  std::vector<std::vector<int>> counts(3, std::vector<int>(100));
+  {
+    std::vector<std::jthread> callers;
+    callers.reserve(counts.size());
+    for (auto& mine : counts)
+      callers.emplace_back([&pool, &mine] {
+        for (int round = 0; round < 200; ++round)
+          pool.for_each(mine.size(), 3, [&mine](std::size_t index) { ++mine[index]; });
+      });
+  }
+  BOOST_CHECK(counts == std::vector(3, std::vector<int>(100, 200)));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+} // namespace towpath::test

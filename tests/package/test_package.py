@@ -1,0 +1,73 @@
+"""The installed package, the layers, and the code in the docs."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from processes import BUILD, ROOT, SANITIZED
+
+
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.skipif(SANITIZED, reason="the package is tested in the release build")
+def test_programs_outside_the_tree_build_against_the_installed_package(tmp_path):
+    run("cmake", "--install", BUILD, "--prefix", tmp_path / "staged")
+    prefix = (tmp_path / "staged").rename(tmp_path / "moved prefix")
+    source = shutil.copytree(ROOT / "examples", tmp_path / "source")
+    run("cmake", "-S", source, "-B", tmp_path / "build", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", tmp_path / "build", "--parallel", "2")
+    run("ctest", "--test-dir", tmp_path / "build", "--no-tests=error")
+    assert run(prefix / "bin/towpath", "--version").startswith("towpath ")
+
+    include = prefix / "include"
+    for header in include.rglob("*.hpp"):
+        for needed in re.findall(r"#include <(towpath/.*)>", header.read_text()):
+            assert (include / needed).exists(), f"{header} includes an internal header"
+    assert "/caf/" not in run(
+        "c++", "-std=c++20", "-M", "-I", include, *include.glob("towpath/client/*")
+    )
+
+
+def test_a_layer_cannot_include_one_below_it():
+    commands = json.loads((BUILD / "compile_commands.json").read_text())
+    words = shlex.split(
+        next(each for each in commands if each["file"].endswith("kv/protocol.cpp"))["command"]
+    )
+    preprocess = [
+        words[0],
+        "-std=c++20",
+        "-E",
+        "-xc++",
+        "-",
+        *(word for word in words if word.startswith("-I")),
+    ]
+
+    def compiles(header):
+        text = f"#include <towpath/{header}>"
+        return (
+            subprocess.run(preprocess, input=text, capture_output=True, text=True).returncode == 0
+        )
+
+    assert compiles("core/error.hpp")
+    assert not compiles("node/node_config.hpp")
+
+
+def test_the_code_in_the_docs_comes_from_the_examples():
+    examples = {
+        line.strip()
+        for file in ROOT.glob("examples/*.cpp")
+        for line in file.read_text().splitlines()
+    }
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    blocks = [
+        block for page in pages for block in re.findall(r"```cpp\n(.*?)```", page.read_text(), re.S)
+    ]
+    assert blocks
+    assert {line.strip() for block in blocks for line in block.splitlines()} <= examples
