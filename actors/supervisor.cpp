@@ -24,6 +24,7 @@ public:
   const char* name() const override { return "supervisor"; }
 
   caf::behavior make_behavior() override {
+    keep_alive_ = ctrl();
     for (const auto& child : children_)
       monitor(child.running);
     set_default_handler(caf::drop);
@@ -38,6 +39,7 @@ public:
     for (const auto& child : std::exchange(children_, {}))
       send_exit(child.running, caf::exit_reason::user_shutdown);
     on_failure_ = nullptr;
+    keep_alive_ = nullptr;
   }
 
 private:
@@ -88,6 +90,8 @@ private:
     quit(reason_);
   }
 
+  /// Monitors are weak, so CAF would collect a supervisor whose owner has dropped its handle.
+  caf::strong_actor_ptr keep_alive_;
   std::vector<supervised> children_;
   std::function<void(const error&)> on_failure_;
   std::vector<time_point> restarts_;

@@ -76,11 +76,12 @@ private:
 
 credit_pool_stats stats_of(simulation& run, const credit_pool_actor& pool) {
   std::optional<credit_pool_stats> stats;
-  run.system().spawn([&](caf::event_based_actor* self) {
-    self->request(pool, caf::infinite, msg::get_credit_stats{}).then([&](credit_pool_stats found) {
-      stats = found;
-    });
-  });
+  run.system().spawn(
+      [&stats](caf::event_based_actor* self, const credit_pool_actor& asked) {
+        self->request(asked, caf::infinite, msg::get_credit_stats{})
+            .then([&stats](credit_pool_stats found) { stats = found; });
+      },
+      pool);
   must(run.run_until([&stats] { return stats.has_value(); }, 1s));
   return *stats;
 }
@@ -159,11 +160,13 @@ BOOST_AUTO_TEST_CASE(credits_are_never_shared_and_return_when_their_holder_is_ki
 BOOST_AUTO_TEST_CASE(credits_return_when_their_reader_hangs) {
   simulation run{1};
   const auto pool = must(spawn_credit_pool(run.system(), {.capacity = 2}));
-  const auto holder = run.system().spawn([pool](caf::event_based_actor* self) -> caf::behavior {
-    self->send(pool, msg::acquire_credit{.if_hung = when_hung::revoke});
-    self->send(pool, msg::acquire_credit{.if_hung = when_hung::quarantine});
-    return {[](const msg::acquired&) {}};
-  });
+  const auto holder = run.system().spawn(
+      [](caf::event_based_actor* self, const credit_pool_actor& lender) -> caf::behavior {
+        self->send(lender, msg::acquire_credit{.if_hung = when_hung::revoke});
+        self->send(lender, msg::acquire_credit{.if_hung = when_hung::quarantine});
+        return {[](const msg::acquired&) {}};
+      },
+      pool);
   must(run.run_for(2s));
   BOOST_CHECK_EQUAL(stats_of(run, pool).leases, 2U);
   must(run.run_for(2s));
@@ -193,6 +196,14 @@ BOOST_FIXTURE_TEST_CASE(a_stray_message_is_no_failure_and_neither_is_a_stop, sup
   caf::anon_send_exit(supervisor, caf::exit_reason::user_shutdown);
   must(run.run_for(1s));
   BOOST_CHECK(!alive(front) && !alive(index) && failure);
+}
+
+BOOST_FIXTURE_TEST_CASE(supervision_goes_on_without_a_handle_to_the_supervisor, supervised_pair) {
+  supervisor = nullptr;
+  must(run.run_for(1s));
+  BOOST_CHECK(alive(index));
+  break_actor(index);
+  BOOST_CHECK(fails(failure, errc::internal, "its index failed"));
 }
 
 BOOST_AUTO_TEST_SUITE_END()
