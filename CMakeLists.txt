@@ -15,15 +15,19 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(tomlplusplus REQUIRED)
 
-foreach(layer core messages actors transports kv node client cli simulator)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${layer}/CMakeLists.txt)
+foreach(layer core messages actors transports kv node client cli)
   add_subdirectory(${layer})
-  endif()
 endforeach()
 
+if(SKBUILD)
+  add_subdirectory(python)
+  return()
+endif()
+
+add_subdirectory(simulator)
 include(package)
 
-if(TOWPATH_TESTS AND EXISTS ${PROJECT_SOURCE_DIR}/tests/CMakeLists.txt)
+if(TOWPATH_TESTS)
   enable_testing()
   add_subdirectory(examples)
   add_subdirectory(tests)

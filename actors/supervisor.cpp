@@ -58,8 +58,7 @@ private:
       child->running = child->restart();
       return monitor(child->running);
     }
-    failure_ =
-        fail(errc::internal, "the node stopped because its {} failed: {}", child->name, cause);
+    failure_ = fail(errc::internal, "stopped because its {} failed: {}", child->name, cause);
     children_.erase(child);
     stop(caf::make_error(caf::sec::runtime_error, failure_->message));
   }

@@ -15,6 +15,7 @@ using measurement = result<bench_rows> (*)();
 result<bench_rows> run_suite(const std::string& name) {
   const std::map<std::string, std::vector<measurement>> suites{
       {"kv", {measure_kv_speed, measure_kv_scale}},
+      {"relay", {measure_relay}},
   };
   const auto suite = suites.find(name);
   if (suite == suites.end()) {

@@ -1,5 +1,6 @@
 #include <towpath/cli/child_node.hpp>
 
+#include <towpath/cli/scratch_folder.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/unique_fd.hpp>
 
@@ -14,32 +15,6 @@
 namespace towpath::cli {
 namespace {
 
-/// Credentials for one run. Both sides read them once, so they need not outlive connecting.
-class scratch_folder {
-public:
-  scratch_folder() {
-    std::error_code problem;
-    const auto parent = std::filesystem::temp_directory_path(problem);
-    path_ = (problem ? "/tmp" : parent) / "towpath-XXXXXX";
-    if (::mkdtemp(path_.data()) == nullptr)
-      path_.clear();
-  }
-
-  scratch_folder(const scratch_folder&) = delete;
-  scratch_folder& operator=(const scratch_folder&) = delete;
-
-  ~scratch_folder() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-  }
-
-  /// Empty after a failure.
-  const std::string& path() const { return path_; }
-
-private:
-  std::string path_;
-};
-
 std::string read_line(int descriptor) {
   std::string line;
   for (char letter = 0; ::read(descriptor, &letter, 1) == 1 && letter != '\n';)
@@ -51,6 +26,7 @@ std::string read_line(int descriptor) {
 
 result<std::unique_ptr<child_node>>
 child_node::start(std::uint64_t memory, const std::string& policy, const kv_model& model) {
+  // Both sides read them once, so they need not outlive connecting.
   const scratch_folder credentials;
   if (credentials.path().empty())
     return fail_errno(errc::io, "cannot make a temporary folder");

@@ -84,7 +84,7 @@ action add_backends(CLI::App& command) {
 
 action add_bench(CLI::App& command) {
   auto options = std::make_shared<std::pair<std::string, bool>>();
-  command.add_option("suite", options->first, "What to measure: kv")->required();
+  command.add_option("suite", options->first, "What to measure: kv or relay")->required();
   add_json(command, options->second);
   return [options] { return bench(options->first, options->second); };
 }

@@ -32,6 +32,7 @@ struct kv_cache::state {
               Attach attach) {
     TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(wanted), options.rank));
     model = std::make_shared<kv_model>(geometry.model());
+
     TOWPATH_TRY(chosen,
                 backends().select({"transport", "transfer"},
                                   backend_choice::current_or("transport", options.require)));
@@ -125,7 +126,7 @@ result<kv_cache> kv_cache::connect(const std::string& address, kv_model model,
                                    const kv_cache_options& options) {
   auto made = std::make_unique<state>();
   TOWPATH_CHECK(made->open("node " + address, std::move(model), options, [&](time_point deadline) {
-    return call_node(address, options.credentials, control::attach_verb, deadline);
+    return call_node(address, {options.credentials}, control::attach_verb, deadline);
   }));
   return kv_cache{std::move(made)};
 }

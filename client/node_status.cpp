@@ -7,7 +7,7 @@ namespace towpath {
 
 result<std::string> node_status(const std::string& address, const std::string& credentials,
                                 duration timeout) {
-  return call_node(address, credentials, control::status_verb,
+  return call_node(address, {credentials}, control::status_verb,
                    deadline_after(steady_clock::now(), timeout));
 }
 

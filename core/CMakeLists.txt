@@ -1,4 +1,9 @@
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+include(CheckCXXSymbolExists)
+set(CMAKE_REQUIRED_LIBRARIES xxhash::xxhash)
+check_cxx_symbol_exists(XXH3_64bits_update_dispatch xxh_x86dispatch.h XXHASH_HAS_DISPATCH)
+if(XXHASH_HAS_DISPATCH)
+  set_source_files_properties(checksum.cpp PROPERTIES COMPILE_DEFINITIONS TOWPATH_XXH_DISPATCH)
+endif()
 
 set(kernels kernels/portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -10,12 +15,12 @@ set_source_files_properties(kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ma
 set_source_files_properties(kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "-O2;-mavx512f")
 
 towpath_add_layer(core
-  SOURCES backend_constraints.cpp backend_registry.cpp copy_plan.cpp cpu.cpp dtype.cpp error.cpp
+  SOURCES backend_constraints.cpp backend_registry.cpp byte_stream.cpp checksum.cpp
+          copy_plan.cpp cpu.cpp dtype.cpp error.cpp
           executor.cpp log.cpp mapping.cpp packed_copy.cpp poller.cpp random.cpp resources.cpp
           strided_copy.cpp tensor_view.cpp text.cpp text_file.cpp thread_pool.cpp units.cpp
           ${kernels}
   API backend_constraints.hpp backend_registry.hpp cpu.hpp dtype.hpp error.hpp executor.hpp
       ids.hpp log_level.hpp result.hpp strided_copy.hpp tensor_view.hpp time.hpp
   USES Threads::Threads
-  PRIVATE spdlog::spdlog sodium::sodium)
-target_include_directories(towpath_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+  PRIVATE spdlog::spdlog sodium::sodium xxhash::xxhash)

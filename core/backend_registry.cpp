@@ -123,7 +123,9 @@ status backend_registry::add(backend fresh) {
   if (fresh.kind.empty() || fresh.name.empty())
     return fail(errc::invalid_argument, "a backend needs a kind and a name");
   const auto priority = fresh.priority;
-  const entry added{std::make_shared<backend>(std::move(fresh)), priority};
+  auto unavailable = fresh.unavailable;
+  const entry added{std::make_shared<backend>(std::move(fresh)), priority, true,
+                    std::move(unavailable)};
   return change([&added](table& entries) -> status {
     if (auto old = find_entry(entries, added.self->kind, added.self->name)) {
       log(log_level::warning, "the {} backend {} was registered again; the new one replaces it",

@@ -23,6 +23,8 @@ struct backend {
   std::map<std::string, backend_constraints> operations;
   /// What callers of this kind expect, usually a factory or a table of functions.
   std::any implementation;
+  /// Why it cannot work here, if that is known when it is registered.
+  std::string unavailable;
 };
 
 struct backend_status {

@@ -24,6 +24,10 @@ result<copy_kernels> select_copy_kernels(device_id device);
 copy_plan plan_copy(const copy_kernels& kernels, std::size_t bytes,
                     const copy_options& options = {});
 
+/// `strided_copy`, for tensors that are known to match.
+void run_strided_copy(const tensor_view& destination, const tensor_view& source,
+                      const copy_plan& plan);
+
 /// The built-in backends of the kind "copy".
 std::vector<backend> copy_backends();
 

@@ -157,6 +157,13 @@ void run_nest(const loop_nest& nest, std::byte* to, const std::byte* from, const
 
 } // namespace
 
+void run_strided_copy(const tensor_view& destination, const tensor_view& source,
+                      const copy_plan& plan) {
+  if (source.elements() != 0)
+    run_nest(merge_runs(destination, source), static_cast<std::byte*>(destination.data),
+             static_cast<const std::byte*>(source.data), plan);
+}
+
 status strided_copy(const tensor_view& destination, const tensor_view& source,
                     const copy_options& options) {
   if (auto valid = destination.validate_writable(); !valid)
@@ -170,10 +177,7 @@ status strided_copy(const tensor_view& destination, const tensor_view& source,
   TOWPATH_TRY(kernels,
               select_copy_kernels(source.device.kind == device_kind::cpu ? destination.device
                                                                          : source.device));
-  if (source.elements() != 0)
-    run_nest(merge_runs(destination, source), static_cast<std::byte*>(destination.data),
-             static_cast<const std::byte*>(source.data),
-             plan_copy(kernels, source.bytes(), options));
+  run_strided_copy(destination, source, plan_copy(kernels, source.bytes(), options));
   return {};
 }
 

@@ -12,12 +12,17 @@ enable_testing()
 add_executable(kv_client kv_client.cpp)
 target_link_libraries(kv_client PRIVATE towpath::client)
 
+add_executable(relay_stages relay_stages.cpp)
+target_link_libraries(relay_stages PRIVATE towpath::client)
+
 add_executable(own_actor_system own_actor_system.cpp)
 target_link_libraries(own_actor_system PRIVATE towpath::node)
 
 add_executable(deterministic_test deterministic_test.cpp)
 target_link_libraries(deterministic_test PRIVATE towpath::simulator Boost::unit_test_framework)
 
-foreach(example kv_client own_actor_system deterministic_test)
+foreach(example kv_client relay_stages own_actor_system deterministic_test)
   add_test(NAME examples/${example} COMMAND ${example})
+  set_tests_properties(examples/${example} PROPERTIES
+    ENVIRONMENT TOWPATH_CREDENTIALS=${CMAKE_CURRENT_BINARY_DIR}/credentials)
 endforeach()

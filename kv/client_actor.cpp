@@ -75,10 +75,17 @@ private:
             [this](msg::invited& answer) {
               if (!answer.ticket)
                 return lose(answer.ticket.error());
-              send(route_.own_io,
-                   msg::dial{std::move(*answer.ticket), caf::actor_cast<transport_user>(this)});
+              dial(*answer.ticket);
             },
             [this](const caf::error&) { lose(fail(errc::peer_lost, "the node has stopped")); });
+  }
+
+  void dial(const channel_ticket& ticket) {
+    request(route_.own_io, caf::infinite, msg::dial{ticket, caf::actor_cast<transport_user>(this)})
+        .then([this](const msg::dialed& answer) {
+          if (!answer.channel)
+            lose(answer.channel.error());
+        });
   }
 
   promise submit(const msg::kv_request& wanted) {

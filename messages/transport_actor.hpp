@@ -2,6 +2,7 @@
 
 #include <towpath/core/result.hpp>
 #include <towpath/messages/frame.hpp>
+#include <towpath/messages/pull.hpp>
 #include <towpath/messages/signatures.hpp>
 #include <towpath/messages/transfer.hpp>
 
@@ -48,10 +49,14 @@ struct invited {
   result<channel_ticket> ticket;
 };
 
-/// Opens a channel. `user` gets `channel_opened` or `channel_closed`.
+/// Opens a channel. After the reply, `user` gets `channel_opened` or `channel_closed`.
 struct dial {
   channel_ticket ticket;
   transport_user user;
+};
+
+struct dialed {
+  result<channel_id> channel;
 };
 
 struct send_frame {
@@ -68,7 +73,12 @@ struct transfer {
   std::shared_ptr<transfer_request> request;
 };
 
-/// The transfer has ended, and touches no memory any more.
+struct pull {
+  channel_id channel{};
+  std::shared_ptr<pull_request> request;
+};
+
+/// The transfer or pull has ended, and touches no memory any more.
 struct transferred {
   result<transfer_report> report;
 };
@@ -77,8 +87,9 @@ struct transferred {
 
 /// The I/O actor of one data path. It also takes its own transport's events.
 using transport_actor =
-    transport_user::extend<msg::call<msg::invite, msg::invited>, msg::event<msg::dial>,
-                           msg::event<msg::send_frame>, msg::event<msg::close_channel>,
+    transport_user::extend<msg::call<msg::invite, msg::invited>, msg::call<msg::dial, msg::dialed>,
+                           msg::call<msg::pull, msg::transferred>, msg::event<msg::send_frame>,
+                           msg::event<msg::close_channel>,
                            msg::call<msg::transfer, msg::transferred>>;
 
 } // namespace towpath
@@ -90,6 +101,8 @@ TOWPATH_LOCAL_MESSAGE(msg::channel_closed)
 TOWPATH_LOCAL_MESSAGE(msg::invite)
 TOWPATH_LOCAL_MESSAGE(msg::invited)
 TOWPATH_LOCAL_MESSAGE(msg::dial)
+TOWPATH_LOCAL_MESSAGE(msg::dialed)
+TOWPATH_LOCAL_MESSAGE(msg::pull)
 TOWPATH_LOCAL_MESSAGE(msg::send_frame)
 TOWPATH_LOCAL_MESSAGE(msg::close_channel)
 TOWPATH_LOCAL_MESSAGE(msg::transfer)

@@ -1,10 +1,10 @@
 towpath_add_layer(node
-  SOURCES address.cpp builtin_backends.cpp config_file.cpp control_client.cpp control_port.cpp
-          control_protocol.cpp control_system.cpp credentials.cpp gateway.cpp node_actors.cpp node_config.cpp server.cpp
-          settings.cpp tcp_socket.cpp tls.cpp
-  API local_node.hpp node_config.hpp
+  SOURCES builtin_backends.cpp config_file.cpp control_client.cpp control_port.cpp
+          control_protocol.cpp control_system.cpp gateway.cpp node_actors.cpp node_config.cpp
+          relay_stage.cpp server.cpp settings.cpp
+  API local_node.hpp node_config.hpp relay_options.hpp
   USES towpath::kv
-  PRIVATE CAF::io OpenSSL::SSL $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+  PRIVATE CAF::io $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 # Header-only, so that programs need no shared library for it.
 get_target_property(toml_headers tomlplusplus::tomlplusplus INTERFACE_INCLUDE_DIRECTORIES)
 target_include_directories(towpath_node SYSTEM PRIVATE ${toml_headers})

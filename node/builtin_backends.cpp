@@ -2,7 +2,9 @@
 
 #include <towpath/kv/eviction_policy.hpp>
 #include <towpath/kv/memory/memory_tier.hpp>
+#include <towpath/transports/rdma/rdma_transport.hpp>
 #include <towpath/transports/shm/shm_transport.hpp>
+#include <towpath/transports/tcp/tcp_transport.hpp>
 
 namespace towpath {
 
@@ -11,6 +13,8 @@ void register_builtin_backends() {
   std::call_once(once, [] {
     for (const auto describe : {
              shm::shm_backend,
+             rdma::rdma_backend,
+             tcp::tcp_backend,
              kv::memory_tier_backend,
              kv::lru_backend,
          })

@@ -2,15 +2,16 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/node/control_system.hpp>
-#include <towpath/node/tcp_socket.hpp>
+#include <towpath/transports/net/tcp_socket.hpp>
 
 namespace towpath {
 namespace {
 
-result<std::string> call_over(unique_fd socket, const std::string& credentials_folder,
-                              const std::string& verb, time_point deadline) {
-  TOWPATH_TRY(files, credentials::locate(credentials_folder));
-  TOWPATH_TRY(context, tls_context::load(files));
+result<std::string> call_over(unique_fd socket, const control_credentials& keys,
+                              const std::string& verb, time_point deadline,
+                              const std::string& request) {
+  TOWPATH_TRY(files, credentials::locate(keys.folder));
+  TOWPATH_TRY(context, keys.loaded ? *keys.loaded : tls_context::load(files));
   TOWPATH_TRY(stream, tls_stream::create(context, socket.get(), tls_stream::side::client));
   for (;;) {
     const auto step = stream.handshake();
@@ -24,17 +25,18 @@ result<std::string> call_over(unique_fd socket, const std::string& credentials_f
   }
   control_system system{control_system::role::client};
   TOWPATH_TRY(gateway, system.connect({std::move(socket), std::move(stream)}, deadline));
-  return system.call(gateway, verb, deadline);
+  return system.call(gateway, verb, deadline, request);
 }
 
 } // namespace
 
-result<std::string> call_node(const std::string& address, const std::string& credentials_folder,
-                              const std::string& verb, time_point deadline) {
+result<std::string> call_node(const std::string& address, const control_credentials& keys,
+                              const std::string& verb, time_point deadline,
+                              const std::string& request) {
   TOWPATH_TRY(node, parse_address(address));
   TOWPATH_TRY(socket, tcp_connect(node, deadline));
-  auto body = call_over(std::move(socket), credentials_folder, verb, deadline);
-  return body ? body : about("node " + node.to_string(), body.error());
+  auto body = call_over(std::move(socket), keys, verb, deadline, request);
+  return body ? body : about(node.to_string(), body.error());
 }
 
 } // namespace towpath

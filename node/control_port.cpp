@@ -3,7 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/thread.hpp>
-#include <towpath/node/tcp_socket.hpp>
+#include <towpath/transports/net/tcp_socket.hpp>
 
 #include <sys/socket.h>
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <towpath/core/poller.hpp>
-#include <towpath/node/address.hpp>
-#include <towpath/node/tls.hpp>
+#include <towpath/transports/net/address.hpp>
+#include <towpath/transports/net/tls.hpp>
 
 #include <atomic>
 #include <functional>

@@ -36,6 +36,20 @@ result<channel_ticket> decode_ticket(const std::string& body) {
   }
 }
 
+std::string encode_relay_wish(const relay_wish& wish) {
+  return text_of({{"incarnation", wish.sender}, {"transport", wish.transport}});
+}
+
+result<relay_wish> decode_relay_wish(const std::string& body) {
+  try {
+    const auto document = json::parse(body);
+    return relay_wish{document.at("incarnation").get<incarnation>(),
+                      document.at("transport").get<std::string>()};
+  } catch (const json::exception& problem) {
+    return fail(errc::protocol, "the request is malformed: {}", problem.what());
+  }
+}
+
 std::string encode_status(const node_identity& node, const cache_stats& cache) {
   const auto& counters = cache.counters;
   const json self{{"address", node.address},

@@ -13,6 +13,17 @@ inline constexpr std::uint32_t version = 1;
 inline constexpr const char* attach_verb = "kv.attach";
 inline constexpr const char* status_verb = "status";
 
+/// Asks a relay for a ticket. Its body is a `relay_wish`.
+inline constexpr const char* relay_verb = "relay.attach";
+
+struct relay_wish {
+  incarnation sender{};
+  std::string transport;
+};
+
+std::string encode_relay_wish(const relay_wish& wish);
+result<relay_wish> decode_relay_wish(const std::string& body);
+
 struct node_identity {
   incarnation id{};
   /// Empty for a node with no control port.

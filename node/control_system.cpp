@@ -164,10 +164,11 @@ result<gateway_actor> control_system::connect(secure_connection connection, time
 }
 
 result<std::string> control_system::call(const gateway_actor& gateway, const std::string& verb,
-                                         time_point deadline) {
+                                         time_point deadline, const std::string& request) {
   result<std::string> body;
   const caf::scoped_actor self{*system_};
-  self->request(gateway, time_until(deadline), msg::control_request{control::version, verb, "{}"})
+  self->request(gateway, time_until(deadline),
+                msg::control_request{control::version, verb, request})
       .receive(
           [&](msg::control_reply& reply) {
             if (reply.code == 0)

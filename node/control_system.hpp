@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/messages/gateway_actor.hpp>
-#include <towpath/node/tls.hpp>
+#include <towpath/transports/net/tls.hpp>
 
 #include <caf/actor_system.hpp>
 
@@ -32,7 +32,7 @@ public:
 
   /// Sends a request and waits. Returns the reply's body.
   result<std::string> call(const gateway_actor& gateway, const std::string& verb,
-                           time_point deadline);
+                           time_point deadline, const std::string& request = "{}");
 
 private:
   caf::actor_system_config config_;

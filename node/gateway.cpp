@@ -13,12 +13,25 @@ msg::control_reply reply_of(result<std::string> body) {
   return {control::version, 0, std::move(*body)};
 }
 
+/// What a verb comes to: a ticket from `io` to a channel of `user`.
+struct ticket_source {
+  transport_actor io;
+  transport_user user;
+};
+
+using ticket_router = std::function<result<ticket_source>(const msg::control_request&)>;
+
+error unknown_verb(const std::string& verb) {
+  return fail(errc::not_implemented, "what listens there does not know {}", quote(verb));
+}
+
 class gateway final : public service_actor<gateway_actor> {
 public:
+  /// `leader` is null for a relay.
   gateway(caf::actor_config& config, control::node_identity node, leader_actor leader,
-          transport_actor io)
+          ticket_router route)
       : service_actor(config, "gateway"), node_(std::move(node)), leader_(std::move(leader)),
-        io_(std::move(io)) {}
+        route_(std::move(route)) {}
 
   behavior_type make_behavior() override {
     return {[this](const msg::control_request& wanted) { return answer(wanted); }};
@@ -26,7 +39,7 @@ public:
 
   void on_exit() override {
     leader_ = nullptr;
-    io_ = nullptr;
+    route_ = nullptr;
   }
 
 private:
@@ -35,43 +48,64 @@ private:
   promise answer(const msg::control_request& wanted) {
     auto reply = make_response_promise<promise>();
     const auto on_error = [reply](const caf::error&) mutable {
-      reply.deliver(reply_of(fail(errc::peer_lost, "the node is stopping")));
+      reply.deliver(reply_of(fail(errc::peer_lost, "it is stopping")));
     };
     if (wanted.version != control::version)
       reply.deliver(reply_of(fail(errc::protocol,
                                   "the client speaks control protocol {}, and the node speaks {}",
                                   wanted.version, control::version)));
-    else if (wanted.verb == control::attach_verb)
-      request(io_, caf::infinite, msg::invite{leader_})
-          .then(
-              [reply](const msg::invited& made) mutable {
-                reply.deliver(made.ticket ? reply_of(control::encode_ticket(*made.ticket))
-                                          : reply_of(made.ticket.error()));
-              },
-              on_error);
-    else if (wanted.verb == control::status_verb)
+    else if (wanted.verb == control::status_verb && leader_)
       request(leader_, caf::infinite, msg::get_cache_stats{})
           .then(
               [this, reply](const cache_stats& stats) mutable {
                 reply.deliver(reply_of(control::encode_status(node_, stats)));
               },
               on_error);
+    else if (const auto source = route_(wanted); !source)
+      reply.deliver(reply_of(source.error()));
     else
-      reply.deliver(
-          reply_of(fail(errc::not_implemented, "the node does not know {}", quote(wanted.verb))));
+      request(source->io, caf::infinite, msg::invite{source->user})
+          .then(
+              [reply](const msg::invited& made) mutable {
+                reply.deliver(made.ticket ? reply_of(control::encode_ticket(*made.ticket))
+                                          : reply_of(made.ticket.error()));
+              },
+              on_error);
     return reply;
   }
 
   control::node_identity node_;
   leader_actor leader_;
-  transport_actor io_;
+  ticket_router route_;
 };
 
 } // namespace
 
 gateway_actor spawn_gateway(caf::actor_system& system, control::node_identity node,
                             leader_actor leader, transport_actor io) {
-  return system.spawn<gateway>(std::move(node), std::move(leader), std::move(io));
+  ticket_router route =
+      [source = ticket_source{std::move(io), leader}](const msg::control_request& wanted) {
+        return wanted.verb == control::attach_verb ? result<ticket_source>{source}
+                                                   : unknown_verb(wanted.verb);
+      };
+  return system.spawn<gateway>(std::move(node), std::move(leader), std::move(route));
+}
+
+gateway_actor spawn_relay_gateway(caf::actor_system& system, incarnation self, transport_user relay,
+                                  std::map<std::string, transport_actor> paths) {
+  ticket_router route = [self, relay = std::move(relay), paths = std::move(paths)](
+                            const msg::control_request& wanted) -> result<ticket_source> {
+    if (wanted.verb != control::relay_verb)
+      return unknown_verb(wanted.verb);
+    TOWPATH_TRY(wish, control::decode_relay_wish(wanted.body));
+    if (wish.sender != self)
+      return fail(errc::stale_handle, "the metadata is from an earlier run of the sender");
+    const auto path = paths.find(wish.transport);
+    if (path == paths.end())
+      return fail(errc::no_capable_backend, "the sender does not offer this transport");
+    return ticket_source{path->second, relay};
+  };
+  return system.spawn<gateway>(control::node_identity{}, leader_actor{}, std::move(route));
 }
 
 } // namespace towpath

@@ -4,8 +4,8 @@
 #include <towpath/core/text.hpp>
 #include <towpath/kv/eviction_policy.hpp>
 #include <towpath/kv/footprint.hpp>
-#include <towpath/node/address.hpp>
 #include <towpath/node/builtin_backends.hpp>
+#include <towpath/transports/net/address.hpp>
 
 #include <sys/un.h>
 

@@ -5,7 +5,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/build/venv
 
 build_packages=(g++ cmake ninja-build ccache libcaf-dev libspdlog-dev libfmt-dev libssl-dev
-  libsodium-dev libxxhash-dev libcli11-dev libtomlplusplus-dev nlohmann-json3-dev libboost-test-dev)
+  libsodium-dev libxxhash-dev libcli11-dev libtomlplusplus-dev nlohmann-json3-dev libboost-test-dev
+  libibverbs-dev)
 
 say() { printf '%s\n' "$*" >&2; }
 
@@ -28,7 +29,7 @@ install_packages() {
     apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2 </dev/null
 }
 
-install_build_packages() { install_packages "${build_packages[@]}" "$@"; }
+install_build_packages() { install_packages "${build_packages[@]}"; }
 
 # Keeps build/venv in step with tests/requirements.txt.
 install_python_tools() {
@@ -39,6 +40,15 @@ install_python_tools() {
   python3 -m venv "$venv" >&2
   "$venv/bin/pip" install -q --disable-pip-version-check -r "$wanted" >&2
   cp "$wanted" "$venv/requirements.txt"
+}
+
+# Builds the wheel into build/dist, and installs it into build/venv.
+install_wheel() {
+  say "Building the wheel"
+  rm -rf "$root/build/dist"
+  "$venv/bin/pip" wheel -q --disable-pip-version-check --no-build-isolation --no-deps \
+    -w "$root/build/dist" "$root" >&2
+  "$venv/bin/pip" install -q --disable-pip-version-check --force-reinstall "$root"/build/dist/*.whl >&2
 }
 
 # Usage: build PRESET [ARGS for cmake --build]

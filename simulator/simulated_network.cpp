@@ -83,6 +83,30 @@ public:
     return report;
   }
 
+  result<exposure> expose(channel_id, const tensor_view& tensor) override {
+    if (!(exported_ && exported_->offset_of(tensor)) && net_->run_.chance(0.3))
+      return fail(errc::not_implemented, "this tensor must be staged");
+    const auto hold = std::make_shared<tensor_view>(tensor);
+    const auto region = net_->exposed_.size();
+    net_->exposed_.push_back(hold);
+    return exposure{{region, 0, tensor.type, tensor.shape, tensor.strides}, hold};
+  }
+
+  status pull(channel_id channel, const pull_request& request,
+              const std::function<bool()>&) override {
+    const auto source = net_->exposed_.at(request.source.region).lock();
+    if (find(channel) == nullptr)
+      return closed_channel();
+    // As with shared memory, nothing stops a reader whose source has been withdrawn.
+    byte_buffer garbage(source ? 0 : request.range.size(), std::byte{0xdd});
+    if (source)
+      copy_range(request.destination, *source, request.range, {request.kernels.cached, 1});
+    else
+      scatter(request.destination, garbage.data(), request.range, {request.kernels.cached, 1});
+    return net_->run_.injected_error() ? fail(errc::io, "an injected error failed the transfer")
+                                       : status{};
+  }
+
 private:
   channel_id add_end(bool inviter) {
     const channel_id channel{++net_->last_channel_};
@@ -112,6 +136,17 @@ std::vector<channel_id> simulated_network::channels_dialed_by(process_id dialer)
   for (auto [each, last] = dialed_.equal_range(dialer); each != last; ++each)
     channels.push_back(each->second);
   return channels;
+}
+
+void simulated_network::break_a_channel(const error& reason) {
+  if (ends_.empty())
+    return;
+  const auto& [id, end] =
+      *std::next(ends_.begin(), static_cast<std::ptrdiff_t>(run_.random(ends_.size())));
+  if (end.peer == channel_id{})
+    return;
+  close_end(id, reason);
+  close_end(end.peer, reason);
 }
 
 void simulated_network::deliver(channel_id to, std::function<void(transport_events&)> event) {

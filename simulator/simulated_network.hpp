@@ -19,6 +19,9 @@ public:
   /// The inviters' ends of all the channels that `dialer` has ever opened.
   std::vector<channel_id> channels_dialed_by(process_id dialer) const;
 
+  /// Fails one open channel, picked by the seed, while both its ends live on.
+  void break_a_channel(const error& reason);
+
   /// Applied to each transport that is made from now on. Tests plant bugs through it.
   std::function<std::shared_ptr<transport>(std::shared_ptr<transport>)> wrap;
 
@@ -43,6 +46,7 @@ private:
   std::map<channel_id, channel_end> ends_;
   std::map<std::string, channel_id> tickets_;
   std::multimap<process_id, channel_id> dialed_;
+  std::vector<std::weak_ptr<tensor_view>> exposed_;
 };
 
 } // namespace towpath::simulator

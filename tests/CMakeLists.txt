@@ -1,6 +1,6 @@
 find_package(Boost 1.74 REQUIRED COMPONENTS unit_test_framework)
 
-add_library(test_support STATIC support/main.cpp support/kv_data.cpp)
+add_library(test_support STATIC support/main.cpp support/kv_data.cpp support/variant.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(test_support PUBLIC BOOST_TEST_DYN_LINK)
 target_link_libraries(test_support PUBLIC Boost::unit_test_framework towpath::kv fmt::fmt)
@@ -19,7 +19,7 @@ endfunction()
 towpath_add_tests(core
   SOURCES core/backend_registry_test.cpp core/copy_test.cpp core/text_test.cpp)
 towpath_add_tests(shm
-  SOURCES transports/frame_pipe_test.cpp transports/transport_test.cpp)
+  SOURCES transports/frame_pipe_test.cpp)
 towpath_add_tests(actors
   SOURCES actors/credit_ledger_test.cpp actors/runtime_test.cpp
   USES towpath::simulator)
@@ -35,12 +35,37 @@ towpath_add_tests(simulator
   SOURCES simulator/simulation_test.cpp
   USES towpath::simulator)
 
+# These two run once for each way to carry bytes.
+add_executable(transport_tests transports/transport_test.cpp)
+target_link_libraries(transport_tests PRIVATE test_support)
+add_executable(relay_tests client/relay_test.cpp client/relay_faults_test.cpp)
+target_link_libraries(relay_tests PRIVATE test_support towpath::client)
+add_executable(relay_peer client/relay_peer.cpp)
+target_link_libraries(relay_peer PRIVATE test_support towpath::client)
+add_dependencies(relay_tests relay_peer)
+foreach(variant shm tcp tls ipv6)
+  add_test(NAME transport/${variant} COMMAND transport_tests -- ${variant})
+  add_test(NAME relay/${variant} COMMAND relay_tests -- ${variant})
+endforeach()
+add_test(NAME relay/staged COMMAND relay_tests -- staged)
+set_tests_properties(transport/ipv6 relay/ipv6 PROPERTIES SKIP_RETURN_CODE 77)
+# The guest is emulated, and with sanitizers too slow.
+if(NOT TOWPATH_SANITIZE)
+  add_test(NAME rdma COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with-soft-roce sh -c
+           "./transport_tests -- rdma && ./relay_tests -- rdma"
+           WORKING_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  set_tests_properties(rdma PROPERTIES PROCESSORS 2 TIMEOUT 1200)
+endif()
+
 add_executable(kv_peer cli/kv_peer.cpp)
 target_link_libraries(kv_peer PRIVATE test_support towpath::client)
 
 # The tests of real processes are in Python.
 set(TOWPATH_PYTHON "${PROJECT_SOURCE_DIR}/build/venv/bin/python" CACHE STRING "A Python with pytest")
 file(GLOB process_tests CONFIGURE_DEPENDS cli/test_*.py package/test_*.py)
+if(NOT TOWPATH_SANITIZE)
+  list(APPEND process_tests ${CMAKE_CURRENT_SOURCE_DIR}/python)
+endif()
 foreach(source IN LISTS process_tests)
   file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${source})
   add_test(NAME ${name} COMMAND ${TOWPATH_PYTHON} -m pytest ${source}
@@ -48,3 +73,17 @@ foreach(source IN LISTS process_tests)
   set_tests_properties(${name} PROPERTIES
     ENVIRONMENT "TOWPATH_BUILD=${PROJECT_BINARY_DIR};TOWPATH_SANITIZE=${TOWPATH_SANITIZE}")
 endforeach()
+
+# The parsers' own sources, so that fuzzing need not compile any actor. Only Clang can link it.
+set(parsers core/checksum.cpp core/dtype.cpp core/error.cpp core/tensor_view.cpp core/text.cpp
+            core/units.cpp kv/protocol.cpp transports/frame_stream.cpp transports/net/address.cpp
+            transports/relay/protocol.cpp transports/relay_metadata.cpp
+            transports/shm/frame_pipe.cpp)
+list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
+if(NOT TOWPATH_SANITIZE MATCHES fuzzer)
+  set(parsers "")
+endif()
+add_executable(fuzz_parsers EXCLUDE_FROM_ALL fuzz/parsers.cpp ${parsers})
+target_include_directories(fuzz_parsers PRIVATE
+  $<TARGET_PROPERTY:towpath_kv,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_libraries(fuzz_parsers PRIVATE fmt::fmt xxhash::xxhash -fsanitize=fuzzer)

@@ -1,5 +1,19 @@
+# libibverbs itself is loaded at run time.
+find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
+
 towpath_add_layer(transports
-  SOURCES arena.cpp io_actor.cpp shared_file.cpp transport.cpp
+  SOURCES arena.cpp frame_stream.cpp io_actor.cpp ranged_transfer.cpp shared_file.cpp transport.cpp
+          net/address.cpp net/credentials.cpp net/tcp_socket.cpp net/tls.cpp
+          rdma/device.cpp rdma/queue_pair.cpp rdma/rdma_transport.cpp rdma/session.cpp
+          rdma/verbs.cpp
+          relay/fetcher.cpp relay/operation_table.cpp relay/pool.cpp relay/protocol.cpp
+          relay/publisher.cpp
+          relay/relay_actor.cpp relay_completion.cpp relay_metadata.cpp
           shm/frame_pipe.cpp shm/handshake.cpp shm/link.cpp shm/lobby.cpp shm/shm_transport.cpp
-          shm/unix_socket.cpp
-  USES towpath::actors)
+          shm/tensor_access.cpp shm/unix_socket.cpp
+          tcp/data_link.cpp tcp/frame_link.cpp tcp/handshake.cpp tcp/stream.cpp
+          tcp/tcp_transport.cpp
+  API relay_completion.hpp relay_metadata.hpp
+  USES towpath::actors
+  PRIVATE OpenSSL::SSL ${CMAKE_DL_LIBS})
+target_include_directories(towpath_transports SYSTEM PRIVATE ${IBVERBS_INCLUDE_DIR})

@@ -43,32 +43,47 @@ void arena::advance(std::uint32_t guard) {
   counter(guards_, guard).store(generation(guard) + 1, std::memory_order_release);
 }
 
-result<packed_records> arena::resolve(const location_list& remote,
-                                      std::uint64_t record_bytes) const {
-  if (remote.owner != id_)
+status arena_shape::check(const transfer_request& request) const {
+  const auto& remote = request.remote;
+  if (remote.owner != id)
     return fail(errc::stale_handle, "the locations belong to another run of the peer");
-  packed_records records;
-  records.spans.reserve(remote.extents.size());
-  records.first_span.reserve(remote.locations.size());
+  if (request.pages.size() != remote.locations.size())
+    return fail(errc::protocol, "{} locations were given for {} records", remote.locations.size(),
+                request.pages.size());
+  std::span rest{remote.extents};
   for (const auto& place : remote.locations) {
-    const auto first = records.spans.size();
-    if (place.guard >= guards_.size() / sizeof(std::uint64_t) ||
-        place.extents > remote.extents.size() - first)
+    if (place.guard >= guards || place.extents > rest.size())
       return fail(errc::protocol, "a location names a guard or an extent that does not exist");
-    records.first_span.push_back(static_cast<std::uint32_t>(first));
     std::uint64_t total = 0;
-    for (const auto& piece : std::span{remote.extents}.subspan(first, place.extents)) {
-      const auto offset = piece.region * segment_bytes + piece.offset;
-      if (offset + piece.size > bytes_.size())
+    for (const auto& piece : rest.first(place.extents)) {
+      if (arena::offset_of(piece) + piece.size > bytes)
         return fail(errc::protocol, "a location lies outside the peer's arena");
-      records.spans.emplace_back(bytes_.data() + offset, piece.size);
       total += piece.size;
     }
-    if (total < record_bytes)
+    if (total < request.layout->record_bytes)
       return fail(errc::protocol, "a location has {} bytes, but {} are to be moved", total,
-                  record_bytes);
+                  request.layout->record_bytes);
+    rest = rest.subspan(place.extents);
   }
-  return records;
+  return {};
+}
+
+std::optional<std::uint64_t> arena::offset_of(const tensor_view& tensor) const {
+  const auto offset = reinterpret_cast<std::uintptr_t>(tensor.data) -
+                      reinterpret_cast<std::uintptr_t>(bytes_.data());
+  const auto [lowest, highest] = reach_of(tensor);
+  if (offset >= bytes_.size() || offset < static_cast<std::uint64_t>(-lowest) ||
+      offset + highest > bytes_.size())
+    return std::nullopt;
+  return offset;
+}
+
+result<tensor_view> arena::view_of(const remote_tensor& tensor) const {
+  const auto view =
+      tensor.view_at(bytes_.data() + std::min<std::uint64_t>(tensor.address, bytes_.size()));
+  if (!view.validate() || view.elements() == 0 || !offset_of(view))
+    return fail(errc::protocol, "a tensor lies outside the peer's arena");
+  return view;
 }
 
 std::size_t arena::count_current(const location_list& remote) const {
@@ -81,10 +96,14 @@ std::size_t arena::count_current(const location_list& remote) const {
 result<transfer_report> arena::transfer(const transfer_request& request,
                                         const std::function<bool()>& stopped) const {
   const auto& remote = request.remote;
-  if (request.pages.size() != remote.locations.size())
-    return fail(errc::protocol, "{} locations were given for {} records", remote.locations.size(),
-                request.pages.size());
-  TOWPATH_TRY(records, resolve(remote, request.layout->record_bytes));
+  TOWPATH_CHECK(shape().check(request));
+  packed_records records;
+  records.spans.reserve(remote.extents.size());
+  std::uint32_t first = 0;
+  for (const auto& place : remote.locations)
+    records.first_span.push_back(std::exchange(first, first + place.extents));
+  for (const auto& piece : std::span{remote.extents}.first(first))
+    records.spans.emplace_back(bytes_.data() + offset_of(piece), piece.size);
   const bool writing = request.direction == transfer_direction::write;
   if (writing && count_current(remote) != remote.locations.size())
     return fail(errc::stale_handle, "the space to write to is no longer leased");

@@ -1,12 +1,23 @@
 #pragma once
 
 #include <towpath/core/units.hpp>
+#include <towpath/messages/pull.hpp>
 #include <towpath/messages/transfer.hpp>
 #include <towpath/transports/shared_file.hpp>
 
 #include <memory>
 
 namespace towpath {
+
+/// What is needed to check locations in an arena that is not mapped here.
+struct arena_shape {
+  incarnation id{};
+  std::uint64_t bytes = 0;
+  std::uint64_t guards = 0;
+
+  /// Checks all that `request` says about the arena.
+  status check(const transfer_request& request) const;
+};
 
 /// Memory that a process exports to its peers, with the counters that guard it. Its segments never
 /// move and are page-aligned, so that a network card or GPU can register them.
@@ -25,11 +36,16 @@ public:
       : id_(id), bytes_(std::move(bytes)), guards_(std::move(guards)) {}
 
   incarnation id() const { return id_; }
+  arena_shape shape() const { return {id_, bytes_.size(), guards_.size() / sizeof(std::uint64_t)}; }
   const shared_file& bytes() const { return bytes_; }
   const shared_file& guards() const { return guards_; }
 
   /// `size` bytes at `offset`, which lie in one segment.
   static extent extent_at(std::uint64_t offset, std::uint64_t size);
+
+  static std::uint64_t offset_of(const extent& piece) {
+    return piece.region * segment_bytes + piece.offset;
+  }
 
   std::uint64_t generation(std::uint32_t guard) const;
 
@@ -40,8 +56,13 @@ public:
   result<transfer_report> transfer(const transfer_request& request,
                                    const std::function<bool()>& stopped) const;
 
+  /// The offset of a tensor that has elements and lies wholly in the arena.
+  std::optional<std::uint64_t> offset_of(const tensor_view& tensor) const;
+
+  /// The tensor whose `address` is such an offset, once it is checked.
+  result<tensor_view> view_of(const remote_tensor& tensor) const;
+
 private:
-  result<packed_records> resolve(const location_list& remote, std::uint64_t record_bytes) const;
   std::size_t count_current(const location_list& remote) const;
 
   incarnation id_;

@@ -83,10 +83,10 @@ public:
           return msg::invited{std::move(made->ticket)};
         },
         [this](const msg::dial& request) {
-          if (const auto channel = path_->dial(request.ticket))
+          const auto channel = path_->dial(request.ticket);
+          if (channel)
             adopt(*channel, request.user);
-          else
-            send(request.user, msg::channel_closed{{}, channel.error()});
+          return msg::dialed{channel};
         },
         [this](msg::send_frame& request) {
           const bool expects_reply = request.content.kind == frame_kind::request;
@@ -99,6 +99,7 @@ public:
           path_->close(request.channel, fail(errc::cancelled, "the channel was closed"));
         },
         [this](const msg::transfer& order) { return start_transfer(order); },
+        [this](const msg::pull& order) { return start_transfer(order); },
         [this](transfer_ended& ended) {
           running_.extract(ended.number)
               .mapped()
@@ -125,7 +126,7 @@ private:
 
   struct running_transfer {
     channel_id channel;
-    std::shared_ptr<transfer_request> request;
+    std::shared_ptr<stop_gate> gate;
     promise reply;
   };
 
@@ -151,10 +152,12 @@ private:
     }
   }
 
-  promise start_transfer(const msg::transfer& order) {
+  template <class Order>
+  promise start_transfer(const Order& order) {
     auto reply = make_response_promise<promise>();
     const auto number = ++last_transfer_;
-    running_.emplace(number, running_transfer{order.channel, order.request, reply});
+    running_.emplace(number,
+                     running_transfer{order.channel, {order.request, &order.request->gate}, reply});
     if (exit_)
       order.request->gate.stop();
     executor_->post([path = path_, order, number, self = caf::actor_cast<io_interface>(this)] {
@@ -167,7 +170,7 @@ private:
   void stop_transfers(std::optional<channel_id> only = std::nullopt) {
     for (auto& [number, each] : running_)
       if (each.channel == only.value_or(each.channel))
-        each.request->gate.stop();
+        each.gate->stop();
   }
 
   void begin_exit(const caf::exit_msg& exit) {

@@ -3,7 +3,9 @@
 #include <towpath/core/backend_registry.hpp>
 #include <towpath/core/time.hpp>
 #include <towpath/messages/frame.hpp>
+#include <towpath/messages/pull.hpp>
 #include <towpath/transports/arena.hpp>
+#include <towpath/transports/net/tls.hpp>
 
 #include <functional>
 #include <memory>
@@ -18,7 +20,8 @@ public:
   virtual void on_frame(channel_id channel, frame content) = 0;
 
   /// The last event of every channel, opened or not. On the inviting side it comes only once the
-  /// peer can no longer touch the arena.
+  /// peer can no longer touch the arena. `peer_lost` means that the peer has gone,
+  /// `unreachable` that this path to it is dead, and `io` that a new channel may work.
   virtual void on_closed(channel_id channel, const error& reason) = 0;
 };
 
@@ -31,11 +34,35 @@ struct transport_config {
   /// For shm: where to listen, and who may connect. Empty means an abstract socket.
   std::string socket_path;
   unsigned socket_mode = 0600;
+  /// For shm: whether to read a peer's ordinary memory, where the kernel allows it.
+  bool read_peer_memory = true;
+  /// For tcp and rdma: where to listen, and the name that tickets give. Ports are picked freely.
+  std::string listen_host = "127.0.0.1";
+  std::string advertise_host;
+  /// With these, tcp can use TLS. With `require_tls`, it uses nothing else.
+  std::optional<tls_context> credentials;
+  bool require_tls = false;
+  /// For rdma. Empty, zero and -1 pick the first device, active port and best GID.
+  std::string rdma_device;
+  int rdma_port = 0;
+  int rdma_gid_index = -1;
 };
 
 struct invitation {
   channel_id channel{};
   channel_ticket ticket;
+};
+
+/// A tensor that the peer may pull until `hold` is dropped, which waits for what is reading it.
+struct exposure {
+  remote_tensor remote;
+  std::shared_ptr<void> hold;
+};
+
+/// A peer's tensor in our own address space, for as long as `hold` lives.
+struct mapped_tensor {
+  tensor_view view;
+  std::shared_ptr<void> hold;
 };
 
 /// One data path, with its two primitives: ordered frames, and one-sided transfers. Thread-safe,
@@ -65,6 +92,19 @@ public:
   virtual result<transfer_report> transfer(channel_id channel, const transfer_request& request,
                                            const std::function<bool()>& stopped) = 0;
 
+  /// Lets an invited peer pull a tensor that has elements. A contiguous one in the exported arena
+  /// always works; `not_implemented` asks the caller to copy the tensor there.
+  virtual result<exposure> expose(channel_id channel, const tensor_view& tensor) = 0;
+
+  /// Blocks like `transfer`. `not_implemented` means that only the peer's arena can be read.
+  virtual status pull(channel_id channel, const pull_request& request,
+                      const std::function<bool()>& stopped) = 0;
+
+  /// A view of a tensor in the peer's arena, with no copy.
+  virtual result<mapped_tensor> map(channel_id /*channel*/, const remote_tensor& /*tensor*/) {
+    return error{errc::not_implemented, "only shared memory can lend a view"};
+  }
+
   /// Delivers events on the calling thread for a moment, or until `done`, which saves a waiting
   /// caller two wake-ups.
   virtual void poll_briefly(const std::function<bool()>& /*done*/) {}
@@ -74,6 +114,9 @@ public:
 using transport_factory =
     std::function<result<std::shared_ptr<transport>>(const transport_config&)>;
 
+/// Describes a transport of CPU memory to the registry.
+backend cpu_transport_backend(std::string name, int priority, transport_factory make);
+
 /// Makes the transport that the registry selects. `name` may be empty.
 result<std::shared_ptr<transport>> make_transport(const std::string& name,
                                                   const transport_config& config);
@@ -81,5 +124,6 @@ result<std::shared_ptr<transport>> make_transport(const std::string& name,
 /// Runs a transfer unless its gate was stopped first. Stops at `deadline`, by the real clock.
 result<transfer_report> run_transfer(transport& path, channel_id channel, transfer_request& request,
                                      time_point deadline = never);
+result<transfer_report> run_transfer(transport& path, channel_id channel, pull_request& request);
 
 } // namespace towpath

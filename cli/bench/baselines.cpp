@@ -3,7 +3,7 @@
 #include <towpath/cli/bench/measure.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/thread_pool.hpp>
-#include <towpath/node/tcp_socket.hpp>
+#include <towpath/transports/net/tcp_socket.hpp>
 
 #include <cstring>
 
@@ -50,6 +50,19 @@ result<double> time_memcpy(std::byte* to, std::span<const std::byte> from) {
       std::memcpy(to + begin, from.data() + begin, from.size() * (share + 1) / threads - begin);
     });
     return status{};
+  });
+}
+
+result<double> time_tcp_stream(std::byte* to, std::span<const std::byte> from) {
+  TOWPATH_TRY(sockets, connect_over_loopback());
+  return time_each(1, [&]() -> status {
+    const std::jthread sender{[&] {
+      if (!send_all(sockets.far, from))
+        sockets.far = {};
+    }};
+    if (!receive_all(sockets.near, {to, from.size()}))
+      return fail_errno(errc::io, "the loopback connection failed");
+    return {};
   });
 }
 

@@ -11,4 +11,7 @@ result<bench_rows> measure_kv_speed();
 /// What a million blocks cost in time and memory, and what an idle node costs.
 result<bench_rows> measure_kv_scale();
 
+/// Forks, so it must run before this process has any thread.
+result<bench_rows> measure_relay();
+
 } // namespace towpath::cli

@@ -34,7 +34,7 @@ location_list memory_store::apply(const tier_order& order) {
 void memory_store::release(block_id block) {
   memory_->advance(block);
   const auto give_back = [this](const extent& where) {
-    holes_.release({where.region * arena::segment_bytes + where.offset, where.size});
+    holes_.release({arena::offset_of(where), where.size});
   };
   give_back(first_[block].where);
   for (auto row = first_[block].next; row != 0;) {

@@ -1,15 +1,14 @@
 #include <support/checks.hpp>
 #include <support/kv_data.hpp>
+#include <support/variant.hpp>
 
 #include <towpath/client/backends.hpp>
 #include <towpath/client/kv_cache.hpp>
 #include <towpath/client/node_status.hpp>
 #include <towpath/core/copy_plan.hpp>
-#include <towpath/core/random.hpp>
 #include <towpath/node/server.hpp>
 
 #include <atomic>
-#include <filesystem>
 #include <numeric>
 #include <random>
 
@@ -21,11 +20,6 @@ constexpr std::size_t block_tokens = 4;
 
 /// A node with a real control port, and one client.
 struct served {
-  served() = default;
-  served(const served&) = delete;
-  served& operator=(const served&) = delete;
-  ~served() { std::filesystem::remove_all(credentials); }
-
   kv_cache connect(kv_model other = small_model(), kv_rank rank = {}) const {
     return must(kv_cache::connect(node->address(), std::move(other),
                                   {.credentials = credentials, .rank = rank}));
@@ -47,8 +41,7 @@ struct served {
   }
 
   kv_model model = small_model();
-  std::string credentials =
-      std::filesystem::temp_directory_path() / ("towpath-test-" + random_token(8));
+  std::string credentials = test_credentials();
   std::unique_ptr<server> node = must(server::start(
       {.listen = "127.0.0.1:0", .memory = node_blocks * 4096, .credentials = credentials},
       server::reach::control_port));
@@ -290,8 +283,11 @@ BOOST_AUTO_TEST_CASE(an_override_is_captured_when_work_is_submitted) {
   must(pinned.release());
   must(store.wait());
   BOOST_CHECK_GT(calls, 0);
-  BOOST_CHECK(fails(kv_cache::connect(node->address(), model, {.require = "rdma"}), errc::not_found,
-                    "known: shm"));
+  BOOST_CHECK(fails(kv_cache::connect(node->address(), model, {.require = "pigeon"}),
+                    errc::not_found, "known: shm"));
+  BOOST_CHECK(fails(
+      kv_cache::connect(node->address(), model, {.credentials = credentials, .require = "tcp"}),
+      errc::no_capable_backend, "offers the transport \"shm\""));
 }
 
 BOOST_AUTO_TEST_CASE(a_store_over_the_write_limit_takes_several_rounds) {

@@ -62,12 +62,14 @@ def test_a_layer_cannot_include_one_below_it():
 def test_the_code_in_the_docs_comes_from_the_examples():
     examples = {
         line.strip()
-        for file in ROOT.glob("examples/*.cpp")
+        for file in (ROOT / "examples").glob("*.*")
         for line in file.read_text().splitlines()
     }
     pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     blocks = [
-        block for page in pages for block in re.findall(r"```cpp\n(.*?)```", page.read_text(), re.S)
+        block
+        for page in pages
+        for block in re.findall(r"```(?:cpp|python)\n(.*?)```", page.read_text(), re.S)
     ]
     assert blocks
     assert {line.strip() for block in blocks for line in block.splitlines()} <= examples

@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log_level.hpp>
 #include <towpath/simulator/kv_scenario.hpp>
+#include <towpath/simulator/relay_scenario.hpp>
 #include <towpath/simulator/seeds.hpp>
 #include <towpath/simulator/simulated_network.hpp>
 
@@ -59,6 +60,15 @@ public:
     if (bug_ == bug::short_read && run_.chance(0.1))
       *first_byte = ~*first_byte;
     return report;
+  }
+
+  result<exposure> expose(channel_id channel, const tensor_view& tensor) override {
+    return inner_->expose(channel, tensor);
+  }
+
+  status pull(channel_id channel, const pull_request& request,
+              const std::function<bool()>& stopped) override {
+    return inner_->pull(channel, request, stopped);
   }
 
   void on_opened(channel_id channel) override { events_->on_opened(channel); }
@@ -123,6 +133,20 @@ BOOST_AUTO_TEST_CASE(the_production_actors_keep_every_promise) {
                                            << " other errors");
   BOOST_CHECK(total.verified_blocks > 0 && total.timeouts > 0 && total.cancellations > 0 &&
               total.other_errors > 0);
+}
+
+BOOST_AUTO_TEST_CASE(the_relay_keeps_every_promise) {
+  relay_scenario_counts total;
+  set_log_level(log_level::off);
+  must(for_each_seed(60, [&total](simulation& run) -> status {
+    run.draw_faults();
+    TOWPATH_TRY(counts, run_relay_scenario(run));
+    total.verified_gets += counts.verified_gets;
+    total.failures += counts.failures;
+    return {};
+  }));
+  BOOST_TEST_MESSAGE(total.verified_gets << " gets verified, " << total.failures << " failures");
+  BOOST_CHECK(total.verified_gets > 0 && total.failures > 0);
 }
 
 BOOST_AUTO_TEST_CASE(one_seed_gives_one_trace_and_another_gives_another) {

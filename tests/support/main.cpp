@@ -1,5 +1,13 @@
+#include <towpath/transports/net/tcp_socket.hpp>
+
 #include <boost/test/unit_test.hpp>
 
+#include <iostream>
+
 int main(int argc, char** argv) {
+  if (std::string_view{argv[argc - 1]} == "ipv6" && !towpath::tcp_listen({"::1", 0})) {
+    std::cout << "SKIPPED " << argv[0] << " ipv6: this machine has no IPv6 loopback\n";
+    return 77;
+  }
   return boost::unit_test::unit_test_main([] { return true; }, argc, argv);
 }

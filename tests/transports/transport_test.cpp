@@ -1,21 +1,43 @@
-#include <support/checks.hpp>
+// The conformance suite. It runs once for each transport, which the command line names.
 
-#include <towpath/transports/shm/frame_pipe.hpp>
+#include <support/checks.hpp>
+#include <support/variant.hpp>
+
+#include <towpath/transports/frame_stream.hpp>
+#include <towpath/transports/net/tcp_socket.hpp>
+#include <towpath/transports/rdma/rdma_transport.hpp>
 #include <towpath/transports/shm/shm_transport.hpp>
 #include <towpath/transports/shm/unix_socket.hpp>
+#include <towpath/transports/tcp/tcp_transport.hpp>
 
 #include <atomic>
+#include <cstring>
 #include <numeric>
+
+#include <sys/socket.h>
 
 namespace towpath::test {
 namespace {
 
+std::shared_ptr<transport> make(transport_config config) {
+  config.listen_host = variant() == "ipv6" ? "::1" : "127.0.0.1";
+  config.rdma_device = config.listen ? "rxe0" : "rxe1";
+  if (variant() == "tls") {
+    const credentials files{test_credentials()};
+    must(files.create_if_missing());
+    config.credentials = must(tls_context::load(files));
+    config.require_tls = true;
+  }
+  const auto factory = variant() == "shm"    ? shm::make_shm_transport
+                       : variant() == "rdma" ? rdma::make_rdma_transport
+                                             : tcp::make_tcp_transport;
+  return must(factory(config));
+}
+
 /// A transport, and all that has happened to it.
 class side {
 public:
-  explicit side(const transport_config& config = {}) : path(must(shm::make_shm_transport(config))) {
-    path->start(log_);
-  }
+  explicit side(const transport_config& config = {}) : path(make(config)) { path->start(log_); }
   side(const side&) = delete;
   side& operator=(const side&) = delete;
   ~side() { path->stop(); }
@@ -88,6 +110,10 @@ struct connected {
                                    {0},
                                    must(select_copy_kernels({}))};
     return guest.path->transfer(channel, request, stopped);
+  }
+
+  status pull(const remote_tensor& source, const tensor_view& into, byte_range range) const {
+    return guest.path->pull(channel, {source, into, range, must(select_copy_kernels({}))}, {});
   }
 
   location_list two_pieces() const {
@@ -171,32 +197,98 @@ BOOST_AUTO_TEST_CASE(a_ticket_works_once_and_cannot_be_guessed) {
   forged.secret[0] ^= 1;
   BOOST_CHECK(fails(guest.await_close(must(guest.path->dial(forged))), errc::unauthenticated));
   BOOST_CHECK(fails(host.path->invite(), errc::overloaded, "max_clients"));
-  BOOST_CHECK(fails(guest.path->dial({"shm", "@towpath-nobody", ""}), errc::unreachable,
-                    "@towpath-nobody"));
+  const closed_port port;
+  const std::string nowhere =
+      variant() == "shm" ? "@towpath-nobody" : (variant() == "tls" ? "tls:" : "") + port.address;
+  const auto lost = guest.path->dial({"", nowhere, ""});
+  BOOST_CHECK(
+      fails(lost ? guest.await_close(*lost) : lost.error(), errc::unreachable, nowhere.substr(4)));
 }
 
 BOOST_AUTO_TEST_CASE(silent_and_garbled_strangers_hold_nobody_up) {
   std::vector<unique_fd> strangers;
   for (int count = 0; count < 100; ++count) {
-    strangers.push_back(must(shm::connect_to(invited.ticket.address)));
-    if (count % 10 == 0)
-      must(shm::send_packet(strangers.back().get(), byte_buffer(count + 1, std::byte{0xff})));
+    const auto address = invited.ticket.address.substr(variant() == "tls" ? 4 : 0);
+    strangers.push_back(must(
+        variant() == "shm" ? shm::connect_to(address)
+                           : tcp_connect(must(parse_address(address)), steady_clock::now() + 20s)));
+    if (const byte_buffer noise(count + 1, std::byte{0xff}); count % 10 == 0)
+      ::send(strangers.back().get(), noise.data(), noise.size(), MSG_NOSIGNAL);
   }
   BOOST_CHECK(guest.has_opened(must(guest.path->dial(must(host.path->invite()).ticket))));
 }
 
-BOOST_AUTO_TEST_CASE(the_inviter_hears_of_a_close_only_when_no_transfer_runs) {
-  bool closed_early = true;
-  must(move(transfer_direction::write, data, two_pieces(), [&] {
-    host.path->close(invited.channel, {errc::protocol, "enough"});
-    static_cast<void>(guest.await_close(channel));
-    std::this_thread::sleep_for(50ms);
-    closed_early = host.has_closed(invited.channel);
-    return false;
-  }));
-  BOOST_CHECK(!closed_early);
+BOOST_AUTO_TEST_CASE(nothing_is_written_once_the_inviter_has_heard_of_a_close) {
+  std::optional<std::byte> at_close;
+  const auto* first_byte = memory->bytes().data() + 8192;
+  static_cast<void>(
+      move(transfer_direction::write, data, two_pieces(), [&, first = true]() mutable {
+        if (std::exchange(first, false)) {
+          host.path->close(invited.channel, {errc::protocol, "enough"});
+          std::this_thread::sleep_for(100ms);
+        }
+        if (!at_close && host.has_closed(invited.channel))
+          at_close = *first_byte;
+        return false;
+      }));
   BOOST_CHECK(fails(host.await_close(invited.channel), errc::protocol, "enough"));
+  BOOST_CHECK(at_close.value_or(*first_byte) == *first_byte);
+  BOOST_CHECK(!guest.await_close(channel));
   BOOST_CHECK(fails(move(transfer_direction::write, data, two_pieces()), errc::peer_lost));
+}
+
+BOOST_AUTO_TEST_CASE(more_records_than_any_queue_holds_wait_their_turn) {
+  constexpr std::uint32_t count = 500;
+  data.resize(count * std::size_t{64});
+  std::iota(data.begin(), data.end(), 1);
+  const tile_group row{.data = reinterpret_cast<std::byte*>(data.data()),
+                       .page_stride = 64,
+                       .tiles = 1,
+                       .rows = 1,
+                       .columns = 64,
+                       .column_stride = 1,
+                       .element_bytes = 1,
+                       .packed_offset = 32};
+  transfer_request request{transfer_direction::write,
+                           {memory->id()},
+                           std::make_shared<packed_layout>(packed_layout{{row}, 128, 1}),
+                           {},
+                           must(select_copy_kernels({}))};
+  for (std::uint32_t record = 0; record < count; ++record) {
+    request.remote.locations.push_back({0, 0, 1});
+    request.remote.extents.push_back({0, record * 128, 128});
+    request.pages.push_back(record);
+  }
+  BOOST_CHECK_EQUAL(must(guest.path->transfer(channel, request, {})).current, count);
+  const auto* last = memory->bytes().data() + std::size_t{count - 1} * 128;
+  BOOST_CHECK(std::memcmp(last + 32, &data[data.size() - 64], 64) == 0 && last[31] == std::byte{} &&
+              last[96] == std::byte{});
+}
+
+BOOST_AUTO_TEST_CASE(a_range_of_an_exposed_tensor_is_pulled_and_nothing_else) {
+  std::vector<std::uint32_t> own(300'000);
+  std::iota(own.begin(), own.end(), 0);
+  std::memcpy(memory->bytes().data(), own.data(), 64 * kib);
+  for (const auto& source :
+       {tensor_view::contiguous(own.data(), dtype::u32, {300'000}),
+        tensor_view::contiguous(memory->bytes().data(), dtype::u32, {16'000})}) {
+    const auto exposed = must(host.path->expose(invited.channel, source));
+    std::vector<std::uint32_t> every_other(2 * source.elements());
+    must(pull(exposed.remote, {every_other.data(), dtype::u32, source.shape, {2}},
+              {40, source.bytes() - 4}));
+    std::vector<std::uint32_t> expected(every_other.size());
+    for (std::uint32_t at = 10; at < source.elements() - 1; ++at)
+      expected[std::size_t{2} * at] = at;
+    BOOST_CHECK(every_other == expected);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_pull_outside_what_was_exposed_fails) {
+  const auto source = tensor_view::contiguous(memory->bytes().data() + 63 * kib, dtype::u8, {1024});
+  auto forged = must(host.path->expose(invited.channel, source));
+  forged.remote.shape = {3000};
+  BOOST_CHECK(
+      !pull(forged.remote, tensor_view::contiguous(data.data(), dtype::u8, {3000}), {0, 3000}));
 }
 
 BOOST_AUTO_TEST_CASE(frames_sent_before_a_close_still_arrive) {
@@ -204,6 +296,21 @@ BOOST_AUTO_TEST_CASE(frames_sent_before_a_close_still_arrive) {
   guest.path->stop();
   BOOST_CHECK(fails(host.await_close(invited.channel), errc::peer_lost));
   BOOST_CHECK_EQUAL(host.await_frames(1).at(0).call, 42U);
+}
+
+BOOST_AUTO_TEST_CASE(a_flipped_bit_in_a_stream_of_frames_is_never_delivered) {
+  frame_encoder out;
+  must(out.push({frame_kind::reply, 7, byte_buffer(20, std::byte{3})}));
+  for (std::size_t bit = 0; bit <= out.next().size() * 8; ++bit) {
+    byte_buffer bytes{out.next().begin(), out.next().end()};
+    const bool intact = bit == bytes.size() * 8;
+    if (!intact)
+      bytes[bit / 8] ^= std::byte{1} << bit % 8;
+    frame_decoder in;
+    in.feed(bytes);
+    const auto popped = in.pop();
+    BOOST_REQUIRE_EQUAL(popped && popped->has_value(), intact);
+  }
 }
 
 BOOST_AUTO_TEST_CASE(an_arena_larger_than_memory_is_an_error_at_once) {

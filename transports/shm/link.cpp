@@ -1,6 +1,7 @@
 #include <towpath/transports/shm/link.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/transports/frame_stream.hpp>
 #include <towpath/transports/shm/unix_socket.hpp>
 
 #include <array>
@@ -8,15 +9,6 @@
 #include <sys/socket.h>
 
 namespace towpath::shm {
-namespace {
-
-// An inviter stops reading from a peer that leaves this many bytes of replies unread.
-constexpr std::size_t unread_reply_limit = 256 * kib;
-
-// Requests are refused while this much waits for a peer that does not read.
-constexpr std::size_t unsent_request_limit = 32 * mib;
-
-} // namespace
 
 link::link(unique_fd socket, shared_file rings, frame_pipe::end which,
            std::shared_ptr<arena> remote)
@@ -30,13 +22,8 @@ link::~link() {
 }
 
 status link::send(frame content) {
-  if (content.payload.size() > max_frame_bytes)
-    return fail(errc::invalid_argument, "a frame of {} is over the limit of {}",
-                format_size(content.payload.size()), format_size(max_frame_bytes));
   const std::lock_guard lock{mutex_};
-  if (content.kind == frame_kind::request && pipe_.backlog() > unsent_request_limit)
-    return fail(errc::overloaded, "the peer has not read the last {} of requests",
-                format_size(pipe_.backlog()));
+  TOWPATH_CHECK(check_sendable(content, pipe_.backlog()));
   pipe_.push(std::move(content));
   TOWPATH_CHECK(pipe_.flush());
   wake_peer_if_needed();

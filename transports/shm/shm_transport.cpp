@@ -4,6 +4,7 @@
 #include <towpath/core/resources.hpp>
 #include <towpath/core/thread.hpp>
 #include <towpath/transports/shm/lobby.hpp>
+#include <towpath/transports/shm/tensor_access.hpp>
 
 #include <atomic>
 
@@ -26,7 +27,8 @@ constexpr int frames_a_turn = 16;
 class shm_transport final : public transport, public std::enable_shared_from_this<shm_transport> {
 public:
   shm_transport(const transport_config& config, poller events)
-      : poller_(std::move(events)), lobby_(config, poller_) {}
+      : exported_(config.exported), read_peer_memory_(config.read_peer_memory),
+        poller_(std::move(events)), lobby_(config, poller_) {}
 
   ~shm_transport() override { lobby_.shut(); }
 
@@ -74,6 +76,24 @@ public:
     if (open->remote() == nullptr)
       return fail(errc::invalid_argument, "the peer exports no memory on this channel");
     return open->remote()->transfer(request, stopped);
+  }
+
+  result<exposure> expose(channel_id, const tensor_view& tensor) override {
+    TOWPATH_TRY(remote, describe_tensor(tensor, exported_.lock().get()));
+    return exposure{std::move(remote)};
+  }
+
+  status pull(channel_id channel, const pull_request& request,
+              const std::function<bool()>& stopped) override {
+    TOWPATH_TRY(open, find(channel));
+    return pull_tensor(request, open->remote(), read_peer_memory_ ? peer_pid(open->socket()) : 0,
+                       stopped);
+  }
+
+  result<mapped_tensor> map(channel_id channel, const remote_tensor& tensor) override {
+    TOWPATH_TRY(open, find(channel));
+    TOWPATH_TRY(view, view_in_arena(tensor, open->remote()));
+    return mapped_tensor{std::move(view), open};
   }
 
   void poll_briefly(const std::function<bool()>& done) override { attend(done); }
@@ -229,6 +249,8 @@ private:
       open->set_asleep(asleep);
   }
 
+  std::weak_ptr<arena> exported_;
+  bool read_peer_memory_;
   poller poller_;
   std::thread thread_;
   std::atomic<bool> stopping_{false};
@@ -256,13 +278,7 @@ result<std::shared_ptr<transport>> make_shm_transport(const transport_config& co
 }
 
 backend shm_backend() {
-  const backend_constraints cpu_only{.tensors = {{"tensor", {.devices = {device_kind::cpu}}}}};
-  return {.kind = "transport",
-          .name = "shm",
-          .priority = 100,
-          .capabilities = {"same_machine"},
-          .operations = {{"frames", {}}, {"transfer", cpu_only}},
-          .implementation = transport_factory{make_shm_transport}};
+  return cpu_transport_backend("shm", 100, make_shm_transport);
 }
 
 } // namespace towpath::shm

@@ -130,13 +130,17 @@ result<std::optional<packet>> receive_packet(int socket) {
   return std::optional{std::move(received)};
 }
 
-unique_fd watch_peer_process(int socket) {
+pid_t peer_pid(int socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
-  if (::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 || peer.pid <= 0 ||
-      peer.pid == ::getpid())
+  return ::getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 ? peer.pid : 0;
+}
+
+unique_fd watch_peer_process(int socket) {
+  const auto peer = peer_pid(socket);
+  if (peer <= 0 || peer == ::getpid())
     return {};
-  return unique_fd{static_cast<int>(::syscall(SYS_pidfd_open, peer.pid, 0))};
+  return unique_fd{static_cast<int>(::syscall(SYS_pidfd_open, peer, 0))};
 }
 
 } // namespace towpath::shm

@@ -25,6 +25,9 @@ status send_packet(int socket, std::span<const std::byte> bytes,
 /// Nothing if no packet has arrived yet. Fails with `peer_lost` once the peer has closed.
 result<std::optional<packet>> receive_packet(int socket);
 
+/// Zero where a pid namespace hides the peer.
+pid_t peer_pid(int socket);
+
 /// A descriptor that becomes readable when the peer's process ends, even if a forked child keeps
 /// the socket open. Empty where the kernel or a pid namespace hides the peer.
 unique_fd watch_peer_process(int socket);

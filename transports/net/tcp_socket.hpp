@@ -2,14 +2,18 @@
 
 #include <towpath/core/time.hpp>
 #include <towpath/core/unique_fd.hpp>
-#include <towpath/node/address.hpp>
+#include <towpath/transports/net/address.hpp>
+
+#include <functional>
 
 // All of these sockets are non-blocking.
 namespace towpath {
 
 result<unique_fd> tcp_listen(const host_port& address);
 
-result<unique_fd> tcp_connect(const host_port& address, time_point deadline);
+/// `stopped` is asked every few milliseconds.
+result<unique_fd> tcp_connect(const host_port& address, time_point deadline,
+                              const std::function<bool()>& stopped = {});
 
 host_port local_address(int socket);
 host_port peer_address(int socket);

@@ -2,7 +2,7 @@
 
 #include <towpath/core/time.hpp>
 #include <towpath/core/unique_fd.hpp>
-#include <towpath/node/credentials.hpp>
+#include <towpath/transports/net/credentials.hpp>
 
 #include <memory>
 #include <span>

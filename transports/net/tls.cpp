@@ -1,7 +1,7 @@
-#include <towpath/node/tls.hpp>
+#include <towpath/transports/net/tls.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/node/openssl.hpp>
+#include <towpath/transports/net/openssl.hpp>
 
 #include <openssl/ssl.h>
 
@@ -90,6 +90,8 @@ result<tls_context> tls_context::load(const credentials& files) {
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
   SSL_CTX_set_mode(context, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER);
   SSL_CTX_set_num_tickets(context, 0);
+  // Everything on top has its own framing, so a bare close is a peer that has gone.
+  SSL_CTX_set_options(context, SSL_OP_IGNORE_UNEXPECTED_EOF);
   return loaded;
 }
 

@@ -1,4 +1,4 @@
-#include <towpath/node/address.hpp>
+#include <towpath/transports/net/address.hpp>
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>

@@ -1,4 +1,4 @@
-#include <towpath/node/tcp_socket.hpp>
+#include <towpath/transports/net/tcp_socket.hpp>
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/thread.hpp>
@@ -48,11 +48,14 @@ unique_fd new_socket(const addrinfo& address) {
 }
 
 /// Returns zero or an `errno`.
-int connect_by(int socket, const addrinfo& address, time_point deadline) {
+int connect_by(int socket, const addrinfo& address, time_point deadline,
+               const std::function<bool()>& stopped) {
   if (::connect(socket, address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS)
     return errno;
-  if (!wait_ready(socket, true, deadline))
-    return ETIMEDOUT;
+  while (!wait_ready(socket, true,
+                     std::min(deadline, steady_clock::now() + std::chrono::milliseconds{10})))
+    if (steady_clock::now() >= deadline || (stopped && stopped()))
+      return ETIMEDOUT;
   int failure = 0;
   socklen_t size = sizeof failure;
   ::getsockopt(socket, SOL_SOCKET, SO_ERROR, &failure, &size);
@@ -90,12 +93,13 @@ result<unique_fd> tcp_listen(const host_port& address) {
   return fail_errno(errc::io, "cannot listen on {}", address.to_string());
 }
 
-result<unique_fd> tcp_connect(const host_port& address, time_point deadline) {
+result<unique_fd> tcp_connect(const host_port& address, time_point deadline,
+                              const std::function<bool()>& stopped) {
   TOWPATH_TRY(candidates, resolve(address, deadline));
   int failure = 0;
   for (const auto* each = candidates.get(); each != nullptr; each = each->ai_next) {
     auto socket = new_socket(*each);
-    failure = socket ? connect_by(socket.get(), *each, deadline) : errno;
+    failure = socket ? connect_by(socket.get(), *each, deadline, stopped) : errno;
     if (failure == 0)
       return socket;
   }

@@ -1,10 +1,10 @@
-#include <towpath/node/credentials.hpp>
+#include <towpath/transports/net/credentials.hpp>
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/random.hpp>
 #include <towpath/core/unique_fd.hpp>
-#include <towpath/node/openssl.hpp>
+#include <towpath/transports/net/openssl.hpp>
 
 #include <openssl/pem.h>
 #include <openssl/x509v3.h>

@@ -1,0 +1,87 @@
+#include <towpath/client/relay.hpp>
+
+#include <towpath/client/backends.hpp>
+#include <towpath/client/relay_types.hpp>
+#include <towpath/core/fail.hpp>
+
+namespace towpath {
+
+relay_operation::relay_operation(std::shared_ptr<relay_completion> completion, controls control,
+                                 relay_metadata metadata)
+    : completion_(std::move(completion)), controls_(std::move(control)),
+      metadata_(std::move(metadata)) {}
+
+relay_operation& relay_operation::operator=(relay_operation&& other) noexcept {
+  relay_operation incoming{std::move(other)};
+  std::swap(completion_, incoming.completion_);
+  std::swap(controls_, incoming.controls_);
+  std::swap(metadata_, incoming.metadata_);
+  return *this;
+}
+
+relay_operation::~relay_operation() {
+  if (!completion_)
+    return;
+  cancel();
+  wait_until(relay_step::ended, never);
+}
+
+status relay_operation::wait_for_admission() {
+  wait_until(relay_step::admitted, never);
+  return completion_->outcome();
+}
+
+status relay_operation::wait_for_completion(duration timeout) {
+  set_timeout(timeout);
+  wait_until(relay_step::ended, never);
+  return completion_->outcome();
+}
+
+bool relay_operation::wait_for(relay_step step, duration time) {
+  return wait_until(step, deadline_after(steady_clock::now(), time));
+}
+
+void relay_operation::set_timeout(duration timeout) {
+  if (controls_.set_timeout && !completion_->reached(relay_step::ended))
+    controls_.set_timeout(timeout);
+}
+
+void relay_operation::cancel() {
+  if (controls_.cancel && !completion_->reached(relay_step::ended))
+    controls_.cancel();
+}
+
+bool relay_operation::wait_until(relay_step step, time_point deadline) {
+  const auto there = [&] { return completion_->reached(step); };
+  if (controls_.poll && !there())
+    controls_.poll(there);
+  return there() || completion_->wait_until(step, deadline);
+}
+
+relay_operation failed_operation(const error& reason) {
+  auto completion = std::make_shared<relay_completion>();
+  completion->end(reason);
+  return relay_operation{std::move(completion)};
+}
+
+relay_operation relay::borrow_async(const relay_metadata&, const get_options&) {
+  return failed_operation(fail(errc::not_implemented, "this type of relay lends no views"));
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): relay types keep the shape.
+relay_operation relay::allocate_async(dtype, std::vector<std::int64_t>, duration) {
+  return failed_operation(fail(errc::not_implemented, "this type of relay has no pool"));
+}
+
+result<relay_route> relay::explain(const relay_metadata&) {
+  return fail(errc::not_implemented, "this type of relay does not explain its routes");
+}
+
+result<std::unique_ptr<relay>> create_relay(const std::string& name, const relay_options& options) {
+  TOWPATH_TRY(make, backends().implementation<relay_factory>(
+                        {"relay", "create", {{"device", tensor_view{.device = options.device}}}},
+                        backend_choice::current_or("relay", name)));
+  return make(options);
+}
+
+} // namespace towpath

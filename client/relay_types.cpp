@@ -1,0 +1,250 @@
+#include <towpath/client/relay_types.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/random.hpp>
+#include <towpath/node/relay_stage.hpp>
+
+#include <set>
+#include <shared_mutex>
+
+namespace towpath {
+namespace {
+
+using namespace relaying;
+
+/// The running actors, until the relay is closed. Operations may outlive that.
+class stage_holder {
+public:
+  explicit stage_holder(std::unique_ptr<relay_stage> stage) : stage_(std::move(stage)) {}
+
+  /// Does nothing once closed.
+  template <class Use>
+  void with(Use use) {
+    const std::shared_lock lock{mutex_};
+    if (stage_)
+      use(*stage_);
+  }
+
+  /// Ends `completion` if the order cannot be delivered.
+  void post(relay_stage::order order,
+            const std::shared_ptr<relay_completion>& completion = nullptr) {
+    bool posted = false;
+    with([&](relay_stage& stage) { posted = stage.post(std::move(order)); });
+    if (!posted && completion)
+      completion->end(fail(errc::cancelled, "the relay is closed"));
+  }
+
+  void destroy() {
+    std::unique_lock lock{mutex_};
+    const auto last = std::move(stage_);
+    lock.unlock();
+  }
+
+private:
+  std::shared_mutex mutex_;
+  std::unique_ptr<relay_stage> stage_;
+};
+
+/// Checks the tensors of one operation, and selects its kernels.
+result<copy_kernels> check_tensors(const std::vector<tensor_view>& tensors, bool written) {
+  if (tensors.size() > max_tensors)
+    return fail(errc::invalid_argument, "{} tensors are over the limit of {} an operation",
+                tensors.size(), max_tensors);
+  device_id device;
+  for (const auto& each : tensors) {
+    TOWPATH_CHECK(written ? each.validate_writable() : each.validate());
+    device = each.device.kind == device_kind::cpu ? device : each.device;
+  }
+  return select_copy_kernels(device);
+}
+
+status check_destinations(const relay_metadata& metadata,
+                          const std::vector<tensor_view>& destinations) {
+  if (destinations.size() != metadata.tensors.size())
+    return fail(errc::invalid_argument, "the put has {} tensors, but {} destinations were given",
+                metadata.tensors.size(), destinations.size());
+  for (std::size_t index = 0; index < destinations.size(); ++index) {
+    const auto& into = destinations[index];
+    const tensor_view from{.type = metadata.tensors[index].type,
+                           .shape = metadata.tensors[index].shape};
+    const bool one_is_flat = into.shape.size() == 1 || from.shape.size() == 1;
+    if (into.type != from.type ||
+        (into.shape != from.shape && !(one_is_flat && into.elements() == from.elements())))
+      return fail(errc::invalid_argument, "cannot get {} {} into {} {}", to_string(from.type),
+                  format_shape(from.shape), to_string(into.type), format_shape(into.shape));
+  }
+  return {};
+}
+
+class native_relay final : public relay {
+public:
+  native_relay(std::unique_ptr<relay_stage> stage, std::uint32_t world_size)
+      : identity_(stage->identity()), world_size_(world_size),
+        stage_(std::make_shared<stage_holder>(std::move(stage))) {}
+
+  ~native_relay() override { native_relay::close({}); }
+
+  relay_operation put_async(std::vector<tensor_view> tensors, const put_options& options) override {
+    const auto kernels = check_tensors(tensors, false);
+    if (const auto valid = kernels ? check_receivers(options) : kernels.error(); !valid)
+      return failed_operation(valid.error());
+    const auto facts = new_facts(options.request_id, options.timeout);
+    auto metadata = identity_;
+    metadata.put = facts.id;
+    metadata.secret = static_cast<std::uint64_t>(new_incarnation());
+    for (const auto& each : tensors)
+      metadata.tensors.push_back({each.type, each.shape});
+    const auto receivers = options.dst_ranks.empty() ? options.receivers : options.dst_ranks.size();
+    put_order order{
+        facts,         metadata.secret, std::move(tensors), options.dst_ranks, receivers,
+        options.stage, *kernels};
+    return start(facts, std::move(order), std::move(metadata));
+  }
+
+  relay_operation get_async(const relay_metadata& metadata, std::vector<tensor_view> destinations,
+                            const get_options& options) override {
+    const auto kernels = check_tensors(destinations, true);
+    if (const auto valid = kernels ? check_destinations(metadata, destinations) : kernels.error();
+        !valid)
+      return failed_operation(valid.error());
+    const auto facts = new_facts(options.request_id, options.timeout);
+    return start(facts, get_order{facts, metadata, std::move(destinations), false, *kernels});
+  }
+
+  relay_operation borrow_async(const relay_metadata& metadata,
+                               const get_options& options) override {
+    const auto facts = new_facts(options.request_id, options.timeout);
+    return start(facts, get_order{facts, metadata, {}, true});
+  }
+
+  relay_operation allocate_async(dtype type, std::vector<std::int64_t> shape,
+                                 duration timeout) override {
+    if (const auto valid = tensor_view::contiguous(this, type, shape).validate(); !valid)
+      return failed_operation(valid.error());
+    const auto facts = new_facts({}, timeout);
+    return start(facts, allocate_order{facts, {type, std::move(shape)}});
+  }
+
+  void cleanup(const std::string& request_id) override {
+    // Operations with no id belong to no request.
+    if (!request_id.empty())
+      drain(request_id, {});
+  }
+
+  void close(duration grace) override {
+    drain(std::nullopt, grace);
+    stage_->destroy();
+  }
+
+  result<relay_route> explain(const relay_metadata& metadata) override {
+    result<relay_route> found = fail(
+        errc::not_found, "this relay has no connection to {}; a get makes one", metadata.address);
+    stage_->with([&](relay_stage& stage) {
+      const auto way = stage.report(metadata).way;
+      if (!way)
+        return;
+      found = relay_route{stage.paths()[way->path], stage.paths_left_out()};
+      for (const auto& each : way->passed_over)
+        found->reasons.push_back(each.message);
+      if (!way->staged_because.empty())
+        found->reasons.push_back("the sender stages: " + way->staged_because);
+    });
+    return found;
+  }
+
+  relay_stats stats() override {
+    relay_report report;
+    stage_->with([&report](relay_stage& stage) { report = stage.report({}); });
+    return {report.pool_bytes, report.used_bytes, report.quarantined_bytes, report.operations};
+  }
+
+private:
+  status check_receivers(const put_options& options) const {
+    const std::set ranks(options.dst_ranks.begin(), options.dst_ranks.end());
+    if (options.receivers == 0 || ranks.size() != options.dst_ranks.size())
+      return fail(errc::invalid_argument,
+                  "a put needs at least one receiver, and names each rank once");
+    if (world_size_ != 0 && !ranks.empty() && *ranks.rbegin() >= world_size_)
+      return fail(errc::invalid_argument, "dst_rank {} is not in a world of {}", *ranks.rbegin(),
+                  world_size_);
+    return {};
+  }
+
+  operation_facts new_facts(std::string request_id, std::optional<duration> timeout) {
+    return {++last_id_, std::move(request_id), timeout.value_or(default_timeout),
+            std::make_shared<relay_completion>(), timeout.has_value()};
+  }
+
+  relay_operation start(const operation_facts& facts, relay_stage::order order,
+                        relay_metadata metadata = {}) {
+    stage_->post(std::move(order), facts.completion);
+    return relay_operation{facts.completion,
+                           {[stage = stage_, id = facts.id] { stage->post(cancel_order{id}); },
+                            [stage = stage_, id = facts.id](duration timeout) {
+                              stage->post(retime_order{id, timeout});
+                            },
+                            [stage = stage_](const std::function<bool()>& done) {
+                              stage->with(
+                                  [&done](relay_stage& running) { running.poll_briefly(done); });
+                            }},
+                           std::move(metadata)};
+  }
+
+  void drain(std::optional<std::string> request_id, duration grace) {
+    const auto drained = std::make_shared<relay_completion>();
+    stage_->post(drain_order{std::move(request_id), grace, drained}, drained);
+    drained->wait_until(relay_step::ended, never);
+  }
+
+  relay_metadata identity_;
+  std::uint32_t world_size_;
+  std::shared_ptr<stage_holder> stage_;
+  std::atomic<operation_id> last_id_{0};
+};
+
+using wish_list = std::vector<relay_stage::path_wish>;
+
+/// Every transport by priority, or the one that this thread has asked for.
+wish_list all_paths() {
+  if (auto wanted = backend_choice::current().name_for("transport"); !wanted.empty())
+    return {{std::move(wanted)}};
+  wish_list wishes;
+  for (const auto& each : backend_registry::global().list())
+    if (each.kind == "transport")
+      wishes.push_back({each.name, false});
+  return wishes;
+}
+
+/// With no `wishes`, it takes all paths.
+void add_type(const std::string& name, int priority, const wish_list& wishes) {
+  const relay_factory make =
+      [wishes](const relay_options& options) -> result<std::unique_ptr<relay>> {
+    if (options.world_size != 0 && options.rank >= options.world_size)
+      return fail(errc::invalid_argument, "rank {} is not in a world of {}", options.rank,
+                  options.world_size);
+    TOWPATH_TRY(stage, relay_stage::start(options, wishes.empty() ? all_paths() : wishes));
+    return std::unique_ptr<relay>{
+        std::make_unique<native_relay>(std::move(stage), options.world_size)};
+  };
+  const backend_constraints cpu_only{.tensors = {{"device", {.devices = {device_kind::cpu}}}}};
+  backend type{.kind = "relay",
+               .name = name,
+               .priority = priority,
+               .operations = {{"create", cpu_only}},
+               .implementation = make};
+  for (const auto& each : backend_registry::global().list())
+    if (each.kind == "transport" && each.name == name)
+      type.unavailable = each.reason;
+  static_cast<void>(backend_registry::global().add(std::move(type)));
+}
+
+} // namespace
+
+void register_relay_types() {
+  add_type("auto", 200, {});
+  add_type("shm", 100, {{"shm"}});
+  add_type("rdma", 50, {{"rdma"}, {"tcp", false}});
+  add_type("tcp", 10, {{"tcp"}});
+}
+
+} // namespace towpath

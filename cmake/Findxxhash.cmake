@@ -1,0 +1,3 @@
+# Finds xxHash. Defines xxhash::xxhash.
+include("${CMAKE_CURRENT_LIST_DIR}/find_plain_library.cmake")
+towpath_find_plain_library(xxhash)

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <towpath/core/byte_stream.hpp>
+#include <towpath/core/stop_gate.hpp>
+
+namespace towpath {
+
+/// A tensor that a peer has exposed on a channel. The numbers mean something to its transport
+/// alone.
+struct remote_tensor {
+  std::uint64_t region = 0;
+  std::uint64_t address = 0;
+  dtype type = dtype::u8;
+  std::vector<std::int64_t> shape;
+  std::vector<std::int64_t> strides;
+
+  tensor_view view_at(void* data) const { return {data, type, shape, strides}; }
+};
+
+/// A one-sided read of part of an exposed tensor, into the same part of a local one of its size.
+struct pull_request {
+  remote_tensor source;
+  tensor_view destination;
+  byte_range range;
+  copy_kernels kernels{};
+  stop_gate gate;
+};
+
+} // namespace towpath

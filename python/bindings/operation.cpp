@@ -1,0 +1,97 @@
+#include <towpath/python/bindings/common.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/unique_fd.hpp>
+
+#include <sys/eventfd.h>
+
+namespace towpath::python {
+namespace {
+
+/// Tells an event loop which operations have moved on, so that no thread of ours needs the GIL.
+struct notifier {
+  struct queue {
+    unique_fd signal{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    std::mutex mutex;
+    std::vector<std::uint64_t> tokens;
+  };
+
+  notifier() {
+    if (!shared->signal)
+      throw raised{fail_errno(errc::io, "cannot create an eventfd")};
+  }
+
+  std::vector<std::uint64_t> take() const {
+    const std::lock_guard lock{shared->mutex};
+    if (eventfd_t ignored = 0; !shared->tokens.empty())
+      ::eventfd_read(shared->signal.get(), &ignored);
+    return std::exchange(shared->tokens, {});
+  }
+
+  std::shared_ptr<queue> shared = std::make_shared<queue>();
+};
+
+relay_step step_of(bool ended) {
+  return ended ? relay_step::ended : relay_step::admitted;
+}
+
+void notify(const pending_call& call, bool ended, const notifier& listener, std::uint64_t token) {
+  call.operation.get()->completion().when(step_of(ended), [queue = listener.shared, token] {
+    const std::lock_guard lock{queue->mutex};
+    if (queue->tokens.empty())
+      ::eventfd_write(queue->signal.get(), 1);
+    queue->tokens.push_back(token);
+  });
+}
+
+std::vector<nb::object> take_tensors(const pending_call& call, bool writable) {
+  const auto lent = call.operation.get()->completion().take_tensors();
+  std::vector<nb::object> tensors;
+  tensors.reserve(lent.views.size());
+  for (const auto& view : lent.views)
+    tensors.push_back(export_tensor(view, lent.lease, writable));
+  return tensors;
+}
+
+template <class Action>
+auto released(const pending_call& call, Action action) {
+  const auto operation = call.operation.get();
+  return without_gil([&] { return action(*operation); });
+}
+
+} // namespace
+
+void bind_operation(nb::module_& module) {
+  nb::class_<notifier>{module, "Notifier"}
+      .def(nb::init<>())
+      .def("fileno", [](const notifier& self) { return self.shared->signal.get(); })
+      .def("take", &notifier::take);
+  nb::class_<pending_call>{module, "Call"}
+      .def("reached",
+           [](const pending_call& self, bool ended) {
+             return self.operation.get()->completion().reached(step_of(ended));
+           })
+      .def("wait",
+           [](const pending_call& self, bool ended, double time) {
+             return released(self, [&](relay_operation& each) {
+               return each.wait_for(step_of(ended), seconds(time));
+             });
+           })
+      .def("set_timeout",
+           [](const pending_call& self, double time) {
+             released(self, [time](relay_operation& each) { each.set_timeout(seconds(time)); });
+           })
+      .def("cancel",
+           [](const pending_call& self) {
+             released(self, [](relay_operation& each) { each.cancel(); });
+           })
+      .def("check",
+           [](const pending_call& self) { unwrap(self.operation.get()->completion().outcome()); })
+      .def("count", [](const pending_call& self) { return unwrap(self.count()); })
+      .def("metadata",
+           [](const pending_call& self) { return self.operation.get()->metadata().serialize(); })
+      .def("notify", notify)
+      .def("take_tensors", take_tensors);
+}
+
+} // namespace towpath::python

@@ -1,0 +1,112 @@
+#include <towpath/python/bindings/common.hpp>
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+
+namespace towpath::python {
+namespace {
+
+using bound_relay = process_bound<relay>;
+using tensor_list = std::vector<const tensor*>;
+
+template <class Start>
+pending_call call(const bound_relay& self, Start start) {
+  const auto running = self.get();
+  return {process_bound{
+      without_gil([&] { return std::make_shared<relay_operation>(start(*running)); })}};
+}
+
+std::optional<duration> timeout_of(std::optional<double> time) {
+  return time ? std::optional{seconds(*time)} : std::nullopt;
+}
+
+pending_call put(const bound_relay& self, const tensor_list& tensors, const nb::bytes& request_id,
+                 const std::vector<std::uint32_t>& ranks, std::uint32_t receivers, bool stage,
+                 std::optional<double> timeout) {
+  const put_options options{text_of(request_id), ranks, receivers, stage, timeout_of(timeout)};
+  return call(self, [&](relay& running) { return running.put_async(views_of(tensors), options); });
+}
+
+/// With no destinations, it borrows.
+pending_call get(const bound_relay& self, const relay_metadata& metadata,
+                 const std::optional<tensor_list>& destinations, const nb::bytes& request_id,
+                 std::optional<double> timeout) {
+  const get_options options{text_of(request_id), timeout_of(timeout)};
+  return call(self, [&](relay& running) {
+    return destinations ? running.get_async(metadata, views_of(*destinations), options)
+                        : running.borrow_async(metadata, options);
+  });
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<relay_options>{module, "RelayOptions"}
+      .def(nb::init<>())
+      .def_rw("credits", &relay_options::credits)
+      .def_rw("slot_size_mb", &relay_options::slot_size_mb)
+      .def_rw("rank", &relay_options::rank)
+      .def_rw("world_size", &relay_options::world_size)
+      .def_rw("listen", &relay_options::listen)
+      .def_rw("advertise", &relay_options::advertise)
+      .def_rw("credentials", &relay_options::credentials)
+      .def_rw("socket", &relay_options::socket)
+      .def_rw("read_peer_memory", &relay_options::read_peer_memory)
+      .def_rw("tls", &relay_options::tls)
+      .def_rw("rdma_device", &relay_options::rdma_device)
+      .def_rw("rdma_port", &relay_options::rdma_port)
+      .def_rw("rdma_gid_index", &relay_options::rdma_gid_index);
+}
+
+void bind_metadata(nb::module_& module) {
+  nb::class_<relay_metadata>{module, "Metadata"}
+      .def_ro("address", &relay_metadata::address)
+      .def_prop_ro("size", &relay_metadata::bytes)
+      .def_prop_ro("tensors", [](const relay_metadata& self) {
+        std::vector<std::pair<std::string, std::vector<std::int64_t>>> tensors;
+        for (const auto& each : self.tensors)
+          tensors.emplace_back(to_string(each.type), each.shape);
+        return tensors;
+      });
+  module.def("parse_metadata",
+             [](const nb::bytes& text) { return unwrap(relay_metadata::parse(text_of(text))); });
+}
+
+} // namespace
+
+void bind_relay(nb::module_& module) {
+  bind_options(module);
+  bind_metadata(module);
+  module.def("create_relay", [](const std::string& name, const relay_options& options) {
+    return bound_relay{unwrap(without_gil([&] { return create_relay(name, options); }))};
+  });
+  nb::class_<bound_relay>{module, "Relay"}
+      .def("put", put, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("get", get, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
+      .def("allocate",
+           [](const bound_relay& self, const std::string& type,
+              const std::vector<std::int64_t>& shape, double timeout) {
+             return call(self, [&, parsed = unwrap(parse_dtype(type))](relay& running) {
+               return running.allocate_async(parsed, shape, seconds(timeout));
+             });
+           })
+      .def("cleanup",
+           [](const bound_relay& self, const nb::bytes& request_id) {
+             without_gil(
+                 [running = self.get(), id = text_of(request_id)] { running->cleanup(id); });
+           })
+      .def("close",
+           [](const bound_relay& self) {
+             without_gil([running = self.get()] { running->close({}); });
+           })
+      .def("explain",
+           [](const bound_relay& self, const relay_metadata& metadata) {
+             const auto way = unwrap(
+                 without_gil([&, running = self.get()] { return running->explain(metadata); }));
+             return std::pair{way.transport, way.reasons};
+           })
+      .def("stats", [](const bound_relay& self) {
+        const auto now = without_gil([running = self.get()] { return running->stats(); });
+        return std::tuple{now.pool_bytes, now.used_bytes, now.quarantined_bytes, now.operations};
+      });
+}
+
+} // namespace towpath::python

@@ -1,0 +1,101 @@
+#include <towpath/python/bindings/common.hpp>
+
+#include <towpath/core/fail.hpp>
+
+#include <array>
+
+namespace towpath::python {
+namespace {
+
+using code = nb::dlpack::dtype_code;
+
+constexpr std::array<std::pair<dtype, code>, 17> codes{{
+    {dtype::f32, code::Float},
+    {dtype::f16, code::Float},
+    {dtype::f64, code::Float},
+    {dtype::bf16, code::Bfloat},
+    {dtype::f8_e4m3, code::Float8_E4M3FN},
+    {dtype::f8_e5m2, code::Float8_E5M2},
+    {dtype::i8, code::Int},
+    {dtype::i16, code::Int},
+    {dtype::i32, code::Int},
+    {dtype::i64, code::Int},
+    {dtype::u8, code::UInt},
+    {dtype::u16, code::UInt},
+    {dtype::u32, code::UInt},
+    {dtype::u64, code::UInt},
+    {dtype::boolean, code::Bool},
+    {dtype::complex64, code::Complex},
+    {dtype::complex128, code::Complex},
+}};
+
+nb::dlpack::dtype to_dlpack(dtype type) {
+  const auto* found = std::ranges::find(codes, type, &std::pair<dtype, code>::first);
+  return {static_cast<std::uint8_t>(found->second), static_cast<std::uint8_t>(size_of(type) * 8),
+          1};
+}
+
+result<dtype> from_dlpack(nb::dlpack::dtype given) {
+  for (const auto& [type, unused] : codes)
+    if (to_dlpack(type) == given)
+      return type;
+  return fail(errc::invalid_argument,
+              "the tensor's dtype (DLPack code {}, {} bits) is not supported", given.code,
+              given.bits);
+}
+
+/// `true_type` names a dtype that the object had to pass off as integers.
+tensor import_tensor(nb::handle object, bool writable,
+                     const std::optional<std::string>& true_type) {
+  tensor made;
+  if (!nb::try_cast(object, made.owner, false))
+    throw raised{fail(errc::invalid_argument,
+                      "a {} is no tensor that DLPack or the buffer protocol can pass",
+                      nb::inst_name(object).c_str())};
+  if (nb::ndarray<> probe; writable && !nb::try_cast(object, probe, false))
+    throw raised{fail(errc::invalid_argument, "the destination is read-only")};
+  const auto& array = made.owner;
+  const auto place = array.device_type();
+  const bool on_cpu = place == nb::device::cpu::value || place == nb::device::cuda_host::value;
+  if (!on_cpu && place != nb::device::cuda::value)
+    throw raised{fail(errc::invalid_argument,
+                      "the tensor is on DLPack device type {}, not on the CPU or CUDA", place)};
+  made.view = {const_cast<void*>(array.data()),
+               unwrap(true_type ? parse_dtype(*true_type) : from_dlpack(array.dtype())),
+               {array.shape_ptr(), array.shape_ptr() + array.ndim()},
+               {array.stride_ptr(), array.stride_ptr() + array.ndim()},
+               on_cpu ? device_id{} : device_id{device_kind::cuda, array.device_id()}};
+  return made;
+}
+
+template <class... Traits>
+nb::object export_as(const tensor_view& view, nb::handle owner) {
+  const std::vector<std::size_t> shape(view.shape.begin(), view.shape.end());
+  return nb::cast(nb::ndarray<nb::array_api, Traits...>{
+      view.data, shape.size(), shape.data(), owner, view.strides.data(), to_dlpack(view.type)});
+}
+
+} // namespace
+
+std::vector<tensor_view> views_of(const std::vector<const tensor*>& tensors) {
+  std::vector<tensor_view> views;
+  views.reserve(tensors.size());
+  for (const auto* each : tensors)
+    views.push_back(each != nullptr ? each->view : tensor_view{});
+  return views;
+}
+
+nb::object export_tensor(const tensor_view& view, const std::shared_ptr<void>& lease,
+                         bool writable) {
+  const nb::capsule owner{new process_bound<void>{lease}, [](void* held) noexcept {
+                            delete static_cast<process_bound<void>*>(held);
+                          }};
+  return writable ? export_as<>(view, owner) : export_as<nb::ro>(view, owner);
+}
+
+void bind_tensor(nb::module_& module) {
+  const nb::class_<tensor> type{module, "Tensor"};
+  module.def("import_tensor", import_tensor, nb::arg().none(), nb::arg(), nb::arg().none());
+}
+
+} // namespace towpath::python

@@ -1,0 +1,37 @@
+"""Towpath: relays tensors between stages, and shares a KV cache between engines."""
+
+from towpath import backends
+from towpath._errors import (
+    Cancelled,
+    DeadlineExceeded,
+    Error,
+    InvalidArgument,
+    NoCapableBackend,
+    NotFound,
+    PeerLost,
+    StaleHandle,
+    Unreachable,
+    Unsupported,
+)
+from towpath._kv_cache import KVCache
+from towpath._relay import Operation, Relay
+from towpath._relay_types import create_relay, register_relay
+
+__all__ = [
+    "Cancelled",
+    "DeadlineExceeded",
+    "Error",
+    "InvalidArgument",
+    "KVCache",
+    "NoCapableBackend",
+    "NotFound",
+    "Operation",
+    "PeerLost",
+    "Relay",
+    "StaleHandle",
+    "Unreachable",
+    "Unsupported",
+    "backends",
+    "create_relay",
+    "register_relay",
+]

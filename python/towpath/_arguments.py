@@ -1,0 +1,65 @@
+"""Turns what users pass into what the native module takes, or says what is wrong with it."""
+
+import math
+import operator
+from typing import Any
+
+from towpath import _native
+from towpath._errors import InvalidArgument
+
+# NumPy holds these through ml_dtypes, and exports them by neither protocol.
+_HIDDEN_DTYPES = {"bfloat16": "u2", "float8_e4m3fn": "u1", "float8_e5m2": "u1"}
+
+
+def tensor(value: Any, *, writable: bool) -> _native.Tensor:
+    if getattr(value, "requires_grad", False):
+        value = value.detach()
+    if hasattr(value, "is_neg") and (value.is_neg() or value.is_conj()):
+        raise InvalidArgument(
+            "the tensor's memory differs from its values; resolve_neg or resolve_conj it"
+        )
+    hidden = getattr(getattr(getattr(value, "dtype", None), "type", None), "__name__", None)
+    if hidden in _HIDDEN_DTYPES:
+        return _native.import_tensor(value.view(_HIDDEN_DTYPES[hidden]), writable, hidden)
+    return _native.import_tensor(value, writable, None)
+
+
+def tensors(value: Any, *, writable: bool) -> list[_native.Tensor]:
+    values = value if isinstance(value, list | tuple) else [value]
+    return [tensor(each, writable=writable) for each in values]
+
+
+def dtype(value: Any) -> str:
+    """The name of a dtype, given as a name or as NumPy's or torch's."""
+    return text("dtype", str(getattr(value, "__name__", value)).removeprefix("torch."))
+
+
+def whole(name: str, value: Any, least: int = 0, most: int = 2**31 - 1) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidArgument(f"{name} must be an integer, not {value!r}") from None
+    if not least <= number <= most:
+        raise InvalidArgument(f"{name} must be from {least} to {most}, not {number}")
+    return number
+
+
+def amount(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__") or math.isnan(value) or value < 0:
+        raise InvalidArgument(f"{name} must be a number that is not negative, not {value!r}")
+    return float(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value.isprintable():
+        raise InvalidArgument(f"{name} must be printable text, not {value!r}")
+    return value
+
+
+def raw(name: str, value: Any) -> bytes:
+    """Any string as bytes, one to one. None is empty."""
+    if isinstance(value, str):
+        return value.encode(errors="surrogatepass")
+    if value is None or isinstance(value, bytes):
+        return value or b""
+    raise InvalidArgument(f"{name} must be a string, not {type(value).__name__}")

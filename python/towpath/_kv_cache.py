@@ -1,0 +1,269 @@
+import array
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from towpath import _arguments, _native, _waiting
+from towpath._errors import Error, InvalidArgument, Unreachable
+from towpath.backends import _submit
+
+Shape = tuple[int, int]
+Layers = Iterable[Sequence[Any]]
+
+
+def _layer_shapes(
+    layers: Any,
+    kv_heads: Any,
+    head_size: Any,
+    key_shapes: Sequence[Shape] | None,
+    value_shapes: Sequence[Shape | None] | None,
+) -> list[tuple[int, int, int]]:
+    if key_shapes is None:
+        shape = (
+            _arguments.whole("kv_heads", kv_heads, 1),
+            _arguments.whole("head_size", head_size, 1),
+        )
+        key_shapes = [shape] * _arguments.whole("layers", layers, 1, 4096)
+    values = key_shapes if value_shapes is None else value_shapes
+    if len(values) != len(key_shapes):
+        raise InvalidArgument(
+            f"{len(key_shapes)} key shapes need as many value shapes, not {len(values)}"
+        )
+    shapes = []
+    for index, (key, value) in enumerate(zip(key_shapes, values, strict=True)):
+        value = value or (*key[:1], 0)
+        if len(key) != 2 or len(value) != 2 or key[0] != value[0]:
+            raise InvalidArgument(
+                f"layer {index} needs (heads, size) with equal heads, not {key} and {value}"
+            )
+        heads, key_size, value_size = (
+            _arguments.whole(f"a size of layer {index}", size) for size in (*key, value[1])
+        )
+        shapes.append((heads, key_size, value_size))
+    return shapes
+
+
+def _pack_tokens(tokens: Any) -> bytes:
+    try:
+        return array.array(
+            "I", tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
+        ).tobytes()
+    except (TypeError, OverflowError) as problem:
+        raise InvalidArgument(
+            f"tokens must be a flat sequence of integers from 0 to 2**32 - 1: {problem}"
+        ) from None
+
+
+def _tag_bytes(value: object) -> list[str]:
+    if not isinstance(value, bytes):
+        raise TypeError(f"{type(value).__name__} has no form that is the same in every process")
+    return ["\0bytes", value.hex()]
+
+
+def _pack_extra(extra: Any) -> list[bytes]:
+    """A string stands as itself, as in C++. Anything else is JSON, after a byte that text lacks."""
+    values = [] if extra is None else extra if isinstance(extra, list | tuple) else [extra]
+    try:
+        return [
+            _arguments.raw("extra", each)
+            if isinstance(each, str)
+            else b"\xff" + json.dumps(each, sort_keys=True, default=_tag_bytes).encode()
+            for each in values
+        ]
+    except (TypeError, ValueError) as problem:
+        raise InvalidArgument(f"extra cannot be part of a key: {problem}") from None
+
+
+class KVCache:
+    """A node's KV cache, for one model. Counts are in tokens, and always whole blocks.
+
+    `node` is "HOST:PORT", a list of those to try in turn, or None for a node of `memory` inside
+    this process. Layers that differ take `key_shapes` and `value_shapes`: one (heads, size) each,
+    or None for a layer with no values.
+    """
+
+    def __init__(
+        self,
+        node: str | Sequence[str] | None = None,
+        *,
+        model: str,
+        layers: int | None = None,
+        kv_heads: int | None = None,
+        head_size: int | None = None,
+        key_shapes: Sequence[Shape] | None = None,
+        value_shapes: Sequence[Shape | None] | None = None,
+        dtype: Any = "bfloat16",
+        block_tokens: int = 16,
+        rank: int = 0,
+        world_size: int = 1,
+        require: str | None = None,
+        credentials: str | os.PathLike[str] | None = None,
+        memory: int | str = "1GiB",
+    ) -> None:
+        self.block_tokens = _arguments.whole("block_tokens", block_tokens, 1)
+        name, _, revision = _arguments.raw("model", model).partition(b"@")
+        shapes = _layer_shapes(layers, kv_heads, head_size, key_shapes, value_shapes)
+        described = _native.make_model(
+            name, revision, _arguments.dtype(dtype), self.block_tokens, shapes
+        )
+        settings = (
+            _arguments.text("credentials", os.fspath(credentials or "")),
+            _arguments.text("require", require or ""),
+            _arguments.whole("rank", rank),
+            _arguments.whole("world_size", world_size),
+        )
+
+        def connect(address: str | None) -> _native.Cache:
+            return _submit(lambda: _native.open_cache(address, str(memory), described, *settings))
+
+        self._stores = _waiting.InFlight()
+        if node is None or isinstance(node, str):
+            self._native = connect(node and _arguments.text("node", node))
+            return
+        if not isinstance(node, Sequence) or not node:
+            raise InvalidArgument(
+                f'node must be "HOST:PORT", a list of those, or None, not {node!r}'
+            )
+        reasons = []
+        for address in node:
+            try:
+                self._native = connect(_arguments.text("node", address))
+                return
+            except Error as problem:
+                if isinstance(problem, ValueError) or len(node) == 1:
+                    raise
+                reasons.append(str(problem))
+        raise Unreachable(f"no node can be used ({'; '.join(reasons)})")
+
+    def lookup(
+        self, tokens: Any, *, salt: str | None = None, extra: Any = None, timeout: float = 30.0
+    ) -> int:
+        """How many leading tokens are cached."""
+        return self._finish(self._start_lookup(tokens, salt, extra, timeout))
+
+    async def lookup_async(
+        self, tokens: Any, *, salt: str | None = None, extra: Any = None, timeout: float = 30.0
+    ) -> int:
+        return await self._finish_async(self._start_lookup(tokens, salt, extra, timeout))
+
+    def load(
+        self,
+        tokens: Any,
+        kv: Layers,
+        *,
+        salt: str | None = None,
+        extra: Any = None,
+        timeout: float = 30.0,
+    ) -> int:
+        """Fills the first n token positions of `kv`, and returns n.
+
+        `kv` has a (keys, values) pair for each layer, each [kv_heads, tokens, size].
+        """
+        return self._finish(*self._start_copy(tokens, kv, salt, extra, timeout, loading=True))
+
+    async def load_async(
+        self,
+        tokens: Any,
+        kv: Layers,
+        *,
+        salt: str | None = None,
+        extra: Any = None,
+        timeout: float = 30.0,
+    ) -> int:
+        return await self._finish_async(
+            *self._start_copy(tokens, kv, salt, extra, timeout, loading=True)
+        )
+
+    def store(
+        self,
+        tokens: Any,
+        kv: Layers,
+        *,
+        salt: str | None = None,
+        extra: Any = None,
+        timeout: float = 30.0,
+    ) -> int:
+        """Stores the whole blocks that are missing and fit. Returns their number of tokens."""
+        return self._finish(*self._start_copy(tokens, kv, salt, extra, timeout, loading=False))
+
+    async def store_async(
+        self,
+        tokens: Any,
+        kv: Layers,
+        *,
+        salt: str | None = None,
+        extra: Any = None,
+        timeout: float = 30.0,
+    ) -> int:
+        return await self._finish_async(
+            *self._start_copy(tokens, kv, salt, extra, timeout, loading=False)
+        )
+
+    def set_revision(self, revision: str) -> None:
+        """For after a weight update. Calls under way keep the old revision."""
+        self._native.set_revision(_arguments.raw("revision", revision))
+
+    def flush(self) -> None:
+        """Returns once the stores that have begun are in every tier. Memory is the only one."""
+        for call in self._stores.calls():
+            while not call.wait(True, 0.05):
+                pass
+
+    def close(self) -> None:
+        """Cancels what is in flight, and stops an embedded node."""
+        self._native.close()
+
+    def __enter__(self) -> "KVCache":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _keys(self, tokens: Any, salt: str | None, extra: Any) -> _native.Keys:
+        return self._native.keys(
+            _pack_tokens(tokens), _arguments.raw("salt", salt), _pack_extra(extra)
+        )
+
+    def _start_lookup(
+        self, tokens: Any, salt: str | None, extra: Any, timeout: float
+    ) -> _native.Call:
+        return self._native.lookup(
+            self._keys(tokens, salt, extra), _arguments.amount("timeout", timeout)
+        )
+
+    def _start_copy(
+        self,
+        tokens: Any,
+        kv: Layers,
+        salt: str | None,
+        extra: Any,
+        timeout: float,
+        *,
+        loading: bool,
+    ) -> tuple[_native.Call, object]:
+        keys = self._keys(tokens, salt, extra)
+        try:
+            halves = [
+                half for layer_keys, layer_values in kv for half in (layer_keys, layer_values)
+            ]
+        except (TypeError, ValueError):
+            raise InvalidArgument("kv must have a (keys, values) pair for each layer") from None
+        views = [
+            None if half is None else _arguments.tensor(half, writable=loading) for half in halves
+        ]
+        start = self._native.load if loading else self._native.store
+        call = _submit(
+            lambda: start(keys, _native.kv_tensors(views), _arguments.amount("timeout", timeout))
+        )
+        return (call if loading else self._stores.add(call, None)), views
+
+    # `_tensors` is held until the call has ended.
+
+    def _finish(self, call: _native.Call, _tensors: object = None) -> int:
+        _waiting.block(call)
+        return call.count() * self.block_tokens
+
+    async def _finish_async(self, call: _native.Call, _tensors: object = None) -> int:
+        await _waiting.until(call)
+        return call.count() * self.block_tokens

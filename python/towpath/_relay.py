@@ -1,0 +1,274 @@
+import os
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from towpath import _arguments, _native, _waiting
+from towpath._errors import Error, InvalidArgument
+from towpath.backends import _submit
+
+Metadata = Mapping[str, Any]
+
+
+def _describe(handle: str, parsed: _native.Metadata) -> dict[str, Any]:
+    return {
+        "towpath": handle,
+        "address": parsed.address,
+        "transfer_info": {"size": parsed.size},
+        "tensors": [{"dtype": dtype, "shape": shape} for dtype, shape in parsed.tensors],
+    }
+
+
+def _contains(given: Any, expected: Any) -> bool:
+    """Equality that allows for added keys, and for lists that a serializer has made tuples."""
+    if isinstance(expected, dict):
+        return isinstance(given, Mapping) and all(
+            _contains(given.get(key), value) for key, value in expected.items()
+        )
+    if isinstance(expected, list):
+        return (
+            isinstance(given, list | tuple)
+            and len(given) == len(expected)
+            and all(map(_contains, given, expected))
+        )
+    return type(given) is type(expected) and bool(given == expected)
+
+
+def _parse(metadata: Metadata) -> _native.Metadata:
+    handle = metadata.get("towpath") if isinstance(metadata, Mapping) else None
+    if not isinstance(handle, str):
+        raise InvalidArgument("the metadata is malformed: it is not from a Towpath put")
+    parsed = _native.parse_metadata(_arguments.raw("metadata", handle))
+    # Receivers size their tensors by these fields, so they must not lie.
+    if not _contains(metadata, _describe(handle, parsed)):
+        raise InvalidArgument("the metadata is malformed: its fields were altered")
+    return parsed
+
+
+def _request(request_id: object) -> bytes:
+    return b"" if request_id is None else _arguments.raw("request_id", str(request_id))
+
+
+def _timeout(seconds: float | None) -> float | None:
+    return None if seconds is None else _arguments.amount("timeout", seconds)
+
+
+def _shut(native: _native.Relay, in_flight: _waiting.InFlight, owner: int) -> None:
+    if os.getpid() == owner:
+        native.close()
+        in_flight.prune()
+
+
+class Operation:
+    """A put or a get in flight. It goes on whether or not anyone waits for it."""
+
+    def __init__(self, relay: "Relay", call: _native.Call, *, is_put: bool) -> None:
+        self._relay = relay
+        self._call = call
+        self._is_put = is_put
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What a put's receivers need; JSON, msgpack and pickle can carry it. Empty for a get."""
+        if not self._is_put:
+            return {}
+        handle = self._call.metadata()
+        return _describe(handle, _native.parse_metadata(handle.encode()))
+
+    def done(self) -> bool:
+        return self._call.reached(True)
+
+    def cancel(self) -> None:
+        """Asks it to end soon. It may still succeed, so wait for the outcome."""
+        self._call.cancel()
+
+    async def wait_for_completion(self, timeout: float | None = 30.0) -> None:
+        """However this returns or raises, the operation has ended and the tensors are yours."""
+        self._limit(timeout)
+        try:
+            await _waiting.until(self._call)
+        finally:
+            self._relay._in_flight.prune()
+
+    def wait(self, timeout: float | None = 30.0) -> None:
+        """The blocking form of `wait_for_completion`."""
+        self._limit(timeout)
+        try:
+            _waiting.block(self._call)
+        finally:
+            self._relay._in_flight.prune()
+
+    def _limit(self, timeout: float | None) -> None:
+        self._call.set_timeout(
+            float("inf") if timeout is None else _arguments.amount("timeout", timeout)
+        )
+
+
+class Relay:
+    """Hands tensors to other stages. `create_relay` makes one.
+
+    A tensor is anything with DLPack or the buffer protocol, and a list of them is one operation.
+    """
+
+    def __init__(self, native: _native.Relay, engine_id: str, device: str) -> None:
+        self.engine_id = engine_id
+        self.device = device
+        self._native = native
+        self._in_flight = _waiting.InFlight()
+        # Also at exit, and before the tensors in flight are freed.
+        self._finalizer = weakref.finalize(self, _shut, native, self._in_flight, os.getpid())
+
+    async def put_async(
+        self,
+        tensor: Any,
+        request_id: str | None = None,
+        dst_rank: int | Sequence[int] | None = None,
+        timeout: float | None = None,
+        *,
+        receivers: int = 1,
+        stage: bool = False,
+    ) -> Operation:
+        """Publishes a tensor, once the pool has credit. It must not change until the put ends.
+
+        With `stage`, it is copied into the pool, and the put has ended when this returns.
+        """
+        call = self._start_put(tensor, request_id, dst_rank, timeout, receivers, stage)
+        await _waiting.until(call, ended=False)
+        return Operation(self, call, is_put=True)
+
+    def put(
+        self,
+        tensor: Any,
+        request_id: str | None = None,
+        dst_rank: int | Sequence[int] | None = None,
+        timeout: float | None = None,
+        *,
+        receivers: int = 1,
+        stage: bool = False,
+    ) -> Operation:
+        """The blocking form of `put_async`. It too returns before a receiver has the data."""
+        call = self._start_put(tensor, request_id, dst_rank, timeout, receivers, stage)
+        _waiting.block(call, ended=False)
+        return Operation(self, call, is_put=True)
+
+    async def get_async(
+        self,
+        metadata: Metadata,
+        dest_tensor: Any,
+        request_id: str | None = None,
+        timeout: float | None = None,
+    ) -> Operation:
+        """Starts to fill a tensor of the put's dtype and shape. Either may be flat instead."""
+        return self._start_get(metadata, dest_tensor, request_id, timeout)
+
+    def get(
+        self,
+        metadata: Metadata,
+        dest_tensor: Any,
+        request_id: str | None = None,
+        timeout: float | None = 30.0,
+    ) -> None:
+        """Fills a tensor, and returns when it is full."""
+        self._start_get(metadata, dest_tensor, request_id, None).wait(timeout)
+
+    async def borrow_async(
+        self, metadata: Metadata, request_id: str | None = None, timeout: float | None = None
+    ) -> list[Any]:
+        """Read-only DLPack views of the sender's pool. The put completes when all are dropped."""
+        call = self._native.get(_parse(metadata), None, _request(request_id), _timeout(timeout))
+        await _waiting.until(call)
+        return call.take_tensors(False)
+
+    def borrow(
+        self, metadata: Metadata, request_id: str | None = None, timeout: float | None = None
+    ) -> list[Any]:
+        call = self._native.get(_parse(metadata), None, _request(request_id), _timeout(timeout))
+        _waiting.block(call)
+        return call.take_tensors(False)
+
+    async def allocate_async(self, shape: Sequence[int], dtype: Any, timeout: float = 30.0) -> Any:
+        """A DLPack tensor in the pool, which is the fastest to relay. It returns when dropped."""
+        call = self._start_allocation(shape, dtype, timeout)
+        await _waiting.until(call)
+        return call.take_tensors(True)[0]
+
+    def allocate(self, shape: Sequence[int], dtype: Any, timeout: float = 30.0) -> Any:
+        call = self._start_allocation(shape, dtype, timeout)
+        _waiting.block(call)
+        return call.take_tensors(True)[0]
+
+    def cleanup(self, request_id: str) -> None:
+        """Aborts all of a request's operations, and returns once they have ended."""
+        self._native.cleanup(_request(request_id))
+        self._in_flight.prune()
+
+    def close(self, timeout: float = 5.0) -> None:
+        """Gives what is in flight `timeout` seconds to end, and aborts the rest."""
+        deadline = time.monotonic() + _arguments.amount("timeout", timeout)
+        try:
+            while self.stats()["operations"] and time.monotonic() < deadline:
+                time.sleep(0.002)
+        finally:
+            self._finalizer()
+
+    def explain(self, metadata: Metadata) -> dict[str, Any]:
+        """The `transport` to a put's sender, and the `reasons` against better ways. After a get."""
+        transport, reasons = self._native.explain(_parse(metadata))
+        return {"transport": transport, "reasons": reasons}
+
+    def stats(self) -> dict[str, int]:
+        names = ("pool_bytes", "used_bytes", "quarantined_bytes", "operations")
+        return dict(zip(names, self._native.stats(), strict=True))
+
+    def __enter__(self) -> "Relay":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start_put(
+        self,
+        tensor: Any,
+        request_id: object,
+        dst_rank: Any,
+        timeout: float | None,
+        receivers: int,
+        stage: bool,
+    ) -> _native.Call:
+        views = _arguments.tensors(tensor, writable=False)
+        named = (
+            [] if dst_rank is None else dst_rank if isinstance(dst_rank, Sequence) else [dst_rank]
+        )
+        ranks = [_arguments.whole("dst_rank", rank) for rank in named]
+        count = _arguments.whole("receivers", receivers, 1)
+        call = _submit(
+            lambda: self._native.put(
+                views, _request(request_id), ranks, count, bool(stage), _timeout(timeout)
+            )
+        )
+        return self._in_flight.add(call, views)
+
+    def _start_get(
+        self, metadata: Metadata, destination: Any, request_id: object, timeout: float | None
+    ) -> Operation:
+        parsed = _parse(metadata)
+        views = _arguments.tensors(destination, writable=True)
+        call = _submit(
+            lambda: self._native.get(parsed, views, _request(request_id), _timeout(timeout))
+        )
+        self._in_flight.add(call, views)
+        try:
+            call.check()
+        except InvalidArgument:
+            raise
+        except Error:
+            # Not the caller's mistake, so it is reported by waiting, however soon it came.
+            pass
+        return Operation(self, call, is_put=False)
+
+    def _start_allocation(self, shape: Sequence[int], dtype: Any, timeout: float) -> _native.Call:
+        sizes = [_arguments.whole("a size", size, 0, 2**62) for size in shape]
+        return self._native.allocate(
+            _arguments.dtype(dtype), sizes, _arguments.amount("timeout", timeout)
+        )

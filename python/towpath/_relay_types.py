@@ -1,0 +1,80 @@
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, overload
+
+from towpath import _arguments, _native
+from towpath._errors import InvalidArgument
+from towpath._relay import Relay
+from towpath.backends import _submit
+
+_Factory = TypeVar("_Factory", bound=Callable[..., Any])
+_factories: dict[str, Callable[..., Any]] = {}
+
+
+def _path(name: str, value: Any) -> str:
+    return _arguments.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _flag(_name: str, value: Any) -> bool:
+    return bool(value)
+
+
+_NATIVE_OPTIONS: dict[str, Callable[[str, Any], object]] = {
+    "credits": _arguments.whole,
+    "slot_size_mb": _arguments.amount,
+    "rank": _arguments.whole,
+    "world_size": _arguments.whole,
+    "listen": _arguments.text,
+    "advertise": _arguments.text,
+    "credentials": _path,
+    "socket": _path,
+    "read_peer_memory": _flag,
+    "tls": _flag,
+    "rdma_device": _arguments.text,
+    "rdma_port": _arguments.whole,
+    "rdma_gid_index": lambda name, value: _arguments.whole(name, value, -1),
+}
+
+
+def register_relay(name: str, *, priority: int = 0) -> Callable[[_Factory], _Factory]:
+    """A decorator for a class or function that `create_relay(name, ...)` is to call.
+
+    It gets the options that its signature takes. A name that exists is replaced, with a warning.
+    """
+
+    def register(factory: _Factory) -> _Factory:
+        _native.add_relay_type(_arguments.text("name", name), priority)
+        _factories[name] = factory
+        return factory
+
+    return register
+
+
+def _accepted_by(factory: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(factory).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return options
+    return {key: value for key, value in options.items() if key in parameters}
+
+
+@overload
+def create_relay(name: Literal["auto", "shm", "tcp", "rdma"] = "auto", **options: Any) -> Relay: ...
+@overload
+def create_relay(name: str, **options: Any) -> Any: ...
+def create_relay(name: str = "auto", **options: Any) -> Any:
+    """Makes a relay of the named type. Options that are meant for other types are ignored."""
+    device = str(options.get("device") or "cpu")
+    kind = device.partition(":")[0]
+    name = _arguments.text("name", name)
+    chosen = _submit(lambda: _native.select_backend("relay", name, "create", {}, kind == "cuda"))
+    if chosen in _factories:
+        return _factories[chosen](**_accepted_by(_factories[chosen], options))
+    if kind != "cpu":
+        raise InvalidArgument(f'device must be "cpu" or "cuda", not {device!r}')
+    native = _native.RelayOptions()
+    for key, convert in _NATIVE_OPTIONS.items():
+        if options.get(key) is not None:
+            setattr(native, key, convert(key, options[key]))
+    made = _submit(lambda: _native.create_relay(chosen, native))
+    return Relay(made, str(options.get("engine_id", "")), device)

@@ -1,0 +1,98 @@
+"""Waiting for native calls, from threads and from asyncio."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+
+from towpath import _native
+
+# How long Ctrl-C can go unnoticed.
+_SLICE_SECONDS = 0.05
+
+
+@contextlib.contextmanager
+def _ending_if_interrupted(call: _native.Call) -> Iterator[None]:
+    """Ctrl-C and a cancelled task end the call too, so its tensors are the caller's again."""
+    try:
+        yield
+    except BaseException:
+        call.cancel()
+        while not call.wait(True, _SLICE_SECONDS):
+            pass
+        raise
+
+
+def block(call: _native.Call, *, ended: bool = True) -> None:
+    """Returns when the call has ended, or else has been admitted. Raises its error."""
+    with _ending_if_interrupted(call):
+        while not call.wait(ended, _SLICE_SECONDS):
+            pass
+    call.check()
+
+
+class _LoopWaker:
+    """Wakes one event loop's futures, through one descriptor."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.notifier = _native.Notifier()
+        self.futures: weakref.WeakValueDictionary[int, asyncio.Future[None]] = (
+            weakref.WeakValueDictionary()
+        )
+        loop.add_reader(self.notifier.fileno(), self._wake)
+
+    def _wake(self) -> None:
+        for token in self.notifier.take():
+            future = self.futures.pop(token, None)
+            if future is not None and not future.done():
+                future.set_result(None)
+
+
+# A loop owns its waker, through the reader, so both go when the loop is closed.
+_wakers: weakref.WeakValueDictionary[asyncio.AbstractEventLoop, _LoopWaker] = (
+    weakref.WeakValueDictionary()
+)
+_tokens = itertools.count()
+os.register_at_fork(after_in_child=_wakers.clear)
+
+
+async def until(call: _native.Call, *, ended: bool = True) -> None:
+    """As `block`, for a coroutine."""
+    if not call.reached(ended):
+        loop = asyncio.get_running_loop()
+        waker = _wakers.get(loop) or _wakers.setdefault(loop, _LoopWaker(loop))
+        token = next(_tokens)
+        future = waker.futures[token] = loop.create_future()
+        call.notify(ended, waker.notifier, token)
+        with _ending_if_interrupted(call):
+            await future
+    call.check()
+
+
+class InFlight:
+    """Keeps calls and their tensors alive until they have ended, whether or not anyone waits."""
+
+    def __init__(self) -> None:
+        self._ended = _native.Notifier()
+        self._lock = threading.RLock()
+        self._calls: dict[int, tuple[_native.Call, object]] = {}
+
+    def add(self, call: _native.Call, tensors: object) -> _native.Call:
+        token = next(_tokens)
+        with self._lock:
+            self._calls[token] = (call, tensors)
+        call.notify(True, self._ended, token)
+        self.prune()
+        return call
+
+    def prune(self) -> None:
+        with self._lock:
+            for token in self._ended.take():
+                del self._calls[token]
+
+    def calls(self) -> list[_native.Call]:
+        with self._lock:
+            return [call for call, _ in self._calls.values()]

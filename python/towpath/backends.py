@@ -1,0 +1,83 @@
+"""The registry of relay types, transports, tiers, eviction policies and copy kernels."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from towpath import _arguments, _native
+
+__all__ = [
+    "Backend",
+    "constraints",
+    "disable",
+    "enable",
+    "list_backends",
+    "mark_unavailable",
+    "select",
+    "set_priority",
+    "use",
+]
+
+_T = TypeVar("_T")
+_overrides: contextvars.ContextVar[Mapping[str, str] | None] = contextvars.ContextVar(
+    "towpath.backends", default=None
+)
+
+
+class Backend(NamedTuple):
+    kind: str
+    name: str
+    available: bool
+    reason: str
+    priority: int
+    capabilities: list[str]
+    operations: list[str]
+
+
+def list_backends(kind: str | None = None) -> list[Backend]:
+    """By kind, and then in order of priority."""
+    return [Backend(*row) for row in _native.list_backends() if kind in (None, row[0])]
+
+
+def enable(kind: str, name: str) -> None:
+    _native.set_enabled(kind, name, True)
+
+
+def disable(kind: str, name: str) -> None:
+    _native.set_enabled(kind, name, False)
+
+
+def mark_unavailable(kind: str, name: str, reason: str) -> None:
+    """An empty reason makes it available again."""
+    _native.set_unavailable(kind, name, reason)
+
+
+def set_priority(kind: str, names: Sequence[str]) -> None:
+    """Puts `names` ahead of the other backends of `kind`, in this order."""
+    _native.set_priority(kind, names)
+
+
+def constraints(kind: str, name: str, operation: str) -> dict[str, Any]:
+    return _native.constraints(kind, name, operation)
+
+
+def select(kind: str, operation: str, *, name: str = "", **tensors: Any) -> str:
+    """The backend that would serve a call, which is not made. With `name`, validates that one."""
+    views = {key: _arguments.tensor(value, writable=False) for key, value in tensors.items()}
+    return _submit(lambda: _native.select_backend(kind, name, operation, views, False))
+
+
+@contextlib.contextmanager
+def use(kind: str, name: str) -> Iterator[None]:
+    """Asks for a backend in this thread or task. If it cannot serve, calls fail."""
+    token = _overrides.set({**(_overrides.get() or {}), kind: name})
+    try:
+        yield
+    finally:
+        _overrides.reset(token)
+
+
+def _submit(work: Callable[[], _T]) -> _T:
+    names = _overrides.get()
+    return _native.with_overrides(names, work) if names else work()

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <towpath/simulator/simulation.hpp>
+
+namespace towpath::simulator {
+
+struct relay_scenario_counts {
+  std::size_t verified_gets = 0;
+  std::size_t failures = 0;
+};
+
+/// Has the production relay actors of several stages put, get, cancel and clean up at random, while
+/// processes freeze and die and links break. It checks after every step that operations end by
+/// their deadlines, that ended means untouched, and that a get that succeeds has the right bytes.
+/// In the end every credit must be back.
+result<relay_scenario_counts> run_relay_scenario(simulation& run);
+
+} // namespace towpath::simulator

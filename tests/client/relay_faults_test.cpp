@@ -1,0 +1,288 @@
+#include <support/relays.hpp>
+
+#include <towpath/core/mapping.hpp>
+#include <towpath/core/resources.hpp>
+#include <towpath/transports/net/tcp_socket.hpp>
+
+#include <csignal>
+#include <cstring>
+#include <filesystem>
+
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+namespace towpath::test {
+namespace {
+
+pid_t spawn(std::vector<std::string> words, int input_and_output = -1) {
+  std::vector<char*> arguments(words.size() + 1);
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  posix_spawn_file_actions_t actions;
+  ::posix_spawn_file_actions_init(&actions);
+  for (const int target : {STDIN_FILENO, STDOUT_FILENO})
+    if (input_and_output >= 0)
+      ::posix_spawn_file_actions_adddup2(&actions, input_and_output, target);
+  pid_t child = 0;
+  const int failure =
+      ::posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environ);
+  ::posix_spawn_file_actions_destroy(&actions);
+  BOOST_REQUIRE_EQUAL(failure, 0);
+  return child;
+}
+
+/// See relay_peer.cpp.
+class peer_process {
+public:
+  explicit peer_process(std::size_t size) {
+    std::array<int, 2> ends{};
+    BOOST_REQUIRE(::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0);
+    line_ = unique_fd{ends[0]};
+    const unique_fd theirs{ends[1]};
+    pid_ = spawn({std::filesystem::read_symlink("/proc/self/exe").replace_filename("relay_peer"),
+                  variant(), test_credentials(), std::to_string(size)},
+                 theirs.get());
+  }
+
+  ~peer_process() { kill(); }
+
+  void tell(const std::string& line) const {
+    ::send(line_.get(), (line + '\n').data(), line.size() + 1, MSG_NOSIGNAL);
+  }
+
+  std::string hear() const {
+    std::string line;
+    for (char letter = 0; ::read(line_.get(), &letter, 1) == 1 && letter != '\n';)
+      line += letter;
+    return line;
+  }
+
+  relay_metadata put() const {
+    tell("put");
+    return must(relay_metadata::parse(hear()));
+  }
+
+  void await_stop() const { ::waitpid(pid_, nullptr, WUNTRACED); }
+
+  void freeze() const {
+    ::kill(pid_, SIGSTOP);
+    await_stop();
+  }
+
+  void thaw() const { ::kill(pid_, SIGCONT); }
+
+  void kill() {
+    if (pid_ != 0 && ::kill(pid_, SIGKILL) == 0)
+      ::waitpid(std::exchange(pid_, 0), nullptr, 0);
+  }
+
+private:
+  unique_fd line_;
+  pid_t pid_ = 0;
+};
+
+std::ptrdiff_t count_entries(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator{folder}, {});
+}
+
+std::size_t long_transfer() {
+  return (variant() == "rdma" ? 8 : 64) * one_mib;
+}
+
+/// Has `peer` stop itself in the middle of a put, which takes another try if it was too quick.
+relay_operation put_to_a_stopped_peer(relay& sender, const peer_process& peer, numbers& source) {
+  for (;;) {
+    auto put = sender.put_async({source.view()}, {});
+    peer.tell(put.metadata().serialize());
+    peer.await_stop();
+    if (!put.wait_for(relay_step::ended, 200ms))
+      return put;
+    peer.thaw();
+    peer.hear();
+  }
+}
+
+} // namespace
+
+BOOST_FIXTURE_TEST_SUITE(relay_faults_test, two_stages)
+
+BOOST_AUTO_TEST_CASE(aborted_and_finished_puts_leave_no_credit_and_no_descriptor) {
+  BOOST_REQUIRE(hands_over(one_mib) && hands_over(4096));
+  const auto descriptors = count_entries("/proc/self/fd");
+  numbers source{one_mib, 1};
+  for (int round = 0; round < rounds(10'000); ++round) {
+    const auto put = sender->put_async({source.view()}, {.request_id = "r"});
+    sender->cleanup("r");
+    BOOST_REQUIRE(round % 10 != 0 || hands_over(round % 100 == 0 ? 40'000 : 64));
+  }
+  BOOST_CHECK(all_credit_is_back());
+  BOOST_CHECK(eventually([descriptors] { return count_entries("/proc/self/fd") <= descriptors; }));
+}
+
+BOOST_AUTO_TEST_CASE(a_cancel_that_races_with_completion_has_one_outcome_and_no_wrong_byte) {
+  BOOST_REQUIRE(hands_over(one_mib));
+  const numbers expected{one_mib, 1};
+  for (int round = 0; round < rounds(200); ++round) {
+    auto source = std::make_unique<numbers>(expected);
+    numbers got{one_mib};
+    std::atomic<int> endings{0};
+    auto put = sender->put_async({source->view()}, {});
+    put.completion().when(relay_step::ended, [&endings] { ++endings; });
+    auto get = receiver->get_async(put.metadata(), {got.view()}, {});
+    std::this_thread::sleep_for(round % 40 * (variant() == "rdma" ? 10ms : 30us));
+    (round % 2 == 0 ? put : get).cancel();
+    if (round % 2 != 0 && !get.wait_for_completion())
+      put.cancel();
+    const bool sent = bool{put.wait_for_completion()};
+    // The source is the caller's again, to overwrite. RDMA then deregisters it too.
+    std::ranges::fill(source->values, 0);
+    const auto received = get.wait_for_completion();
+    BOOST_REQUIRE(received ? sent && got == expected
+                           : received.error().code == errc::cancelled ||
+                                 received.error().code == errc::stale_handle);
+    BOOST_REQUIRE(eventually([&endings] { return endings == 1; }));
+  }
+  BOOST_CHECK(all_credit_is_back() && hands_over(one_mib));
+}
+
+BOOST_AUTO_TEST_CASE(a_killed_receiver_fails_the_put_and_a_frozen_one_holds_only_its_own) {
+  const auto shared_files = count_entries("/dev/shm");
+  sender = stage(true, {.credits = 80});
+  numbers source{long_transfer(), 1};
+  peer_process peer{long_transfer()};
+  auto put = put_to_a_stopped_peer(*sender, peer, source);
+  BOOST_CHECK(hands_over(one_mib));
+  peer.kill();
+  BOOST_CHECK(fails(put.wait_for_completion(), errc::peer_lost));
+  BOOST_CHECK(all_credit_is_back() && count_entries("/dev/shm") <= shared_files);
+}
+
+BOOST_AUTO_TEST_CASE(a_receiver_that_resumes_after_its_put_has_ended_fails) {
+  sender = stage(true, {.credits = 80});
+  auto source = std::make_unique<numbers>(long_transfer(), 1);
+  const peer_process peer{long_transfer()};
+  BOOST_CHECK(fails(put_to_a_stopped_peer(*sender, peer, *source).wait_for_completion(20ms),
+                    errc::timeout, "still reading"));
+  BOOST_CHECK(all_credit_is_back());
+  source = nullptr;
+  peer.thaw();
+  BOOST_CHECK_EQUAL(peer.hear(), "failed");
+}
+
+BOOST_AUTO_TEST_CASE(a_get_that_timed_out_is_not_written_when_its_sender_resumes_or_dies) {
+  peer_process peer{long_transfer()};
+  numbers got{long_transfer()};
+  must(receiver->get_async(peer.put(), {got.view()}, {}).wait_for_completion());
+  for (const bool dies : {false, true}) {
+    const auto metadata = peer.put();
+    const std::atomic_ref first{got.values.front() = 0};
+    auto get = receiver->get_async(metadata, {got.view()}, {});
+    while (first == 0)
+      std::this_thread::yield();
+    peer.freeze();
+    if (dies)
+      peer.kill();
+    // It succeeds only if it was complete before the signal.
+    if (const auto outcome = get.wait_for_completion(dies ? 30s : 50ms); !outcome)
+      BOOST_CHECK(dies ? outcome.error().code == errc::peer_lost ||
+                             outcome.error().code == errc::unreachable
+                       : outcome.error().code == errc::timeout);
+    else
+      BOOST_CHECK(got == numbers(long_transfer(), 1));
+    std::ranges::fill(got.values, 0);
+    if (!dies)
+      peer.thaw();
+    std::this_thread::sleep_for(200ms);
+    BOOST_CHECK(got == numbers{long_transfer()});
+  }
+}
+
+BOOST_AUTO_TEST_CASE(many_gets_at_once_wait_their_turn) {
+  numbers source{40'000, 1};
+  std::vector<numbers> got(rounds(600), numbers{40'000});
+  std::vector<relay_operation> operations;
+  for (auto& each : got) {
+    const auto metadata =
+        operations.emplace_back(sender->put_async({source.view()}, {})).metadata();
+    operations.push_back(receiver->get_async(metadata, {each.view()}, {}));
+  }
+  for (auto& each : operations)
+    must(each.wait_for_completion());
+  BOOST_CHECK_EQUAL(std::ranges::count(got, source), std::ssize(got));
+}
+
+BOOST_AUTO_TEST_CASE(old_metadata_is_stale_after_a_restart_at_the_same_address) {
+  numbers got{64};
+  BOOST_REQUIRE(hands_over(64));
+  const auto old = sender->put_async({got.view()}, {});
+  sender = nullptr;
+  BOOST_REQUIRE(eventually([&] { return !receiver->explain(old.metadata()); }));
+  sender = stage(true, {.listen = old.metadata().address});
+  BOOST_CHECK(fails(get(old, got), errc::stale_handle, "earlier run"));
+  BOOST_CHECK(hands_over(one_mib));
+}
+
+BOOST_AUTO_TEST_CASE(an_address_that_refuses_or_stays_silent_is_named) {
+  numbers got{64};
+  const closed_port refusing;
+  sender = stage(true, {.advertise = refusing.address});
+  BOOST_CHECK(
+      fails(get(sender->put_async({got.view()}, {}), got), errc::unreachable, refusing.address));
+  const auto silent = must(tcp_listen({"127.0.0.1", 0}));
+  sender = stage(true, {.advertise = local_address(silent.get()).to_string()});
+  const auto put = sender->put_async({got.view()}, {});
+  BOOST_CHECK(
+      fails(receiver->get_async(put.metadata(), {got.view()}, {}).wait_for_completion(100ms),
+            errc::timeout, put.metadata().address));
+}
+
+BOOST_AUTO_TEST_CASE(other_credentials_get_nothing) {
+  numbers got{64};
+  receiver = make_relay(variant(), false,
+                        {.slot_size_mb = 1, .credentials = test_credentials() + "/other"});
+  BOOST_CHECK(fails(get(sender->put_async({got.view()}, {}), got), errc::unauthenticated));
+}
+
+BOOST_AUTO_TEST_CASE(a_tensor_above_2_gib_arrives) {
+  constexpr std::int64_t size = (std::int64_t{2} << 30) + 4096;
+  if (variant() == "tls" || variant() == "ipv6" || !check_memory(3 * size, "")) {
+    std::printf(
+        "SKIPPED a_tensor_above_2_gib_arrives on %s: it needs 6 GiB, and runs once a transport\n",
+        variant().c_str());
+    return;
+  }
+  sender = stage(true, {.credits = variant() == "staged" ? 2049U : 4U});
+  const auto source = must(mapping::anonymous(size));
+  const auto got = must(mapping::anonymous(size));
+  ::madvise(got.data(), size, MADV_HUGEPAGE);
+  for (const auto at : {std::int64_t{0}, size - 4097, size - 1})
+    source.data()[at] = std::byte{7};
+  auto put = sender->put_async({tensor_view::contiguous(source.data(), dtype::u8, {size})},
+                               {.timeout = 5min});
+  must(receiver
+           ->get_async(put.metadata(), {tensor_view::contiguous(got.data(), dtype::u8, {size})}, {})
+           .wait_for_completion(5min));
+  BOOST_CHECK(std::memcmp(got.data(), source.data(), size) == 0);
+}
+
+// Last, because it leaves the guest's link down.
+BOOST_AUTO_TEST_CASE(a_dead_rdma_link_fails_over_to_tcp,
+                     *boost::unit_test::precondition([](auto) { return variant() == "rdma"; })) {
+  BOOST_REQUIRE(hands_over(one_mib));
+  const auto metadata = sender->put_async({}, {}).metadata();
+  BOOST_CHECK_EQUAL(must(receiver->explain(metadata)).transport, "rdma");
+  auto latecomer = stage(false);
+  ::waitpid(spawn({"/bin/ip", "link", "set", "veth0", "down"}), nullptr, 0);
+  BOOST_CHECK(hands_over(one_mib));
+  BOOST_CHECK_EQUAL(must(receiver->explain(metadata)).transport, "tcp");
+  receiver = std::move(latecomer);
+  BOOST_CHECK(hands_over(one_mib));
+  BOOST_CHECK(must(receiver->explain(metadata))
+                  .reasons.at(0)
+                  .starts_with("rdma: 3 tries to connect failed"));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+} // namespace towpath::test

@@ -1,0 +1,37 @@
+// The other process of the relay's fault tests. It exits when stdin closes.
+//   relay_peer VARIANT CREDENTIALS BYTES
+// For a line "put", it puts and prints the metadata. For a line of metadata, it starts a get, and
+// stops itself once the first bytes have arrived.
+
+#include <support/relays.hpp>
+
+#include <csignal>
+#include <iostream>
+
+int main(int argc, char** argv) {
+  using namespace towpath;
+  if (argc != 4)
+    return 2;
+  const auto size = std::stoul(argv[3]);
+  const auto stage = test::make_relay(
+      argv[1], true,
+      {.slot_size_mb = static_cast<double>(size) / test::one_mib, .credentials = argv[2]});
+  test::numbers data{size, 1};
+  std::vector<relay_operation> operations;
+  for (std::string line; std::getline(std::cin, line);) {
+    if (line == "put") {
+      std::cout
+          << operations.emplace_back(stage->put_async({data.view()}, {})).metadata().serialize()
+          << std::endl;
+      continue;
+    }
+    const std::atomic_ref first{data.values.front() = 0};
+    operations.push_back(
+        stage->get_async(test::must(relay_metadata::parse(line)), {data.view()}, {}));
+    while (first == 0)
+      std::this_thread::yield();
+    static_cast<void>(::raise(SIGSTOP));
+    std::cout << (operations.back().wait_for_completion() ? "ok" : "failed") << std::endl;
+  }
+  return 0;
+}

@@ -1,0 +1,79 @@
+// Feeds any bytes to everything that parses a peer's frames or a put's metadata. Whatever is
+// accepted must encode to the same bytes again.
+
+#include <towpath/core/checksum.hpp>
+#include <towpath/kv/protocol.hpp>
+#include <towpath/transports/frame_stream.hpp>
+#include <towpath/transports/relay/protocol.hpp>
+#include <towpath/transports/relay_metadata.hpp>
+#include <towpath/transports/shm/frame_pipe.hpp>
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace towpath {
+namespace {
+
+using input = std::span<const std::byte>;
+
+template <class Message>
+void expect_same(const result<Message>& decoded, input bytes) {
+  if (decoded && !std::ranges::equal(encode(*decoded), bytes))
+    std::abort();
+}
+
+/// With a true checksum, or the fuzzer would never get past it.
+void parse_metadata(input bytes) {
+  static_cast<void>(
+      relay_metadata::parse({reinterpret_cast<const char*>(bytes.data()), bytes.size()}));
+  const auto checksum = checksum_of(bytes);
+  std::string text = "towpath1:";
+  for (const auto part : {bytes, input{std::as_bytes(std::span{&checksum, 1})}})
+    for (const auto byte : part)
+      text += fmt::format("{:02x}", static_cast<int>(byte));
+  if (const auto parsed = relay_metadata::parse(text); parsed && parsed->serialize() != text)
+    std::abort();
+}
+
+template <class Source>
+void pop_all(Source& source) {
+  for (auto next = source.pop(); next && *next;)
+    next = source.pop();
+}
+
+void parse_stream(input bytes) {
+  frame_decoder decoder;
+  decoder.feed(bytes);
+  pop_all(decoder);
+}
+
+void parse_ring(input bytes) {
+  alignas(4096) static std::array<std::byte, shm::frame_pipe::shared_bytes> shared;
+  shared = {};
+  // The first bytes are the inviter's position, and the rest its ring.
+  const auto position = std::min<std::size_t>(bytes.size(), 3);
+  std::ranges::copy(bytes.first(position), shared.begin());
+  std::ranges::copy(
+      bytes.subspan(position).first(std::min(bytes.size() - position, shm::frame_pipe::ring_bytes)),
+      shared.end() - 2 * shm::frame_pipe::ring_bytes);
+  shm::frame_pipe pipe{shared.data(), shm::frame_pipe::end::dialer};
+  pop_all(pipe);
+}
+
+} // namespace
+} // namespace towpath
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using namespace towpath;
+  const auto bytes = std::as_bytes(std::span{data, size});
+  expect_same(kv::decode_request(bytes), bytes);
+  expect_same(kv::decode_reply(bytes), bytes);
+  expect_same(relaying::decode_request(bytes), bytes);
+  expect_same(relaying::decode_reply(bytes), bytes);
+  parse_metadata(bytes);
+  parse_stream(bytes);
+  parse_ring(bytes);
+  return 0;
+}

@@ -1,0 +1,102 @@
+#include <towpath/transports/ranged_transfer.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/wire.hpp>
+
+namespace towpath {
+namespace {
+
+constexpr std::uint64_t batch_bytes = 2 * mib;
+
+result<std::size_t> count_current(const location_list& remote, const range_mover& move) {
+  std::vector<remote_range> ranges;
+  for (const auto& place : remote.locations)
+    ranges.push_back(
+        {arena_part::guards, place.guard * sizeof(std::uint64_t), sizeof(std::uint64_t)});
+  std::vector<std::uint64_t> generations(ranges.size());
+  TOWPATH_CHECK(
+      move(transfer_direction::read, ranges, std::as_writable_bytes(std::span{generations})));
+  return static_cast<std::size_t>(
+      std::ranges::mismatch(generations, remote.locations, {}, {}, &location::generation).in1 -
+      generations.begin());
+}
+
+/// Adds where a record's tile groups lie in its extents. Only those bytes are the caller's to move.
+void add_ranges(const packed_layout& layout, std::span<const extent> extents,
+                std::vector<remote_range>& ranges) {
+  std::uint64_t extent_start = 0;
+  for (const auto& group : layout.groups) {
+    const auto end = group.packed_offset + group.tiles * group.tile_bytes();
+    for (auto at = group.packed_offset; at < end;) {
+      for (; at >= extent_start + extents.front().size; extents = extents.subspan(1))
+        extent_start += extents.front().size;
+      const auto offset = arena::offset_of(extents.front()) + (at - extent_start);
+      const auto size = std::min(end, extent_start + extents.front().size) - at;
+      if (!ranges.empty() && ranges.back().offset + ranges.back().size == offset)
+        ranges.back().size += size;
+      else
+        ranges.push_back({arena_part::bytes, offset, size});
+      at += size;
+    }
+  }
+}
+
+/// Spans that put a record's tile groups end to end at `buffer`. The gaps between are never
+/// touched.
+void add_spans(const packed_layout& layout, std::byte*& buffer, packed_records& records) {
+  records.first_span.push_back(static_cast<std::uint32_t>(records.spans.size()));
+  std::uint64_t end = 0;
+  for (const auto& group : layout.groups) {
+    const auto size = group.tiles * group.tile_bytes();
+    records.spans.emplace_back(buffer, group.packed_offset - end);
+    records.spans.emplace_back(buffer, size);
+    buffer += size;
+    end = group.packed_offset + size;
+  }
+}
+
+} // namespace
+
+result<transfer_report> ranged_transfer(const arena_shape& remote, const transfer_request& request,
+                                        const range_mover& move,
+                                        const std::function<bool()>& stopped) {
+  TOWPATH_CHECK(remote.check(request));
+  const auto& layout = *request.layout;
+  const auto count = request.pages.size();
+  const bool writing = request.direction == transfer_direction::write;
+  if (writing) {
+    TOWPATH_TRY(current, count_current(request.remote, move));
+    if (current != count)
+      return fail(errc::stale_handle, "the space to write to is no longer leased");
+  }
+  const auto batch =
+      std::max<std::uint64_t>(batch_bytes / std::max<std::uint64_t>(layout.record_bytes, 1), 1);
+  byte_buffer buffer(std::min(batch, count) * layout.record_bytes);
+  transfer_report report;
+  std::span extents{request.remote.extents};
+  for (std::size_t first = 0; first < count; first += batch) {
+    const auto pages = std::span{request.pages}.subspan(first, std::min(batch, count - first));
+    std::vector<remote_range> ranges;
+    packed_records records;
+    auto* end = buffer.data();
+    for (const auto& place : std::span{request.remote.locations}.subspan(first, pages.size())) {
+      add_ranges(layout, extents, ranges);
+      add_spans(layout, end, records);
+      extents = extents.subspan(place.extents);
+    }
+    if (!writing)
+      TOWPATH_CHECK(move(request.direction, ranges, {buffer.data(), end}));
+    const auto checksums = packed_copy(writing ? copy_direction::pack : copy_direction::unpack,
+                                       layout, pages, records, request.kernels, stopped);
+    if (!checksums)
+      return fail(errc::cancelled, "the transfer was stopped");
+    if (writing)
+      TOWPATH_CHECK(move(request.direction, ranges, {buffer.data(), end}));
+    report.checksums.insert(report.checksums.end(), checksums->begin(), checksums->end());
+  }
+  TOWPATH_TRY(current, count_current(request.remote, move));
+  report.current = current;
+  return report;
+}
+
+} // namespace towpath

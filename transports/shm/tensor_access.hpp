@@ -1,0 +1,16 @@
+#pragma once
+
+#include <towpath/transports/arena.hpp>
+
+// How one process reaches another's tensor: through the mapped arena, or by asking the kernel.
+namespace towpath::shm {
+
+/// `exported` and `remote` may be null.
+result<remote_tensor> describe_tensor(const tensor_view& tensor, const arena* exported);
+result<tensor_view> view_in_arena(const remote_tensor& tensor, const arena* remote);
+
+/// `owner` is zero if its ordinary memory is not to be read.
+status pull_tensor(const pull_request& request, const arena* remote, pid_t owner,
+                   const std::function<bool()>& stopped);
+
+} // namespace towpath::shm
