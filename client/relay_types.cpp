@@ -25,13 +25,8 @@ public:
       use(*stage_);
   }
 
-  /// Ends `completion` if the order cannot be delivered.
-  void post(relay_stage::order order,
-            const std::shared_ptr<relay_completion>& completion = nullptr) {
-    bool posted = false;
-    with([&](relay_stage& stage) { posted = stage.post(std::move(order)); });
-    if (!posted && completion)
-      completion->end(fail(errc::cancelled, "the relay is closed"));
+  void post(relay_stage::order order) {
+    with([&order](relay_stage& stage) { stage.post(std::move(order)); });
   }
 
   void destroy() {
@@ -44,6 +39,14 @@ private:
   std::shared_mutex mutex_;
   std::unique_ptr<relay_stage> stage_;
 };
+
+/// The completion as an order carries it. It ends if the order is dropped unanswered, as when the
+/// relay is closed or its actor has failed.
+std::shared_ptr<relay_completion> entrust(const std::shared_ptr<relay_completion>& completion) {
+  return {completion.get(), [completion](relay_completion*) {
+            completion->end({error{errc::cancelled, "the relay is closed"}});
+          }};
+}
 
 /// Checks the tensors of one operation, and selects its kernels.
 result<copy_kernels> check_tensors(const std::vector<tensor_view>& tensors, bool written) {
@@ -88,17 +91,20 @@ public:
     const auto kernels = check_tensors(tensors, false);
     if (const auto valid = kernels ? check_receivers(options) : kernels.error(); !valid)
       return failed_operation(valid.error());
-    const auto facts = new_facts(options.request_id, options.timeout);
     auto metadata = identity_;
-    metadata.put = facts.id;
+    metadata.put = ++last_id_;
     metadata.secret = static_cast<std::uint64_t>(new_incarnation());
     for (const auto& each : tensors)
       metadata.tensors.push_back({each.type, each.shape});
     const auto receivers = options.dst_ranks.empty() ? options.receivers : options.dst_ranks.size();
-    put_order order{
-        facts,         metadata.secret, std::move(tensors), options.dst_ranks, receivers,
-        options.stage, *kernels};
-    return start(facts, std::move(order), std::move(metadata));
+    put_order order{{metadata.put, options.request_id},
+                    metadata.secret,
+                    std::move(tensors),
+                    options.dst_ranks,
+                    receivers,
+                    options.stage,
+                    *kernels};
+    return start(std::move(order), options.timeout, std::move(metadata));
   }
 
   relay_operation get_async(const relay_metadata& metadata, std::vector<tensor_view> destinations,
@@ -107,22 +113,22 @@ public:
     if (const auto valid = kernels ? check_destinations(metadata, destinations) : kernels.error();
         !valid)
       return failed_operation(valid.error());
-    const auto facts = new_facts(options.request_id, options.timeout);
-    return start(facts, get_order{facts, metadata, std::move(destinations), false, *kernels});
+    return start(
+        get_order{
+            {++last_id_, options.request_id}, metadata, std::move(destinations), false, *kernels},
+        options.timeout);
   }
 
   relay_operation borrow_async(const relay_metadata& metadata,
                                const get_options& options) override {
-    const auto facts = new_facts(options.request_id, options.timeout);
-    return start(facts, get_order{facts, metadata, {}, true});
+    return start(get_order{{++last_id_, options.request_id}, metadata, {}, true}, options.timeout);
   }
 
   relay_operation allocate_async(dtype type, std::vector<std::int64_t> shape,
                                  duration timeout) override {
     if (const auto valid = tensor_view::contiguous(this, type, shape).validate(); !valid)
       return failed_operation(valid.error());
-    const auto facts = new_facts({}, timeout);
-    return start(facts, allocate_order{facts, {type, std::move(shape)}});
+    return start(allocate_order{{++last_id_}, {type, std::move(shape)}}, timeout);
   }
 
   void cleanup(const std::string& request_id) override {
@@ -170,18 +176,19 @@ private:
     return {};
   }
 
-  operation_facts new_facts(std::string request_id, std::optional<duration> timeout) {
-    return {++last_id_, std::move(request_id), timeout.value_or(default_timeout),
-            std::make_shared<relay_completion>(), timeout.has_value()};
-  }
-
-  relay_operation start(const operation_facts& facts, relay_stage::order order,
+  template <class Order>
+  relay_operation start(Order order, std::optional<duration> timeout,
                         relay_metadata metadata = {}) {
-    stage_->post(std::move(order), facts.completion);
-    return relay_operation{facts.completion,
-                           {[stage = stage_, id = facts.id] { stage->post(cancel_order{id}); },
-                            [stage = stage_, id = facts.id](duration timeout) {
-                              stage->post(retime_order{id, timeout});
+    const auto completion = std::make_shared<relay_completion>();
+    const auto id = order.facts.id;
+    order.facts.timeout = timeout.value_or(default_timeout);
+    order.facts.firm = timeout.has_value();
+    order.facts.completion = entrust(completion);
+    stage_->post(std::move(order));
+    return relay_operation{completion,
+                           {[stage = stage_, id] { stage->post(cancel_order{id}); },
+                            [stage = stage_, id](duration time) {
+                              stage->post(retime_order{id, time});
                             },
                             [stage = stage_](const std::function<bool()>& done) {
                               stage->with(
@@ -192,7 +199,7 @@ private:
 
   void drain(std::optional<std::string> request_id, duration grace) {
     const auto drained = std::make_shared<relay_completion>();
-    stage_->post(drain_order{std::move(request_id), grace, drained}, drained);
+    stage_->post(drain_order{std::move(request_id), grace, entrust(drained)});
     drained->wait_until(relay_step::ended, never);
   }
 

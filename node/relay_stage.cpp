@@ -97,8 +97,8 @@ public:
   const std::vector<std::string>& paths() const override { return names_; }
   const std::vector<std::string>& paths_left_out() const override { return left_out_; }
 
-  bool post(order next) override {
-    return std::visit([this](auto& each) { return mailbox_->post(std::move(each)); }, next);
+  void post(order next) override {
+    std::visit([this](auto& each) { mailbox_->post(std::move(each)); }, next);
   }
 
   relay_report report(const relay_metadata& about) override {

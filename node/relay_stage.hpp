@@ -31,8 +31,8 @@ public:
   virtual const std::vector<std::string>& paths() const = 0;
   virtual const std::vector<std::string>& paths_left_out() const = 0;
 
-  /// False if the relay has stopped.
-  virtual bool post(order next) = 0;
+  /// Drops the order if the relay has stopped.
+  virtual void post(order next) = 0;
 
   virtual relaying::relay_report report(const relay_metadata& about) = 0;
 

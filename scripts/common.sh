@@ -44,6 +44,8 @@ install_python_tools() {
 
 # Builds the wheel into build/dist, and installs it into build/venv.
 install_wheel() {
+  [[ -f $("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
+    install_packages python3-dev
   say "Building the wheel"
   rm -rf "$root/build/dist"
   "$venv/bin/pip" wheel -q --disable-pip-version-check --no-build-isolation --no-deps \

@@ -55,7 +55,8 @@ void memory_store::reserve(block_id block, std::uint64_t bytes) {
   };
   first_.ensure(block + std::size_t{1});
   first_[block] = take();
-  for (std::uint32_t last = 0; bytes != 0;) {
+  std::uint32_t last = 0;
+  while (bytes != 0) {
     const auto row =
         free_overflow_ != 0 ? free_overflow_ : static_cast<std::uint32_t>(overflow_.size());
     overflow_.ensure(row + std::size_t{1});

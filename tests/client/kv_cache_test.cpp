@@ -90,7 +90,8 @@ BOOST_AUTO_TEST_CASE(contains_is_being_stored_and_remove_answer_for_each_key) {
       (must(cache.is_being_stored_async(keys).wait()) == std::vector{false, false, true, false}));
   BOOST_CHECK_EQUAL(must(cache.lookup(keys)), 2U);
   const kv_data data{model, 12, 1};
-  BOOST_CHECK_EQUAL(must(cache.store_async(std::move(space), data.tensors()).wait()).stored, 1U);
+  auto storing = cache.store_async(std::move(space), data.tensors());
+  BOOST_CHECK_EQUAL(must(storing.wait()).stored, 1U);
   BOOST_CHECK_EQUAL(must(cache.remove_async(keys_of(1, 1)).wait()), 1U);
   BOOST_CHECK((must(cache.contains_async(keys).wait()) == std::vector{false, true, true, false}));
   BOOST_CHECK_EQUAL(must(cache.lookup_async(keys).wait()), 0U);

@@ -19,9 +19,11 @@ BOOST_AUTO_TEST_CASE(a_tensor_larger_than_the_pool_arrives_or_is_refused_with_bo
   const auto* both_sizes = "5 MiB does not fit the relay's pool of 4 MiB";
   BOOST_CHECK(fails(sender->put_async({source.view()}, {.stage = true}).wait_for_admission(),
                     errc::out_of_memory, both_sizes));
-  const auto outcome = get(sender->put_async({source.view()}, {}), got);
+  auto put = sender->put_async({source.view()}, {});
+  const auto outcome = get(put, got);
   if (variant() == "staged")
-    BOOST_CHECK(fails(outcome, errc::out_of_memory, both_sizes));
+    BOOST_CHECK(fails(outcome, errc::out_of_memory, both_sizes) &&
+                fails(put.wait_for_completion(), errc::out_of_memory));
   else
     BOOST_CHECK(outcome && got == source);
 }

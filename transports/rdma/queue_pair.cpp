@@ -38,7 +38,8 @@ std::uint32_t reads_of(const device& card) {
 
 } // namespace
 
-result<std::shared_ptr<queue_pair>> queue_pair::create(std::shared_ptr<device> card, bool inviter) {
+result<std::shared_ptr<queue_pair>> queue_pair::create(const std::shared_ptr<device>& card,
+                                                       bool inviter) {
   auto made = std::make_shared<queue_pair>();
   const auto& api = *card->api;
   TOWPATH_TRY(events, poller::create());

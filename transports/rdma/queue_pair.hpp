@@ -31,7 +31,8 @@ struct one_sided_piece {
 /// only one thread calls `serve`, and nothing completes without it.
 class queue_pair {
 public:
-  static result<std::shared_ptr<queue_pair>> create(std::shared_ptr<device> card, bool inviter);
+  static result<std::shared_ptr<queue_pair>> create(const std::shared_ptr<device>& card,
+                                                    bool inviter);
 
   endpoint local() const;
   status connect(const endpoint& remote);

@@ -186,10 +186,16 @@ void publisher::advance(put& work) {
   if (work.has_room && !work.closing) {
     if (work.order.stage)
       stage(work);
+    std::vector<std::pair<std::uint32_t, status>> refused;
     for (auto next = work.readers.begin(); next != work.readers.end();) {
-      answer(work, next->second);
-      next = next->second.granted || next->second.call ? std::next(next) : work.readers.erase(next);
+      auto answered = answer(work, next->second);
+      // A tensor that cannot be staged never will be, so the put need not wait for its deadline.
+      if (!answered && answered.error().code == errc::out_of_memory)
+        refused.emplace_back(next->second.rank, answered);
+      next = answered ? std::next(next) : work.readers.erase(next);
     }
+    for (const auto& [rank, reason] : refused)
+      settle_receiver(work, rank, reason);
     if (!work.order.stage)
       work.order.facts.completion->admit();
     else if (work.is_staged())
@@ -206,21 +212,18 @@ void publisher::advance(put& work) {
     puts_.erase(id);
 }
 
-void publisher::answer(put& work, reader& asking) {
-  if (!asking.call)
-    return;
-  result<reply> content = reply{};
-  if (!asking.granted) {
-    content = grant(work, asking);
-    if (content && !asking.granted)
-      return;
-  } else if (work.staged_bytes <= asking.have) {
-    return;
-  }
+status publisher::answer(put& work, reader& asking) {
+  if (!asking.call || (asking.granted && work.staged_bytes <= asking.have))
+    return {};
+  auto content = asking.granted ? reply{} : grant(work, asking);
+  if (content && !asking.granted)
+    return {};
   if (content)
     content->ready = asking.staged ? work.staged_bytes : work.size();
   send_reply(asking.link, *std::exchange(asking.call, std::nullopt),
              content ? *content : reply{content.error()});
+  TOWPATH_CHECK(content);
+  return {};
 }
 
 /// Leaves `asking` ungranted if it has to wait for the staging.

@@ -68,7 +68,8 @@ private:
   bool find_allocations(put& work) const;
   status open(put& work, link_id link, std::uint64_t call, const request& wanted);
   void advance(put& work);
-  void answer(put& work, reader& asking);
+  /// Fails if the reader had to be refused.
+  status answer(put& work, reader& asking);
   result<reply> grant(const put& work, reader& asking);
   tensor_view staged_view(const put& work, std::size_t index) const;
   void stage(put& work);

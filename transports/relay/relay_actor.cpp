@@ -217,7 +217,7 @@ bool relay_mailbox::deliver(caf::mailbox_element_ptr letter) {
 
 relay_actor spawn_relay(caf::actor_system& system, relay_environment environment) {
   const auto mailbox = environment.mailbox;
-  const relay_actor actor = system.spawn<relay>(std::move(environment));
+  relay_actor actor = system.spawn<relay>(std::move(environment));
   mailbox->open(actor);
   return actor;
 }

@@ -88,7 +88,8 @@ result<std::optional<frame>> frame_pipe::pop() {
   if (ready == 0)
     return std::optional<frame>{};
   if (!arriving_) {
-    read_bytes(&arriving_.emplace(), sizeof(header));
+    arriving_ = header{};
+    read_bytes(&*arriving_, sizeof(header));
     ready -= sizeof(header);
     if (arriving_->size > max_frame_bytes || arriving_->kind < frame_kind::request ||
         arriving_->kind > frame_kind::notice)

@@ -56,7 +56,7 @@ status frame_link::turn(const std::function<void(frame)>& deliver) {
     ::eventfd_read(wake_.get(), &ignored);
 
   lock.lock();
-  const auto flushed = flush();
+  auto flushed = flush();
   if (flushed && (watched[0].revents & ~POLLOUT) == 0)
     return {};
   std::array pieces{iovec{buffer_.data(), buffer_.size()}};
