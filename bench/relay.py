@@ -22,7 +22,7 @@ import towpath
 WORDS = (64 << 20) // 8
 TENSORS = 8
 RUN = 512
-ROUNDS = 3
+ROUNDS = 2
 TRIALS = 9
 ROWS = {
     "relay.shm.arena": ("shm", "arena"),

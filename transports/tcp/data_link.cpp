@@ -2,6 +2,7 @@
 
 #include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/wire.hpp>
 
 namespace towpath::tcp {
 namespace {
@@ -45,6 +46,38 @@ status receive_checked(stream& connection, const std::vector<iovec>& pieces,
   return expect_checksum(connection, sum, stopped);
 }
 
+/// The owner may reuse a record, and advance its guard, while it is read. Sending a snapshot keeps
+/// that a stale generation, and not a failed checksum.
+status send_snapshot(stream& connection, const arena& exported,
+                     std::span<const remote_range> ranges) {
+  running_checksum sum;
+  byte_buffer snapshot;
+  const auto flush = [&] {
+    const std::vector<iovec> pieces{{snapshot.data(), snapshot.size()}};
+    sum.add(pieces);
+    auto written = connection.write_all(pieces);
+    snapshot.clear();
+    return written;
+  };
+  for (const auto& range : ranges) {
+    const bool guards = range.part == arena_part::guards;
+    const auto step = guards ? sizeof(std::uint64_t) : piece_bytes;
+    const byte_range whole{range.offset, range.offset + range.size};
+    for (std::size_t index = 0; index < whole.pieces(step); ++index) {
+      const auto piece = whole.piece(index, step);
+      const auto generation =
+          guards ? exported.generation(static_cast<std::uint32_t>(piece.begin / step)) : 0;
+      const auto* from = guards ? reinterpret_cast<const std::byte*>(&generation)
+                                : exported.bytes().data() + piece.begin;
+      snapshot.insert(snapshot.end(), from, from + piece.size());
+      if (snapshot.size() >= piece_bytes)
+        TOWPATH_CHECK(flush());
+    }
+  }
+  TOWPATH_CHECK(flush());
+  return connection.write_value(sum.value());
+}
+
 status serve_ranges(stream& connection, const request_header& header, const arena* exported) {
   if (exported == nullptr || header.region > max_ranges)
     return fail(errc::protocol, "the peer asked for memory that is not exported");
@@ -60,7 +93,7 @@ status serve_ranges(stream& connection, const request_header& header, const aren
     pieces.push_back({file.data() + range.offset, range.size});
   }
   if (header.wanted == verb::read)
-    return send_checked(connection, pieces, {});
+    return send_snapshot(connection, *exported, ranges);
   TOWPATH_CHECK(receive_checked(connection, pieces, {}));
   return connection.write_value(std::byte{1});
 }
