@@ -8,6 +8,8 @@ of the two alternate, and the ratio is that of their medians.
 
 import asyncio
 import json
+import math
+import mmap
 import multiprocessing
 import statistics
 import subprocess
@@ -32,13 +34,19 @@ ROWS = {
 }
 
 
+def whole_pages(*shape: int) -> Any:
+    """Memory like that of the C++ rows. NumPy's own starts 16 bytes into a page."""
+    memory = mmap.mmap(-1, 8 * math.prod(shape), flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(memory, np.uint64).reshape(shape)
+
+
 async def send(pipe: Connection) -> None:
     relay = towpath.create_relay("auto", credits=TENSORS + 1)
     sources: dict[tuple[str, int], Any] = {}
     for index in range(TENSORS):
         sources["arena", index] = np.from_dlpack(relay.allocate([WORDS], "uint64"))
-        sources["ordinary", index] = np.empty(WORDS, np.uint64)
-        sources["strided", index] = np.empty((WORDS // RUN, 2 * RUN), np.uint64)[:, :RUN]
+        sources["ordinary", index] = whole_pages(WORDS)
+        sources["strided", index] = whole_pages(WORDS // RUN, 2 * RUN)[:, :RUN]
     for (_, index), source in sources.items():
         source[...] = index + 1
     while wanted := pipe.recv():
@@ -50,7 +58,7 @@ async def send(pipe: Connection) -> None:
 
 async def measure(pipe: Connection, relay_type: str, kind: str) -> list[float]:
     """GB/s for each trial but the first, which warms up."""
-    destinations = np.zeros((TENSORS, WORDS), np.uint64)
+    destinations = whole_pages(TENSORS, WORDS)
     rates = []
     with towpath.create_relay(relay_type, credits=1, slot_size_mb=1) as relay:
         for _ in range(TRIALS + 1):
