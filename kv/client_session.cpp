@@ -242,7 +242,9 @@ status client_session::on_grant(operation_id id, operation& work, reply grant, t
       next_heartbeat_ = now + interval;
     heartbeat_interval_ = interval;
   }
-  work.store_again = grant.limited != 0;
+  // Only while it gains ground: two stores could otherwise evict each other's rounds for ever.
+  work.store_again =
+      grant.limited != 0 && (!work.store_again || grant.refused < work.outcome.refused);
   work.granted = std::make_shared<held_lease>(held_lease{writable, work.keys, std::move(grant)});
   if (moves_bytes(work.verb)) {
     leases_.emplace(work.lease, nullptr);

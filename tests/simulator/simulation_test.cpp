@@ -135,6 +135,11 @@ BOOST_AUTO_TEST_CASE(the_production_actors_keep_every_promise) {
               total.other_errors > 0);
 }
 
+BOOST_AUTO_TEST_CASE(stores_of_several_rounds_do_not_evict_each_other_for_ever) {
+  simulation run{471};
+  BOOST_CHECK_GT(must(play(run)).stored_blocks, 0U);
+}
+
 BOOST_AUTO_TEST_CASE(the_relay_keeps_every_promise) {
   relay_scenario_counts total;
   set_log_level(log_level::off);
