@@ -233,16 +233,14 @@ void add_type(const std::string& name, int priority, const wish_list& wishes) {
     return std::unique_ptr<relay>{
         std::make_unique<native_relay>(std::move(stage), options.world_size)};
   };
-  const backend_constraints cpu_only{.tensors = {{"device", {.devices = {device_kind::cpu}}}}};
-  backend type{.kind = "relay",
-               .name = name,
-               .priority = priority,
-               .operations = {{"create", cpu_only}},
-               .implementation = make};
-  for (const auto& each : backend_registry::global().list())
-    if (each.kind == "transport" && each.name == name)
-      type.unavailable = each.reason;
-  static_cast<void>(backend_registry::global().add(std::move(type)));
+  auto needs = backend_constraints::on_devices({device_kind::cpu}, "device");
+  if (const auto path = backend_registry::global().constraints("transport", name, "transfer"))
+    needs.probe = path->probe;
+  static_cast<void>(backend_registry::global().add({.kind = "relay",
+                                                    .name = name,
+                                                    .priority = priority,
+                                                    .operations = {{"create", needs}},
+                                                    .implementation = make}));
 }
 
 } // namespace

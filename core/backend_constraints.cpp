@@ -55,7 +55,7 @@ std::optional<std::string> backend_constraints::machine_objection() const {
   for (const auto feature : cpu_features)
     if (!cpu_has(feature))
       return fmt::format("this CPU lacks {}", to_string(feature));
-  return std::nullopt;
+  return probe ? probe() : std::nullopt;
 }
 
 std::optional<std::string> backend_constraints::objection(const backend_call& call) const {

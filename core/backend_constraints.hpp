@@ -49,6 +49,15 @@ struct backend_constraints {
   /// Runs last. Returns a reason to refuse the call, or nothing.
   std::function<std::optional<std::string>(const backend_call&)> rule;
 
+  /// Why this machine cannot run it, if so. For a check that is too slow to make at registration.
+  std::function<std::optional<std::string>()> probe;
+
+  /// Takes the tensor called `name` only from these devices.
+  static backend_constraints on_devices(std::vector<device_kind> devices,
+                                        const std::string& name = "tensor") {
+    return {.tensors = {{name, {.devices = std::move(devices)}}}};
+  }
+
   /// The first constraint that `call` breaks, in words, or nothing.
   std::optional<std::string> objection(const backend_call& call) const;
 

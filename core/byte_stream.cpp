@@ -11,6 +11,11 @@ namespace {
 
 constexpr std::uint64_t least_long_run = 1024;
 
+// One page table's worth, so that threads that pin a peer's pages do not wait for each other's
+// lock.
+constexpr std::size_t pieces_a_large_task = 4;
+constexpr std::size_t least_large_tasks = 16;
+
 struct run_shape {
   /// The axes before this one count the runs.
   std::size_t first_axis;
@@ -144,13 +149,16 @@ status for_each_piece(byte_range range, unsigned threads, const std::function<bo
                       const std::function<status(byte_range)>& work) {
   std::atomic<bool> failed{false};
   status first_failure;
-  parallel_for(range.pieces(), threads, [&](std::size_t index) {
-    if (failed)
-      return;
-    auto outcome = stopped && stopped() ? fail(errc::cancelled, "the transfer was stopped")
-                                        : work(range.piece(index));
-    if (!outcome && !failed.exchange(true))
-      first_failure = std::move(outcome);
+  const auto pieces = range.pieces();
+  const auto step = std::clamp<std::size_t>(pieces / least_large_tasks, 1, pieces_a_large_task);
+  parallel_for(divide_up(pieces, step), threads, [&](std::size_t task) {
+    for (auto index = task * step; index < std::min(pieces, (task + 1) * step) && !failed;
+         ++index) {
+      auto outcome = stopped && stopped() ? fail(errc::cancelled, "the transfer was stopped")
+                                          : work(range.piece(index));
+      if (!outcome && !failed.exchange(true))
+        first_failure = std::move(outcome);
+    }
   });
   return first_failure;
 }

@@ -35,8 +35,8 @@ bool streaming_pays() {
 
 backend copy_backend(std::string name, int priority, std::vector<cpu_feature> features,
                      const copy_kernels& kernels) {
-  const backend_constraints needs{.tensors = {{"tensor", {.devices = {device_kind::cpu}}}},
-                                  .cpu_features = std::move(features)};
+  auto needs = backend_constraints::on_devices({device_kind::cpu});
+  needs.cpu_features = std::move(features);
   return {.kind = "copy",
           .name = std::move(name),
           .priority = priority,

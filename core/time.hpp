@@ -9,6 +9,9 @@ using steady_clock = std::chrono::steady_clock;
 using time_point = steady_clock::time_point;
 using duration = steady_clock::duration;
 
+/// For what outlives a process.
+using wall_time = std::chrono::sys_time<std::chrono::milliseconds>;
+
 inline constexpr time_point never = time_point::max();
 
 /// How long an operation may take unless its caller says otherwise.

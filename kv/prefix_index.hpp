@@ -1,14 +1,11 @@
 #pragma once
 
+#include <towpath/core/time.hpp>
 #include <towpath/kv/eviction_policy.hpp>
 #include <towpath/kv/key_table.hpp>
 #include <towpath/kv/namespace_table.hpp>
 
-#include <chrono>
-
 namespace towpath::kv {
-
-using wall_time = std::chrono::sys_time<std::chrono::milliseconds>;
 
 /// The blocks of one tier: their keys, parents, parts and budget.
 ///

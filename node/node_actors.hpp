@@ -18,7 +18,7 @@ struct node_environment {
   std::shared_ptr<executor> transfers;
   event_delivery delivery = event_delivery::inline_on_poller;
   incarnation id{};
-  std::function<kv::wall_time()> wall_clock;
+  std::function<wall_time()> wall_clock;
 
   static node_environment real();
 };

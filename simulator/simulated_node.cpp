@@ -77,7 +77,7 @@ result<simulated_node> simulated_node::spawn(std::shared_ptr<simulated_network> 
                                run.make_executor(self->process), event_delivery::scheduled,
                                incarnation{run.random(UINT64_MAX)},
                                [&run] {
-                                 return kv::wall_time{std::chrono::floor<std::chrono::milliseconds>(
+                                 return wall_time{std::chrono::floor<std::chrono::milliseconds>(
                                      run.now().time_since_epoch())};
                                }};
   TOWPATH_TRY(actors,

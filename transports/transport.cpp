@@ -5,7 +5,7 @@
 namespace towpath {
 
 backend cpu_transport_backend(std::string name, int priority, transport_factory make) {
-  const backend_constraints cpu_only{.tensors = {{"tensor", {.devices = {device_kind::cpu}}}}};
+  const auto cpu_only = backend_constraints::on_devices({device_kind::cpu});
   return {.kind = "transport",
           .name = std::move(name),
           .priority = priority,

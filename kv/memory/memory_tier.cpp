@@ -32,7 +32,7 @@ result<running_tier> spawn_memory_tier(caf::actor_system& system, const tier_con
 } // namespace
 
 backend memory_tier_backend() {
-  const backend_constraints cpu_only{.tensors = {{"tensor", {.devices = {device_kind::cpu}}}}};
+  const auto cpu_only = backend_constraints::on_devices({device_kind::cpu});
   return {.kind = "tier",
           .name = "memory",
           .priority = 100,

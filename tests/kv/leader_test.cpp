@@ -41,7 +41,7 @@ kv::request ask(wire_verb verb, const ids& blocks, std::uint64_t bytes = block) 
 class node {
 public:
   explicit node(std::uint64_t capacity, std::uint64_t write_limit = UINT64_MAX)
-      : state({"memory", capacity, write_limit, 3s, [] { return kv::wall_time{1234ms}; }},
+      : state({"memory", capacity, write_limit, 3s, [] { return wall_time{1234ms}; }},
               kv::make_lru_policy()),
         tier_(must(arena::create(capacity, kv::block_id_limit(capacity), {}))) {
     state.on_opened(ann);
@@ -174,7 +174,7 @@ BOOST_AUTO_TEST_CASE(a_block_is_visible_only_when_every_part_is_in) {
   cache.commit(second, bob);
   BOOST_CHECK_EQUAL(cache.lookup({1}), 1U);
   const auto& index = cache.state.index();
-  BOOST_CHECK(index.written_at(index.find(key_of(1))) == kv::wall_time{1234ms});
+  BOOST_CHECK(index.written_at(index.find(key_of(1))) == wall_time{1234ms});
   BOOST_CHECK_EQUAL(cache.state.stats().namespaces.at(0).tenant, "t");
 }
 

@@ -253,8 +253,14 @@ result<std::shared_ptr<transport>> make_rdma_transport(const transport_config& c
 
 backend rdma_backend() {
   auto described = cpu_transport_backend("rdma", 50, make_rdma_transport);
-  if (const auto card = device::open({}); !card)
-    described.unavailable = card.error().message;
+  for (auto& [name, needs] : described.operations)
+    needs.probe = [] {
+      static const auto reason = [] {
+        const auto card = device::open({});
+        return card ? std::nullopt : std::optional{card.error().message};
+      }();
+      return reason;
+    };
   return described;
 }
 

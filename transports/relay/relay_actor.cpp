@@ -199,10 +199,10 @@ void relay_mailbox::close() {
   lock.unlock();
 }
 
-bool relay_mailbox::deliver(caf::mailbox_element_ptr letter) {
+void relay_mailbox::deliver(caf::mailbox_element_ptr letter) {
   std::unique_lock lock{mutex_};
   if (!actor_ || actor_->get()->getf(caf::abstract_actor::is_terminated_flag))
-    return false;
+    return;
   auto* actor = actor_.get();
   ++posting_;
   lock.unlock();
@@ -212,7 +212,6 @@ bool relay_mailbox::deliver(caf::mailbox_element_ptr letter) {
   lock.lock();
   if (--posting_ == 0)
     quiet_.notify_all();
-  return true;
 }
 
 relay_actor spawn_relay(caf::actor_system& system, relay_environment environment) {

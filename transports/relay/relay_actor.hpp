@@ -31,18 +31,17 @@ public:
 
   void open(const relay_actor& actor);
 
-  /// Waits for posts under way. Later ones return false.
+  /// Waits for posts under way. Later ones are dropped.
   void close();
 
   /// Unless delivery is scheduled, an idle actor runs on the calling thread.
   template <class Order>
-  bool post(Order order) {
-    return deliver(
-        caf::make_mailbox_element(nullptr, caf::make_message_id(), {}, std::move(order)));
+  void post(Order order) {
+    deliver(caf::make_mailbox_element(nullptr, caf::make_message_id(), {}, std::move(order)));
   }
 
 private:
-  bool deliver(caf::mailbox_element_ptr letter);
+  void deliver(caf::mailbox_element_ptr letter);
 
   event_delivery delivery_;
   std::mutex mutex_;

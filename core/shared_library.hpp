@@ -1,0 +1,37 @@
+#pragma once
+
+#include <towpath/core/fail.hpp>
+
+#include <dlfcn.h>
+
+namespace towpath {
+
+/// A library that is found at run time, so that its absence is a reason and no failure to start.
+/// It stays loaded.
+class shared_library {
+public:
+  explicit shared_library(const char* file) : file_(file), handle_(::dlopen(file, RTLD_NOW)) {}
+
+  template <class Function>
+  void bind(Function& pointer, const char* name) {
+    pointer = handle_ != nullptr ? reinterpret_cast<Function>(::dlsym(handle_, name)) : nullptr;
+    missing_ = pointer == nullptr ? name : missing_;
+  }
+
+  /// Whether the library and all that was bound exist.
+  status check() const {
+    const auto name = file_.substr(0, file_.find('.'));
+    if (handle_ == nullptr)
+      return fail(errc::no_capable_backend, "{} is not installed", name);
+    if (missing_ != nullptr)
+      return fail(errc::no_capable_backend, "{} is too old: it lacks {}", name, missing_);
+    return {};
+  }
+
+private:
+  std::string_view file_;
+  void* handle_;
+  const char* missing_ = nullptr;
+};
+
+} // namespace towpath
