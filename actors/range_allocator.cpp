@@ -27,6 +27,24 @@ range range_allocator::allocate_up_to(std::uint64_t size) {
   return take(largest, largest->first);
 }
 
+bool range_allocator::take_exactly(range wanted) {
+  const auto after = holes_.upper_bound(wanted.offset);
+  if (after == holes_.begin())
+    return false;
+  const auto [offset, size] = *std::prev(after);
+  const auto end = wanted.offset + wanted.size;
+  if (end > offset + size)
+    return false;
+  sizes_.erase({size, offset});
+  holes_.erase(offset);
+  if (offset < wanted.offset)
+    add_hole({offset, wanted.offset - offset});
+  if (end < offset + size)
+    add_hole({end, offset + size - end});
+  free_ -= wanted.size;
+  return true;
+}
+
 void range_allocator::release(range given) {
   free_ += given.size;
   auto next = holes_.lower_bound(given.offset);

@@ -24,6 +24,10 @@ public:
   /// As `allocate`, but settles for the largest hole. There must be one.
   range allocate_up_to(std::uint64_t size);
 
+  /// Takes this very range, if all of it is free.
+  bool take_exactly(range wanted);
+
+  /// Also adds space that it has not had before.
   void release(range given);
 
   std::uint64_t free_bytes() const { return free_; }

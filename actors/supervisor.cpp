@@ -49,8 +49,11 @@ private:
     if (child == children_.end())
       return;
     if (stopping_) {
+      // One that ends out of turn may be what an earlier one needs in order to finish.
+      for (auto other = children_.begin(); other != child; ++other)
+        send_exit(other->running, caf::make_error(caf::sec::runtime_error));
       children_.erase(child);
-      return finish_if_alone();
+      return stop_next();
     }
     const auto cause = down.reason ? system().render(down.reason) : "it ended unasked";
     if (child->restart && may_restart()) {
@@ -75,11 +78,14 @@ private:
       return;
     reason_ = std::move(reason);
     for (const auto& child : children_)
-      send_exit(child.running, caf::exit_reason::user_shutdown);
-    finish_if_alone();
+      if (failure_)
+        send_exit(child.running, reason_);
+    stop_next();
   }
 
-  void finish_if_alone() {
+  void stop_next() {
+    if (!children_.empty() && !failure_)
+      send_exit(children_.front().running, caf::exit_reason::user_shutdown);
     if (!children_.empty())
       return;
     if (failure_ && on_failure_)

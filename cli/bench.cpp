@@ -10,10 +10,12 @@
 namespace towpath::cli {
 namespace {
 
-using measurement = result<bench_rows> (*)();
+using measurement = result<bench_rows> (*)(const bench_options&);
 
-result<bench_rows> run_suite(const std::string& name) {
+result<bench_rows> run_suite(const bench_options& options) {
+  const auto& name = options.suite;
   const std::map<std::string, std::vector<measurement>> suites{
+      {"disk", {measure_disk, measure_s3, measure_layout_change}},
       {"kv", {measure_kv_speed, measure_kv_scale}},
       {"relay", {measure_relay}},
   };
@@ -28,7 +30,7 @@ result<bench_rows> run_suite(const std::string& name) {
   }
   bench_rows rows;
   for (const auto measure : suite->second) {
-    TOWPATH_TRY(measured, measure());
+    TOWPATH_TRY(measured, measure(options));
     rows.insert(rows.end(), measured.begin(), measured.end());
   }
   return rows;
@@ -36,8 +38,8 @@ result<bench_rows> run_suite(const std::string& name) {
 
 } // namespace
 
-status bench(const std::string& suite, bool json) {
-  TOWPATH_TRY(rows, run_suite(suite));
+status bench(const bench_options& options) {
+  TOWPATH_TRY(rows, run_suite(options));
   auto document = nlohmann::ordered_json::array();
   table lines{{"name", "value", "baseline", "", "ratio"}};
   for (const auto& row : rows) {
@@ -51,7 +53,7 @@ status bench(const std::string& suite, bool json) {
                      fmt::format("{:.2f} {}", row.baseline_value, row.unit), row.baseline,
                      fmt::format("{:.3g}", row.ratio)});
   }
-  return print(json ? document.dump(2) + '\n' : format_table(lines));
+  return print(options.json ? document.dump(2) + '\n' : format_table(lines));
 }
 
 } // namespace towpath::cli

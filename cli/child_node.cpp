@@ -24,18 +24,20 @@ std::string read_line(int descriptor) {
 
 } // namespace
 
-result<std::unique_ptr<child_node>>
-child_node::start(std::uint64_t memory, const std::string& policy, const kv_model& model) {
+result<std::unique_ptr<child_node>> child_node::start(std::uint64_t memory,
+                                                      const std::string& policy,
+                                                      const kv_model& model,
+                                                      std::vector<std::string> flags) {
   // Both sides read them once, so they need not outlive connecting.
   const scratch_folder credentials;
   if (credentials.path().empty())
     return fail_errno(errc::io, "cannot make a temporary folder");
   auto node = std::make_unique<child_node>();
   const auto size = std::to_string(memory);
-  TOWPATH_TRY(address,
-              node->launch({"towpath", "serve", "--listen", "127.0.0.1:0", "--memory", size,
-                            "--client-write-limit", size, "--policy", policy, "--credentials",
-                            credentials.path(), "--log-level", "warning"}));
+  flags.insert(flags.begin(), {"towpath", "serve", "--listen", "127.0.0.1:0", "--memory", size,
+                               "--client-write-limit", size, "--policy", policy, "--credentials",
+                               credentials.path(), "--log-level", "warning"});
+  TOWPATH_TRY(address, node->launch(std::move(flags)));
   TOWPATH_TRY(cache, kv_cache::connect(address, model, {.credentials = credentials.path()}));
   node->cache_ = std::move(cache);
   return node;

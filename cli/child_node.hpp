@@ -11,7 +11,8 @@ class child_node {
 public:
   /// Starts a node for `model` alone, which may use all of its memory, and connects to it.
   static result<std::unique_ptr<child_node>> start(std::uint64_t memory, const std::string& policy,
-                                                   const kv_model& model);
+                                                   const kv_model& model,
+                                                   std::vector<std::string> flags = {});
 
   child_node() = default;
   child_node(const child_node&) = delete;

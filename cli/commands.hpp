@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <vector>
 
 // Values are the text that the user typed, so that each command can say what is wrong with them.
 namespace towpath::cli {
@@ -12,7 +13,7 @@ namespace towpath::cli {
 struct serve_options {
   std::optional<std::string> config_file;
   /// By the setting's key.
-  std::map<std::string, std::string> flags;
+  std::map<std::string, std::vector<std::string>> flags;
 };
 
 status serve(const serve_options& options);
@@ -38,9 +39,24 @@ struct status_options {
 
 status show_status(const status_options& options);
 
+struct purge_options : status_options {
+  std::optional<std::string> model;
+  std::optional<std::string> salt;
+};
+
+status purge(const purge_options& options);
+
 status list_backends(bool json);
 
-status bench(const std::string& suite, bool json);
+struct bench_options {
+  std::string suite;
+  /// Not /tmp, which is often in memory.
+  std::string disk = "/var/tmp";
+  std::string s3;
+  bool json = false;
+};
+
+status bench(const bench_options& options);
 
 status check_config(const std::string& path);
 

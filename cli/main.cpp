@@ -33,15 +33,16 @@ void add_credentials(CLI::App& command, std::string& folder) {
 
 action add_serve(CLI::App& command) {
   auto options = std::make_shared<serve_options>();
-  for (const auto& each : all_settings())
-    command
-        .add_option_function<std::string>(
-            each.flag(),
-            [options, key = std::string{each.key}](const std::string& given) {
-              options->flags[key] = given;
-            },
-            std::string{each.help})
-        ->type_name(std::string{each.value_name});
+  for (const auto& each : all_settings()) {
+    const auto keep = [options, key = std::string{each.key}](const CLI::results_t& given) {
+      options->flags[key] = given;
+      return true;
+    };
+    command.add_option(each.flag(), keep, std::string{each.help})
+        ->type_name(std::string{each.value_name})
+        ->multi_option_policy(each.parse_list != nullptr ? CLI::MultiOptionPolicy::TakeAll
+                                                         : CLI::MultiOptionPolicy::Throw);
+  }
   add_optional(command, "--config", options->config_file, "A TOML file of settings; flags beat it")
       ->type_name("FILE");
   return [options] { return serve(*options); };
@@ -66,14 +67,28 @@ action add_replay(CLI::App& command) {
   return [options] { return replay(*options); };
 }
 
+void add_node(CLI::App& command, status_options& options) {
+  options.node = node_config{}.listen;
+  command.add_option("--node", options.node, "The node to ask (" + options.node + ")")
+      ->type_name("HOST:PORT");
+  add_credentials(command, options.credentials);
+  add_json(command, options.json);
+}
+
 action add_status(CLI::App& command) {
   auto options = std::make_shared<status_options>();
-  options->node = node_config{}.listen;
-  command.add_option("--node", options->node, "The node to ask (" + options->node + ")")
-      ->type_name("HOST:PORT");
-  add_credentials(command, options->credentials);
-  add_json(command, options->json);
+  add_node(command, *options);
   return [options] { return show_status(*options); };
+}
+
+action add_purge(CLI::App& command) {
+  auto options = std::make_shared<purge_options>();
+  add_node(command, *options);
+  add_optional(command, "--model", options->model,
+               "Only this model; NAME@REVISION for one revision")
+      ->type_name("NAME");
+  add_optional(command, "--salt", options->salt, "Only this tenant")->type_name("TENANT");
+  return [options] { return purge(*options); };
 }
 
 action add_backends(CLI::App& command) {
@@ -83,10 +98,15 @@ action add_backends(CLI::App& command) {
 }
 
 action add_bench(CLI::App& command) {
-  auto options = std::make_shared<std::pair<std::string, bool>>();
-  command.add_option("suite", options->first, "What to measure: kv or relay")->required();
-  add_json(command, options->second);
-  return [options] { return bench(options->first, options->second); };
+  auto options = std::make_shared<bench_options>();
+  command.add_option("suite", options->suite, "What to measure: kv, relay or disk")->required();
+  command
+      .add_option("--disk", options->disk,
+                  "For disk: a directory on the file system to measure (/var/tmp)")
+      ->type_name("DIR");
+  command.add_option("--s3", options->s3, "For disk: a bucket to measure too")->type_name("URL");
+  add_json(command, options->json);
+  return [options] { return bench(*options); };
 }
 
 action add_config(CLI::App& command) {
@@ -116,6 +136,7 @@ int run(int argc, char** argv) {
   add("serve", "Run a node", add_serve);
   add("replay", "Run a request trace against a node, and verify every byte", add_replay);
   add("status", "Show what a node holds", add_status);
+  add("purge", "Remove a model's or a tenant's blocks, or all, from every tier", add_purge);
   add("backends", "List the backends, and why any cannot be used", add_backends);
   add("bench", "Measure Towpath against this machine's limits", add_bench);
   add("config", "Work with configuration files", add_config);

@@ -6,12 +6,14 @@
 
 namespace towpath::cli {
 
-/// A private temporary folder, for credentials that last one run.
+/// A private temporary folder, for what lasts one run.
 class scratch_folder {
 public:
-  scratch_folder() {
+  /// An empty `parent` is the system's folder for such things.
+  explicit scratch_folder(std::filesystem::path parent = {}) {
     std::error_code problem;
-    const auto parent = std::filesystem::temp_directory_path(problem);
+    if (parent.empty())
+      parent = std::filesystem::temp_directory_path(problem);
     path_ = (problem ? "/tmp" : parent) / "towpath-XXXXXX";
     if (::mkdtemp(path_.data()) == nullptr)
       path_.clear();

@@ -1,7 +1,7 @@
 #include <towpath/cli/commands.hpp>
 
 #include <towpath/cli/output.hpp>
-#include <towpath/client/node_status.hpp>
+#include <towpath/client/node_admin.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/units.hpp>
 
@@ -49,15 +49,30 @@ std::string summarise(const json& node) {
     facts.push_back({"quarantined", fmt::format("{} for hung client {}", size(each, "bytes"),
                                                 count(each, "client"))});
 
+  for (const auto& group : node.at("groups"))
+    facts.push_back({"group", fmt::format("{}: {} of {} workers{}", text(group, "name"),
+                                          count(group, "workers"), count(group, "world_size"),
+                                          group.at("ready") ? ", ready" : "")});
+
   table tiers{{"tier", "capacity", "used", "blocks"}};
-  for (const auto& tier : node.at("tiers"))
+  if (node.at("tiers").size() > 1)
+    tiers[0].insert(tiers[0].end(), {"unwritten", "read", "skipped", "damaged"});
+  for (const auto& tier : node.at("tiers")) {
     tiers.push_back({text(tier, "name"), size(tier, "capacity_bytes"), size(tier, "used_bytes"),
                      count(tier, "blocks")});
+    if (!tier.contains("problem"))
+      continue;
+    for (const auto* key :
+         {"unwritten_blocks", "read_blocks", "skipped_writes", "checksum_failures"})
+      tiers.back().push_back(count(tier, key));
+    if (tier.at("problem") != "")
+      facts.push_back({"problem", text(tier, "problem")});
+  }
 
-  table spaces{{"model", "revision", "tenant", "size", "blocks"}};
+  table spaces{{"model", "revision", "tenant", "tier", "size", "blocks"}};
   for (const auto& space : node.at("namespaces"))
     spaces.push_back({text(space, "model"), text(space, "revision"), text(space, "tenant"),
-                      size(space, "bytes"), count(space, "blocks")});
+                      text(space, "tier"), size(space, "bytes"), count(space, "blocks")});
   return format_table(facts) + '\n' + format_table(tiers) +
          (spaces.size() > 1 ? '\n' + format_table(spaces) : "");
 }

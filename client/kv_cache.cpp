@@ -13,6 +13,7 @@ namespace towpath {
 struct kv_cache::state {
   std::unique_ptr<server> embedded;
   std::shared_ptr<kv_driver> driver;
+  kv_rank rank;
   std::mutex model_mutex;
   std::shared_ptr<const kv_model> model;
 
@@ -32,6 +33,7 @@ struct kv_cache::state {
               Attach attach) {
     TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(wanted), options.rank));
     model = std::make_shared<kv_model>(geometry.model());
+    rank = options.rank;
 
     TOWPATH_TRY(chosen,
                 backends().select({"transport", "transfer"},
@@ -80,7 +82,7 @@ public:
     } else if constexpr (std::is_same_v<T, store_counts>) {
       return store_counts{outcome.blocks, outcome.skipped, outcome.refused};
     } else if constexpr (std::is_same_v<T, std::size_t>) {
-      return outcome.blocks;
+      return outcome.blocks + outcome.skipped;
     } else {
       return outcome.flags;
     }
@@ -153,6 +155,10 @@ kv_model kv_cache::model() const {
   return *state_->current_model();
 }
 
+kv_rank kv_cache::rank() const {
+  return state_->rank;
+}
+
 status kv_cache::set_revision(std::string revision) {
   auto revised = std::make_shared<kv_model>(model());
   revised->revision = std::move(revision);
@@ -183,6 +189,19 @@ operation<T> kv_cache::start(mode how, kv_call call, const kv_lease* lease) {
     call.lease = lease->driver_ == driver ? lease->id_ : lease_id{UINT64_MAX};
   return operation<T>{
       std::make_unique<call_state<T>>(driver, driver->submit(call, how == mode::blocking))};
+}
+
+operation<std::size_t> kv_cache::submit(kv_call call) {
+  return start<std::size_t>(mode::asynchronous, std::move(call));
+}
+
+status kv_cache::flush(duration timeout) {
+  TOWPATH_CHECK(flush_async(timeout).wait());
+  return {};
+}
+
+operation<std::size_t> kv_cache::flush_async(duration timeout) {
+  return submit({.verb = kv_verb::flush, .timeout = timeout});
 }
 
 result<std::size_t> kv_cache::lookup(const kv_keys& keys, duration timeout) {

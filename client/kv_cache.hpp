@@ -21,7 +21,7 @@ struct store_counts {
   std::size_t stored = 0;
   /// Cached already, or being stored by another client.
   std::size_t skipped = 0;
-  /// There was no room for them.
+  /// There was no room for them, or a purge took them first.
   std::size_t refused = 0;
 };
 
@@ -45,6 +45,8 @@ public:
 
   /// With the current revision.
   kv_model model() const;
+
+  kv_rank rank() const;
 
   /// For after a weight update. Keys that were made before keep the old revision.
   status set_revision(std::string revision);
@@ -109,10 +111,17 @@ public:
   operation<store_counts> store_async(kv_lease allocated, const kv_tensors& tensors,
                                       duration timeout = default_timeout);
 
+  /// Waits for this client's earlier stores, and then until the node's slower tiers have made all
+  /// that they were due to get durable. Fails if one of them cannot.
+  status flush(duration timeout = std::chrono::minutes{10});
+  operation<std::size_t> flush_async(duration timeout = std::chrono::minutes{10});
+
   /// How many times this client has waited for the node since it connected.
   std::uint64_t round_trips() const;
 
 private:
+  friend class kv_worker;
+
   struct state;
   template <class T>
   class call_state;
@@ -122,6 +131,8 @@ private:
 
   template <class T>
   operation<T> start(mode how, kv_call call, const kv_lease* lease = nullptr);
+
+  operation<std::size_t> submit(kv_call call);
 
   std::unique_ptr<state> state_;
 };

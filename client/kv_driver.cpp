@@ -120,6 +120,9 @@ void kv_driver::settle(guard lock) {
       dispatch(std::move(order));
     for (auto& [id, outcome] : effects.endings) {
       const auto work = std::move(pending_.extract(id).mapped());
+      if (!outcome && outcome.error().code == errc::peer_lost &&
+          outcome.error().message.find(node_) == std::string::npos)
+        outcome = about(node_, outcome.error());
       work->outcome = std::move(outcome);
       std::ranges::move(std::exchange(work->callbacks, {}), std::back_inserter(callbacks));
       work->done = true;

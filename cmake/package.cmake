@@ -5,6 +5,7 @@ write_basic_package_version_file(towpath-config-version.cmake COMPATIBILITY AnyN
 install(EXPORT towpath NAMESPACE towpath:: FILE towpath-targets.cmake DESTINATION ${destination}
         COMPONENT development)
 install(FILES cmake/towpath-config.cmake cmake/dependencies.cmake cmake/FindCAF.cmake
-              cmake/Findsodium.cmake cmake/Findxxhash.cmake cmake/find_plain_library.cmake
+              cmake/Findsodium.cmake cmake/Finduring.cmake cmake/Findxxhash.cmake
+              cmake/find_plain_library.cmake
               ${PROJECT_BINARY_DIR}/towpath-config-version.cmake
         DESTINATION ${destination} COMPONENT development)

@@ -73,6 +73,16 @@ void thread_pool::for_each(std::size_t count, unsigned threads,
   helper_left_.wait(lock, [&work] { return work.helping == 0; });
 }
 
+status thread_pool::try_each(std::size_t count, const std::function<status(std::size_t)>& task) {
+  std::atomic<bool> failed{false};
+  status first_failure;
+  for_each(count, threads(), [&](std::size_t index) {
+    if (auto outcome = failed ? status{} : task(index); !outcome && !failed.exchange(true))
+      first_failure = std::move(outcome);
+  });
+  return first_failure;
+}
+
 void thread_pool::help() {
   std::unique_lock lock{mutex_};
   for (;;) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <towpath/core/result.hpp>
+
 #include <condition_variable>
 #include <cstddef>
 #include <functional>
@@ -27,6 +29,9 @@ public:
   /// Calls `task` for every index below `count` on at most `threads` threads, and returns when all
   /// calls have. `task` must not throw.
   void for_each(std::size_t count, unsigned threads, const std::function<void(std::size_t)>& task);
+
+  /// The same on all threads, until a task fails. Returns the first failure.
+  status try_each(std::size_t count, const std::function<status(std::size_t)>& task);
 
 private:
   struct loop;

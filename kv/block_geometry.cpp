@@ -86,6 +86,7 @@ result<block_geometry> block_geometry::create(kv_model model, kv_rank rank) {
   block_geometry made;
   made.block_bytes_ = model.block_bytes();
   made.model_ = std::move(model);
+  made.rank_ = rank;
   const auto& layers = made.model_.layers;
   made.loaded_.layers.resize(layers.size());
   made.stored_.layers.resize(layers.size());
@@ -135,6 +136,7 @@ result<block_geometry::binding> block_geometry::bind(const kv_tensors& tensors, 
   device_id device;
   auto available = INT64_MAX;
   std::uint64_t offset = 0;
+  std::vector<std::uint32_t> layer_ends(layers.size());
   for (std::size_t half = 0; half < 2 * layers.size(); ++half) {
     const auto index = half / 2;
     const bool keys = half % 2 == 0;
@@ -157,9 +159,10 @@ result<block_geometry::binding> block_geometry::bind(const kv_tensors& tensors, 
       group.first_checksum = *held.first_checksum;
       layout->groups.push_back(group);
     }
+    layer_ends[index] = static_cast<std::uint32_t>(layout->groups.size());
   }
   TOWPATH_TRY(pages, choose_pages(tensors, blocks, available, direction));
-  return binding{std::move(layout), std::move(pages), device};
+  return binding{std::move(layout), std::move(pages), device, std::move(layer_ends)};
 }
 
 } // namespace towpath::kv

@@ -16,6 +16,7 @@ public:
   static result<block_geometry> create(kv_model model, kv_rank rank);
 
   const kv_model& model() const { return model_; }
+  kv_rank rank() const { return rank_; }
   std::uint64_t block_bytes() const { return block_bytes_; }
   std::uint32_t cells() const { return cells_; }
 
@@ -30,6 +31,8 @@ public:
     std::shared_ptr<const packed_layout> layout;
     std::vector<std::int64_t> pages;
     device_id device;
+    /// How many of the layout's groups belong to each layer and those before it.
+    std::vector<std::uint32_t> layer_ends;
   };
 
   /// Checks that `tensors` have the model's shape and room for `blocks`.
@@ -52,6 +55,7 @@ private:
   status add_group(const layer_shape& shape, kv_rank rank);
 
   kv_model model_;
+  kv_rank rank_;
   std::uint64_t block_bytes_ = 0;
   std::uint32_t cells_ = 0;
   share loaded_;

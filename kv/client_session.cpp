@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/kv/key_contents.hpp>
 #include <towpath/kv/limits.hpp>
+#include <towpath/kv/page_copy.hpp>
 
 #include <array>
 
@@ -14,14 +15,18 @@ struct verb_facts {
   wire_verb first_request;
 };
 
-constexpr std::array<verb_facts, 8> verbs{{{"lookup", wire_verb::lookup},
-                                           {"contains", wire_verb::probe},
-                                           {"is_being_stored", wire_verb::probe},
-                                           {"remove", wire_verb::remove},
-                                           {"pin", wire_verb::pin},
-                                           {"load", wire_verb::pin},
-                                           {"allocate", wire_verb::allocate},
-                                           {"store", wire_verb::allocate}}};
+constexpr std::array<verb_facts, 12> verbs{{{"lookup", wire_verb::lookup},
+                                            {"contains", wire_verb::probe},
+                                            {"is_being_stored", wire_verb::probe},
+                                            {"remove", wire_verb::remove},
+                                            {"pin", wire_verb::pin},
+                                            {"load", wire_verb::pin},
+                                            {"allocate", wire_verb::allocate},
+                                            {"store", wire_verb::allocate},
+                                            {"flush", wire_verb::flush},
+                                            {"the transfer", wire_verb::place},
+                                            {"the copy", wire_verb::heartbeat},
+                                            {"joining the group", wire_verb::join}}};
 
 const verb_facts& facts_of(kv_verb verb) {
   return verbs.at(static_cast<std::size_t>(verb));
@@ -48,11 +53,13 @@ error unknown_lease() {
 }
 
 error timed_out(kv_verb verb, duration timeout, bool copying) {
-  return fail(errc::timeout, "{} did not end within {}: {}", facts_of(verb).name,
-              format_duration(timeout),
-              copying        ? "its bytes were still being copied"
-              : writes(verb) ? "the node does not answer, or leases hold all of its room"
-                             : "the node does not answer");
+  return fail(
+      errc::timeout, "{} did not end within {}: {}", facts_of(verb).name, format_duration(timeout),
+      copying ? "its bytes were still being copied"
+
+      : verb == kv_verb::flush ? "the slower tiers are still writing, or the node does not answer"
+      : writes(verb)           ? "the node does not answer, or leases hold all of its room"
+                               : "the node does not answer");
 }
 
 } // namespace
@@ -67,6 +74,10 @@ operation_id client_session::submit(const kv_call& call, time_point now) {
   work.keys = call.keys;
   work.deadline = deadline_after(now, call.timeout);
   work.timeout = work.deadline - now;
+  work.from_tier = call.from_tier;
+  work.to_tier = call.to_tier;
+  work.group = call.group;
+  work.on_layer = call.on_layer;
   deadlines_.emplace(work.deadline, id);
   if (const auto started = start(id, work, call, now); !started)
     end(id, started.error());
@@ -85,6 +96,19 @@ status client_session::start(operation_id id, operation& work, const kv_call& ca
   if (work.keys.size() != 0 && work.keys.internals().shape != shape_)
     return fail(errc::invalid_argument,
                 "the keys were made for a model with another dtype, block size or layers");
+  if (work.group.size() > max_name_bytes)
+    return fail(errc::invalid_argument, "a group's name has at most {} bytes", max_name_bytes);
+  if (work.verb == kv_verb::copy) {
+    TOWPATH_TRY(copy, plan_page_copy(geometry_, call));
+    work.outcome.blocks = copy->pages.size();
+    effects_.transfers.push_back({id, work.transfer = copy, work.deadline});
+    return {};
+  }
+  if (work.verb == kv_verb::flush) {
+    flushes_.insert(id);
+    start_flushes();
+    return {};
+  }
   const auto direction = direction_of(work.verb);
   TOWPATH_CHECK(check_call_size(work.keys.size(), geometry_.part(direction).size()));
   if (moves_bytes(work.verb)) {
@@ -95,12 +119,12 @@ status client_session::start(operation_id id, operation& work, const kv_call& ca
     work.kernels = kernels;
   }
   if (work.granted)
-    use_lease(id, work);
+    use_lease(id, work, now);
   else if (geometry_.part(direction).empty())
     // Another rank stores all of this one's heads.
     return on_grant(id, work, {}, now);
   else
-    ask(id, work, now);
+    ask(id, work, facts_of(work.verb).first_request, now);
   return {};
 }
 
@@ -120,24 +144,47 @@ status client_session::take_lease(operation& work, lease_id id) {
   return {};
 }
 
-void client_session::ask(operation_id id, operation& work, time_point now) {
+void client_session::ask(operation_id id, operation& work, wire_verb verb, time_point now) {
   const auto& keys = work.keys.internals();
-  request message{.verb = facts_of(work.verb).first_request, .keys = keys.blocks};
-  const bool leases = message.verb == wire_verb::pin || message.verb == wire_verb::allocate;
-  if (leases) {
-    message.chained = keys.chained ? 1 : 0;
+  const auto rest = std::span{keys.blocks}.subspan(work.offset);
+  request message{.verb = verb, .keys = {rest.begin(), rest.end()}};
+  if (verb >= wire_verb::pin) {
     message.timeout_ms = static_cast<std::uint32_t>(std::clamp<std::int64_t>(
         std::chrono::ceil<std::chrono::milliseconds>(work.deadline - now).count(), 0, UINT32_MAX));
     message.space = {keys.model, keys.revision, keys.tenant, geometry_.block_bytes(),
                      geometry_.cells()};
     message.part = geometry_.part(direction_of(work.verb));
-    if (keys.parent)
-      message.parent.push_back(*keys.parent);
+    message.round = work.round;
+    message.purges = work.purges;
+    // Layer by layer, nothing is ready until all blocks have been read.
+    message.streaming = work.verb == kv_verb::load && !work.on_layer ? 1 : 0;
+    message.from_tier = work.from_tier;
+    message.to_tier = work.to_tier;
+    message.group = work.group;
+    message.rank = geometry_.rank();
   }
+  message.chained = keys.chained ? 1 : 0;
+  if (keys.chained && work.offset != 0)
+    message.parent.push_back(keys.blocks[work.offset - 1]);
+  else if (keys.parent)
+    message.parent.push_back(*keys.parent);
   send_request(id, work, message);
-  work.lease = leases ? lease_id{work.call} : lease_id{};
-  work.owns_lease = leases;
+  // Releasing also withdraws a request that waits.
+  work.owns_lease = verb >= wire_verb::pin && verb <= wire_verb::flush;
+  work.lease = work.owns_lease ? lease_id{work.call} : lease_id{};
   work.granted = nullptr;
+}
+
+void client_session::start_flushes() {
+  if (flushes_.empty() || lost_)
+    return;
+  const auto store = std::ranges::find_if(
+      operations_, [](const auto& each) { return each.second.verb == kv_verb::store; });
+  while (!flushes_.empty() && (store == operations_.end() || *flushes_.begin() < store->first)) {
+    const auto id = flushes_.extract(flushes_.begin()).value();
+    auto& work = operations_.at(id);
+    ask(id, work, wire_verb::flush, work.deadline);
+  }
 }
 
 void client_session::send_request(operation_id id, operation& work, const request& message) {
@@ -199,12 +246,27 @@ void client_session::on_refused(std::uint64_t call, const error& reason) {
 status client_session::on_reply(operation_id id, operation& work, reply answer, time_point now) {
   if (answer.failure.code != errc{})
     return answer.failure;
-  if (answer.blocks > work.keys.size() || answer.refused > work.keys.size())
+  const auto asked_for = work.keys.size() - work.offset;
+  if (std::max({answer.blocks, answer.refused, answer.onward}) > asked_for)
     return unfitting_reply();
-  if (work.asked == wire_verb::pin || work.asked == wire_verb::allocate)
+  switch (work.asked) {
+  case wire_verb::pin:
+  case wire_verb::allocate:
     return on_grant(id, work, std::move(answer), now);
-  work.outcome.blocks += answer.blocks;
-  if (work.asked == wire_verb::probe) {
+  case wire_verb::commit:
+    leases_.erase(work.lease);
+    work.owns_lease = false;
+    work.outcome.blocks += answer.blocks;
+    work.lost += answer.refused;
+    end_round(id, work, now);
+    return {};
+  case wire_verb::join:
+    ask(id, work, wire_verb::acknowledge, now);
+    return {};
+  case wire_verb::acknowledge:
+    work.outcome.blocks = geometry_.rank().world_size;
+    break;
+  case wire_verb::probe: {
     if (answer.states.size() != work.keys.size())
       return unfitting_reply();
     const auto wanted =
@@ -212,23 +274,26 @@ status client_session::on_reply(operation_id id, operation& work, reply answer, 
     for (const auto state : answer.states)
       work.outcome.flags.push_back(state == wanted);
     work.outcome.blocks = std::ranges::count(answer.states, wanted);
+    break;
   }
-  if (work.asked == wire_verb::commit) {
-    leases_.erase(work.lease);
-    work.owns_lease = false;
-    if (work.store_again) {
-      ask(id, work, now);
-      return {};
-    }
+  default:
+    work.outcome.blocks += writes(work.verb) ? 0 : answer.blocks;
   }
-  succeed(id);
+  work.owns_lease = false;
+  if (work.asked == wire_verb::place && answer.onward != 0) {
+    work.offset += answer.onward;
+    work.round = call_round::onward;
+    ask(id, work, wire_verb::place, now);
+  } else {
+    succeed(id);
+  }
   return {};
 }
 
 status client_session::on_grant(operation_id id, operation& work, reply grant, time_point now) {
   const bool writable = writes(work.verb);
   const auto width = geometry_.part(direction_of(work.verb)).size();
-  const auto in_request = [&work](std::uint32_t at) { return at < work.keys.size(); };
+  const auto in_request = [&work](std::uint32_t at) { return work.offset + at < work.keys.size(); };
   if (grant.locations.locations.size() != grant.blocks ||
       (writable
            ? grant.leased.size() != grant.blocks || !std::ranges::all_of(grant.leased, in_request)
@@ -243,13 +308,16 @@ status client_session::on_grant(operation_id id, operation& work, reply grant, t
     heartbeat_interval_ = interval;
   }
   // Only while it gains ground: two stores could otherwise evict each other's rounds for ever.
-  work.store_again =
-      grant.limited != 0 && (!work.store_again || grant.refused < work.outcome.refused);
+  work.another_round =
+      grant.onward != 0 || (grant.limited != 0 && grant.refused < work.left_by_last_round);
+  work.left_by_last_round = grant.refused;
+  if (work.round == call_round::first)
+    work.purges = grant.purges;
   work.granted = std::make_shared<held_lease>(held_lease{writable, work.keys, std::move(grant)});
   if (moves_bytes(work.verb)) {
     leases_.emplace(work.lease, nullptr);
     work.owns_lease = true;
-    use_lease(id, work);
+    use_lease(id, work, now);
     return {};
   }
   leases_.emplace(work.lease, work.granted);
@@ -261,11 +329,11 @@ status client_session::on_grant(operation_id id, operation& work, reply grant, t
   return {};
 }
 
-void client_session::use_lease(operation_id id, operation& work) {
+void client_session::use_lease(operation_id id, operation& work, time_point now) {
   const auto& grant = work.granted->grant;
   work.outcome.refused = grant.refused;
   if (grant.blocks == 0)
-    return succeed(id);
+    return end_round(id, work, now);
   work.transfer = std::make_shared<transfer_request>();
   auto& transfer = *work.transfer;
   transfer.direction = writes(work.verb) ? transfer_direction::write : transfer_direction::read;
@@ -274,8 +342,40 @@ void client_session::use_lease(operation_id id, operation& work) {
   transfer.kernels = work.kernels;
   transfer.pages.reserve(grant.blocks);
   for (std::size_t at = 0; at < grant.blocks; ++at)
-    transfer.pages.push_back(work.binding.pages[writes(work.verb) ? grant.leased[at] : at]);
+    transfer.pages.push_back(
+        work.binding.pages[work.offset + (writes(work.verb) ? grant.leased[at] : at)]);
+  if (work.on_layer && !work.another_round) {
+    transfer.stage_ends = work.binding.layer_ends;
+    transfer.on_stage = work.on_layer;
+  }
   effects_.transfers.push_back({id, work.transfer, work.deadline});
+}
+
+/// Goes on to the next round, to the tier that a store is for, or to the end.
+void client_session::end_round(operation_id id, operation& work, time_point now) {
+  const auto onward = work.granted->grant.onward;
+  const bool places = writes(work.verb) && !work.to_tier.empty() && work.to_tier != "memory" &&
+                      !geometry_.part(copy_direction::pack).empty();
+  if (!work.another_round && !places)
+    return succeed(id);
+  give_back(work);
+  if (!work.another_round) {
+    work.offset = 0;
+    work.round = call_round::again;
+    return ask(id, work, wire_verb::place, now);
+  }
+  work.offset += onward;
+  work.round = work.offset != 0 ? call_round::onward : call_round::again;
+  ask(id, work, facts_of(work.verb).first_request, now);
+}
+
+void client_session::give_back(operation& work) {
+  if (!std::exchange(work.owns_lease, false))
+    return;
+  // Frames keep their order, so this also undoes a request whose reply is still on its way.
+  if (!work.granted || work.granted->grant.blocks != 0)
+    send_notice({.verb = wire_verb::release, .lease = work.lease});
+  leases_.erase(work.lease);
 }
 
 void client_session::on_transferred(operation_id id, result<transfer_report> report,
@@ -290,30 +390,36 @@ void client_session::on_transferred(operation_id id, result<transfer_report> rep
   if (!report)
     return end(id,
                now >= work.deadline ? timed_out(work.verb, work.timeout, true) : report.error());
+  if (work.verb == kv_verb::copy)
+    return succeed(id);
   if (writes(work.verb))
     return send_request(id, work,
                         {.verb = wire_verb::commit,
                          .lease = work.lease,
                          .checksums = std::move(report->checksums)});
-  verify_load(work, *report);
-  succeed(id);
+  const auto right = verify_load(work, *report);
+  work.outcome.blocks += right;
+  work.another_round = work.another_round && right == work.granted->grant.onward;
+  end_round(id, work, now);
 }
 
-void client_session::verify_load(operation& work, const transfer_report& report) {
+/// Returns how many leading blocks are right.
+std::size_t client_session::verify_load(const operation& work, const transfer_report& report) {
   const auto width = work.binding.layout->checksums;
   const auto& expected = work.granted->grant.checksums;
-  work.outcome.blocks = report.current;
+  auto right = report.current;
   for (auto block = report.current; block-- > 0;) {
     const auto first = static_cast<std::ptrdiff_t>(block * width);
     if (std::equal(expected.begin() + first, expected.begin() + first + width,
                    report.checksums.begin() + first,
                    [](std::uint64_t sealed, std::uint64_t found) { return sealed == seal(found); }))
       continue;
-    work.outcome.blocks = block;
+    right = block;
     send_notice({.verb = wire_verb::report_damage,
                  .lease = work.lease,
                  .damaged = static_cast<std::uint32_t>(block)});
   }
+  return right;
 }
 
 void client_session::on_lost(const error& reason) {
@@ -355,6 +461,7 @@ void client_session::succeed(operation_id id) {
   auto& work = operations_.at(id);
   auto& outcome = work.outcome;
   if (writes(work.verb)) {
+    outcome.refused = std::min(outcome.refused + work.lost, work.keys.size());
     // A store of several rounds may have stored a block again that was evicted between them.
     outcome.blocks = std::min(outcome.blocks, work.keys.size() - outcome.refused);
     outcome.skipped = work.keys.size() - outcome.refused - outcome.blocks;
@@ -364,16 +471,13 @@ void client_session::succeed(operation_id id) {
 
 void client_session::end(operation_id id, result<kv_outcome> outcome) {
   const auto ended = operations_.extract(id);
-  const auto& work = ended.mapped();
+  auto& work = ended.mapped();
   calls_.erase(work.call);
   deadlines_.erase({work.deadline, id});
-  if (work.owns_lease) {
-    // Frames keep their order, so this also undoes a request whose reply is still on its way.
-    if (!work.granted || work.granted->grant.blocks != 0)
-      send_notice({.verb = wire_verb::release, .lease = work.lease});
-    leases_.erase(work.lease);
-  }
+  give_back(work);
   effects_.endings.push_back({id, std::move(outcome)});
+  flushes_.erase(id);
+  start_flushes();
 }
 
 } // namespace towpath::kv

@@ -98,18 +98,32 @@ private:
     /// Why it will end as soon as its transfer has.
     std::optional<error> stopping;
     kv_outcome outcome;
-    bool store_again = false;
+    /// What its next request is, and how many of the keys earlier rounds have dealt with.
+    call_round round = call_round::first;
+    std::size_t offset = 0;
+    std::uint64_t purges = 0;
+    bool another_round = false;
+    std::size_t left_by_last_round = SIZE_MAX;
+    /// A store's blocks that were removed while it copied them.
+    std::size_t lost = 0;
+    std::string from_tier;
+    std::string to_tier;
+    std::string group;
+    std::function<void(std::size_t)> on_layer;
   };
 
   status start(operation_id id, operation& work, const kv_call& call, time_point now);
   status take_lease(operation& work, lease_id id);
-  void ask(operation_id id, operation& work, time_point now);
+  void ask(operation_id id, operation& work, wire_verb verb, time_point now);
+  void start_flushes();
   void send_request(operation_id id, operation& work, const request& message);
   void send_notice(const request& message);
   status on_reply(operation_id id, operation& work, reply answer, time_point now);
   status on_grant(operation_id id, operation& work, reply grant, time_point now);
-  void use_lease(operation_id id, operation& work);
-  void verify_load(operation& work, const transfer_report& report);
+  void use_lease(operation_id id, operation& work, time_point now);
+  void end_round(operation_id id, operation& work, time_point now);
+  std::size_t verify_load(const operation& work, const transfer_report& report);
+  void give_back(operation& work);
   void stop(operation_id id, const error& reason);
   void succeed(operation_id id);
   void end(operation_id id, result<kv_outcome> outcome);
@@ -122,6 +136,8 @@ private:
   std::map<operation_id, operation> operations_;
   std::map<std::uint64_t, operation_id> calls_;
   std::set<std::pair<time_point, operation_id>> deadlines_;
+  /// Those that wait for earlier stores.
+  std::set<operation_id> flushes_;
   /// Null for a lease that an operation owns.
   std::map<lease_id, std::shared_ptr<const held_lease>> leases_;
   duration heartbeat_interval_{};

@@ -6,9 +6,6 @@
 
 namespace towpath::kv {
 
-/// Block 0 is never used, so that zeroed tables mean "none".
-inline constexpr block_id no_block = 0;
-
 /// Finds a block by its key, in eight bytes a slot. The keys themselves stay in the index's rows,
 /// and a batch can prefetch its slots.
 class key_table {

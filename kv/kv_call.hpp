@@ -8,8 +8,24 @@
 
 namespace towpath {
 
-/// The calls of `kv_cache`, which documents each.
-enum class kv_verb { lookup, contains, is_being_stored, remove, pin, load, allocate, store };
+/// The calls of `kv_cache`, which documents each, and those that `kv_pools` makes of transfers.
+enum class kv_verb {
+  lookup,
+  contains,
+  is_being_stored,
+  remove,
+  pin,
+  load,
+  allocate,
+  store,
+  flush,
+  /// Has `to_tier` hold the leading cached blocks.
+  place,
+  /// From the pages of `source` to those of `tensors`, with no node involved.
+  copy,
+  /// Ends once all ranks of `group` have joined and acknowledged. `keys` name the model.
+  join,
+};
 
 /// One batched call, as data.
 struct kv_call {
@@ -21,6 +37,14 @@ struct kv_call {
   lease_id lease{};
   duration timeout = default_timeout;
   backend_choice backends = backend_choice::current();
+  /// For `load` and `place`: the tier that must have the blocks. Empty means any.
+  std::string from_tier;
+  /// For `store` and `place`: the tier that has the blocks once the call has ended.
+  std::string to_tier;
+  kv_tensors source;
+  std::string group;
+  /// If set, bytes move layer by layer, and this runs after each on the thread that copies.
+  std::function<void(std::size_t layer)> on_layer;
 };
 
 struct kv_outcome {

@@ -29,7 +29,8 @@ struct kv_release {
 
 } // namespace msg
 
-/// A KV cache client for one model. Calls have their own deadlines, so send them with
+/// A KV worker for one model and rank; `kv_pools` makes its calls for registered tensors.
+/// Calls have their own deadlines, so send them with
 /// `caf::infinite`: after a timeout of CAF's, the tensors could still be in use.
 using kv_client_actor = caf::typed_actor<msg::call<msg::kv_request, msg::kv_reply>,
                                          msg::event<msg::kv_cancel>, msg::event<msg::kv_release>>;

@@ -15,7 +15,7 @@ using token_id = std::uint32_t;
 struct block_key {
   std::array<std::uint8_t, 32> bytes{};
 
-  bool operator==(const block_key&) const = default;
+  auto operator<=>(const block_key&) const = default;
 };
 
 /// What shapes a request's KV bytes besides the model and the tokens.

@@ -1,6 +1,7 @@
 #include <towpath/kv/kv_tensors.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/kv/limits.hpp>
 
 #include <array>
 
@@ -35,6 +36,8 @@ result<kv_layer> split(const tensor_view& tensor, paged_layout layout) {
     TOWPATH_CHECK(expect_axes(tensor, shape.size() == 4 && shape[3] % 2 == 0,
                               "[pages, heads, tokens, 2 * size]"));
     return kv_layer{*tensor.slice(3, 0, shape[3] / 2), *tensor.slice(3, shape[3] / 2, shape[3])};
+  case paged_layout::fully_contiguous:
+    break;
   case paged_layout::page_token_latent:
     TOWPATH_CHECK(expect_axes(tensor, shape.size() == 3, "[pages, tokens, size]"));
     kv_layer layer{tensor};
@@ -45,7 +48,31 @@ result<kv_layer> split(const tensor_view& tensor, paged_layout layout) {
   return fail(errc::invalid_argument, "unknown paged layout");
 }
 
+result<std::vector<kv_layer>> split_all_layers(std::span<const tensor_view> tensors) {
+  if (tensors.size() != 1)
+    return fail(errc::invalid_argument, "the layout fully_contiguous is one tensor, not {}",
+                tensors.size());
+  const auto& shape = tensors[0].shape;
+  TOWPATH_CHECK(expect_axes(tensors[0],
+                            shape.size() == 6 && std::cmp_less_equal(shape[1], kv::max_layers) &&
+                                (shape[2] == 1 || shape[2] == 2),
+                            "[pages, layers, 2, tokens, heads, size]"));
+  std::vector<kv_layer> layers;
+  for (std::int64_t index = 0; index < shape[1]; ++index) {
+    const auto both = *tensors[0].select(1, index)->transpose(2, 3);
+    layers.push_back({*both.select(1, 0), shape[2] == 2 ? *both.select(1, 1) : tensor_view{}});
+  }
+  return layers;
+}
+
 } // namespace
+
+std::string_view to_string(paged_layout layout) {
+  constexpr std::array<std::string_view, all_paged_layouts.size()> names{
+      "kv_page_token_head", "page_kv_token_head", "kv_page_head_token",
+      "page_head_token_kv", "page_token_latent",  "fully_contiguous"};
+  return names.at(static_cast<std::size_t>(layout));
+}
 
 result<kv_tensors> kv_tensors::of_rank(std::vector<kv_layer> layers, std::size_t rank,
                                        const char* axes) {
@@ -72,6 +99,10 @@ result<kv_tensors> kv_tensors::paged(std::vector<kv_layer> layers) {
 }
 
 result<kv_tensors> kv_tensors::paged(std::span<const tensor_view> layers, paged_layout layout) {
+  if (layout == paged_layout::fully_contiguous) {
+    TOWPATH_TRY(all, split_all_layers(layers));
+    return paged(std::move(all));
+  }
   std::vector<kv_layer> halves;
   for (const auto& tensor : layers) {
     auto layer = split(tensor, layout);

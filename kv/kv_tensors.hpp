@@ -2,6 +2,7 @@
 
 #include <towpath/core/tensor_view.hpp>
 
+#include <array>
 #include <memory>
 #include <optional>
 
@@ -26,7 +27,17 @@ enum class paged_layout {
   page_head_token_kv,
   /// [P, N, D], for MLA
   page_token_latent,
+  /// [P, layers, 2, N, H, D], one tensor for all layers; for MLA the 2 is a 1
+  fully_contiguous,
 };
+
+inline constexpr std::array all_paged_layouts{
+    paged_layout::kv_page_token_head, paged_layout::page_kv_token_head,
+    paged_layout::kv_page_head_token, paged_layout::page_head_token_kv,
+    paged_layout::page_token_latent,  paged_layout::fully_contiguous};
+
+/// The enumerator's name.
+std::string_view to_string(paged_layout layout);
 
 /// Where a request's keys and values lie in the caller's memory, with any strides. It owns nothing,
 /// and is cheap to copy.
@@ -41,7 +52,7 @@ public:
   /// says otherwise.
   static result<kv_tensors> paged(std::vector<kv_layer> layers);
 
-  /// The same, from one tensor a layer.
+  /// The same, from one tensor a layer, or from one in all.
   static result<kv_tensors> paged(std::span<const tensor_view> layers, paged_layout layout);
 
   /// These tensors, with block `i` of the request in page `pages[i]`.

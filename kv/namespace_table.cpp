@@ -13,8 +13,9 @@ namespace_id namespace_table::enter(const block_space& space) {
     }
     name->second = free_ids_.back();
     free_ids_.pop_back();
-    auto& pool = pools_[space.cells];
-    pool.width = space.cells;
+    const auto width = std::min(space.cells, most_cells_);
+    auto& pool = pools_[width];
+    pool.width = width;
     entries_[name->second] = {name, &pool};
   }
   ++entries_[name->second].users;

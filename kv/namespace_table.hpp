@@ -13,6 +13,9 @@ using namespace_id = std::uint32_t;
 /// The namespaces that have blocks, and those blocks' cells. A namespace ends with its last user.
 class namespace_table {
 public:
+  /// A block's row has at most `most_cells`.
+  explicit namespace_table(std::uint32_t most_cells) : most_cells_(most_cells) {}
+
   /// Finds or adds `space`, and counts the caller as a user.
   namespace_id enter(const block_space& space);
   void leave(namespace_id id);
@@ -49,6 +52,7 @@ private:
     std::uint64_t users = 0;
   };
 
+  std::uint32_t most_cells_;
   std::map<block_space, namespace_id> ids_;
   std::vector<entry> entries_;
   std::vector<namespace_id> free_ids_;

@@ -1,7 +1,6 @@
 #include <towpath/kv/prefix_index.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/kv/footprint.hpp>
 
 namespace towpath::kv {
 namespace {
@@ -15,8 +14,10 @@ constexpr std::size_t prefetch_batch = 16;
 
 } // namespace
 
-prefix_index::prefix_index(std::uint64_t capacity, std::unique_ptr<eviction_policy> policy)
-    : capacity_(capacity), policy_(std::move(policy)) {
+prefix_index::prefix_index(std::uint64_t capacity, std::unique_ptr<eviction_policy> policy,
+                           index_costs costs)
+    : capacity_(capacity), costs_(costs), policy_(std::move(policy)),
+      namespaces_(costs.most_cells) {
   rows_.ensure(1);
 }
 
@@ -47,7 +48,7 @@ block_state prefix_index::state(block_id block) const {
 }
 
 bool prefix_index::fits(block_id block, const block_space& space) const {
-  const auto& own = namespaces_.space(rows_[block].space);
+  const auto& own = space_of(block);
   return own.block_bytes == space.block_bytes && own.cells == space.cells;
 }
 
@@ -65,20 +66,6 @@ void prefix_index::drop(block_id block) {
   }
 }
 
-bool prefix_index::make_room(std::uint64_t block_bytes) {
-  const auto needed = footprint(block_bytes);
-  if (held_bytes_ + needed > capacity_)
-    return false;
-  while (used_bytes_ + needed > capacity_ || blocks_ == max_blocks(capacity_)) {
-    const auto victim = policy_->victim();
-    if (!victim)
-      return false;
-    remove(*victim);
-    ++evictions_;
-  }
-  return true;
-}
-
 block_id prefix_index::insert(const block_key& key, namespace_id space, wall_time now) {
   auto block = first_free_;
   if (block == no_block) {
@@ -91,10 +78,12 @@ block_id prefix_index::insert(const block_key& key, namespace_id space, wall_tim
                   .holds = 1,
                   .space = space,
                   .cell_row = namespaces_.add_block(space),
-                  .missing_cells = static_cast<std::uint16_t>(namespaces_.space(space).cells),
+                  .missing_cells = static_cast<std::uint16_t>(
+                      std::min(namespaces_.space(space).cells, costs_.most_cells)),
                   .stage = life::indexed};
   keys_.insert(key, block);
   policy_->on_insert(block);
+  changes_.push_back({block, bytes_of(block)});
   used_bytes_ += bytes_of(block);
   held_bytes_ += bytes_of(block);
   ++blocks_;
@@ -111,6 +100,7 @@ void prefix_index::adopt(block_id child, block_id parent) {
   orphan(child);
   rows_[child].parent = parent;
   ++rows_[parent].children;
+  settle(parent);
 }
 
 void prefix_index::remove(block_id block) {
@@ -163,7 +153,7 @@ void prefix_index::abandon(block_id block, std::span<const std::uint32_t> part) 
 }
 
 std::uint64_t prefix_index::bytes_of(block_id block) const {
-  return footprint(namespaces_.space(rows_[block].space).block_bytes);
+  return costs_.footprint(space_of(block));
 }
 
 void prefix_index::orphan(block_id block) {
@@ -187,7 +177,7 @@ void prefix_index::settle(block_id block) {
     used_bytes_ -= bytes_of(block);
     --blocks_;
     namespaces_.remove_block(self.space, self.cell_row);
-    released_.push_back(block);
+    changes_.push_back({block});
     self.stage = life::tombstone;
   }
   if (self.stage == life::tombstone && self.children == 0) {

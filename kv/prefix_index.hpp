@@ -1,11 +1,20 @@
 #pragma once
 
 #include <towpath/core/time.hpp>
-#include <towpath/kv/eviction_policy.hpp>
+#include <towpath/kv/footprint.hpp>
 #include <towpath/kv/key_table.hpp>
 #include <towpath/kv/namespace_table.hpp>
+#include <towpath/kv/policy/eviction_policy.hpp>
 
 namespace towpath::kv {
+
+/// What a tier's blocks take, and how many of their cells' checksums its index keeps.
+struct index_costs {
+  std::uint64_t (*footprint)(const block_space&) = [](const block_space& space) {
+    return kv::footprint(space.block_bytes);
+  };
+  std::uint32_t most_cells = UINT32_MAX;
+};
 
 /// The blocks of one tier: their keys, parents, parts and budget.
 ///
@@ -13,7 +22,8 @@ namespace towpath::kv {
 /// neither holds nor children.
 class prefix_index {
 public:
-  prefix_index(std::uint64_t capacity, std::unique_ptr<eviction_policy> policy);
+  prefix_index(std::uint64_t capacity, std::unique_ptr<eviction_policy> policy,
+               index_costs costs = {});
 
   block_id find(const block_key& key) const;
 
@@ -27,20 +37,45 @@ public:
   bool fits(block_id block, const block_space& space) const;
 
   wall_time written_at(block_id block) const { return rows_[block].written_at; }
+  const block_key& key_of(block_id block) const { return rows_[block].key; }
+  const block_space& space_of(block_id block) const {
+    return namespaces_.space(rows_[block].space);
+  }
+  bool is_held(block_id block) const { return rows_[block].holds != 0; }
+
+  /// `no_block` for an orphan.
+  block_id parent_of(block_id block) const {
+    return rows_[rows_[block].parent].stage == life::indexed ? rows_[block].parent : no_block;
+  }
+
+  std::size_t id_limit() const { return rows_.size(); }
+
+  /// Visits the blocks that `find` finds. `visit` may remove them.
+  template <class Visit>
+  void each_block(Visit visit) const {
+    for (block_id block = 1; block < rows_.size(); ++block)
+      if (rows_[block].stage == life::indexed)
+        visit(block);
+  }
 
   void hold(block_id block);
   void drop(block_id block);
 
   /// The blocks are held.
-  void use(std::span<const block_id> blocks) { policy_->on_use(blocks); }
+  void use(const block_use& request) { policy_->on_use(request); }
 
-  /// Evicts until a block of `block_bytes` fits. Evicts nothing if held blocks leave no chance.
-  bool make_room(std::uint64_t block_bytes);
+  /// Whether blocks that take `bytes` fit with no eviction.
+  bool has_room(std::uint64_t bytes) const {
+    return used_bytes_ + bytes <= capacity_ && blocks_ < max_blocks(capacity_);
+  }
 
-  /// Adds an empty block, held once, after `make_room`.
+  /// The block that the policy would evict next.
+  std::optional<block_id> victim() { return policy_->victim(); }
+
+  /// Adds an empty block, held once. There must be room.
   block_id insert(const block_key& key, namespace_id space, wall_time now);
 
-  /// Gives a block without a parent this one, unless that would close a cycle. Both are held.
+  /// Gives a block without a parent this one, unless that would close a cycle.
   void adopt(block_id child, block_id parent);
 
   /// Hides the block at once. Its children become orphans.
@@ -60,8 +95,8 @@ public:
   /// A whole block's sealed checksums.
   std::span<const std::uint64_t> checksums(block_id block) const { return cells(block); }
 
-  /// The blocks that have lost their bytes since the last call.
-  std::vector<block_id> take_released() { return std::exchange(released_, {}); }
+  /// The blocks that have got or lost their bytes since the last call, in order.
+  std::vector<block_change> take_changes() { return std::exchange(changes_, {}); }
 
   namespace_table& namespaces() { return namespaces_; }
   const namespace_table& namespaces() const { return namespaces_; }
@@ -70,7 +105,7 @@ public:
   std::uint64_t used_bytes() const { return used_bytes_; }
   std::uint64_t held_bytes() const { return held_bytes_; }
   std::uint64_t whole_blocks() const { return whole_blocks_; }
-  std::uint64_t evictions() const { return evictions_; }
+  std::uint64_t indexed_blocks() const { return keys_.size(); }
 
   /// Recounts everything, given how often each block should be held.
   status audit(const std::map<block_id, std::uint32_t>& holds) const;
@@ -109,17 +144,17 @@ private:
   void settle(block_id block);
 
   std::uint64_t capacity_;
+  index_costs costs_;
   std::unique_ptr<eviction_policy> policy_;
   flat_table<row> rows_;
   block_id first_free_ = no_block;
   key_table keys_;
   namespace_table namespaces_;
-  std::vector<block_id> released_;
+  std::vector<block_change> changes_;
   std::uint64_t used_bytes_ = 0;
   std::uint64_t held_bytes_ = 0;
   std::uint64_t blocks_ = 0;
   std::uint64_t whole_blocks_ = 0;
-  std::uint64_t evictions_ = 0;
 };
 
 } // namespace towpath::kv

@@ -4,6 +4,8 @@
 #include <towpath/kv/limits.hpp>
 
 #include <algorithm>
+#include <array>
+#include <numeric>
 
 namespace towpath::kv {
 namespace {
@@ -12,10 +14,11 @@ template <class Visitor, class Message>
 void visit_fields(Visitor& visit, Message& m) {
   if constexpr (std::is_same_v<std::remove_const_t<Message>, request>)
     visit(m.verb, m.chained, m.timeout_ms, m.lease, m.space.model, m.space.revision, m.space.tenant,
-          m.space.block_bytes, m.space.cells, m.part, m.keys, m.parent, m.checksums, m.damaged);
+          m.space.block_bytes, m.space.cells, m.part, m.keys, m.parent, m.checksums, m.damaged,
+          m.round, m.purges, m.streaming, m.from_tier, m.to_tier, m.group, m.rank);
   else
-    visit(m.failure.code, m.failure.message, m.blocks, m.refused, m.limited, m.heartbeat_ms,
-          m.states, m.leased, m.checksums, m.locations.owner, m.locations.locations,
+    visit(m.failure.code, m.failure.message, m.blocks, m.refused, m.limited, m.onward, m.purges,
+          m.heartbeat_ms, m.states, m.leased, m.checksums, m.locations.owner, m.locations.locations,
           m.locations.extents);
 }
 
@@ -45,12 +48,33 @@ result<Message> read_message(std::span<const std::byte> bytes) {
 bool has_valid_part(const request& message) {
   const auto& space = message.space;
   const auto& part = message.part;
-  return space.block_bytes != 0 && space.block_bytes <= max_block_bytes &&
-         space.cells <= max_cells && !part.empty() && part.back() < space.cells &&
+  return is_valid(space) && !part.empty() && part.back() < space.cells &&
          std::ranges::adjacent_find(part, std::greater_equal{}) == part.end();
 }
 
 } // namespace
+
+bool is_valid(const block_space& space) {
+  return space.block_bytes != 0 && space.block_bytes <= max_block_bytes && space.cells != 0 &&
+         space.cells <= max_cells &&
+         std::max({space.model.size(), space.revision.size(), space.tenant.size()}) <=
+             max_name_bytes;
+}
+
+bool matches(const purge_filter& filter, const block_space& space) {
+  return filter.tenant.value_or(space.tenant) == space.tenant &&
+         (!filter.model || *filter.model == space.model ||
+          *filter.model == space.model + '@' + space.revision);
+}
+
+std::span<const std::uint32_t> all_cells(const block_space& space) {
+  static const auto numbers = [] {
+    std::array<std::uint32_t, max_cells> all{};
+    std::iota(all.begin(), all.end(), 0U);
+    return all;
+  }();
+  return std::span{numbers}.first(space.cells);
+}
 
 status check_call_size(std::size_t blocks, std::size_t cells_a_block) {
   const auto most =
@@ -72,11 +96,15 @@ byte_buffer encode(const reply& message) {
 result<request> decode_request(std::span<const std::byte> bytes) {
   TOWPATH_TRY(message, read_message<request>(bytes));
   const auto& space = message.space;
-  const bool moves_bytes = message.verb == wire_verb::pin || message.verb == wire_verb::allocate;
-  if (message.verb < wire_verb::lookup || message.verb > wire_verb::heartbeat ||
-      message.parent.size() > 1 ||
-      std::max({space.model.size(), space.revision.size(), space.tenant.size()}) > max_name_bytes ||
-      (moves_bytes && !has_valid_part(message)))
+  const auto verb = message.verb;
+  const bool known = (verb >= wire_verb::lookup && verb <= wire_verb::acknowledge) ||
+                     (verb >= wire_verb::release && verb <= wire_verb::heartbeat);
+  const bool moves_bytes =
+      verb == wire_verb::pin || verb == wire_verb::allocate || verb == wire_verb::place;
+  if (!known || message.parent.size() > 1 || message.round > call_round::onward ||
+      std::max({space.model.size(), space.revision.size(), space.tenant.size(),
+                message.group.size()}) > max_name_bytes ||
+      message.rank.rank >= message.rank.world_size || (moves_bytes && !has_valid_part(message)))
     return fail(errc::protocol, "a KV request has a field out of range");
   TOWPATH_CHECK(check_call_size(message.keys.size(), message.part.size()));
   return std::move(message);

@@ -3,6 +3,7 @@
 #include <towpath/core/wire.hpp>
 #include <towpath/kv/kv_keys.hpp>
 #include <towpath/messages/location.hpp>
+#include <towpath/messages/purge.hpp>
 
 // The frames between a client and the leader. docs/formats.md describes them.
 namespace towpath::kv {
@@ -16,10 +17,14 @@ enum class wire_verb : std::uint8_t {
   pin = 4,
   allocate = 5,
   commit = 6,
+  place = 7,
+  flush = 8,
+  join = 9,
+  acknowledge = 10,
   // The rest are notices.
-  release = 7,
-  report_damage = 8,
-  heartbeat = 9,
+  release = 32,
+  report_damage = 33,
+  heartbeat = 34,
 };
 
 /// Whose blocks these are, and their size.
@@ -31,6 +36,23 @@ struct block_space {
   std::uint32_t cells = 0;
 
   auto operator<=>(const block_space&) const = default;
+};
+
+/// Whether it is within the limits that a client is held to.
+bool is_valid(const block_space& space);
+
+bool matches(const purge_filter& filter, const block_space& space);
+
+/// The part that has all of a block.
+std::span<const std::uint32_t> all_cells(const block_space& space);
+
+/// Where a request stands in a call that takes several.
+enum class call_round : std::uint8_t {
+  first = 0,
+  /// The same keys again.
+  again = 1,
+  /// The keys that follow those of an earlier round, whose blocks it may evict from memory.
+  onward = 2,
 };
 
 /// Each verb uses the fields that it needs. A lease's id is the call that asked for it.
@@ -49,6 +71,18 @@ struct request {
   std::vector<std::uint64_t> checksums;
   /// For `report_damage`: a position in the lease.
   std::uint32_t damaged = 0;
+  call_round round = call_round::first;
+  /// After the first round: what the first reply had.
+  std::uint64_t purges = 0;
+  /// For `pin`: whether the client would come back for the rest, and so takes an early answer.
+  std::uint8_t streaming = 0;
+  /// For `pin` and `place`: the tier that must have the blocks. Empty means any.
+  std::string from_tier;
+  /// For `place`. `allocate` only checks that it exists.
+  std::string to_tier;
+  /// For `join` and `acknowledge`.
+  std::string group;
+  kv_rank rank;
 };
 
 enum class block_state : std::uint8_t { absent = 0, being_stored = 1, whole = 2 };
@@ -58,8 +92,13 @@ struct reply {
   error failure{errc{}};
   std::uint32_t blocks = 0;
   /// For `allocate`: the blocks that got no room, and whether the client's own limit was the cause.
+  /// For `commit`: those that were removed in the meantime.
   std::uint32_t refused = 0;
   std::uint8_t limited = 0;
+  /// If not zero, an onward round can go on after this many keys.
+  std::uint32_t onward = 0;
+  /// How many purges the node has made, so that a later round can tell if one came between.
+  std::uint64_t purges = 0;
   /// How often the holder of a lease must be heard from.
   std::uint32_t heartbeat_ms = 0;
   /// For `probe`.

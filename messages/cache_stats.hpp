@@ -1,10 +1,23 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace towpath {
+
+/// Totals since the node started, for a tier below memory.
+struct tier_counters {
+  std::uint64_t written_blocks = 0;
+  std::uint64_t read_blocks = 0;
+  std::uint64_t evicted_blocks = 0;
+  /// Blocks that it never got: memory evicted them first, or they cannot fit.
+  std::uint64_t skipped_writes = 0;
+  std::uint64_t checksum_failures = 0;
+  /// Orders that failed or hung.
+  std::uint64_t failures = 0;
+};
 
 struct tier_stats {
   std::string name;
@@ -12,6 +25,17 @@ struct tier_stats {
   std::uint64_t used_bytes = 0;
   /// Whole blocks, which a lookup finds.
   std::uint64_t blocks = 0;
+  std::uint64_t unwritten_blocks = 0;
+  /// Why it is passed over. Empty while it works.
+  std::string problem;
+  std::optional<tier_counters> counters;
+};
+
+struct group_stats {
+  std::string name;
+  std::uint64_t world_size = 0;
+  std::uint64_t workers = 0;
+  bool ready = false;
 };
 
 struct namespace_stats {
@@ -20,6 +44,7 @@ struct namespace_stats {
   std::string tenant;
   std::uint64_t blocks = 0;
   std::uint64_t bytes = 0;
+  std::string tier;
 };
 
 /// What one hung client can still write to.
@@ -36,6 +61,8 @@ struct cache_counters {
   std::uint64_t evicted_blocks = 0;
   std::uint64_t checksum_failures = 0;
   std::uint64_t expired_leases = 0;
+  /// Loads that gave up on a slow tier, and missed.
+  std::uint64_t read_timeouts = 0;
 };
 
 struct cache_stats {
@@ -44,9 +71,10 @@ struct cache_stats {
   std::uint64_t leases = 0;
   std::uint64_t waiting_stores = 0;
   std::vector<tier_stats> tiers;
-  /// The largest ones.
+  /// Each tier's largest.
   std::vector<namespace_stats> namespaces;
   std::vector<quarantine_stats> quarantined;
+  std::vector<group_stats> groups;
   cache_counters counters;
 };
 

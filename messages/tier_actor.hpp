@@ -6,7 +6,7 @@
 
 namespace towpath {
 
-/// One storage medium. It carries out orders in their order of arrival.
+/// The tier that clients read and write. It carries out orders in their order of arrival.
 using tier_actor = caf::typed_actor<msg::call<tier_order, location_list>>;
 
 } // namespace towpath

@@ -20,6 +20,12 @@ struct transfer_request {
   /// Selected on the thread that submitted the work.
   copy_kernels kernels{};
   stop_gate gate;
+  /// If not empty, it goes in stages, each up to this many of the layout's groups.
+  std::vector<std::uint32_t> stage_ends;
+  /// Runs after each stage that found all records current.
+  std::function<void(std::size_t stage)> on_stage;
+  /// If set, this is a stage's work, and no peer is involved.
+  std::function<void(std::size_t stage)> local_stage;
 };
 
 struct transfer_report {

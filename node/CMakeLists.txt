@@ -1,7 +1,7 @@
 towpath_add_layer(node
   SOURCES builtin_backends.cpp config_file.cpp control_client.cpp control_port.cpp
           control_protocol.cpp control_system.cpp gateway.cpp node_actors.cpp node_config.cpp
-          relay_stage.cpp server.cpp settings.cpp
+          relay_stage.cpp server.cpp settings.cpp slow_tiers.cpp
   API local_node.hpp node_config.hpp relay_options.hpp
   USES towpath::kv
   PRIVATE CAF::io $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

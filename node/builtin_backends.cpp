@@ -1,7 +1,9 @@
 #include <towpath/node/builtin_backends.hpp>
 
-#include <towpath/kv/eviction_policy.hpp>
+#include <towpath/kv/disk/disk_tier.hpp>
 #include <towpath/kv/memory/memory_tier.hpp>
+#include <towpath/kv/policy/eviction_policy.hpp>
+#include <towpath/kv/s3/s3_tier.hpp>
 #include <towpath/transports/rdma/rdma_transport.hpp>
 #include <towpath/transports/shm/shm_transport.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
@@ -16,6 +18,9 @@ void register_builtin_backends() {
              rdma::rdma_backend,
              tcp::tcp_backend,
              kv::memory_tier_backend,
+             kv::disk::disk_backend,
+             kv::s3::s3_backend,
+             kv::learned_backend,
              kv::lru_backend,
          })
       static_cast<void>(backend_registry::global().add(describe()));

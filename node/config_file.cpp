@@ -17,7 +17,7 @@ constexpr std::uint64_t max_config_bytes = mib;
 // The parser follows dotted keys by recursion, with no limit of its own.
 constexpr std::ptrdiff_t max_dots_a_line = 1000;
 
-result<std::string> text_of(const toml::node& value) {
+result<std::string> text_of(const toml::node& value, bool is_switch) {
   if (const auto* text = value.as_string())
     return text->get();
   if (const auto* number = value.as_integer())
@@ -26,29 +26,41 @@ result<std::string> text_of(const toml::node& value) {
                : std::to_string(number->get());
   if (const auto* number = value.as_floating_point())
     return fmt::format("{}", number->get());
+  if (const auto* flag = value.as_boolean(); flag != nullptr && is_switch)
+    return std::string{flag->get() ? "true" : "false"};
   return fail(errc::invalid_argument, "must be a string or a number");
 }
 
-error unknown_key(std::string_view key, const toml::node& value) {
-  std::vector<std::string> known;
-  for (const auto& each : all_settings())
-    known.emplace_back(each.key);
-  if (value.is_table())
-    return fail(
-        errc::invalid_argument, "unknown table {}; keys go at the top level, and the nearest is {}",
-        quote(key),
-        quote(nearest(value.as_table()->empty() ? key : value.as_table()->begin()->first.str(),
-                      known)));
-  return fail(errc::invalid_argument, "unknown key {}; did you mean {}?", quote(key),
-              quote(nearest(key, known)));
+result<std::vector<std::string>> texts_of(const toml::node& value, const setting& target) {
+  std::vector<const toml::node*> items{&value};
+  if (const auto* list = value.as_array(); list != nullptr && target.parse_list != nullptr) {
+    items.clear();
+    for (const auto& item : *list)
+      items.push_back(&item);
+  }
+  std::vector<std::string> texts;
+  for (const auto* item : items) {
+    TOWPATH_TRY(text, text_of(*item, target.value_name == "BOOL"));
+    texts.push_back(std::move(text));
+  }
+  return texts;
+}
+
+error unknown_table(std::string_view key, const toml::table& table) {
+  const auto first = std::string{table.empty() ? "" : table.begin()->first.str()};
+  const auto joined = fmt::format("{}_{}", key, first);
+  return fail(errc::invalid_argument, "unknown table {}; keys go at the top level, like {}",
+              quote(key),
+              quote(find_setting(joined)  ? joined
+                    : find_setting(first) ? first
+                                          : "memory"));
 }
 
 status apply_key(serve_settings& into, std::string_view key, const toml::node& value) {
-  const auto settings = all_settings();
-  const auto found = std::ranges::find(settings, key, &setting::key);
-  if (found == settings.end())
-    return unknown_key(key, value);
-  const auto text = text_of(value);
+  if (const auto* table = value.as_table())
+    return unknown_table(key, *table);
+  TOWPATH_TRY(found, find_setting(key));
+  const auto text = texts_of(value, *found);
   const auto applied = text ? found->apply(into, *text) : status{text.error()};
   return applied ? applied : about(key, applied.error());
 }

@@ -8,7 +8,7 @@ namespace towpath {
 namespace {
 
 result<std::string> call_over(unique_fd socket, const control_credentials& keys,
-                              const std::string& verb, time_point deadline,
+                              const std::string& verb, time_point opened_by, time_point deadline,
                               const std::string& request) {
   TOWPATH_TRY(files, credentials::locate(keys.folder));
   TOWPATH_TRY(context, keys.loaded ? *keys.loaded : tls_context::load(files));
@@ -20,11 +20,11 @@ result<std::string> call_over(unique_fd socket, const control_credentials& keys,
     TOWPATH_CHECK(step);
     if (*step == tls_stream::progress::done)
       break;
-    if (!wait_ready(socket.get(), *step == tls_stream::progress::needs_write, deadline))
+    if (!wait_ready(socket.get(), *step == tls_stream::progress::needs_write, opened_by))
       return fail(errc::timeout, "it accepts connections but does not answer");
   }
   control_system system{control_system::role::client};
-  TOWPATH_TRY(gateway, system.connect({std::move(socket), std::move(stream)}, deadline));
+  TOWPATH_TRY(gateway, system.connect({std::move(socket), std::move(stream)}, opened_by));
   return system.call(gateway, verb, deadline, request);
 }
 
@@ -34,8 +34,9 @@ result<std::string> call_node(const std::string& address, const control_credenti
                               const std::string& verb, time_point deadline,
                               const std::string& request) {
   TOWPATH_TRY(node, parse_address(address));
-  TOWPATH_TRY(socket, tcp_connect(node, deadline));
-  auto body = call_over(std::move(socket), keys, verb, deadline, request);
+  const auto opened_by = std::min(deadline, steady_clock::now() + default_timeout);
+  TOWPATH_TRY(socket, tcp_connect(node, opened_by));
+  auto body = call_over(std::move(socket), keys, verb, opened_by, deadline, request);
   return body ? body : about(node.to_string(), body.error());
 }
 

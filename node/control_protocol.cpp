@@ -15,25 +15,57 @@ std::string text_of(const json& document) {
   return document.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
+/// As numbers, for a path or a name that need not be UTF-8.
+json as_numbers(const std::string& text) {
+  return std::vector<std::uint8_t>(text.begin(), text.end());
+}
+
+std::string from_numbers(const json& numbers) {
+  const auto bytes = numbers.get<std::vector<std::uint8_t>>();
+  return {bytes.begin(), bytes.end()};
+}
+
+template <class Read>
+auto decode(std::string_view what, const std::string& body, Read read)
+    -> result<decltype(read(json{}))> {
+  try {
+    return read(json::parse(body));
+  } catch (const json::exception& problem) {
+    return fail(errc::protocol, "{} is malformed: {}", what, problem.what());
+  }
+}
+
+json describe(const tier_stats& tier) {
+  json row{{"name", tier.name},
+           {"capacity_bytes", tier.capacity_bytes},
+           {"used_bytes", tier.used_bytes},
+           {"blocks", tier.blocks}};
+  if (const auto& counters = tier.counters)
+    row.update({{"unwritten_blocks", tier.unwritten_blocks},
+                {"written_blocks", counters->written_blocks},
+                {"read_blocks", counters->read_blocks},
+                {"evicted_blocks", counters->evicted_blocks},
+                {"skipped_writes", counters->skipped_writes},
+                {"checksum_failures", counters->checksum_failures},
+                {"failures", counters->failures},
+                {"problem", tier.problem}});
+  return row;
+}
+
 } // namespace
 
 std::string encode_ticket(const channel_ticket& ticket) {
-  // As numbers, because a path need not be UTF-8.
-  const std::vector<std::uint8_t> address(ticket.address.begin(), ticket.address.end());
-  return text_of(
-      {{"transport", ticket.transport}, {"address", address}, {"secret", ticket.secret}});
+  return text_of({{"transport", ticket.transport},
+                  {"address", as_numbers(ticket.address)},
+                  {"secret", ticket.secret}});
 }
 
 result<channel_ticket> decode_ticket(const std::string& body) {
-  try {
-    const auto document = json::parse(body);
-    const auto address = document.at("address").get<std::vector<std::uint8_t>>();
+  return decode("the node's ticket", body, [](const json& document) {
     return channel_ticket{document.at("transport").get<std::string>(),
-                          {address.begin(), address.end()},
+                          from_numbers(document.at("address")),
                           document.at("secret").get<std::string>()};
-  } catch (const json::exception& problem) {
-    return fail(errc::protocol, "the node's ticket is malformed: {}", problem.what());
-  }
+  });
 }
 
 std::string encode_relay_wish(const relay_wish& wish) {
@@ -41,13 +73,42 @@ std::string encode_relay_wish(const relay_wish& wish) {
 }
 
 result<relay_wish> decode_relay_wish(const std::string& body) {
-  try {
-    const auto document = json::parse(body);
+  return decode("the request", body, [](const json& document) {
     return relay_wish{document.at("incarnation").get<incarnation>(),
                       document.at("transport").get<std::string>()};
-  } catch (const json::exception& problem) {
-    return fail(errc::protocol, "the request is malformed: {}", problem.what());
-  }
+  });
+}
+
+std::string encode_purge(const purge_filter& filter) {
+  const auto field = [](const auto& name) { return name ? as_numbers(*name) : json{}; };
+  return text_of({{"model", field(filter.model)}, {"tenant", field(filter.tenant)}});
+}
+
+result<purge_filter> decode_purge(const std::string& body) {
+  return decode("the request", body, [](const json& document) {
+    const auto field = [&document](const char* key) {
+      return document.at(key).is_null() ? std::nullopt
+                                        : std::optional{from_numbers(document.at(key))};
+    };
+    return purge_filter{field("model"), field("tenant")};
+  });
+}
+
+std::string encode_purged(const purge_counts& counts) {
+  json document{{"tiers", json::array()}};
+  for (const auto& tier : counts)
+    document["tiers"].push_back({{"name", tier.name}, {"blocks", tier.blocks}});
+  return text_of(document);
+}
+
+result<purge_counts> decode_purged(const std::string& body) {
+  return decode("the node's reply", body, [](const json& document) {
+    purge_counts counts;
+    for (const auto& tier : document.at("tiers"))
+      counts.push_back(
+          {tier.at("name").get<std::string>(), tier.at("blocks").get<std::uint64_t>()});
+    return counts;
+  });
 }
 
 std::string encode_status(const node_identity& node, const cache_stats& cache) {
@@ -64,24 +125,29 @@ std::string encode_status(const node_identity& node, const cache_stats& cache) {
                 {"quarantined", json::array()},
                 {"tiers", json::array()},
                 {"namespaces", json::array()},
+                {"groups", json::array()},
                 {"counters",
                  {{"requested_blocks", counters.requested_blocks},
                   {"hit_blocks", counters.hit_blocks},
                   {"stored_blocks", counters.stored_blocks},
                   {"evicted_blocks", counters.evicted_blocks},
                   {"checksum_failures", counters.checksum_failures},
-                  {"expired_leases", counters.expired_leases}}}};
+                  {"expired_leases", counters.expired_leases},
+                  {"read_timeouts", counters.read_timeouts}}}};
   for (const auto& each : cache.quarantined)
     document["quarantined"].push_back({{"client", each.client}, {"bytes", each.bytes}});
   for (const auto& tier : cache.tiers)
-    document["tiers"].push_back({{"name", tier.name},
-                                 {"capacity_bytes", tier.capacity_bytes},
-                                 {"used_bytes", tier.used_bytes},
-                                 {"blocks", tier.blocks}});
+    document["tiers"].push_back(describe(tier));
+  for (const auto& group : cache.groups)
+    document["groups"].push_back({{"name", group.name},
+                                  {"world_size", group.world_size},
+                                  {"workers", group.workers},
+                                  {"ready", group.ready}});
   for (const auto& space : cache.namespaces)
     document["namespaces"].push_back({{"model", space.model},
                                       {"revision", space.revision},
                                       {"tenant", space.tenant},
+                                      {"tier", space.tier},
                                       {"blocks", space.blocks},
                                       {"bytes", space.bytes}});
   return text_of(document);

@@ -3,6 +3,7 @@
 #include <towpath/core/result.hpp>
 #include <towpath/messages/cache_stats.hpp>
 #include <towpath/messages/frame.hpp>
+#include <towpath/messages/purge.hpp>
 
 // The verbs of the control port, and the JSON of their replies.
 namespace towpath::control {
@@ -12,6 +13,7 @@ inline constexpr std::uint32_t version = 1;
 /// Asks for a ticket to the KV leader.
 inline constexpr const char* attach_verb = "kv.attach";
 inline constexpr const char* status_verb = "status";
+inline constexpr const char* purge_verb = "kv.purge";
 
 /// Asks a relay for a ticket. Its body is a `relay_wish`.
 inline constexpr const char* relay_verb = "relay.attach";
@@ -32,6 +34,12 @@ struct node_identity {
 
 std::string encode_ticket(const channel_ticket& ticket);
 result<channel_ticket> decode_ticket(const std::string& body);
+
+std::string encode_purge(const purge_filter& filter);
+result<purge_filter> decode_purge(const std::string& body);
+
+std::string encode_purged(const purge_counts& counts);
+result<purge_counts> decode_purged(const std::string& body);
 
 std::string encode_status(const node_identity& node, const cache_stats& cache);
 

@@ -122,8 +122,9 @@ control_system::control_system(role which) {
     config_.set("middleman.workers", 0);
     msg::register_wire_types(config_);
   }
-  if (which == role::server) {
-    config_.set("middleman.heartbeat-interval", caf::timespan{1s});
+  if (which != role::embedded) {
+    // A client's keep a long call alive, and are rare, since a tick drops a pending handshake.
+    config_.set("middleman.heartbeat-interval", caf::timespan{which == role::server ? 1s : 5s});
     config_.set("middleman.connection-timeout", caf::timespan{10s});
   }
   const signals_blocked inherited;

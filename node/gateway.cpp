@@ -61,6 +61,8 @@ private:
                 reply.deliver(reply_of(control::encode_status(node_, stats)));
               },
               on_error);
+    else if (wanted.verb == control::purge_verb && leader_)
+      purge(wanted.body, reply, on_error);
     else if (const auto source = route_(wanted); !source)
       reply.deliver(reply_of(source.error()));
     else
@@ -72,6 +74,22 @@ private:
               },
               on_error);
     return reply;
+  }
+
+  template <class OnError>
+  void purge(const std::string& body, promise reply, OnError on_error) {
+    const auto filter = control::decode_purge(body);
+    if (!filter) {
+      reply.deliver(reply_of(filter.error()));
+      return;
+    }
+    request(leader_, caf::infinite, msg::purge{*filter})
+        .then(
+            [reply](const msg::purged& done) mutable {
+              reply.deliver(done.counts ? reply_of(control::encode_purged(*done.counts))
+                                        : reply_of(done.counts.error()));
+            },
+            on_error);
   }
 
   control::node_identity node_;

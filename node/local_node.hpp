@@ -13,7 +13,8 @@ namespace towpath {
 struct node_actors;
 
 /// A node's actors, running in a CAF system of the caller's. The system needs no modules or
-/// settings for them. Destroying this stops them, and their clients.
+/// settings for them. Destroying this stops them and their clients, once what is only in memory has
+/// been written out.
 class local_node {
 public:
   /// `on_failure` runs on an actor's thread, after a failure has stopped the node. Without it, the

@@ -25,8 +25,11 @@ caf::actor untyped(const Handle& handle) {
 
 node_environment node_environment::real() {
   return {[](const transport_config& config) { return towpath::make_transport("shm", config); },
-          make_thread_executor(transfer_threads), event_delivery::inline_on_poller,
-          new_incarnation(), kv::leader_config{}.wall_clock};
+          make_thread_executor,
+          event_delivery::inline_on_poller,
+          new_incarnation(),
+          kv::leader_config{}.wall_clock,
+          open_from_registry};
 }
 
 gateway_actor node_actors::gateway_slot::get() const {
@@ -57,17 +60,24 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
                                                 .max_peers = config.max_clients,
                                                 .socket_path = config.socket,
                                                 .socket_mode = config.socket_mode}));
-  node->io = spawn_io_actor(system, path, std::move(environment.transfers), environment.delivery);
+  TOWPATH_TRY(slow, open_slow_tiers(config, environment.open_medium));
+  node->io = spawn_io_actor(system, path, environment.make_executor(transfer_threads),
+                            environment.delivery);
 
   const auto write_limit = config.client_write_limit != 0
                                ? config.client_write_limit
                                : std::max(config.memory / 2, least_default_write_limit);
   auto state = std::make_shared<kv::leader_state>(
       kv::leader_config{tier.name, config.memory, write_limit, config.lease_timeout,
-                        environment.wall_clock},
+                        environment.wall_clock, config.ttl},
       std::move(policy));
+  for (auto& [store, description] : slow) {
+    node->slow_tiers.push_back(kv::spawn_storage_tier(
+        system, store, tier.exported, environment.make_executor(description.traits.most_orders())));
+    state->add_tier(std::move(description), *kv::make_policy(config.policy));
+  }
   node->leader_state = state;
-  node->leader = kv::spawn_leader(system, std::move(state), node->tier, node->io);
+  node->leader = kv::spawn_leader(system, std::move(state), node->tier, node->slow_tiers, node->io);
 
   const auto start_gateway = [&system, slot = node->gateway, leader = node->leader, io = node->io,
                               identity = control::node_identity{environment.id, address}] {
@@ -75,12 +85,13 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
     return untyped(slot->get());
   };
   // Clients hold leases into the arena, so a new leader or tier could hand out bytes in use.
-  node->supervisor = spawn_supervisor(system,
-                                      {{"gateway", start_gateway(), start_gateway},
-                                       {"KV leader", untyped(node->leader)},
-                                       {"shm I/O actor", untyped(node->io)},
-                                       {tier.name + " tier", untyped(node->tier)}},
-                                      std::move(on_failure));
+  std::vector<supervised> children{{"gateway", start_gateway(), start_gateway},
+                                   {"KV leader", untyped(node->leader)},
+                                   {"shm I/O actor", untyped(node->io)},
+                                   {tier.name + " tier", untyped(node->tier)}};
+  for (std::size_t at = 0; at < slow.size(); ++at)
+    children.push_back({slow[at].store->traits().name + " tier", untyped(node->slow_tiers[at])});
+  node->supervisor = spawn_supervisor(system, std::move(children), std::move(on_failure));
   return node;
 }
 

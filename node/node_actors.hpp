@@ -1,9 +1,9 @@
 #pragma once
 
-#include <towpath/kv/leader.hpp>
+#include <towpath/kv/leader/leader.hpp>
 #include <towpath/kv/tier.hpp>
 #include <towpath/messages/gateway_actor.hpp>
-#include <towpath/node/node_config.hpp>
+#include <towpath/node/slow_tiers.hpp>
 #include <towpath/transports/io_actor.hpp>
 
 #include <caf/actor.hpp>
@@ -15,10 +15,11 @@ namespace towpath {
 /// What a node takes from the world. The simulator replaces all of it.
 struct node_environment {
   transport_factory make_transport;
-  std::shared_ptr<executor> transfers;
+  std::function<std::shared_ptr<executor>(unsigned threads)> make_executor;
   event_delivery delivery = event_delivery::inline_on_poller;
   incarnation id{};
   std::function<wall_time()> wall_clock;
+  medium_opener open_medium;
 
   static node_environment real();
 };
@@ -45,6 +46,7 @@ struct node_actors {
   transport_actor io;
   leader_actor leader;
   tier_actor tier;
+  std::vector<kv::storage_actor> slow_tiers;
   std::shared_ptr<gateway_slot> gateway = std::make_shared<gateway_slot>();
   /// Only the simulator may look at these, between steps.
   std::weak_ptr<const kv::leader_state> leader_state;

@@ -2,8 +2,10 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/kv/eviction_policy.hpp>
+#include <towpath/kv/disk/disk_tier.hpp>
 #include <towpath/kv/footprint.hpp>
+#include <towpath/kv/policy/eviction_policy.hpp>
+#include <towpath/kv/s3/s3_target.hpp>
 #include <towpath/node/builtin_backends.hpp>
 #include <towpath/transports/net/address.hpp>
 
@@ -32,7 +34,10 @@ status node_config::validate() const {
                 format_duration(lease_timeout));
   if (max_clients == 0)
     return fail(errc::invalid_argument, "max_clients must be at least 1");
-  return {};
+  if (ttl < 0s || disk.wait < 0s || disk.wait > 24h)
+    return fail(errc::invalid_argument, "no time can be negative, nor disk_wait over 24h");
+  TOWPATH_CHECK(kv::disk::check_settings(disk));
+  return kv::s3::check_settings(s3);
 }
 
 } // namespace towpath

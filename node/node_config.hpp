@@ -2,6 +2,7 @@
 
 #include <towpath/core/result.hpp>
 #include <towpath/core/time.hpp>
+#include <towpath/kv/storage_settings.hpp>
 
 #include <cstdint>
 #include <string>
@@ -24,6 +25,10 @@ struct node_config {
   std::size_t max_clients = 256;
   /// Zero means half of `memory`, but at least 256 MiB.
   std::uint64_t client_write_limit = 0;
+  /// How long after its write a block expires. Zero means never.
+  duration ttl{};
+  disk_settings disk;
+  s3_settings s3;
 
   status validate() const;
 };

@@ -36,6 +36,25 @@ status set_logging(serve_settings& into, const std::string& text) {
   return {};
 }
 
+result<bool> parse_switch(std::string_view text) {
+  const std::vector<std::string> words{"false", "off", "no", "0", "true", "on", "yes", "1"};
+  const auto found = std::ranges::find(words, lower_case(text));
+  if (found == words.end())
+    return fail(errc::invalid_argument, "{} is neither true nor false", quote(text));
+  return found - words.begin() >= std::ssize(words) / 2;
+}
+
+result<std::uint32_t> parse_worker(std::string_view text) {
+  TOWPATH_TRY(number, parse_count(text, 0, UINT32_MAX));
+  return static_cast<std::uint32_t>(number);
+}
+
+result<std::string> parse_url(std::string_view text) {
+  if (trim(text).empty())
+    return fail(errc::invalid_argument, "the URL is empty");
+  return std::string{trim(text)};
+}
+
 template <auto Member, auto Parse>
 status set(serve_settings& into, const std::string& text) {
   TOWPATH_TRY(value, Parse(text));
@@ -43,11 +62,72 @@ status set(serve_settings& into, const std::string& text) {
   return {};
 }
 
-constexpr std::array<setting, 10> settings{{
+template <auto Part, auto Member, auto Parse>
+status set_in(serve_settings& into, const std::string& text) {
+  TOWPATH_TRY(value, Parse(text));
+  into.node.*Part.*Member = std::move(value);
+  return {};
+}
+
+template <auto Member, auto Parse>
+constexpr auto set_disk = set_in<&node_config::disk, Member, Parse>;
+
+template <auto Member, auto Parse>
+constexpr auto set_s3 = set_in<&node_config::s3, Member, Parse>;
+
+void set_directories(serve_settings& into, const std::vector<std::string>& items) {
+  into.node.disk.directories = items;
+}
+
+/// A URL of this kind has no comma, so one can also separate them.
+void set_endpoints(serve_settings& into, const std::vector<std::string>& items) {
+  auto& all = into.node.s3.endpoints.emplace();
+  for (std::string_view rest : items) {
+    for (auto comma = rest.find(','); comma != std::string_view::npos; comma = rest.find(',')) {
+      all.emplace_back(trim(rest.substr(0, comma)));
+      rest.remove_prefix(comma + 1);
+    }
+    all.emplace_back(trim(rest));
+  }
+  if (all == std::vector<std::string>{""})
+    all.clear();
+}
+
+constexpr std::array<setting, 24> settings{{
     {"listen", "HOST:PORT", "The control port; port 0 picks a free one (127.0.0.1:7411)",
      set<&node_config::listen, parse_text>},
     {"memory", "SIZE", "The size of the memory tier (1GiB)", set<&node_config::memory, parse_size>},
-    {"policy", "NAME", "The eviction policy (lru)", set<&node_config::policy, parse_text>},
+    {"policy", "NAME", "The eviction policy: learned or lru (learned)",
+     set<&node_config::policy, parse_text>},
+    {"ttl", "TIME", "How long after its write a block expires (never)",
+     set<&node_config::ttl, parse_duration>},
+    {"disk", "DIR", "A directory for the disk tier; repeat it for several", nullptr,
+     set_directories},
+    {"disk_size", "SIZE", "The most that the disk tier takes, in all directories together",
+     set_disk<&disk_settings::size, parse_size>},
+    {"disk_filter", "BOOL", "Keep blocks that were seen only once off the disk (false)",
+     set_disk<&disk_settings::only_reused, parse_switch>},
+    {"disk_wait", "TIME", "The longest that stores wait for a disk that has stalled (500ms)",
+     set_disk<&disk_settings::wait, parse_duration>},
+    {"disk_io_uring", "BOOL", "Use io_uring where the system has it (true)",
+     set_disk<&disk_settings::io_uring, parse_switch>},
+    {"disk_direct", "BOOL", "Use O_DIRECT where the file system has it (true)",
+     set_disk<&disk_settings::direct, parse_switch>},
+    {"s3", "URL", "The S3 tier: s3://BUCKET/PREFIX or http(s)://HOST:PORT/BUCKET/PREFIX",
+     set_s3<&s3_settings::url, parse_url>},
+    {"s3_size", "SIZE", "The most that the S3 tier holds (100GiB)",
+     set_s3<&s3_settings::size, parse_size>},
+    {"s3_endpoint", "URL", "The S3 server (AWS_ENDPOINT_URL, or else Amazon's)",
+     set_s3<&s3_settings::endpoint, parse_url>},
+    {"s3_endpoints", "URL,...",
+     "S3 servers, dealt round-robin by worker id; overrides the single one", nullptr,
+     set_endpoints},
+    {"s3_region", "NAME", "The S3 region (AWS_REGION, or else us-east-1)",
+     set_s3<&s3_settings::region, parse_text>},
+    {"s3_profile", "NAME", "The profile in the AWS files (AWS_PROFILE, or else default)",
+     set_s3<&s3_settings::profile, parse_text>},
+    {"worker_id", "N", "This node's number on its machine, which picks its S3 endpoint (0)",
+     set_s3<&s3_settings::worker_id, parse_worker>},
     {"socket", "PATH", "The Unix socket for shared memory (an abstract one)",
      set<&node_config::socket, parse_text>},
     {"socket_mode", "MODE", "That socket's permissions, in octal (600)",
@@ -72,9 +152,28 @@ std::string setting::flag() const {
   return dashed;
 }
 
-status setting::apply(serve_settings& into, const std::string& text) const {
-  TOWPATH_CHECK(parse(into, text));
-  return into.node.validate();
+status setting::apply(serve_settings& into, const std::vector<std::string>& values) const {
+  if (parse_list != nullptr)
+    parse_list(into, values);
+  else if (values.size() != 1)
+    return fail(errc::invalid_argument, "must be one value, not a list");
+  else
+    TOWPATH_CHECK(parse(into, values[0]));
+  auto so_far = into.node;
+  if (so_far.disk.directories.empty() || so_far.disk.size == 0)
+    so_far.disk.size = so_far.disk.directories.empty() ? 0 : gib;
+  return so_far.validate();
+}
+
+result<const setting*> find_setting(std::string_view key) {
+  if (const auto* found = std::ranges::find(settings, key, &setting::key); found != settings.end())
+    return found;
+  std::vector<std::string> known;
+  known.reserve(settings.size());
+  for (const auto& each : settings)
+    known.emplace_back(each.key);
+  return fail(errc::invalid_argument, "unknown key {}; did you mean {}?", quote(key),
+              quote(nearest(key, known)));
 }
 
 std::span<const setting> all_settings() {

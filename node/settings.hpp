@@ -20,15 +20,20 @@ struct setting {
   std::string_view value_name;
   std::string_view help;
   status (*parse)(serve_settings& into, const std::string& text);
+  /// Set instead of `parse` for a list, which is a TOML array or a repeated flag.
+  void (*parse_list)(serve_settings& into, const std::vector<std::string>& items) = nullptr;
 
   /// The key with dashes, such as "--socket-mode".
   std::string flag() const;
 
-  /// Sets the value and checks it.
-  status apply(serve_settings& into, const std::string& text) const;
+  /// Sets the value, and checks it as far as it does not depend on settings that may follow.
+  status apply(serve_settings& into, const std::vector<std::string>& values) const;
 };
 
 std::span<const setting> all_settings();
+
+/// The error names the nearest key.
+result<const setting*> find_setting(std::string_view key);
 
 /// Applies a TOML file. An error names the file, the line and the key.
 status apply_config_file(serve_settings& into, const std::string& path);

@@ -6,8 +6,8 @@ find_package(nanobind CONFIG REQUIRED)
 # nanobind's own sources are not ours to warn about.
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS
-  bindings/kv_cache.cpp bindings/module.cpp bindings/operation.cpp bindings/registry.cpp
-  bindings/relay.cpp bindings/tensor.cpp)
+  bindings/kv_cache.cpp bindings/kv_worker.cpp bindings/module.cpp bindings/operation.cpp
+  bindings/registry.cpp bindings/relay.cpp bindings/tensor.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers
                        $<$<BOOL:${TOWPATH_WERROR}>:-Werror>)
 target_link_libraries(_native PRIVATE towpath::client fmt::fmt)
@@ -22,7 +22,7 @@ install(TARGETS _native towpath LIBRARY DESTINATION towpath COMPONENT wheel
 
 install(CODE [[
   file(GET_RUNTIME_DEPENDENCIES EXECUTABLES "$<TARGET_FILE:towpath>" RESOLVED_DEPENDENCIES_VAR needed)
-  list(FILTER needed INCLUDE REGEX "/lib(caf_[a-z]+|spdlog|fmt|sodium|xxhash)\\.so[^/]*$")
+  list(FILTER needed INCLUDE REGEX "/lib(caf_[a-z]+|spdlog|fmt|sodium|xxhash|uring|pugixml)\\.so[^/]*$")
   foreach(library IN LISTS needed)
     cmake_path(GET library FILENAME name)
     file(REAL_PATH "${library}" target)
@@ -30,7 +30,8 @@ install(CODE [[
   endforeach()
 ]] COMPONENT wheel)
 
-foreach(package libcaf-dev libspdlog-dev libfmt-dev libsodium-dev libxxhash-dev)
+foreach(package libcaf-dev libspdlog-dev libfmt-dev libsodium-dev libxxhash-dev liburing-dev
+                libpugixml-dev)
   install(FILES /usr/share/doc/${package}/copyright DESTINATION towpath/lib
           RENAME ${package}.copyright COMPONENT wheel OPTIONAL)
 endforeach()

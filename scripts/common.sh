@@ -6,7 +6,7 @@ venv=$root/build/venv
 
 build_packages=(g++ cmake ninja-build ccache libcaf-dev libspdlog-dev libfmt-dev libssl-dev
   libsodium-dev libxxhash-dev libcli11-dev libtomlplusplus-dev nlohmann-json3-dev libboost-test-dev
-  libibverbs-dev)
+  libibverbs-dev liburing-dev libcurl4-openssl-dev libpugixml-dev)
 
 say() { printf '%s\n' "$*" >&2; }
 
@@ -40,6 +40,17 @@ install_python_tools() {
   python3 -m venv "$venv" >&2
   "$venv/bin/pip" install -q --disable-pip-version-check -r "$wanted" >&2
   cp "$wanted" "$venv/requirements.txt"
+}
+
+# The S3 tests start this server. Without it they are skipped by name.
+install_minio() {
+  [[ -x $root/build/minio/bin/minio ]] || command -v minio >/dev/null && return
+  if ! command -v micromamba >/dev/null; then
+    say "Neither minio nor micromamba is on PATH, so the S3 tests will be skipped"
+    return
+  fi
+  say "Installing with micromamba into build/minio: minio-server"
+  micromamba create -q -y -p "$root/build/minio" -c conda-forge minio-server >&2 </dev/null
 }
 
 # Builds the wheel into build/dist, and installs it into build/venv.

@@ -28,6 +28,7 @@ constexpr std::size_t actions_a_run = 150;
 constexpr std::size_t clients_at_once = 5;
 constexpr auto longest_timeout = 1500ms;
 constexpr auto longest_freeze = 1200ms;
+constexpr auto longest_stall = 8s;
 constexpr std::size_t ended_buffers_watched = 16;
 
 class errand_runner final : public caf::event_based_actor {
@@ -98,6 +99,8 @@ private:
         TOWPATH_CHECK(run_.run_for(run_.random_time(60ms)));
     }
     TOWPATH_CHECK(run_.run_for(longest_freeze + longest_timeout + 1ms));
+    // Reads that a lookup began hold memory until their tier answers.
+    TOWPATH_CHECK(run_.run_for(has_slow_tiers() ? 2 * longest_stall : 0s));
     for (const auto& each : clients_)
       while (!each->leases.empty())
         release_one(*each);
@@ -123,8 +126,22 @@ private:
       node_.flip_a_bit();
     else if (roll < 937)
       node_.crash_an_actor();
+    else if (roll < 943)
+      node_.stall_a_tier(run_.random_time(run_.chance(0.5) ? longest_stall : 1s));
+    else if (roll < 946)
+      purge(*chosen);
     else if (rogue_->channel)
       static_cast<void>(rogue_path_->send(*rogue_->channel, rogue_frame(run_)));
+  }
+
+  bool has_slow_tiers() const { return !node_.internals().devices.empty(); }
+
+  void purge(const client& through) {
+    caf::anon_send(
+        through.caller, errand{[leader = node_.internals().actors->leader,
+                                name = through.model.name](caf::event_based_actor* self) {
+          self->request(leader, caf::infinite, msg::purge{{name}}).then([](const msg::purged&) {});
+        }});
   }
 
   std::shared_ptr<client> connect() {
@@ -177,8 +194,14 @@ private:
     for (std::size_t at = 0; at < tokens.size(); at += owner.model.block_tokens)
       tokens[at] = static_cast<token_id>(run_.random(2));
     const auto verb = run_.chance(0.6) ? (run_.chance(0.5) ? kv_verb::load : kv_verb::store)
-                                       : static_cast<kv_verb>(run_.random(8));
-    return {.verb = verb, .keys = *kv_keys::from_tokens(owner.model, tokens), .timeout = timeout};
+                                       : static_cast<kv_verb>(run_.random(10));
+    kv_call call{
+        .verb = verb, .keys = *kv_keys::from_tokens(owner.model, tokens), .timeout = timeout};
+    if (has_slow_tiers() && (verb == kv_verb::place || run_.chance(0.1)))
+      call.to_tier = run_.chance(0.7) ? "disk" : "memory";
+    if (run_.chance(0.3))
+      call.on_layer = [](std::size_t) {};
+    return call;
   }
 
   void submit(const std::shared_ptr<client>& owner, kv_call call) {
@@ -247,6 +270,7 @@ private:
     if (verb == kv_verb::load && !ended.buffer->has_blocks(outcome.blocks))
       run_.violate(fmt::format("right bytes or none: call {} loaded wrong bytes", ended.tag));
     counts_.verified_blocks += verb == kv_verb::load ? outcome.blocks : 0;
+    counts_.flushes += verb == kv_verb::flush ? 1 : 0;
     counts_.stored_blocks += verb == kv_verb::store ? outcome.blocks : 0;
     if (outcome.lease != lease_id{})
       ended.owner->leases.push_back({.verb = verb == kv_verb::pin ? kv_verb::load : kv_verb::store,
@@ -273,13 +297,17 @@ private:
     return {};
   }
 
-  status check_aftermath() const {
+  status check_aftermath() {
     if (const auto untouched = check_untouched(ended_buffers_.size()); !untouched)
       return about("ended means untouched", untouched.error());
     const auto state = node_.internals().leader();
     if (!state)
       return {};
     const auto stats = state->stats();
+    for (const auto& tier : stats.tiers) {
+      counts_.promoted_blocks += tier.counters ? tier.counters->read_blocks : 0;
+      counts_.damaged_blocks += tier.counters ? tier.counters->checksum_failures : 0;
+    }
     if (stats.leases + stats.waiting_stores + state->index().held_bytes() != 0)
       return fail(errc::internal, "nothing leaks: {} leases and {} waiting stores are left",
                   stats.leases, stats.waiting_stores);
@@ -302,8 +330,21 @@ private:
 
 node_config kv_scenario_config(simulation& run) {
   const auto memory = 1024 + run.random(4096);
-  return {
-      .memory = memory, .lease_timeout = 400ms, .client_write_limit = memory / (1 + run.random(4))};
+  node_config config{.memory = memory,
+                     .policy = run.chance(0.5) ? "lru" : "",
+                     .lease_timeout = 400ms,
+                     .client_write_limit = memory / (1 + run.random(4)),
+                     .ttl = run.chance(0.2) ? run.random_time(4s) : 0s};
+  if (run.chance(0.3))
+    return config;
+  config.disk = {{"first"}, (64 + run.random(256)) * kib, run.chance(0.2)};
+  if (run.chance(0.3)) {
+    config.disk.directories.emplace_back("second");
+    config.disk.size += 64 * kib;
+  }
+  if (run.chance(0.4))
+    config.s3 = {"s3://simulated", (32 + run.random(256)) * kib};
+  return config;
 }
 
 result<kv_scenario_counts> run_kv_scenario(simulation& run, simulated_node& node) {

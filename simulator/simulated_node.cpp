@@ -38,7 +38,7 @@ status simulated_node::parts::check_leaks() const {
         return fail(errc::internal, "dead process {} still holds leases",
                     static_cast<std::size_t>(client));
       if (standing == process_state::frozen && known_for > config.lease_timeout * 5 / 4 &&
-          held.pins != 0)
+          held.pins != 0 && run.now() - held.last_granted > config.lease_timeout * 5 / 4)
         return fail(errc::internal, "hung process {} still holds pins",
                     static_cast<std::size_t>(client));
     }
@@ -55,8 +55,10 @@ status simulated_node::parts::check_supervision() const {
   if (run.state_of(process) != process_state::running ||
       run.now() <= std::max(crashed_at.value_or(time_point{}), run.state_since(process)))
     return {};
-  const std::array ended{has_ended(actors->leader), has_ended(actors->tier), has_ended(actors->io),
-                         has_ended(actors->gateway->get())};
+  std::vector ended{has_ended(actors->leader), has_ended(actors->tier), has_ended(actors->io),
+                    has_ended(actors->gateway->get())};
+  for (const auto& tier : actors->slow_tiers)
+    ended.push_back(has_ended(tier));
   if (std::ranges::count(ended, failure_reported) != std::ssize(ended))
     return fail(errc::internal,
                 "some of the node's actors have ended, and others or the report have not");
@@ -68,18 +70,32 @@ result<simulated_node> simulated_node::spawn(simulation& run, const node_config&
 }
 
 result<simulated_node> simulated_node::spawn(std::shared_ptr<simulated_network> network,
-                                             simulation& run, const node_config& config) {
-  const auto self =
-      std::make_shared<parts>(parts{run, config, std::move(network), run.new_process()});
-  node_environment environment{[&self](const transport_config& wanted) {
-                                 return self->network->make_transport(self->process, wanted);
-                               },
-                               run.make_executor(self->process), event_delivery::scheduled,
-                               incarnation{run.random(UINT64_MAX)},
-                               [&run] {
-                                 return wall_time{std::chrono::floor<std::chrono::milliseconds>(
-                                     run.now().time_since_epoch())};
-                               }};
+                                             simulation& run, const node_config& config,
+                                             std::shared_ptr<simulated_storage> storage) {
+  if (!storage)
+    storage = std::make_shared<simulated_storage>(run);
+  const auto self = std::make_shared<parts>(
+      parts{run, config, std::move(network), std::move(storage), run.new_process()});
+  // The first executor is the transport's.
+  const auto make_executor = [&self, &run, first = true](unsigned) mutable {
+    return run.make_executor(std::exchange(first, false)
+                                 ? self->process
+                                 : self->devices.emplace_back(run.new_process()));
+  };
+  node_environment environment{
+      [&self](const transport_config& wanted) {
+        return self->network->make_transport(self->process, wanted);
+      },
+      make_executor,
+      event_delivery::scheduled,
+      incarnation{run.random(UINT64_MAX)},
+      [&run] {
+        return wall_time{
+            std::chrono::floor<std::chrono::milliseconds>(run.now().time_since_epoch())};
+      },
+      [&self](const std::string& name, const kv::medium_settings& settings) {
+        return self->storage->open(name, settings);
+      }};
   TOWPATH_TRY(actors,
               spawn_node_actors(run.system(), self->config, "simulated", std::move(environment),
                                 [watcher = std::weak_ptr{self}](const error&) {
@@ -91,6 +107,8 @@ result<simulated_node> simulated_node::spawn(std::shared_ptr<simulated_network> 
   run.assign(actors->leader, self->process);
   run.assign(actors->tier, self->process);
   run.assign(actors->io, self->process);
+  for (const auto& tier : actors->slow_tiers)
+    run.assign(tier, self->process);
   run.assign(actors->gateway->get(), self->process);
   run.add_check("nothing leaks", [self] { return self->check_leaks(); });
   run.add_check("bounded", [self] { return self->check_bounds(); });
@@ -139,7 +157,27 @@ void simulated_node::crash_an_actor() {
   caf::anon_send_exit(victim, caf::exit_reason::kill);
 }
 
+void simulated_node::stall_a_tier(duration time) {
+  if (parts_->devices.empty())
+    return;
+  auto& run = parts_->run;
+  const auto device = parts_->devices[run.random(parts_->devices.size())];
+  run.freeze(device);
+  run.after(time, [&run, device] { run.thaw(device); });
+}
+
+result<simulated_node> simulated_node::restart(bool power_lost) {
+  auto& run = parts_->run;
+  run.kill(parts_->process);
+  for (const auto device : parts_->devices)
+    run.kill(device);
+  if (power_lost)
+    parts_->storage->lose_power();
+  return spawn(std::make_shared<simulated_network>(run), run, parts_->config, parts_->storage);
+}
+
 void simulated_node::flip_a_bit() {
+  parts_->storage->flip_a_bit();
   const auto memory = parts_->actors->memory.lock();
   if (!memory)
     return;

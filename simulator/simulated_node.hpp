@@ -7,6 +7,7 @@
 namespace towpath::simulator {
 
 class simulated_network;
+class simulated_storage;
 
 struct simulated_client {
   kv_client_actor actor;
@@ -20,6 +21,7 @@ struct simulated_client {
 class simulated_node {
 public:
   /// The node lives as long as `run`. Its memory is real, so keep it small.
+  /// Its disk and S3 tiers are simulated, and touch no file or network.
   static result<simulated_node> spawn(simulation& run, const node_config& config);
 
   /// Starts a client in a process of its own.
@@ -36,12 +38,20 @@ public:
   /// Kills one of the node's actors, picked by the seed, as a bug would.
   void crash_an_actor();
 
-  /// Flips one bit of the node's memory, picked by the seed.
+  /// Flips one bit of the node's memory, and one of each simulated file, picked by the seed.
   void flip_a_bit();
+
+  /// Has one of its slow tiers answer nothing for `time`.
+  void stall_a_tier(duration time);
+
+  /// Kills the node, and starts another on what its slow tiers hold. A loss of power also undoes
+  /// some of the writes that were not flushed.
+  result<simulated_node> restart(bool power_lost);
 
   // Internal.
   static result<simulated_node> spawn(std::shared_ptr<simulated_network> network, simulation& run,
-                                      const node_config& config);
+                                      const node_config& config,
+                                      std::shared_ptr<simulated_storage> storage = {});
   struct parts;
   parts& internals() const { return *parts_; }
 

@@ -24,12 +24,13 @@ towpath_add_tests(actors
   SOURCES actors/credit_ledger_test.cpp actors/runtime_test.cpp
   USES towpath::simulator)
 towpath_add_tests(kv
-  SOURCES kv/keys_test.cpp kv/leader_test.cpp)
+  SOURCES kv/disk_test.cpp kv/keys_test.cpp kv/leader_test.cpp kv/policy_test.cpp
+          kv/s3_settings_test.cpp kv/tiers_test.cpp)
 towpath_add_tests(node
   SOURCES node/node_test.cpp
   USES towpath::node)
 towpath_add_tests(client
-  SOURCES client/kv_cache_test.cpp
+  SOURCES client/kv_cache_test.cpp client/kv_worker_test.cpp
   USES towpath::client)
 towpath_add_tests(simulator
   SOURCES simulator/simulation_test.cpp
@@ -74,16 +75,21 @@ foreach(source IN LISTS process_tests)
     ENVIRONMENT "TOWPATH_BUILD=${PROJECT_BINARY_DIR};TOWPATH_SANITIZE=${TOWPATH_SANITIZE}")
 endforeach()
 
-# The parsers' own sources, so that fuzzing need not compile any actor. Only Clang can link it.
-set(parsers core/checksum.cpp core/dtype.cpp core/error.cpp core/tensor_view.cpp core/text.cpp
-            core/units.cpp kv/protocol.cpp transports/frame_stream.cpp transports/net/address.cpp
-            transports/relay/protocol.cpp transports/relay_metadata.cpp
-            transports/shm/frame_pipe.cpp)
-list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
-if(NOT TOWPATH_SANITIZE MATCHES fuzzer)
-  set(parsers "")
-endif()
-add_executable(fuzz_parsers EXCLUDE_FROM_ALL fuzz/parsers.cpp ${parsers})
-target_include_directories(fuzz_parsers PRIVATE
-  $<TARGET_PROPERTY:towpath_kv,INTERFACE_INCLUDE_DIRECTORIES>)
-target_link_libraries(fuzz_parsers PRIVATE fmt::fmt xxhash::xxhash -fsanitize=fuzzer)
+# A fuzzer has the sources that it needs as its own, so that it compiles no actor. Only Clang links it.
+function(towpath_add_fuzzer name)
+  set(sources ${ARGN} core/checksum.cpp core/error.cpp core/text.cpp core/units.cpp kv/protocol.cpp)
+  list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/)
+  if(NOT TOWPATH_SANITIZE MATCHES fuzzer)
+    set(sources "")
+  endif()
+  add_executable(fuzz_${name} EXCLUDE_FROM_ALL fuzz/${name}.cpp ${sources})
+  target_include_directories(fuzz_${name} PRIVATE
+    $<TARGET_PROPERTY:towpath_kv,INTERFACE_INCLUDE_DIRECTORIES>)
+  target_link_libraries(fuzz_${name} PRIVATE fmt::fmt xxhash::xxhash -fsanitize=fuzzer)
+endfunction()
+
+towpath_add_fuzzer(parsers
+  core/dtype.cpp core/tensor_view.cpp transports/frame_stream.cpp transports/net/address.cpp
+  transports/relay/protocol.cpp transports/relay_metadata.cpp transports/shm/frame_pipe.cpp)
+towpath_add_fuzzer(recovery
+  actors/range_allocator.cpp kv/disk/disk_format.cpp kv/disk/pool_file.cpp kv/s3/s3_format.cpp)

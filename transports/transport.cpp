@@ -3,6 +3,36 @@
 #include <towpath/core/fail.hpp>
 
 namespace towpath {
+namespace {
+
+result<transfer_report> run_stages(transport& path, channel_id channel,
+                                   const transfer_request& request,
+                                   const std::function<bool()>& stopped) {
+  transfer_request stage{request.direction, request.remote, {}, request.pages, request.kernels};
+  transfer_report total{.current = request.pages.size()};
+  std::uint32_t begin = 0;
+  for (std::size_t index = 0; index < request.stage_ends.size(); ++index) {
+    if (stopped())
+      return fail(errc::cancelled, "the transfer was stopped");
+    if (request.local_stage) {
+      request.local_stage(index);
+    } else {
+      const auto& whole = *request.layout;
+      const auto first = whole.groups.begin() + std::exchange(begin, request.stage_ends[index]);
+      stage.layout = std::make_shared<packed_layout>(packed_layout{
+          {first, whole.groups.begin() + begin}, whole.record_bytes, whole.checksums});
+      TOWPATH_TRY(part, path.transfer(channel, stage, stopped));
+      total.checksums.resize(part.checksums.size());
+      std::ranges::transform(total.checksums, part.checksums, total.checksums.begin(), std::plus{});
+      total.current = std::min(total.current, part.current);
+    }
+    if (request.on_stage && total.current == request.pages.size())
+      request.on_stage(index);
+  }
+  return total;
+}
+
+} // namespace
 
 backend cpu_transport_backend(std::string name, int priority, transport_factory make) {
   const auto cpu_only = backend_constraints::on_devices({device_kind::cpu});
@@ -24,9 +54,12 @@ result<transfer_report> run_transfer(transport& path, channel_id channel, transf
                                      time_point deadline) {
   if (!request.gate.begin())
     return fail(errc::cancelled, "the transfer was stopped");
-  return path.transfer(channel, request, [&request, deadline] {
+  const auto stopped = [&request, deadline] {
     return request.gate.stopped() || (deadline != never && steady_clock::now() >= deadline);
-  });
+  };
+  return request.stage_ends.empty() && !request.local_stage
+             ? path.transfer(channel, request, stopped)
+             : run_stages(path, channel, request, stopped);
 }
 
 result<transfer_report> run_transfer(transport& path, channel_id channel, pull_request& request) {

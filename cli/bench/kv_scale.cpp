@@ -98,7 +98,7 @@ result<bench_row> idle_row(pid_t node) {
 
 } // namespace
 
-result<bench_rows> measure_kv_scale() {
+result<bench_rows> measure_kv_scale(const bench_options&) {
   churn few;
   churn many;
   TOWPATH_CHECK(few.start(few_blocks));

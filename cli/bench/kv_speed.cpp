@@ -3,6 +3,7 @@
 #include <towpath/cli/bench/baselines.hpp>
 #include <towpath/cli/child_node.hpp>
 #include <towpath/cli/pattern.hpp>
+#include <towpath/client/kv_worker.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/mapping.hpp>
 #include <towpath/core/resources.hpp>
@@ -33,16 +34,23 @@ kv_model bench_model() {
           std::vector<layer_shape>(layers, {heads, head_size, head_size})};
 }
 
-/// An engine's paged tensors, with each prompt's blocks in random pages.
-result<std::vector<kv_tensors>> place_prompts(const mapping& memory, paged_layout layout) {
-  std::vector<tensor_view> views;
+std::vector<tensor_view> views_of(const mapping& memory, paged_layout layout) {
   const bool tokens_first = layout == paged_layout::kv_page_token_head;
+  const auto shape =
+      layout == paged_layout::page_head_token_kv
+          ? std::vector{pages, heads, block_tokens, 2 * head_size}
+          : std::vector<std::int64_t>{2, pages, tokens_first ? block_tokens : heads,
+                                      tokens_first ? heads : block_tokens, head_size};
+  std::vector<tensor_view> views;
   for (std::int64_t layer = 0; layer < layers; ++layer)
     views.push_back(tensor_view::contiguous(memory.data() + layer * (working_set / layers),
-                                            dtype::bf16,
-                                            {2, pages, tokens_first ? block_tokens : heads,
-                                             tokens_first ? heads : block_tokens, head_size}));
-  TOWPATH_TRY(tensors, kv_tensors::paged(views, layout));
+                                            dtype::bf16, shape));
+  return views;
+}
+
+/// An engine's paged tensors, with each prompt's blocks in random pages.
+result<std::vector<kv_tensors>> place_prompts(const mapping& memory, paged_layout layout) {
+  TOWPATH_TRY(tensors, kv_tensors::paged(views_of(memory, layout), layout));
   std::vector<std::int64_t> order(pages);
   std::iota(order.begin(), order.end(), 0);
   std::ranges::shuffle(order, std::mt19937_64{1});
@@ -84,6 +92,33 @@ public:
       return fail(errc::internal, "the benchmark loaded other bytes than it stored");
     rows.push_back(stores.as_bandwidth("kv.store" + suffix, "memcpy", working_set));
     rows.push_back(loads.as_bandwidth("kv.load" + suffix, "memcpy", working_set));
+    return {};
+  }
+
+  /// Uses up the cache.
+  status measure_layout_change(bench_rows& rows) {
+    constexpr auto layout = paged_layout::page_head_token_kv;
+    TOWPATH_TRY(from, place_prompts(source_, paged_layout::kv_page_token_head));
+    TOWPATH_TRY(into, place_prompts(destination_, layout));
+    TOWPATH_CHECK(store_new_prompts(from));
+    TOWPATH_TRY(worker,
+                kv_worker::start(std::move(cache_),
+                                 {{"device", views_of(destination_, layout), layout, pages}}));
+    const auto load = [&]() -> status {
+      for (std::size_t prompt = 0; prompt < prompts; ++prompt) {
+        TOWPATH_TRY(keys, worker.cache().keys(tokens_[prompt]));
+        TOWPATH_CHECK(expect_whole_prompt(
+            worker.transfer({.to = "device", .keys = keys, .to_blocks = *into[prompt].pages()})
+                .wait()));
+      }
+      return {};
+    };
+    TOWPATH_TRY(times, compare(
+                           "kv.load.layout", [&] { return time_each(1, load); },
+                           [this] {
+                             return time_memcpy(destination_.data(), {source_.data(), working_set});
+                           }));
+    rows.push_back(times.as_bandwidth("kv.load.layout", "memcpy", working_set));
     return {};
   }
 
@@ -134,19 +169,30 @@ private:
   token_id next_token_ = 0;
 };
 
-} // namespace
-
-result<bench_rows> measure_kv_speed() {
+result<bench_rows> with_node(const std::function<status(speed_bench&, bench_rows&)>& measure) {
   TOWPATH_CHECK(check_memory(3 * working_set, "the benchmark"));
-  TOWPATH_TRY(node, child_node::start(working_set, "", bench_model()));
+  // The default policy may keep an old prompt in place of a new one that is to be loaded.
+  TOWPATH_TRY(node, child_node::start(working_set, "lru", bench_model()));
   TOWPATH_TRY(source, mapping::anonymous(working_set));
   TOWPATH_TRY(destination, mapping::anonymous(working_set));
   speed_bench bench{node->cache(), std::move(source), std::move(destination)};
   bench_rows rows;
-  TOWPATH_CHECK(bench.measure_copies(paged_layout::kv_page_token_head, "", rows));
-  TOWPATH_CHECK(bench.measure_copies(paged_layout::kv_page_head_token, ".heads_first", rows));
-  TOWPATH_CHECK(bench.measure_lookup(rows));
+  TOWPATH_CHECK(measure(bench, rows));
   return rows;
+}
+
+} // namespace
+
+result<bench_rows> measure_kv_speed(const bench_options&) {
+  return with_node([](speed_bench& bench, bench_rows& rows) -> status {
+    TOWPATH_CHECK(bench.measure_copies(paged_layout::kv_page_token_head, "", rows));
+    TOWPATH_CHECK(bench.measure_copies(paged_layout::kv_page_head_token, ".heads_first", rows));
+    return bench.measure_lookup(rows);
+  });
+}
+
+result<bench_rows> measure_layout_change(const bench_options&) {
+  return with_node(&speed_bench::measure_layout_change);
 }
 
 } // namespace towpath::cli

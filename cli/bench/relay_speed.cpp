@@ -163,7 +163,7 @@ private:
 
 } // namespace
 
-result<bench_rows> measure_relay() {
+result<bench_rows> measure_relay(const bench_options&) {
   TOWPATH_CHECK(check_memory(6 * working_set, "the benchmark"));
   const scratch_folder credentials;
   TOWPATH_TRY(sender,

@@ -13,10 +13,11 @@ memory_store::memory_store(std::shared_ptr<arena> memory)
 }
 
 location_list memory_store::apply(const tier_order& order) {
-  for (const auto block : order.release)
-    release(block);
-  for (const auto block : order.reserve)
-    reserve(block, footprint(order.block_bytes));
+  for (const auto& [block, bytes] : order.changes)
+    if (bytes == 0)
+      release(block);
+    else
+      reserve(block, bytes);
   location_list found{memory_->id()};
   found.locations.reserve(order.locate.size());
   found.extents.reserve(order.locate.size());

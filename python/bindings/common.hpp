@@ -105,6 +105,7 @@ void bind_tensor(nb::module_& module);
 void bind_operation(nb::module_& module);
 void bind_relay(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
+void bind_kv_worker(nb::module_& module);
 void bind_registry(nb::module_& module);
 
 } // namespace towpath::python

@@ -1,8 +1,9 @@
-#include <towpath/python/bindings/common.hpp>
+#include <towpath/python/bindings/kv_common.hpp>
 
-#include <towpath/client/kv_cache.hpp>
-#include <towpath/core/units.hpp>
+#include <towpath/core/fail.hpp>
+#include <towpath/node/settings.hpp>
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
 #include <cstring>
@@ -10,7 +11,7 @@
 namespace towpath::python {
 namespace {
 
-using bound_cache = process_bound<kv_cache>;
+using setting_list = std::vector<std::pair<std::string, std::vector<std::string>>>;
 using layer_list = std::vector<std::tuple<std::uint32_t, std::uint32_t, std::uint32_t>>;
 
 kv_model make_model(const nb::bytes& name, const nb::bytes& revision, const std::string& type,
@@ -21,16 +22,41 @@ kv_model make_model(const nb::bytes& name, const nb::bytes& revision, const std:
   return model;
 }
 
-/// With no address, it embeds a node of `memory`.
-bound_cache open_cache(const std::optional<std::string>& address, const std::string& memory,
+node_config config_of(const setting_list& given) {
+  serve_settings settings;
+  for (const auto& [key, values] : given) {
+    const auto applied = unwrap(find_setting(key))->apply(settings, values);
+    unwrap(applied ? applied : about(key, applied.error()));
+  }
+  return settings.node;
+}
+
+/// With no address, it embeds a node that has `settings`.
+bound_cache open_cache(const std::optional<std::string>& address, const setting_list& settings,
                        const kv_model& model, const std::string& credentials,
                        const std::string& require, std::uint32_t rank, std::uint32_t world_size) {
   const kv_cache_options options{credentials, require, {rank, world_size}};
-  const node_config node{.memory = unwrap(parse_size(memory))};
+  const auto node = config_of(settings);
   return bound_cache{std::make_shared<kv_cache>(unwrap(without_gil([&] {
     return address ? kv_cache::connect(*address, model, options)
                    : kv_cache::embed(node, model, options);
   })))};
+}
+
+kv_scope scope_of(const nb::bytes& salt, const std::vector<nb::bytes>& extra) {
+  kv_scope scope{text_of(salt)};
+  for (const auto& each : extra)
+    scope.extra.push_back(text_of(each));
+  return scope;
+}
+
+kv_keys make_engine_keys(const bound_cache& self, const std::vector<nb::bytes>& keys,
+                         const std::optional<nb::bytes>& parent, const nb::bytes& salt,
+                         const std::vector<nb::bytes>& extra) {
+  std::vector<std::string> names(keys.size());
+  std::ranges::transform(keys, names.begin(), text_of);
+  const key_relation relation{.parent = parent ? std::optional{text_of(*parent)} : std::nullopt};
+  return unwrap(self.get()->engine_keys(names, scope_of(salt, extra), relation));
 }
 
 kv_keys make_keys(const bound_cache& self, const nb::bytes& packed_tokens, const nb::bytes& salt,
@@ -38,9 +64,7 @@ kv_keys make_keys(const bound_cache& self, const nb::bytes& packed_tokens, const
   std::vector<token_id> tokens(packed_tokens.size() / sizeof(token_id));
   std::ranges::copy(std::string_view{packed_tokens.c_str(), std::span{tokens}.size_bytes()},
                     reinterpret_cast<char*>(tokens.data()));
-  kv_scope scope{text_of(salt)};
-  for (const auto& each : extra)
-    scope.extra.push_back(text_of(each));
+  const auto scope = scope_of(salt, extra);
   return unwrap(without_gil([&, cache = self.get()] { return cache->keys(tokens, scope); }));
 }
 
@@ -53,26 +77,11 @@ kv_tensors tensors_of(const std::vector<const tensor*>& halves) {
   return unwrap(kv_tensors::dense(std::move(layers)));
 }
 
-std::size_t count_of(std::size_t blocks) {
-  return blocks;
-}
-
-std::size_t count_of(const store_counts& counts) {
-  return counts.stored;
-}
-
 template <class Start>
 pending_call call(const bound_cache& self, Start start) {
-  const auto started = without_gil(
-      [&, cache = self.get()] { return std::make_shared<decltype(start(*cache))>(start(*cache)); });
-  const auto completion = std::make_shared<relay_completion>();
-  started->on_done([completion] { completion->end({}); });
-  return {process_bound{std::make_shared<relay_operation>(
-              completion, relay_operation::controls{[started] { started->cancel(); }})},
-          [work = started.get()]() -> result<std::size_t> {
-            const auto outcome = work->wait();
-            return outcome ? result<std::size_t>{count_of(*outcome)} : outcome.error();
-          }};
+  return as_call(without_gil([&, cache = self.get()] {
+    return std::make_shared<decltype(start(*cache))>(start(*cache));
+  }));
 }
 
 } // namespace
@@ -93,6 +102,12 @@ void bind_kv_cache(nb::module_& module) {
              nb::arg(), nb::arg());
   nb::class_<bound_cache>{module, "Cache"}
       .def("keys", make_keys)
+      .def("engine_keys", make_engine_keys, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
+      .def("flush",
+           [](const bound_cache& self, double timeout) {
+             return call(self,
+                         [&](kv_cache& cache) { return cache.flush_async(seconds(timeout)); });
+           })
       .def("set_revision",
            [](const bound_cache& self, const nb::bytes& revision) {
              unwrap(self.get()->set_revision(text_of(revision)));

@@ -19,5 +19,6 @@ NB_MODULE(_native, module) { // NOLINT(performance-unnecessary-value-param)
   bind_operation(module);
   bind_relay(module);
   bind_kv_cache(module);
+  bind_kv_worker(module);
   bind_registry(module);
 }

@@ -14,6 +14,7 @@ from towpath._errors import (
     Unsupported,
 )
 from towpath._kv_cache import KVCache
+from towpath._kv_worker import KVPool, KVTransfer, KVWorker
 from towpath._relay import Operation, Relay
 from towpath._relay_types import create_relay, register_relay
 
@@ -23,6 +24,9 @@ __all__ = [
     "Error",
     "InvalidArgument",
     "KVCache",
+    "KVPool",
+    "KVTransfer",
+    "KVWorker",
     "NoCapableBackend",
     "NotFound",
     "Operation",

@@ -1,7 +1,7 @@
 import array
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from towpath import _arguments, _native, _waiting
@@ -61,7 +61,7 @@ def _tag_bytes(value: object) -> list[str]:
     return ["\0bytes", value.hex()]
 
 
-def _pack_extra(extra: Any) -> list[bytes]:
+def pack_extra(extra: Any) -> list[bytes]:
     """A string stands as itself, as in C++. Anything else is JSON, after a byte that text lacks."""
     values = [] if extra is None else extra if isinstance(extra, list | tuple) else [extra]
     try:
@@ -75,12 +75,25 @@ def _pack_extra(extra: Any) -> list[bytes]:
         raise InvalidArgument(f"extra cannot be part of a key: {problem}") from None
 
 
+def _node_settings(settings: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
+    return [
+        (
+            _arguments.text("a setting's name", key),
+            [
+                _arguments.text(key, str(each))
+                for each in (value if isinstance(value, list | tuple) else [value])
+            ],
+        )
+        for key, value in settings.items()
+    ]
+
+
 class KVCache:
     """A node's KV cache, for one model. Counts are in tokens, and always whole blocks.
 
     `node` is "HOST:PORT", a list of those to try in turn, or None for a node of `memory` inside
-    this process. Layers that differ take `key_shapes` and `value_shapes`: one (heads, size) each,
-    or None for a layer with no values.
+    this process, whose other `settings` are the keys of a configuration file. Layers that differ
+    take `key_shapes` and `value_shapes`: one (heads, size) each, or None for a layer with no values.
     """
 
     def __init__(
@@ -100,6 +113,7 @@ class KVCache:
         require: str | None = None,
         credentials: str | os.PathLike[str] | None = None,
         memory: int | str = "1GiB",
+        settings: Mapping[str, Any] | None = None,
     ) -> None:
         self.block_tokens = _arguments.whole("block_tokens", block_tokens, 1)
         name, _, revision = _arguments.raw("model", model).partition(b"@")
@@ -107,7 +121,10 @@ class KVCache:
         described = _native.make_model(
             name, revision, _arguments.dtype(dtype), self.block_tokens, shapes
         )
-        settings = (
+        if settings and node is not None:
+            raise InvalidArgument("settings are for a node inside this process; pass None as node")
+        embedded = _node_settings({"memory": memory, **(settings or {})})
+        options = (
             _arguments.text("credentials", os.fspath(credentials or "")),
             _arguments.text("require", require or ""),
             _arguments.whole("rank", rank),
@@ -115,9 +132,8 @@ class KVCache:
         )
 
         def connect(address: str | None) -> _native.Cache:
-            return _submit(lambda: _native.open_cache(address, str(memory), described, *settings))
+            return _submit(lambda: _native.open_cache(address, embedded, described, *options))
 
-        self._stores = _waiting.InFlight()
         if node is None or isinstance(node, str):
             self._native = connect(node and _arguments.text("node", node))
             return
@@ -204,11 +220,12 @@ class KVCache:
         """For after a weight update. Calls under way keep the old revision."""
         self._native.set_revision(_arguments.raw("revision", revision))
 
-    def flush(self) -> None:
-        """Returns once the stores that have begun are in every tier. Memory is the only one."""
-        for call in self._stores.calls():
-            while not call.wait(True, 0.05):
-                pass
+    def flush(self, timeout: float = 600.0) -> None:
+        """Returns once what was stored has reached the slower tiers. Raises if one has failed."""
+        self._finish(self._native.flush(_arguments.amount("timeout", timeout)))
+
+    async def flush_async(self, timeout: float = 600.0) -> None:
+        await self._finish_async(self._native.flush(_arguments.amount("timeout", timeout)))
 
     def close(self) -> None:
         """Cancels what is in flight, and stops an embedded node."""
@@ -222,7 +239,7 @@ class KVCache:
 
     def _keys(self, tokens: Any, salt: str | None, extra: Any) -> _native.Keys:
         return self._native.keys(
-            _pack_tokens(tokens), _arguments.raw("salt", salt), _pack_extra(extra)
+            _pack_tokens(tokens), _arguments.raw("salt", salt), pack_extra(extra)
         )
 
     def _start_lookup(
@@ -256,7 +273,7 @@ class KVCache:
         call = _submit(
             lambda: start(keys, _native.kv_tensors(views), _arguments.amount("timeout", timeout))
         )
-        return (call if loading else self._stores.add(call, None)), views
+        return call, views
 
     # `_tensors` is held until the call has ended.
 

@@ -15,7 +15,7 @@ _SLICE_SECONDS = 0.05
 
 
 @contextlib.contextmanager
-def _ending_if_interrupted(call: _native.Call) -> Iterator[None]:
+def ending_if_interrupted(call: _native.Call) -> Iterator[None]:
     """Ctrl-C and a cancelled task end the call too, so its tensors are the caller's again."""
     try:
         yield
@@ -28,7 +28,7 @@ def _ending_if_interrupted(call: _native.Call) -> Iterator[None]:
 
 def block(call: _native.Call, *, ended: bool = True) -> None:
     """Returns when the call has ended, or else has been admitted. Raises its error."""
-    with _ending_if_interrupted(call):
+    with ending_if_interrupted(call):
         while not call.wait(ended, _SLICE_SECONDS):
             pass
     call.check()
@@ -67,7 +67,7 @@ async def until(call: _native.Call, *, ended: bool = True) -> None:
         token = next(_tokens)
         future = waker.futures[token] = loop.create_future()
         call.notify(ended, waker.notifier, token)
-        with _ending_if_interrupted(call):
+        with ending_if_interrupted(call):
             await future
     call.check()
 
@@ -92,7 +92,3 @@ class InFlight:
         with self._lock:
             for token in self._ended.take():
                 del self._calls[token]
-
-    def calls(self) -> list[_native.Call]:
-        with self._lock:
-            return [call for call, _ in self._calls.values()]

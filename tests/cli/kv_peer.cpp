@@ -38,6 +38,12 @@ public:
     }
     if (verb == "fork")
       return fork_a_sleeper();
+    if (verb == "flush") {
+      TOWPATH_CHECK(cache_.flush(timeout));
+      return 0;
+    }
+    if (verb == "stream")
+      return stream(number, blocks);
     if (verb == "churn")
       return churn(blocks, timeout);
     const kv_data loaded{small_model(), blocks * small_model().block_tokens};
@@ -57,6 +63,15 @@ private:
     for (char ignored = 0; ::read(STDIN_FILENO, &ignored, 1) > 0;) {
     }
     ::_exit(0);
+  }
+
+  /// Stores prompts from `first` on until the node is gone. Returns the last that a flush covered.
+  std::size_t stream(token_id first, std::size_t blocks) {
+    auto flushed = first - 1;
+    for (auto number = first; run("store", number, blocks, default_timeout); ++number)
+      if (number % 3 == 0 && cache_.flush())
+        flushed = number;
+    return flushed;
   }
 
   /// Loads and stores a few prompts for `time`, and returns the hits.

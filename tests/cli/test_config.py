@@ -37,7 +37,7 @@ def test_the_default_is_loopback(tmp_path):
         ("memory = 4", "give it a unit"),
         ("memory = true", "must be a string or a number"),
         ("memory = 4GiB", "not valid TOML"),
-        ('policy = "mru"', 'named "mru"; known: lru'),
+        ('policy = "mru"', 'named "mru"; known: learned, lru'),
         ("listen = 7411", "is not HOST:PORT"),
         ("socket_mode = 999", "not an octal mode"),
         ('lease_timeout = "1ms"', "from 100ms"),

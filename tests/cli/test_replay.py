@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 from processes import (
-    ROOT,
     SANITIZED,
     TOWPATH,
+    TRACES,
     assert_refused,
     state_of,
     towpath,
@@ -17,7 +17,6 @@ from processes import (
     wait_until,
 )
 
-TRACES = ROOT.parent / "shared/traces"
 SMALL = [[1, 2, 3], [1, 2, 4], [], [2**64 - 1, -7], [1, 2, 3, 5]]
 
 
@@ -58,6 +57,24 @@ def test_lru_gets_exactly_the_reference_hits(trace, tokens, hits):
     )
     assert (totals["hit_blocks"], totals["mismatches"]) == (hits, 0)
     assert totals["max_round_trips"] == 3
+
+
+@pytest.mark.parametrize(
+    ("trace", "tokens", "least_hits"),
+    [
+        ("conversation", 1_000_000, 1.3 * 15_370),
+        ("conversation", 3_000_000, 1.15 * 39_258),
+        ("synthetic", 1_000_000, 0.98 * 17_351),
+        ("synthetic", 3_000_000, 0.98 * 37_703),
+        ("synthetic", 10_000_000, 0.98 * 69_059),
+    ],
+)
+def test_the_default_policy_beats_lru(trace, tokens, least_hits):
+    path = TRACES / f"{trace}_trace.jsonl"
+    if SANITIZED or not path.exists():
+        pytest.skip(f"it needs {path}, and a build with no sanitizer")
+    totals = towpath_json("replay", path, "--capacity-tokens", tokens, "--bytes-per-token", 2)
+    assert totals["hit_blocks"] >= least_hits and totals["mismatches"] == 0
 
 
 @pytest.mark.parametrize(("capacity", "bytes_per_token"), [(1, 1), (7, 3), (50, 129), (3, 4096)])

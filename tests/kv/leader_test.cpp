@@ -1,117 +1,11 @@
-#include <support/checks.hpp>
+#include <support/leader_harness.hpp>
 
-#include <towpath/kv/footprint.hpp>
-#include <towpath/kv/leader_state.hpp>
-#include <towpath/kv/memory/memory_store.hpp>
+#include <towpath/kv/client_session.hpp>
 
-#include <cstring>
 #include <random>
 #include <set>
 
 namespace towpath::test {
-namespace {
-
-using kv::wire_verb;
-using ids = std::vector<std::uint32_t>;
-
-constexpr channel_id ann{1};
-constexpr channel_id bob{2};
-constexpr std::uint64_t block = 64;
-
-block_key key_of(std::uint32_t id) {
-  block_key key;
-  // Few distinct tags, so that the key table has to probe.
-  key.bytes[0] = static_cast<std::uint8_t>(id * 7);
-  std::memcpy(&key.bytes[8], &id, sizeof id);
-  return key;
-}
-
-kv::request ask(wire_verb verb, const ids& blocks, std::uint64_t bytes = block) {
-  kv::request made{.verb = verb,
-                   .chained = 1,
-                   .timeout_ms = 10'000,
-                   .space = {"m", "r", "t", bytes, 1},
-                   .part = {0}};
-  for (const auto id : blocks)
-    made.keys.push_back(key_of(id));
-  return made;
-}
-
-/// The leader and the memory tier with no actors between them. It audits after every frame.
-class node {
-public:
-  explicit node(std::uint64_t capacity, std::uint64_t write_limit = UINT64_MAX)
-      : state({"memory", capacity, write_limit, 3s, [] { return wall_time{1234ms}; }},
-              kv::make_lru_policy()),
-        tier_(must(arena::create(capacity, kv::block_id_limit(capacity), {}))) {
-    state.on_opened(ann);
-    state.on_opened(bob);
-  }
-
-  lease_id send(channel_id client, const kv::request& message) {
-    const auto kind = message.verb >= wire_verb::release ? frame_kind::notice : frame_kind::request;
-    must(state.on_frame(client, {kind, ++calls_, encode(message)}, now_));
-    collect();
-    return lease_id{calls_};
-  }
-
-  /// Null while the request waits.
-  const kv::reply* answer(lease_id call) {
-    collect();
-    const auto found = replies_.find(call);
-    return found == replies_.end() ? nullptr : &found->second;
-  }
-
-  kv::reply call(const kv::request& message, channel_id client = ann) {
-    return *answer(send(client, message));
-  }
-
-  kv::reply commit(lease_id lease, channel_id client = ann) {
-    return call({.verb = wire_verb::commit,
-                 .lease = lease,
-                 .checksums = std::vector<std::uint64_t>(answer(lease)->blocks)},
-                client);
-  }
-
-  void release(lease_id lease, channel_id client = ann) {
-    send(client, {.verb = wire_verb::release, .lease = lease});
-  }
-
-  std::uint32_t store(const kv::request& message, channel_id client = ann) {
-    return commit(send(client, message), client).blocks;
-  }
-  std::uint32_t store(const ids& blocks, std::uint64_t bytes = block) {
-    return store(ask(wire_verb::allocate, blocks, bytes));
-  }
-  std::uint32_t lookup(const ids& blocks) { return call(ask(wire_verb::lookup, blocks)).blocks; }
-
-  void pass(duration time) {
-    for (const auto end = now_ + time; now_ < end; state.advance(now_))
-      now_ = std::min(end, state.next_wakeup());
-    collect();
-  }
-
-  kv::leader_state state;
-
-private:
-  void collect() {
-    for (auto& each : state.take_outgoing()) {
-      if (each.order)
-        each.content.locations = tier_.apply(*each.order);
-      BOOST_REQUIRE(
-          replies_.emplace(lease_id{each.call}, must(kv::decode_reply(encode(each.content))))
-              .second);
-    }
-    must(state.audit());
-  }
-
-  kv::memory_store tier_;
-  time_point now_;
-  std::uint64_t calls_ = 0;
-  std::map<lease_id, kv::reply> replies_;
-};
-
-} // namespace
 
 BOOST_AUTO_TEST_SUITE(leader_test)
 
@@ -265,6 +159,22 @@ BOOST_AUTO_TEST_CASE(the_key_table_grows_and_shrinks_without_losing_a_key) {
     BOOST_CHECK_EQUAL(cache.store(chain), 2000U);
     BOOST_CHECK_EQUAL(cache.lookup(chain), 2000U);
   }
+}
+
+BOOST_AUTO_TEST_CASE(a_store_of_several_rounds_ends_once_it_stops_gaining_ground) {
+  const kv_model model{"m", "r", dtype::u8, 1, {{1, 64, 0}}};
+  std::array<std::uint8_t, 3 * block> bytes{};
+  kv::client_session session{must(kv::block_geometry::create(model, {}))};
+  session.submit(
+      {kv_verb::store, must(kv_keys::from_tokens(model, std::vector<token_id>{1, 2, 3})),
+       must(kv_tensors::dense({{tensor_view::contiguous(bytes.data(), dtype::u8, {1, 3, 64})}}))},
+      {});
+  // Another store evicts each round's block, so that as many are left as before.
+  for (int round = 0; round < 2; ++round)
+    session.on_frame({frame_kind::reply, session.take_effects().frames.at(0).call,
+                      encode(kv::reply{.refused = 2, .limited = 1})},
+                     {});
+  BOOST_CHECK_EQUAL(session.take_effects().endings.at(0).outcome->refused, 2U);
 }
 
 BOOST_AUTO_TEST_CASE(malformed_frames_get_errors) {

@@ -135,9 +135,27 @@ BOOST_AUTO_TEST_CASE(the_production_actors_keep_every_promise) {
               total.other_errors > 0);
 }
 
-BOOST_AUTO_TEST_CASE(stores_of_several_rounds_do_not_evict_each_other_for_ever) {
-  simulation run{471};
-  BOOST_CHECK_GT(must(play(run)).stored_blocks, 0U);
+BOOST_AUTO_TEST_CASE(tiers_that_tear_stall_and_lose_power_keep_every_promise) {
+  kv_scenario_counts total;
+  set_log_level(log_level::off);
+  must(for_each_seed(25, [&total](simulation& run) -> status {
+    run.draw_faults();
+    auto config = kv_scenario_config(run);
+    while (config.disk.directories.empty())
+      config = kv_scenario_config(run);
+    auto node = simulated_node::spawn(run, config);
+    for (int life = 0; node && life < 3; ++life, node = node->restart(run.chance(0.5))) {
+      TOWPATH_TRY(counts, run_kv_scenario(run, *node));
+      total.promoted_blocks += counts.promoted_blocks;
+      total.damaged_blocks += counts.damaged_blocks;
+      total.flushes += counts.flushes;
+    }
+    TOWPATH_CHECK(node);
+    return {};
+  }));
+  BOOST_TEST_MESSAGE(total.promoted_blocks << " blocks promoted, " << total.damaged_blocks
+                                           << " damaged");
+  BOOST_CHECK(total.promoted_blocks > 0 && total.damaged_blocks > 0 && total.flushes > 0);
 }
 
 BOOST_AUTO_TEST_CASE(the_relay_keeps_every_promise) {

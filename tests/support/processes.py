@@ -12,6 +12,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TOWPATH_BUILD", ROOT / "build/release"))
 SANITIZED = bool(os.environ.get("TOWPATH_SANITIZE"))
 TOWPATH = BUILD / "bin/towpath"
+TRACES = ROOT.parent / "shared/traces"
 
 
 def towpath(*arguments, **options):
@@ -101,8 +102,8 @@ class Process:
 
 
 class Node(Process):
-    def __init__(self, *arguments):
-        super().__init__(TOWPATH, "serve", *map(str, arguments))
+    def __init__(self, *arguments, prefix=()):
+        super().__init__(*prefix, TOWPATH, "serve", *map(str, arguments))
         word, _, self.address = self.process.stdout.readline().strip().partition(" ")
         assert word == "ready", self.log()
         self.port = int(self.address.rsplit(":", 1)[1])

@@ -1,4 +1,4 @@
-#include <towpath/kv/eviction_policy.hpp>
+#include <towpath/kv/policy/eviction_policy.hpp>
 
 #include <towpath/core/flat_table.hpp>
 
@@ -17,9 +17,10 @@ public:
     last_use_[block] = ++clock_;
   }
 
-  void on_use(std::span<const block_id> blocks) override {
-    for (auto block = blocks.rbegin(); block != blocks.rend(); ++block)
-      last_use_[*block] = ++clock_;
+  void on_use(const block_use& use) override {
+    for (auto block = use.blocks.rbegin(); block != use.blocks.rend(); ++block)
+      if (*block != no_block)
+        last_use_[*block] = ++clock_;
   }
 
   void set_evictable(block_id block, bool evictable) override {

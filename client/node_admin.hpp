@@ -2,6 +2,7 @@
 
 #include <towpath/core/result.hpp>
 #include <towpath/core/time.hpp>
+#include <towpath/messages/purge.hpp>
 
 #include <string>
 
@@ -11,5 +12,11 @@ namespace towpath {
 /// means `TOWPATH_CREDENTIALS`, or else the user's default folder.
 result<std::string> node_status(const std::string& address, const std::string& credentials = {},
                                 duration timeout = std::chrono::seconds{5});
+
+/// Removes the blocks that match from all of the node's tiers, and from the stores in flight. It
+/// returns once they would not come back after a crash.
+result<purge_counts> purge_node(const std::string& address, const purge_filter& filter,
+                                const std::string& credentials = {},
+                                duration timeout = std::chrono::hours{1});
 
 } // namespace towpath

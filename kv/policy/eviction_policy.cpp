@@ -1,4 +1,4 @@
-#include <towpath/kv/eviction_policy.hpp>
+#include <towpath/kv/policy/eviction_policy.hpp>
 
 #include <towpath/core/fail.hpp>
 

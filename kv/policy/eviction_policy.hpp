@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/core/backend_registry.hpp>
+#include <towpath/kv/kv_keys.hpp>
 #include <towpath/messages/tier_order.hpp>
 
 #include <memory>
@@ -8,6 +9,20 @@
 #include <span>
 
 namespace towpath::kv {
+
+enum class use_kind : std::uint8_t {
+  load,
+  store,
+  /// A later round of a call, or another rank's share of it, which shows no reuse.
+  repeat,
+};
+
+/// One request. `blocks` has one for each key, or `no_block`, and none of them is evictable now.
+struct block_use {
+  use_kind kind;
+  std::span<const block_key> keys;
+  std::span<const block_id> blocks;
+};
 
 /// Decides which block goes next. The index tells it which may go at all: those with no lease and
 /// no descendants. So no policy can take a pinned block, or a parent before its children.
@@ -20,8 +35,7 @@ public:
   /// A new block, which is not evictable yet. Ids are reused.
   virtual void on_insert(block_id block) = 0;
 
-  /// One request has loaded or stored these blocks, in this order. None of them is evictable now.
-  virtual void on_use(std::span<const block_id> blocks) = 0;
+  virtual void on_use(const block_use& use) = 0;
 
   /// Called on each change. A block that is evicted or removed stops being evictable.
   virtual void set_evictable(block_id block, bool evictable) = 0;
@@ -39,6 +53,10 @@ result<std::unique_ptr<eviction_policy>> make_policy(const std::string& name);
 /// Least recently used. Within a request, the last block is the first to go.
 std::unique_ptr<eviction_policy> make_lru_policy();
 
+/// Learns from the reuse that it sees. docs/kv-tiers.md says how.
+std::unique_ptr<eviction_policy> make_learned_policy();
+
 backend lru_backend();
+backend learned_backend();
 
 } // namespace towpath::kv

@@ -1,4 +1,4 @@
-#include <towpath/kv/leader.hpp>
+#include <towpath/kv/leader/leader.hpp>
 
 #include <towpath/actors/service_actor.hpp>
 #include <towpath/core/fail.hpp>
@@ -8,12 +8,19 @@ namespace {
 
 class leader final : public service_actor<leader_actor> {
 public:
-  leader(caf::actor_config& config, std::shared_ptr<leader_state> state, tier_actor tier,
-         transport_actor io)
-      : service_actor(config, "KV leader"), state_(std::move(state)), tier_(std::move(tier)),
-        io_(std::move(io)) {}
+  leader(caf::actor_config& config, std::shared_ptr<leader_state> state, tier_actor memory,
+         std::vector<storage_actor> slow, transport_actor io)
+      : service_actor(config, "KV leader"), state_(std::move(state)), memory_(std::move(memory)),
+        slow_(std::move(slow)), io_(std::move(io)) {}
 
   behavior_type make_behavior() override {
+    set_exit_handler([this](const caf::exit_msg& exit) {
+      if (exit.reason != caf::exit_reason::user_shutdown)
+        return quit(exit.reason);
+      state_->begin_stop(now());
+      settle();
+    });
+    wake_by(state_->next_wakeup() == never ? never : now());
     return {
         [this](const msg::channel_opened& event) { state_->on_opened(event.channel); },
         [this](const msg::frame_received& event) {
@@ -31,6 +38,15 @@ public:
           settle();
         },
         [this](msg::get_cache_stats) { return state_->stats(); },
+        [this](const msg::purge& wanted) {
+          auto reply = make_response_promise<caf::typed_response_promise<msg::purged>>();
+          const auto done = [reply](result<purge_counts> counts) mutable {
+            reply.deliver(msg::purged{std::move(counts)});
+          };
+          state_->purge(wanted.filter, done, now());
+          settle();
+          return reply;
+        },
         [this](msg::wakeup) {
           state_->advance(now());
           settle();
@@ -39,7 +55,9 @@ public:
   }
 
   void on_exit() override {
-    tier_ = nullptr;
+    state_ = nullptr;
+    memory_ = nullptr;
+    slow_.clear();
     io_ = nullptr;
   }
 
@@ -52,9 +70,11 @@ private:
       }
       auto order = *std::exchange(next.order, std::nullopt);
       auto waiting = std::make_shared<leader_state::outgoing>(std::move(next));
-      request(tier_, caf::infinite, std::move(order))
+      request(memory_, caf::infinite, std::move(order))
           .then(
               [this, waiting](location_list& locations) {
+                if (waiting->storage)
+                  return send_order(*waiting, std::move(locations));
                 waiting->content.locations = std::move(locations);
                 send_reply(*waiting);
               },
@@ -62,6 +82,19 @@ private:
               [](const caf::error&) {});
     }
     wake_by(state_->next_wakeup());
+    if (state_->has_stopped())
+      quit(caf::exit_reason::user_shutdown);
+  }
+
+  void send_order(leader_state::outgoing& next, location_list locations) {
+    next.storage->memory = std::move(locations);
+    request(slow_[next.tier], caf::infinite, std::move(*next.storage))
+        .then(
+            [this, tier = next.tier, number = next.call](storage_report& report) {
+              state_->on_report(tier, number, std::move(report), now());
+              settle();
+            },
+            [](const caf::error&) {});
   }
 
   void send_reply(const leader_state::outgoing& next) {
@@ -73,15 +106,16 @@ private:
   }
 
   std::shared_ptr<leader_state> state_;
-  tier_actor tier_;
+  tier_actor memory_;
+  std::vector<storage_actor> slow_;
   transport_actor io_;
 };
 
 } // namespace
 
 leader_actor spawn_leader(caf::actor_system& system, std::shared_ptr<leader_state> state,
-                          tier_actor tier, transport_actor io) {
-  return system.spawn<leader>(std::move(state), std::move(tier), std::move(io));
+                          tier_actor memory, std::vector<storage_actor> slow, transport_actor io) {
+  return system.spawn<leader>(std::move(state), std::move(memory), std::move(slow), std::move(io));
 }
 
 } // namespace towpath::kv

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <towpath/kv/kv_call.hpp>
+
+#include <map>
+
+namespace towpath {
+
+/// Paged tensors of an engine's own, which act as one more tier.
+struct kv_pool {
+  /// What transfers call it.
+  std::string name = "device";
+  /// One for each layer, or one in all for `fully_contiguous`. They have this rank's heads, which
+  /// may share an axis with their size.
+  std::vector<tensor_view> tensors;
+  /// May be left out only if a single layout fits the shapes.
+  std::optional<paged_layout> layout;
+  /// Pages of the model's `block_tokens` each.
+  std::int64_t blocks = 0;
+  /// Held for as long as the pool is registered.
+  std::shared_ptr<void> owner;
+};
+
+/// Blocks to copy from one tier to another. A pool's blocks go by id, and a node's by key.
+struct kv_transfer_order {
+  /// Each is the name of a pool or of a node's tier. An empty `from` is whichever tier has the
+  /// block, and an empty `to` is memory, with the slower tiers following.
+  std::string from;
+  std::string to;
+  kv_keys keys;
+  std::vector<std::int64_t> from_blocks;
+  std::vector<std::int64_t> to_blocks;
+  duration timeout = default_timeout;
+  /// If false, it copies block by block, and all layers are done together.
+  bool by_layer = true;
+};
+
+/// One rank's registered pools. It turns transfers into calls for a `kv_client_actor`.
+class kv_pools {
+public:
+  static result<kv_pools> create(const kv_model& model, kv_rank rank, std::vector<kv_pool> pools);
+
+  /// Also checks with the backend registry that the tier takes the pool's kind of memory.
+  result<kv_call> call_for(const kv_transfer_order& order) const;
+
+  std::size_t layers() const { return layers_; }
+
+private:
+  struct registered {
+    kv_tensors tensors;
+    std::shared_ptr<void> owner;
+  };
+
+  std::map<std::string, registered> pools_;
+  std::size_t layers_ = 0;
+};
+
+} // namespace towpath

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <towpath/kv/leader/leader_state.hpp>
+#include <towpath/kv/storage/storage_tier.hpp>
+#include <towpath/messages/leader_actor.hpp>
+#include <towpath/messages/tier_actor.hpp>
+
+namespace towpath::kv {
+
+/// Starts the leader. It answers the frames of `io`'s channels, and keeps blocks in `memory` and in
+/// `slow`, which are in the order of the state's tiers. Asked to shut down, it first writes out
+/// what is only in memory. Only the simulator may keep `state`, to check it between steps.
+leader_actor spawn_leader(caf::actor_system& system, std::shared_ptr<leader_state> state,
+                          tier_actor memory, std::vector<storage_actor> slow, transport_actor io);
+
+} // namespace towpath::kv

@@ -1,0 +1,265 @@
+// Finding blocks, and bringing them up from the slower tiers.
+
+#include <towpath/kv/leader/leader_state.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/log.hpp>
+
+namespace towpath::kv {
+namespace {
+
+// A client that copies this much while the rest is read keeps both busy.
+constexpr std::uint64_t early_answer_bytes = 16 * mib;
+
+// How long a load that has nothing yet waits for others' leases, after the last sign of progress.
+constexpr auto wait_for_leases = std::chrono::milliseconds{500};
+
+} // namespace
+
+std::size_t leader_state::source_of(const block_key& key, std::string_view tier) const {
+  return std::ranges::find_if(tiers_,
+                              [&](const slow_tier& each) {
+                                return (tier.empty() || tier == each.name()) && each.can_read(key);
+                              }) -
+         tiers_.begin();
+}
+
+bool leader_state::is_filling(block_id block) const {
+  return index_.state(block) == block_state::being_stored &&
+         std::ranges::any_of(tiers_, [block](const auto& tier) { return tier.is_filling(block); });
+}
+
+reply leader_state::probe(const request& wanted) {
+  reply content;
+  const auto blocks = index_.find_all(wanted.keys);
+  bool below_memory = false;
+  for (std::size_t at = 0; at < blocks.size(); ++at) {
+    const auto& key = wanted.keys[at];
+    auto state = index_.state(blocks[at]);
+    if (state != block_state::whole && source_of(key) != tiers_.size()) {
+      state = block_state::whole;
+      below_memory = true;
+    }
+    if (wanted.verb == wire_verb::probe) {
+      content.states.push_back(state);
+    } else if (wanted.verb == wire_verb::remove) {
+      content.blocks += state == block_state::absent ? 0 : 1;
+      remove_everywhere(key);
+    } else if (state == block_state::whole) {
+      ++content.blocks;
+    } else {
+      break;
+    }
+  }
+  if (wanted.verb == wire_verb::lookup && below_memory)
+    prefetch(wanted);
+  return content;
+}
+
+void leader_state::prefetch(const request& wanted) {
+  auto allowed = index_.capacity() / 2;
+  for (const auto& tier : tiers_)
+    allowed -= std::min(allowed, tier.bytes_to_read());
+  pending_load load{{.wanted = wanted}};
+  extend(load, allowed);
+  shorten(load, 0);
+}
+
+void leader_state::start_load(waiting_call call, time_point now) {
+  pending_load load{std::move(call)};
+  auto& wanted = load.wanted;
+  if (wanted.verb == wire_verb::place) {
+    const auto first = std::ranges::find_if(wanted.keys, [&](const block_key& key) {
+      return !is_in(wanted.to_tier, key) || !is_in(wanted.from_tier, key);
+    });
+    load.placed = static_cast<std::uint32_t>(first - wanted.keys.begin());
+    if (load.placed != 0 && wanted.chained != 0)
+      wanted.parent = {*std::prev(first)};
+    wanted.keys.erase(wanted.keys.begin(), first);
+  } else if (wanted.round == call_round::first) {
+    counters_.requested_blocks += wanted.keys.size();
+  }
+  extend(load);
+  note_use(load, kind_of_use(wanted));
+  load.room_deadline = now + wait_for_leases;
+  if (advance_load(load, now))
+    return;
+  if (admit_waiting(wanted)) {
+    loads_.push_back(std::move(load));
+  } else {
+    load.deadline = now;
+    advance_load(load, now);
+  }
+}
+
+void leader_state::note_use(const pending_load& load, use_kind kind) {
+  auto blocks = load.blocks;
+  blocks.resize(load.wanted.keys.size());
+  index_.use({kind, load.wanted.keys, blocks});
+  if (tiers_.empty() || load.wanted.verb != wire_verb::pin)
+    return;
+  for (const auto block : load.blocks)
+    if (kind == use_kind::load)
+      mark_reused(block, true);
+  write_behind(load.wanted, kind);
+}
+
+/// Holds further blocks of the leading run, and has those read that memory lacks.
+void leader_state::extend(pending_load& load, std::uint64_t most_bytes) {
+  const auto& wanted = load.wanted;
+  const bool only_memory = wanted.from_tier == config_.tier_name;
+  const auto fits = [&wanted](const prefix_index& index, block_id block) {
+    return wanted.verb == wire_verb::lookup || index.fits(block, wanted.space);
+  };
+  const auto keys = std::span{wanted.keys}.subspan(load.blocks.size());
+  const auto found = index_.find_all(keys);
+  bool evicted = false;
+  load.stopped_by = room::made;
+  for (std::size_t at = 0; at < keys.size(); ++at) {
+    auto block = evicted ? index_.find(keys[at]) : found[at];
+    if (!wanted.from_tier.empty() && !is_in(wanted.from_tier, keys[at]))
+      return;
+    if ((index_.state(block) == block_state::whole || is_filling(block)) && fits(index_, block)) {
+      index_.hold(block);
+    } else {
+      const auto source = only_memory ? tiers_.size() : source_of(keys[at], wanted.from_tier);
+      if (source == tiers_.size() || index_.is_held(block))
+        return;
+      auto& tier = tiers_[source];
+      const auto own = tier.index().find(keys[at]);
+      const auto& space = tier.index().space_of(own);
+      const auto bytes = footprint(space.block_bytes);
+      if (!fits(tier.index(), own) || bytes > std::min(most_bytes, index_.capacity()))
+        return;
+      // What some ranks have stored of it is no use.
+      index_.remove(block);
+      evicted = true;
+      if (load.stopped_by = make_room(bytes, true); load.stopped_by != room::made)
+        return;
+      const auto name = index_.namespaces().enter(space);
+      block = index_.insert(keys[at], name, tier.index().written_at(own));
+      index_.namespaces().leave(name);
+      mark_reused(block, true);
+      tier.read(own, block);
+      most_bytes -= bytes;
+    }
+    if (!tiers_.empty() && wanted.chained != 0 && !load.blocks.empty())
+      index_.adopt(block, load.blocks.back());
+    load.blocks.push_back(block);
+  }
+}
+
+void leader_state::shorten(pending_load& load, std::size_t blocks) {
+  for (; load.blocks.size() > blocks; load.blocks.pop_back()) {
+    index_.drop(load.blocks.back());
+    queue_may_move_ = true;
+  }
+  load.ready = std::min(load.ready, blocks);
+}
+
+bool leader_state::advance_load(pending_load& load, time_point now) {
+  if (load.writing)
+    return advance_placing(load, now);
+  const auto& wanted = load.wanted;
+  const auto is_whole = [this](block_id block) {
+    return index_.state(block) == block_state::whole;
+  };
+  const auto is_reading = [&] {
+    while (load.ready < load.blocks.size() && is_whole(load.blocks[load.ready]))
+      ++load.ready;
+    return std::ranges::any_of(std::span{load.blocks}.subspan(load.ready),
+                               [this](block_id block) { return is_filling(block); });
+  };
+  const bool late = now >= load.deadline;
+  const bool streaming = wanted.streaming != 0;
+  // After a failed read, another tier may have the block. After a lack of room, there may be some.
+  if (!is_reading() && !late &&
+      (load.ready < load.blocks.size() ||
+       (load.stopped_by != room::made && (load.blocks.empty() || !streaming)))) {
+    shorten(load, load.ready);
+    extend(load);
+    if (load.blocks.size() > load.ready)
+      note_use(load, use_kind::repeat);
+  }
+  const bool reading = is_reading();
+  if (reading || std::ranges::any_of(tiers_, &slow_tier::bytes_to_read))
+    load.room_deadline = now + wait_for_leases;
+  const bool awaits_room =
+      load.stopped_by == room::unwritten
+          ? load.blocks.empty() || !streaming
+          : load.stopped_by == room::held && load.blocks.empty() && now < load.room_deadline;
+  const bool early = streaming && load.ready * wanted.space.block_bytes >= early_answer_bytes;
+  if ((reading || awaits_room) && !late && !early) {
+    load.room_deadline = now < load.room_deadline ? load.room_deadline : never;
+    return false;
+  }
+  counters_.read_timeouts += reading && late ? 1 : 0;
+  // A purge may have come since they were found whole.
+  const auto whole = static_cast<std::size_t>(std::ranges::find_if_not(load.blocks, is_whole) -
+                                              load.blocks.begin());
+  load.more =
+      !late && whole != 0 && whole == load.ready && (reading || load.stopped_by != room::made);
+  shorten(load, whole);
+  if (wanted.verb == wire_verb::place)
+    return advance_placing(load, now);
+  answer_pin(load, now);
+  return true;
+}
+
+void leader_state::answer_pin(pending_load& load, time_point now) {
+  reply content{.onward = load.more ? static_cast<std::uint32_t>(load.blocks.size()) : 0};
+  content.checksums.reserve(load.blocks.size() * load.wanted.part.size());
+  for (const auto block : load.blocks) {
+    const auto checksums = index_.checksums(block);
+    for (const auto cell : load.wanted.part)
+      content.checksums.push_back(checksums[cell]);
+  }
+  counters_.hit_blocks += load.blocks.size();
+  grant(load.client, load.call, {std::move(load.blocks)}, std::move(content), now);
+}
+
+/// The blocks are in memory, and stay there until their target has them too.
+bool leader_state::advance_placing(pending_load& load, time_point now) {
+  const auto& wanted = load.wanted;
+  const auto keys = std::span{wanted.keys}.first(load.blocks.size());
+  auto* target = tier_named(wanted.to_tier);
+  load.room_deadline = never;
+  if (!std::exchange(load.writing, true)) {
+    load.ready = target != nullptr ? 0 : keys.size();
+    if (target != nullptr)
+      target->admit({keys, wanted.parent, wanted.chained != 0}, [](block_id) { return true; });
+  }
+  while (load.ready < keys.size() && target->state(keys[load.ready]) == block_state::whole)
+    ++load.ready;
+  const bool unwritten =
+      load.ready < keys.size() && target->state(keys[load.ready]) == block_state::being_stored;
+  if (unwritten && now < load.deadline && !target->health().failing())
+    return false;
+  const auto count = load.placed + static_cast<std::uint32_t>(load.ready);
+  if (!unwritten)
+    answer(load.client, load.call,
+           {.blocks = count, .onward = load.more && load.ready == keys.size() ? count : 0});
+  else if (target->health().failing())
+    refuse(load.client, load.call, target->health().problem());
+  else
+    refuse(load.client, load.call,
+           fail(errc::timeout, "the {} tier did not write the blocks in time", target->name()));
+  shorten(load, 0);
+  return true;
+}
+
+void leader_state::report_damage(const client_state& holder, const request& report) {
+  const auto found = holder.leases.find(report.lease);
+  if (found == holder.leases.end() || report.damaged >= found->second.blocks.size())
+    return;
+  const auto block = found->second.blocks[report.damaged];
+  if (index_.state(block) != block_state::whole)
+    return;
+  log(log_level::warning, "a block in the {} tier failed its checksum and was dropped",
+      config_.tier_name);
+  ++counters_.checksum_failures;
+  // The other tiers may have copied the damage.
+  remove_everywhere(index_.key_of(block));
+}
+
+} // namespace towpath::kv

@@ -1,0 +1,180 @@
+#pragma once
+
+#include <towpath/kv/leader/tier_health.hpp>
+#include <towpath/kv/prefix_index.hpp>
+#include <towpath/kv/storage/storage_order.hpp>
+
+#include <deque>
+
+namespace towpath::kv {
+
+struct slow_tier_config {
+  medium_traits traits;
+  /// What the operator gave it, and what blocks can take of that now.
+  std::uint64_t size = 0;
+  std::uint64_t capacity = 0;
+  /// An error if the tier could not be listed at the start.
+  result<inventory> found;
+  duration patience{};
+  bool only_reused = false;
+};
+
+/// The blocks of one request, as the slow tiers are told of them.
+struct block_chain {
+  std::span<const block_key> keys;
+  /// None or one.
+  std::span<const block_key> parent;
+  bool chained = true;
+  use_kind kind = use_kind::repeat;
+};
+
+/// The leader's view of one tier below memory: what it holds, and the orders that move blocks
+/// between the two.
+///
+/// A block enters the index as soon as it is whole in memory, and is `being_stored` until written.
+/// Writes hold nothing in memory, so a tier that hangs cannot keep anything from eviction.
+class slow_tier {
+public:
+  slow_tier(slow_tier_config config, std::unique_ptr<eviction_policy> policy, prefix_index& memory);
+
+  const std::string& name() const { return traits_.name; }
+  const prefix_index& index() const { return index_; }
+  tier_health& health() { return health_; }
+  const tier_health& health() const { return health_; }
+  bool only_reused() const { return only_reused_; }
+
+  block_state state(const block_key& key) const { return index_.state(index_.find(key)); }
+  bool can_read(const block_key& key) const {
+    return health_.readable() && state(key) == block_state::whole;
+  }
+
+  /// Notes the use, and queues those blocks for writing that are whole in memory and `wanted`.
+  void admit(const block_chain& chain, const std::function<bool(block_id)>& wanted);
+
+  /// Queues all that only memory has. Only blocks that the filter kept away may evict others.
+  void admit_everything();
+
+  /// The memory tier has given up a block that may not be written yet.
+  void on_evicted(const block_key& key);
+
+  /// Fills the new, empty block `into` of the memory tier, or else removes it.
+  void read(block_id own, block_id into);
+  bool is_filling(block_id memory_block) const {
+    return memory_block < filling_.size() && filling_[memory_block];
+  }
+  std::uint64_t bytes_to_read() const { return bytes_to_read_; }
+
+  void remove(const block_key& key) { remove_block(index_.find(key)); }
+
+  /// Also applies to what a tier that is not listed yet turns out to hold.
+  std::size_t purge(const purge_filter& filter);
+
+  /// Removes what was written before `cutoff`, and returns the oldest time that is left.
+  wall_time expire(wall_time cutoff);
+
+  /// Begins to make the erasures so far durable, and with `writes` all that is queued too.
+  std::uint64_t begin_flush(bool writes);
+  std::optional<status> flush_outcome(std::uint64_t flush) const {
+    return flushes_.at(flush).outcome;
+  }
+  void end_flush(std::uint64_t flush) { flushes_.erase(flush); }
+
+  struct dispatch {
+    std::uint64_t number;
+    storage_order order;
+    /// The memory tier's blocks, whose locations the order needs.
+    std::vector<block_id> locate;
+  };
+
+  void pass_time(time_point now);
+  std::vector<dispatch> take_orders(time_point now);
+  void on_report(std::uint64_t number, storage_report report, time_point now);
+  time_point next_wakeup() const;
+
+  tier_stats stats() const;
+
+  /// Recounts everything, and adds its holds on the memory tier to `memory_holds`.
+  status audit(std::map<block_id, std::uint32_t>& memory_holds) const;
+
+private:
+  /// A write's place in line, or a read's destination. A write is void once its ticket has changed.
+  struct job {
+    block_id own;
+    block_id into = no_block;
+    std::uint64_t ticket = 0;
+  };
+
+  struct order_in_flight {
+    storage_verb verb;
+    std::vector<job> jobs;
+    std::uint64_t bytes = 0;
+  };
+
+  struct flush_state {
+    /// The last write that it waits for to be sent, and the last order that it waits for to end.
+    std::uint64_t last_ticket = 0;
+    std::uint64_t last_order = 0;
+    std::uint64_t own_order = 0;
+    std::optional<status> outcome;
+  };
+
+  void restore(const inventory& found);
+  block_id insert(const block_key& key, const block_space& space, wall_time written_at);
+  void mark_written(block_id block, record_id record);
+  bool evict_for(std::uint64_t bytes);
+  void remove_block(block_id block);
+  void enqueue(block_id block);
+  void drop_void_writes();
+  bool is_void(const job& write) const { return tickets_[write.own] != write.ticket; }
+
+  /// Orders and bytes.
+  std::pair<std::size_t, std::uint64_t> count_in_flight(storage_verb verb) const;
+  std::uint64_t byte_limit(storage_verb verb) const;
+  bool may_send(storage_verb verb) const;
+  void send_batch(storage_verb verb, std::vector<dispatch>& orders);
+  void send(dispatch next, order_in_flight sent, std::vector<dispatch>& orders);
+  void send_flushes(std::vector<dispatch>& orders);
+  void end_writes(const order_in_flight& ended, const storage_report& report, time_point now);
+  void end_reads(const order_in_flight& ended, const storage_report& report);
+  void end_read(const job& read, std::span<const std::uint64_t> checksums);
+
+  void abandon_reads();
+  void fail_flushes(std::uint64_t order, storage_verb verb);
+
+  medium_traits traits_;
+  std::uint64_t size_;
+  bool only_reused_;
+  prefix_index& memory_;
+  prefix_index index_;
+  tier_health health_;
+  bool listed_ = false;
+  std::vector<purge_filter> early_purges_;
+
+  /// What the tier last said, and the less that it has turned out to hold.
+  std::uint64_t capacity_;
+  std::uint64_t working_capacity_;
+  time_point capacity_doubted_at_;
+
+  flat_table<record_id> records_;
+  /// Not zero while a block waits in `writes_`.
+  flat_table<std::uint64_t> tickets_;
+  std::deque<job> writes_;
+  std::size_t queued_writes_ = 0;
+  std::uint64_t last_ticket_ = 0;
+  std::deque<job> reads_;
+  flat_table<bool> filling_;
+  std::uint64_t bytes_to_read_ = 0;
+  std::vector<record_id> erasures_;
+
+  std::map<std::uint64_t, order_in_flight> in_flight_;
+  std::uint64_t last_order_ = 0;
+  time_point last_heard_;
+  bool silent_ = false;
+  bool unsynced_ = false;
+  time_point sync_at_ = never;
+  std::map<std::uint64_t, flush_state> flushes_;
+  std::uint64_t last_flush_ = 0;
+  tier_counters counters_;
+};
+
+} // namespace towpath::kv

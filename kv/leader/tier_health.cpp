@@ -1,0 +1,62 @@
+#include <towpath/kv/leader/tier_health.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/log.hpp>
+#include <towpath/core/units.hpp>
+
+namespace towpath::kv {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr duration least_backoff = 100ms;
+constexpr duration most_backoff = 2s;
+
+// A tier slower than this runs out of patience, and its blocks are evicted unwritten.
+constexpr double least_bytes_a_second = 64 * mib;
+
+} // namespace
+
+void tier_health::on_answer() {
+  recover(true, failing_);
+}
+
+void tier_health::on_written(std::uint64_t bytes) {
+  const std::chrono::duration<double> earned{static_cast<double>(bytes) / least_bytes_a_second};
+  patience_ = std::min(most_patience_, patience_ + std::chrono::ceil<duration>(earned));
+  backoff_ = {};
+  recover(true, false);
+}
+
+void tier_health::on_failure(const error& cause, bool readable, time_point now) {
+  problem_ = about("the " + name_ + " tier", cause);
+  if (!failing())
+    log(log_level::warning, "{}; it is passed over until it works again", problem_.message);
+  // Orders that fail together count once.
+  if (now >= retry_at_) {
+    backoff_ = std::clamp(backoff_ * 2, least_backoff, most_backoff);
+    retry_at_ = now + backoff_;
+  }
+  failing_ = failing_ || readable;
+  readable_ = readable_ && readable;
+}
+
+void tier_health::recover(bool readable, bool failing) {
+  const bool failed = this->failing();
+  readable_ = readable;
+  failing_ = failing;
+  if (failed && !this->failing())
+    log(log_level::info, "the {} tier is in use again", name_);
+}
+
+void tier_health::set_awaited(bool awaited, time_point now) {
+  if (awaited_since_ != never)
+    patience_ = std::max(patience_ - (now - awaited_since_), duration{});
+  awaited_since_ = awaited ? now : never;
+}
+
+time_point tier_health::patience_ends() const {
+  return awaited_since_ == never || !is_worth_waiting_for() ? never : awaited_since_ + patience_;
+}
+
+} // namespace towpath::kv

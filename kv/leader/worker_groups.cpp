@@ -1,0 +1,104 @@
+#include <towpath/kv/leader/worker_groups.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
+
+namespace towpath::kv {
+
+std::size_t worker_groups::group::acknowledged() const {
+  return std::ranges::count_if(members, [](const auto& each) { return each.second.acknowledged; });
+}
+
+void worker_groups::on_request(channel_id client, std::uint64_t call, const request& wanted,
+                               time_point deadline) {
+  if (const auto entered = enter(client, wanted); !entered)
+    return answers_.push_back(
+        {client, call, about("group " + quote(wanted.group), entered.error())});
+  auto& all = groups_.at(wanted.group);
+  auto& self = all.members.at(wanted.rank.rank);
+  self.acknowledged = wanted.verb == wire_verb::acknowledge;
+  self.call = call;
+  self.deadline = deadline;
+  if (all.members.size() != all.world_size)
+    return;
+  const bool ready = all.acknowledged() == all.world_size;
+  for (auto& [rank, each] : all.members)
+    if (each.call && (ready || !each.acknowledged))
+      answers_.push_back({each.client, *std::exchange(each.call, std::nullopt), {}});
+}
+
+status worker_groups::enter(channel_id client, const request& wanted) {
+  const auto [rank, world_size] = wanted.rank;
+  if (wanted.verb == wire_verb::join)
+    leave(client);
+  const auto found = groups_.find(wanted.group);
+  if (wanted.verb == wire_verb::acknowledge) {
+    if (found == groups_.end() || !found->second.members.contains(rank) ||
+        found->second.members.at(rank).client != client)
+      return fail(errc::stale_handle, "rank {} has not joined", rank);
+    return {};
+  }
+  if (found == groups_.end()) {
+    groups_.emplace(wanted.group, group{world_size, wanted.space, {{rank, {client}}}});
+    return {};
+  }
+  auto& all = found->second;
+  if (all.world_size != world_size)
+    return fail(errc::invalid_argument, "its other workers have a world size of {}, not {}",
+                all.world_size, world_size);
+  if (all.space != wanted.space)
+    return fail(errc::invalid_argument,
+                "its other workers have another model, revision, dtype, page size or shape");
+  if (!all.members.try_emplace(rank, member{client}).second)
+    return fail(errc::invalid_argument,
+                "another worker has rank {}; give each engine its own group", rank);
+  return {};
+}
+
+void worker_groups::leave(channel_id client) {
+  for (auto& [name, all] : groups_)
+    std::erase_if(all.members, [client](const auto& each) { return each.second.client == client; });
+  std::erase_if(groups_, [](const auto& each) { return each.second.members.empty(); });
+}
+
+error worker_groups::late(const std::string& name, const group& waiting, bool acknowledged) {
+  constexpr std::size_t most_named = 16;
+  std::vector<std::string> missing;
+  for (std::uint32_t rank = 0; rank < waiting.world_size && missing.size() < most_named; ++rank)
+    if (const auto found = waiting.members.find(rank);
+        found == waiting.members.end() || (acknowledged && !found->second.acknowledged))
+      missing.push_back(std::to_string(rank));
+  return fail(errc::timeout, "group {} of {} workers still waits for rank {}", quote(name),
+              waiting.world_size, join(missing));
+}
+
+void worker_groups::advance(time_point now) {
+  std::vector<channel_id> given_up;
+  for (const auto& [name, all] : groups_)
+    for (const auto& [rank, each] : all.members)
+      if (each.call && each.deadline <= now) {
+        answers_.push_back({each.client, *each.call, late(name, all, each.acknowledged)});
+        given_up.push_back(each.client);
+      }
+  for (const auto client : given_up)
+    leave(client);
+}
+
+time_point worker_groups::next_wakeup() const {
+  auto next = never;
+  for (const auto& [name, all] : groups_)
+    for (const auto& [rank, each] : all.members)
+      next = std::min(next, each.call ? each.deadline : never);
+  return next;
+}
+
+std::vector<group_stats> worker_groups::stats() const {
+  std::vector<group_stats> rows;
+  rows.reserve(groups_.size());
+  for (const auto& [name, all] : groups_)
+    rows.push_back(
+        {name, all.world_size, all.members.size(), all.acknowledged() == all.world_size});
+  return rows;
+}
+
+} // namespace towpath::kv

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <towpath/core/result.hpp>
+#include <towpath/core/time.hpp>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+// docs/kv-tiers.md describes each setting.
+namespace towpath {
+
+struct disk_settings {
+  /// None means no disk tier.
+  std::vector<std::string> directories;
+  /// For all directories together.
+  std::uint64_t size = 0;
+  /// Keeps blocks that were seen only once off the disk.
+  bool only_reused = false;
+  /// The longest that stores wait for a disk that has stopped making progress.
+  duration wait = std::chrono::milliseconds{500};
+  /// Each is also given up by itself where the system lacks it.
+  bool io_uring = true;
+  bool direct = true;
+};
+
+struct s3_settings {
+  /// s3://BUCKET/PREFIX or http(s)://HOST/BUCKET/PREFIX. Empty means no S3 tier.
+  std::string url;
+  std::uint64_t size = std::uint64_t{100} << 30U;
+  /// Each of these three, if empty, comes from the usual AWS variables and files.
+  std::string endpoint;
+  std::string region;
+  std::string profile;
+  /// Dealt round-robin by `worker_id`. It overrides `endpoint` and the URL's host.
+  std::optional<std::vector<std::string>> endpoints;
+  std::uint32_t worker_id = 0;
+};
+
+} // namespace towpath

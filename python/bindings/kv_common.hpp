@@ -1,0 +1,32 @@
+#pragma once
+
+#include <towpath/python/bindings/common.hpp>
+
+#include <towpath/client/kv_cache.hpp>
+
+namespace towpath::python {
+
+using bound_cache = process_bound<kv_cache>;
+
+inline std::size_t count_of(std::size_t blocks) {
+  return blocks;
+}
+
+inline std::size_t count_of(const store_counts& counts) {
+  return counts.stored;
+}
+
+/// Takes an `operation` or a `kv_transfer`.
+template <class Started>
+pending_call as_call(const std::shared_ptr<Started>& started) {
+  const auto completion = std::make_shared<relay_completion>();
+  started->on_done([completion] { completion->end({}); });
+  return {process_bound{std::make_shared<relay_operation>(
+              completion, relay_operation::controls{[started] { started->cancel(); }})},
+          [work = started.get()]() -> result<std::size_t> {
+            const auto outcome = work->wait();
+            return outcome ? result<std::size_t>{count_of(*outcome)} : outcome.error();
+          }};
+}
+
+} // namespace towpath::python

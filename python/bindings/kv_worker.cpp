@@ -1,0 +1,89 @@
+#include <towpath/python/bindings/kv_common.hpp>
+
+#include <towpath/client/kv_worker.hpp>
+#include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+
+namespace towpath::python {
+namespace {
+
+using bound_worker = process_bound<kv_worker>;
+using pool_fields = std::tuple<std::string, std::vector<const tensor*>, std::int64_t, std::string>;
+
+struct bound_transfer {
+  process_bound<kv_transfer> transfer;
+  std::size_t layers;
+};
+
+std::optional<paged_layout> parse_layout(const std::string& name) {
+  std::vector<std::string> known;
+  for (const auto layout : all_paged_layouts)
+    if (known.emplace_back(to_string(layout)) == name)
+      return layout;
+  if (!name.empty())
+    throw raised{
+        fail(errc::not_found, "no layout is named {}; known: {}", quote(name), join(known))};
+  return std::nullopt;
+}
+
+/// Uses up `connection`, and returns the worker's own view of it.
+std::pair<bound_worker, bound_cache> start_worker(bound_cache& connection,
+                                                  const std::vector<pool_fields>& described,
+                                                  const nb::bytes& group, double timeout) {
+  std::vector<kv_pool> pools;
+  pools.reserve(described.size());
+  for (const auto& [name, tensors, blocks, layout] : described)
+    pools.push_back({name, views_of(tensors), parse_layout(layout), blocks});
+  const kv_worker_options options{text_of(group), false, seconds(timeout)};
+  const auto cache = connection.get();
+  connection.reset();
+  const auto worker = std::make_shared<kv_worker>(unwrap(
+      without_gil([&] { return kv_worker::start(std::move(*cache), std::move(pools), options); })));
+  return {bound_worker{worker}, bound_cache{{worker, &worker->cache()}}};
+}
+
+pending_call layer_of(const bound_transfer& self, std::size_t layer) {
+  if (layer >= self.layers)
+    throw raised{
+        fail(errc::invalid_argument, "there is no layer {}; the model has {}", layer, self.layers)};
+  const auto transfer = self.transfer.get();
+  const auto completion = std::make_shared<relay_completion>();
+  transfer->on_layer(layer, [completion] { completion->end({}); });
+  return {process_bound{std::make_shared<relay_operation>(
+      completion, relay_operation::controls{[completion] { completion->end({}); }})}};
+}
+
+} // namespace
+
+void bind_kv_worker(nb::module_& module) {
+  module.def("start_worker", start_worker);
+  nb::class_<bound_transfer>{module, "Transfer"}
+      .def("whole", [](const bound_transfer& self) { return as_call(self.transfer.get()); })
+      .def("layer", layer_of)
+      .def("has_ended", [](const bound_transfer& self) { return self.transfer.get()->done(); })
+      .def("layers_done",
+           [](const bound_transfer& self) { return self.transfer.get()->layers_done(); });
+  nb::class_<bound_worker>{module, "Worker"}
+      .def("startup",
+           [](const bound_worker& self) {
+             return as_call(
+                 std::make_shared<operation<std::size_t>>(std::move(self.get()->startup())));
+           })
+      .def("transfer",
+           [](const bound_worker& self, const std::string& from, const std::string& to,
+              const kv_keys& keys, const std::vector<std::int64_t>& from_blocks,
+              const std::vector<std::int64_t>& to_blocks, double timeout, bool by_layer) {
+             return without_gil([&, worker = self.get()] {
+               return bound_transfer{
+                   process_bound{std::make_shared<kv_transfer>(worker->transfer(
+                       {from, to, keys, from_blocks, to_blocks, seconds(timeout), by_layer}))},
+                   worker->cache().model().layers.size()};
+             });
+           })
+      .def("close", &bound_worker::reset);
+}
+
+} // namespace towpath::python

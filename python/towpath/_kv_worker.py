@@ -1,0 +1,197 @@
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from towpath import _arguments, _native, _waiting
+from towpath._errors import InvalidArgument
+from towpath._kv_cache import KVCache, pack_extra
+from towpath.backends import _submit
+
+
+@dataclass(frozen=True)
+class KVPool:
+    """Paged tensors of an engine's own: one for each layer, or one for all.
+
+    `layout` may be left out only if a single layout fits the shapes.
+    """
+
+    tensors: Any
+    num_blocks: int
+    layout: str | None = None
+
+
+def _block_ids(name: str, ids: Any) -> list[int]:
+    try:
+        listed = [] if ids is None else ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        return [_arguments.whole("a block id", each, 0, 2**63 - 1) for each in listed]
+    except TypeError:
+        raise InvalidArgument(f"{name} must be a sequence of block ids, not {ids!r}") from None
+
+
+def _stop(worker: _native.Worker, cache: _native.Cache, _tensors: object) -> None:
+    """Holds the tensors until all transfers have ended."""
+    worker.close()
+    cache.close()
+
+
+class KVTransfer:
+    """A transfer in flight. It goes on whether or not anyone keeps this."""
+
+    def __init__(self, native: _native.Transfer, call: _native.Call) -> None:
+        self._native = native
+        self._call = call
+
+    @property
+    def done(self) -> bool:
+        return self._call.reached(True)
+
+    @property
+    def layers_done(self) -> int:
+        """How many leading layers of all the blocks have been copied."""
+        return self._native.layers_done()
+
+    def wait(self) -> int:
+        """Returns how many leading blocks the destination now has."""
+        _waiting.block(self._call)
+        return self._call.count()
+
+    async def wait_async(self) -> int:
+        await _waiting.until(self._call)
+        return self._call.count()
+
+    def wait_for_layer(self, layer: int) -> None:
+        """Compute can start on it, but only `wait` says which blocks were found and right."""
+        reached = self._native.layer(_arguments.whole("layer", layer))
+        with _waiting.ending_if_interrupted(self._call):
+            _waiting.block(reached)
+        self._raise_failure()
+
+    async def wait_for_layer_async(self, layer: int) -> None:
+        reached = self._native.layer(_arguments.whole("layer", layer))
+        with _waiting.ending_if_interrupted(self._call):
+            await _waiting.until(reached)
+        self._raise_failure()
+
+    def cancel(self) -> None:
+        """Asks it to end soon. It may still succeed, so wait for the outcome."""
+        self._call.cancel()
+
+    def _raise_failure(self) -> None:
+        if self._native.has_ended():
+            self._call.count()
+
+
+class KVWorker(KVCache):
+    """One rank of an engine, which registers its paged tensors as the pool "device".
+
+    It keeps them alive until it is closed. `pools` names further ones, and `options` are those of
+    `KVCache`. The ranks of one engine share a `group`; with `wait`, this returns once all of them
+    have joined and acknowledged.
+    """
+
+    def __init__(
+        self,
+        node: str | Sequence[str] | None,
+        tensors: Any,
+        *,
+        num_blocks: int,
+        page_size: int = 16,
+        layout: str | None = None,
+        pools: Mapping[str, KVPool] | None = None,
+        group: str | None = None,
+        wait: bool = True,
+        group_timeout: float = 120.0,
+        **options: Any,
+    ) -> None:
+        options.setdefault("block_tokens", page_size)
+        described = [
+            (
+                _arguments.text("a pool's name", name),
+                _arguments.tensors(pool.tensors, writable=True),
+                _arguments.whole("num_blocks", pool.num_blocks, 1),
+                _arguments.text("layout", pool.layout or ""),
+            )
+            for name, pool in [
+                ("device", KVPool(tensors, num_blocks, layout)),
+                *(pools or {}).items(),
+            ]
+        ]
+        super().__init__(node, **options)
+        self._worker, self._native = _native.start_worker(
+            self._native,
+            described,
+            _arguments.raw("group", group),
+            _arguments.amount("group_timeout", group_timeout),
+        )
+        self._startup = self._worker.startup()
+        self._in_flight = _waiting.InFlight()
+        self._close = weakref.finalize(self, _stop, self._worker, self._native, described)
+        if wait:
+            try:
+                self.wait_until_ready()
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def ready(self) -> bool:
+        """Whether every rank of the group has joined and acknowledged. Raises if that failed."""
+        return self._startup.reached(True) and self._startup.count() > 0
+
+    def wait_until_ready(self) -> None:
+        self._finish(self._startup)
+
+    async def wait_until_ready_async(self) -> None:
+        await self._finish_async(self._startup)
+
+    def transfer(
+        self,
+        source: str | None,
+        destination: str | None,
+        *,
+        tokens: Any = None,
+        keys: Sequence[str | bytes] | None = None,
+        parent: str | bytes | None = None,
+        src_blocks: Any = None,
+        dst_blocks: Any = None,
+        salt: str | None = None,
+        extra: Any = None,
+        by_layer: bool = True,
+        timeout: float = 30.0,
+    ) -> KVTransfer:
+        """Starts to copy blocks between two pools or tiers of the node.
+
+        A pool's blocks go by id, and a tier's by `tokens` or by the engine's own `keys`. A `source`
+        of None is whichever tier has them; a `destination` of None is memory.
+        """
+        if keys is None:
+            made = self._keys([] if tokens is None else tokens, salt, extra)
+        elif tokens is not None or isinstance(keys, str | bytes):
+            raise InvalidArgument("give either tokens, or a sequence of keys")
+        else:
+            made = self._native.engine_keys(
+                [_arguments.raw("a key", each) for each in keys],
+                None if parent is None else _arguments.raw("parent", parent),
+                _arguments.raw("salt", salt),
+                pack_extra(extra),
+            )
+        native = _submit(
+            lambda: self._worker.transfer(
+                _arguments.text("source", source or ""),
+                _arguments.text("destination", destination or ""),
+                made,
+                _block_ids("src_blocks", src_blocks),
+                _block_ids("dst_blocks", dst_blocks),
+                _arguments.amount("timeout", timeout),
+                bool(by_layer),
+            )
+        )
+        return KVTransfer(native, self._in_flight.add(native.whole(), None))
+
+    def close(self) -> None:
+        """Ends the transfers, leaves the group, and lets go of the tensors."""
+        self._close()
+
+    def __enter__(self) -> "KVWorker":
+        return self

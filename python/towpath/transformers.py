@@ -1,0 +1,270 @@
+"""Prefix reuse for the causal language models of transformers 5."""
+
+import hashlib
+import inspect
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from towpath._errors import Error, InvalidArgument, PeerLost, Unsupported
+from towpath._kv_cache import KVCache
+
+__all__ = ["PrefixCache"]
+
+_log = logging.getLogger("towpath")
+
+_PER_TOKEN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+# Where the model was loaded from, and by what, does not shape its keys and values.
+_IRRELEVANT_CONFIG = {"_name_or_path", "transformers_version", "_commit_hash"}
+
+# With any of these, generation does not keep one cache that starts with the prompt.
+_OTHER_DECODING = (
+    "assistant_model",
+    "cache_implementation",
+    "custom_generate",
+    "guidance_scale",
+    "penalty_alpha",
+    "prompt_lookup_num_tokens",
+    "token_healing",
+)
+_GENERATE_ONLY = {"generation_config", "logits_processor", "stopping_criteria", "streamer"}
+
+_ROW_WORDS = 1024
+
+
+def _weight_sums(tensor: Any) -> Iterator[bytes]:
+    """Row and column sums of all its bytes, which take a pass each where a hash would crawl."""
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    whole = data.numel() - data.numel() % (8 * _ROW_WORDS)
+    rows = data[:whole].view(torch.int64).view(-1, _ROW_WORDS)
+    for part in (rows.sum(0), rows.sum(1), data[whole:]):
+        yield part.cpu().numpy().tobytes()
+
+
+def _rope_parameters(config: Any) -> list[dict[str, Any]]:
+    found = getattr(config, "rope_parameters", None) or {}
+    return [found, *(each for each in found.values() if isinstance(each, dict))]
+
+
+class PrefixCache:
+    """Generates with `model`, and keeps the keys and values of its prompts on a node.
+
+    `node` and `options` are as for `KVCache`. `name` is what `towpath purge --model` takes, and is
+    the model's own by default. A node that fails costs only the reuse.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        node: str | Sequence[str] | None = None,
+        *,
+        name: str | None = None,
+        **options: Any,
+    ) -> None:
+        self.model = model
+        #: How many prompt tokens the last call did not have to compute.
+        self.reused_tokens = 0
+        self._config = model.config.get_text_config(decoder=True)
+        kinds = set(getattr(self._config, "layer_types", None) or ()) - _PER_TOKEN_LAYERS
+        if kinds or model.config.is_encoder_decoder or getattr(model, "_is_stateful", False):
+            raise Unsupported(
+                f"{type(model).__name__} has {', '.join(sorted(kinds)) or 'layers'} whose state "
+                "cannot be cached in blocks of tokens"
+            )
+        inputs = inspect.signature(model.forward).parameters
+        self._cache_argument = "cache" if "cache" in inputs else "past_key_values"
+        self._name = name or model.config.name_or_path or type(model).__name__
+        self._node, self._options = node, options
+        self._shapes, self._dtype = self._probe()
+        self._cache: KVCache | None = None
+        self.refresh()
+        self._connected()
+
+    def generate(
+        self, input_ids: Any, *, salt: str | None = None, extra: Any = None, **arguments: Any
+    ) -> Any:
+        """`model.generate`, for one prompt with no padding. Anything else bypasses the cache."""
+        self.reused_tokens = 0
+        if not self._is_plain(input_ids, arguments):
+            return self.model.generate(input_ids, **arguments)
+        past = self.load(input_ids, salt=salt, extra=extra)
+        if arguments.get("attention_mask") is None:
+            arguments["attention_mask"] = torch.ones_like(input_ids)
+        output = self.model.generate(input_ids, **arguments, **{self._cache_argument: past})
+        self.store(input_ids, past, salt=salt, extra=extra)
+        return output
+
+    def load(self, input_ids: Any, *, salt: str | None = None, extra: Any = None) -> Any:
+        """A `DynamicCache` with the prompt's cached prefix, which leaves at least one token."""
+        tokens = self._tokens(input_ids)
+        # With no configuration, sliding-window layers keep the old tokens that a store needs.
+        past = DynamicCache()
+        self.reused_tokens = 0
+        scope = self._scope(len(tokens), salt, extra)
+        if scope is None:
+            return past
+        try:
+            cache = self._connected()
+            found = cache.lookup(tokens[:-1], **scope)
+            kv = [
+                [torch.empty(heads, found, size, dtype=self._dtype) for heads, size in layer]
+                for layer in self._shapes
+            ]
+            count = cache.load(tokens[:found], kv, **scope) if found else 0
+        except Error as problem:
+            self._carry_on(problem)
+            return past
+        for index, pair in enumerate(kv if count else []):
+            past.update(*(half[None, :, :count].to(self._devices[index]) for half in pair), index)
+        self.reused_tokens = count
+        return past
+
+    def store(
+        self, input_ids: Any, past: Any, *, salt: str | None = None, extra: Any = None
+    ) -> None:
+        """Stores the prompt's part of `past`, which `load` made and the model has filled."""
+        tokens = self._tokens(input_ids)
+        scope = self._scope(len(tokens), salt, extra)
+        if scope is None or past.get_seq_length() < len(tokens):
+            return
+        if any(getattr(layer, "is_sliding", False) for layer in past.layers):
+            raise InvalidArgument("this cache drops old tokens; use the one that load returns")
+        kv = [
+            [half[0, :, : len(tokens)].cpu() for half in (layer.keys, layer.values)]
+            for layer in past.layers
+        ]
+        try:
+            self._connected().store(tokens, kv, **scope)
+        except Error as problem:
+            self._carry_on(problem)
+
+    def refresh(self) -> None:
+        """Reads the weights again. Only a change made through `.data` goes unnoticed without it."""
+        digest = hashlib.blake2b(digest_size=16)
+        for name, tensor in self.model.state_dict().items():
+            if not isinstance(tensor, torch.Tensor):
+                continue
+            if tensor.is_meta:
+                raise Unsupported(f"{name} is offloaded, so the weights cannot be fingerprinted")
+            digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            for part in _weight_sums(tensor):
+                digest.update(part)
+        self._weights = digest.hexdigest()
+        self._weights_seen = self._weight_versions()
+
+    def flush(self) -> None:
+        """Returns once what was stored has reached the node's slower tiers."""
+        self._connected().flush()
+
+    def close(self) -> None:
+        if self._cache is not None:
+            self._cache.close()
+
+    def __enter__(self) -> "PrefixCache":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _probe(self) -> tuple[list[list[tuple[int, int]]], Any]:
+        """Runs one token, since no configuration says reliably what each layer keeps."""
+        past = DynamicCache()
+        token = torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
+        with torch.no_grad():
+            self.model(token, use_cache=True, **{self._cache_argument: past})
+        pairs = [(layer.keys, layer.values) for layer in past.layers]
+        if not pairs or any(half is None or half.dim() != 4 for pair in pairs for half in pair):
+            raise Unsupported(
+                f"{type(self.model).__name__} keeps no keys and values in some layers"
+            )
+        self._devices = [keys.device for keys, _ in pairs]
+        shapes = [[(half.shape[1], half.shape[3]) for half in pair] for pair in pairs]
+        return shapes, pairs[0][0].dtype
+
+    def _connected(self) -> KVCache:
+        if self._cache is None:
+            self._cache = KVCache(
+                self._node,
+                model=self._name,
+                key_shapes=[keys for keys, _ in self._shapes],
+                value_shapes=[values for _, values in self._shapes],
+                dtype=self._dtype,
+                **self._options,
+            )
+        return self._cache
+
+    def _carry_on(self, problem: Error) -> None:
+        if isinstance(problem, ValueError):
+            raise problem
+        _log.warning("going on without the KV cache: %s", problem)
+        if isinstance(problem, PeerLost):
+            self.close()
+            self._cache = None
+
+    @staticmethod
+    def _tokens(input_ids: Any) -> list[int]:
+        ids = torch.as_tensor(input_ids)
+        if ids.dim() not in (1, 2) or ids.numel() != ids.shape[-1]:
+            raise InvalidArgument(f"input_ids must be one prompt, not {list(ids.shape)}")
+        return list(ids.reshape(-1).tolist())
+
+    def _is_plain(self, input_ids: Any, arguments: dict[str, Any]) -> bool:
+        settings = arguments.get("generation_config") or self.model.generation_config
+
+        def setting(name: str) -> Any:
+            return arguments.get(name, getattr(settings, name, None))
+
+        mask = arguments.get("attention_mask")
+        # With no mask, transformers takes pad tokens in the prompt for padding.
+        pad = setting("pad_token_id")
+        padded = (
+            not mask.all() if mask is not None else pad is not None and (input_ids == pad).any()
+        )
+        inputs = set(arguments) - _GENERATE_ONLY - {"attention_mask", "tokenizer"}
+        return bool(
+            input_ids.shape[0] == 1
+            and not padded
+            and all(hasattr(settings, name) for name in inputs)
+            and not any(setting(name) for name in _OTHER_DECODING)
+            and (setting("num_beams") or 1) == (setting("num_return_sequences") or 1) == 1
+            and setting("use_cache") is not False
+        )
+
+    def _weight_versions(self) -> list[tuple[int, int]]:
+        return [
+            (each.data_ptr(), 0 if each.is_inference() else each._version)
+            for each in self.model.parameters()
+        ]
+
+    def _scope(self, prompt_tokens: int, salt: str | None, extra: Any) -> dict[str, Any] | None:
+        """All that shapes the bytes besides the tokens, or None if nothing can be shared."""
+        if self.model.training or torch.is_autocast_enabled(self.model.device.type):
+            return None
+        regimes = []
+        for rope in _rope_parameters(self._config):
+            kind = rope.get("rope_type", "")
+            # Past its threshold, every length of prompt has frequencies of its own.
+            if "dynamic" in kind and prompt_tokens >= self._config.max_position_embeddings:
+                return None
+            if kind == "longrope":
+                regimes.append(prompt_tokens > rope["original_max_position_embeddings"])
+        if self._weight_versions() != self._weights_seen:
+            self.refresh()
+        config = {
+            k: v for k, v in self.model.config.to_dict().items() if k not in _IRRELEVANT_CONFIG
+        }
+        adapters = [
+            (module.active_adapters, module.disable_adapters)
+            for module in self.model.modules()
+            if isinstance(getattr(module, "disable_adapters", None), bool)
+        ]
+        state = json.dumps([self._weights, config, regimes, adapters], sort_keys=True, default=str)
+        given = [] if extra is None else extra if isinstance(extra, list | tuple) else [extra]
+        return {"salt": salt, "extra": [state, *given]}

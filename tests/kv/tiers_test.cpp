@@ -1,0 +1,233 @@
+#include <support/leader_harness.hpp>
+
+#include <numeric>
+
+namespace towpath::test {
+namespace {
+
+const kv::request flush{.verb = wire_verb::flush};
+
+ids range_of(std::uint32_t first, std::size_t count) {
+  ids all(count);
+  std::iota(all.begin(), all.end(), first);
+  return all;
+}
+
+/// Memory for four blocks over a disk for about 64.
+struct tiered : node {
+  explicit tiered(duration ttl = {}) : node(4 * block, UINT64_MAX, ttl) { add_disk(64); }
+
+  void push_out_of_memory() { store(range_of(next_filler += 4, 4)); }
+
+  std::optional<result<purge_counts>> purged;
+  void purge(const purge_filter& filter) {
+    state.purge(
+        filter, [this](result<purge_counts> counts) { purged = std::move(counts); }, now());
+    pass({});
+  }
+
+  std::uint32_t next_filler = 1000;
+};
+
+/// What a node finds on a copy of `file`, as after a kill.
+std::uint32_t found_after_a_kill(const simulator::file_contents& file, const ids& blocks) {
+  node restarted{4 * block};
+  *restarted.file = file;
+  restarted.add_disk(64);
+  return restarted.load(blocks);
+}
+
+} // namespace
+
+BOOST_AUTO_TEST_SUITE(tiers_test)
+
+BOOST_FIXTURE_TEST_CASE(blocks_are_written_behind_and_promoted_on_a_hit, tiered) {
+  store({1, 2, 3});
+  push_out_of_memory();
+  BOOST_CHECK_EQUAL(state.index().find(key_of(1)), no_block);
+  BOOST_CHECK_EQUAL(load({1, 2, 3, 4}), 3U);
+  BOOST_CHECK_EQUAL(load({1, 2, 3}), 3U);
+  BOOST_CHECK(disk().counters->read_blocks == 3 && disk().counters->written_blocks == 7);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_lookup_prefetches_at_most_half_of_memory, tiered) {
+  store({1, 2, 3});
+  push_out_of_memory();
+  BOOST_CHECK_EQUAL(lookup({1, 2, 3}), 3U);
+  disk_hangs = true;
+  BOOST_CHECK_EQUAL(load({1, 2}), 2U);
+  BOOST_CHECK_EQUAL(disk().counters->read_blocks, 2U);
+}
+
+BOOST_AUTO_TEST_CASE(a_filter_keeps_blocks_off_the_disk_until_they_come_again_or_the_node_stops) {
+  node cache{4 * block};
+  cache.add_disk(64, 500ms, true);
+  cache.store({1, 2});
+  BOOST_CHECK_EQUAL(cache.disk().blocks, 0U);
+  cache.load({1});
+  BOOST_CHECK_EQUAL(cache.disk().blocks, 1U);
+  cache.store({5, 6, 7, 8});
+  cache.store({1, 2, 3});
+  BOOST_CHECK_EQUAL(cache.disk().blocks, 2U);
+  cache.state.begin_stop(cache.now());
+  cache.pass({});
+  BOOST_CHECK(cache.state.has_stopped());
+  BOOST_CHECK_EQUAL(found_after_a_kill(*cache.file, {1, 2, 3}), 3U);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_flush_is_answered_only_once_the_headers_are_written, tiered) {
+  disk_hangs = true;
+  store({1, 2, 3});
+  const auto flushing = send(ann, flush);
+  BOOST_CHECK(answer(flushing) == nullptr);
+  disk_hangs = false;
+  BOOST_CHECK(answer(flushing)->failure.code == errc{});
+  BOOST_CHECK(file->durable == file->bytes);
+  BOOST_CHECK_EQUAL(found_after_a_kill(*file, {1, 2, 3}), 3U);
+}
+
+BOOST_FIXTURE_TEST_CASE(writes_outlive_a_kill_soon_even_with_no_flush, tiered) {
+  store({1, 2});
+  pass(200ms);
+  BOOST_CHECK_EQUAL(found_after_a_kill(*file, {1, 2}), 2U);
+  BOOST_CHECK(state.next_wakeup() == never);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_read_that_hangs_is_a_counted_miss_before_the_deadline, tiered) {
+  store({1, 2});
+  push_out_of_memory();
+  load({1});
+  disk_hangs = true;
+  auto wanted = ask(wire_verb::pin, {1, 2});
+  wanted.timeout_ms = 1000;
+  const auto pin = send(ann, wanted);
+  pass(999ms);
+  BOOST_CHECK(answer(pin)->blocks == 1 && state.stats().counters.read_timeouts == 1);
+  release(pin);
+  pass(5s);
+  BOOST_CHECK(load({1, 2}) == 1 && !disk().problem.empty());
+  disk_hangs = false;
+  pass(1s);
+  BOOST_CHECK(load({1, 2}) == 2 && disk().problem.empty());
+}
+
+BOOST_FIXTURE_TEST_CASE(a_disk_that_hangs_delays_one_store_and_is_used_again_later, tiered) {
+  disk_hangs = true;
+  store({1, 2, 3, 4});
+  const auto waiting = send(ann, ask(wire_verb::allocate, {5, 6, 7, 8}));
+  BOOST_CHECK(answer(waiting) == nullptr);
+  pass(500ms);
+  BOOST_CHECK_EQUAL(commit(waiting).blocks, 4U);
+  for (std::uint32_t first = 10; first < 3000; first += 4)
+    BOOST_REQUIRE_EQUAL(store(range_of(first, 4)), 4U);
+  BOOST_CHECK_GT(disk().counters->skipped_writes, 2900U);
+  disk_hangs = false;
+  store({1, 2});
+  push_out_of_memory();
+  BOOST_CHECK_EQUAL(load({1, 2}), 2U);
+}
+
+BOOST_AUTO_TEST_CASE(stores_never_wait_for_a_tier_that_has_no_patience) {
+  node cache{2 * block};
+  cache.add_disk(64, {});
+  cache.disk_hangs = true;
+  for (std::uint32_t first = 0; first < 100; first += 2)
+    BOOST_REQUIRE_EQUAL(cache.store({first, first + 1}), 2U);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_block_stored_again_while_its_write_was_overtaken_is_still_flushed,
+                        tiered) {
+  disk_hangs = true;
+  store({1});
+  pass(6s);
+  push_out_of_memory();
+  store({1});
+  disk_hangs = false;
+  BOOST_CHECK(call(flush).failure.code == errc{});
+  BOOST_CHECK_EQUAL(found_after_a_kill(*file, {1}), 1U);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_full_disk_fails_the_flush_by_name_and_catches_up_later, tiered) {
+  disk_failure = ENOSPC;
+  store({1, 2});
+  BOOST_CHECK(fails(status{call(flush).failure}, errc::io, "the disk tier: cannot write"));
+  BOOST_CHECK_EQUAL(load({1, 2}), 2U);
+  disk_failure = 0;
+  pass(3s);
+  BOOST_CHECK(disk().blocks == 2 && disk().problem.empty());
+}
+
+BOOST_AUTO_TEST_CASE(a_pool_grows_once_its_file_system_has_room) {
+  node cache{4 * block};
+  cache.file->room = 0;
+  cache.add_disk(64);
+  BOOST_CHECK(cache.store({1}) == 1 && cache.disk().capacity_bytes == 0);
+  cache.file->room = UINT64_MAX;
+  cache.pass(11s);
+  cache.store({2});
+  cache.call(flush);
+  BOOST_CHECK_EQUAL(found_after_a_kill(*cache.file, {2}), 1U);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_purge_takes_all_tiers_and_the_stores_in_flight, tiered) {
+  auto other = ask(wire_verb::allocate, {9});
+  other.space.tenant = "kept";
+  store(other);
+  store({1, 2});
+  push_out_of_memory();
+  disk_hangs = true;
+  store({3});
+  const auto copying = send(bob, ask(wire_verb::allocate, {5}));
+  purge({.tenant = "t"});
+  BOOST_CHECK(!purged && lookup({1}) + lookup({3}) == 0);
+  disk_hangs = false;
+  const auto late = commit(copying, bob);
+  BOOST_CHECK(late.blocks == 0 && late.refused == 1);
+  BOOST_CHECK_EQUAL(must(purged.value()).at(1).blocks, 6U);
+  BOOST_CHECK_EQUAL(found_after_a_kill(*file, {1}) + found_after_a_kill(*file, {3}), 0U);
+  BOOST_CHECK_EQUAL(lookup({9}), 1U);
+
+  auto next_round = ask(wire_verb::allocate, {6});
+  next_round.round = kv::call_round::again;
+  BOOST_CHECK_EQUAL(call(next_round).refused, 1U);
+  BOOST_CHECK_EQUAL(store({6}), 1U);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_purge_names_a_model_with_or_without_its_revision, tiered) {
+  store({1});
+  for (const auto* other : {"m@", "m@r2", "r", "M"})
+    purge({other});
+  purge({"m", "someone else"});
+  BOOST_CHECK_EQUAL(lookup({1}), 1U);
+  purge({"m@r"});
+  BOOST_CHECK_EQUAL(lookup({1}), 0U);
+}
+
+BOOST_AUTO_TEST_CASE(blocks_expire_in_every_tier_and_promotion_does_not_renew_them) {
+  tiered cache{10s};
+  cache.store({1, 2});
+  cache.pass(6s);
+  cache.push_out_of_memory();
+  BOOST_CHECK_EQUAL(cache.load({1, 2}), 2U);
+  cache.pass(4s);
+  BOOST_CHECK(cache.lookup({1, 2}) == 0 && cache.disk().blocks == 4);
+  cache.pass(8s);
+  BOOST_CHECK(cache.disk().used_bytes + cache.state.index().used_bytes() == 0);
+  BOOST_CHECK(cache.state.next_wakeup() == never);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_client_that_dies_while_it_waits_for_the_disk_leaves_nothing, tiered) {
+  store({1, 2});
+  push_out_of_memory();
+  disk_hangs = true;
+  send(bob, ask(wire_verb::pin, {1, 2}));
+  send(bob, flush);
+  state.on_closed(bob, now());
+  disk_hangs = false;
+  pass(1s);
+  BOOST_CHECK(state.index().held_bytes() == 0 && state.stats().leases == 0);
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+} // namespace towpath::test

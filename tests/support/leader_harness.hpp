@@ -1,0 +1,161 @@
+#pragma once
+
+#include "../../simulator/memory_file.hpp"
+
+#include <support/checks.hpp>
+
+#include <towpath/kv/disk/disk_medium.hpp>
+#include <towpath/kv/leader/leader_state.hpp>
+#include <towpath/kv/memory/memory_store.hpp>
+
+#include <cstring>
+
+namespace towpath::test {
+
+using kv::wire_verb;
+using ids = std::vector<std::uint32_t>;
+
+inline constexpr channel_id ann{1};
+inline constexpr channel_id bob{2};
+inline constexpr std::uint64_t block = 64;
+
+inline block_key key_of(std::uint32_t id) {
+  block_key key;
+  // Few distinct tags, so that the key table has to probe.
+  key.bytes[0] = static_cast<std::uint8_t>(id * 7);
+  std::memcpy(&key.bytes[8], &id, sizeof id);
+  return key;
+}
+
+inline kv::request ask(wire_verb verb, const ids& blocks, std::uint64_t bytes = block) {
+  kv::request made{.verb = verb,
+                   .chained = 1,
+                   .timeout_ms = 10'000,
+                   .space = {"m", "r", "t", bytes, 1},
+                   .part = {0}};
+  for (const auto id : blocks)
+    made.keys.push_back(key_of(id));
+  return made;
+}
+
+/// The leader and its tiers with no actors between them. It audits after every frame.
+class node {
+public:
+  explicit node(std::uint64_t capacity, std::uint64_t write_limit = UINT64_MAX, duration ttl = {})
+      : state({"memory", capacity, write_limit, 3s,
+               [this] { return wall_time{1234ms + (now_ - time_point{}) / 1ms * 1ms}; }, ttl},
+              kv::make_lru_policy()),
+        memory_(must(arena::create(capacity, kv::block_id_limit(capacity), {}))), tier_(memory_) {
+    state.on_opened(ann);
+    state.on_opened(bob);
+  }
+
+  /// A disk in `file`, with room for about `blocks`.
+  void add_disk(std::uint64_t blocks, duration patience = 500ms, bool only_reused = false) {
+    const auto size = (blocks + blocks / 16 + 5) * page_size;
+    std::vector<std::unique_ptr<kv::disk::pool_file>> files;
+    files.push_back(std::make_unique<kv::disk::pool_file>(
+        std::make_unique<simulator::memory_file>(
+            file, [this](auto, auto& each) { each.failure = disk_failure; }),
+        size));
+    disk_ = kv::disk::make_disk_medium(std::move(files));
+    auto found = disk_->list(never);
+    state.add_tier(
+        {disk_->traits(), size, disk_->capacity(), std::move(found), patience, only_reused},
+        kv::make_lru_policy());
+  }
+
+  tier_stats disk() const { return state.stats().tiers.at(1); }
+  time_point now() const { return now_; }
+
+  lease_id send(channel_id client, const kv::request& message) {
+    const auto kind = message.verb >= wire_verb::release ? frame_kind::notice : frame_kind::request;
+    must(state.on_frame(client, {kind, ++calls_, encode(message)}, now_));
+    collect();
+    return lease_id{calls_};
+  }
+
+  /// Null while the request waits.
+  const kv::reply* answer(lease_id call) {
+    collect();
+    const auto found = replies_.find(call);
+    return found == replies_.end() ? nullptr : &found->second;
+  }
+
+  kv::reply call(const kv::request& message, channel_id client = ann) {
+    return *answer(send(client, message));
+  }
+
+  kv::reply commit(lease_id lease, channel_id client = ann) {
+    return call({.verb = wire_verb::commit,
+                 .lease = lease,
+                 .checksums = std::vector<std::uint64_t>(answer(lease)->blocks)},
+                client);
+  }
+
+  void release(lease_id lease, channel_id client = ann) {
+    send(client, {.verb = wire_verb::release, .lease = lease});
+  }
+
+  std::uint32_t store(const kv::request& message, channel_id client = ann) {
+    return commit(send(client, message), client).blocks;
+  }
+  std::uint32_t store(const ids& blocks, std::uint64_t bytes = block) {
+    return store(ask(wire_verb::allocate, blocks, bytes));
+  }
+  std::uint32_t load(const ids& blocks) {
+    const auto pin = send(ann, ask(wire_verb::pin, blocks));
+    release(pin);
+    return answer(pin)->blocks;
+  }
+  std::uint32_t lookup(const ids& blocks) { return call(ask(wire_verb::lookup, blocks)).blocks; }
+
+  void pass(duration time) {
+    collect();
+    for (const auto end = now_ + time; now_ < end; collect()) {
+      now_ = std::clamp(state.next_wakeup(), now_, end);
+      state.advance(now_);
+    }
+  }
+
+  std::shared_ptr<simulator::file_contents> file = std::make_shared<simulator::file_contents>();
+  bool disk_hangs = false;
+  int disk_failure = 0;
+  kv::leader_state state;
+
+private:
+  void collect() {
+    for (deliver(); !disk_hangs && !orders_.empty(); deliver()) {
+      const auto [number, order] = std::move(orders_.front());
+      orders_.pop_front();
+      state.on_report(0, number, carry_out(*disk_, order, *memory_), now_);
+    }
+  }
+
+  void deliver() {
+    for (auto& each : state.take_outgoing()) {
+      if (each.order)
+        each.content.locations = tier_.apply(*each.order);
+      if (each.storage) {
+        each.storage->memory = each.content.locations;
+        disk_->erase(each.storage->erase);
+        orders_.emplace_back(each.call, std::move(*each.storage));
+        continue;
+      }
+      BOOST_REQUIRE(
+          replies_.emplace(lease_id{each.call}, must(kv::decode_reply(encode(each.content))))
+              .second);
+    }
+    must(state.audit());
+  }
+
+  std::shared_ptr<arena> memory_;
+  kv::memory_store tier_;
+  std::shared_ptr<kv::medium> disk_;
+  std::deque<std::pair<std::uint64_t, kv::storage_order>> orders_;
+  time_point now_;
+  std::uint64_t calls_ = 0;
+  std::map<lease_id, kv::reply> replies_;
+};
+
+} // namespace towpath::test

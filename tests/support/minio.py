@@ -1,0 +1,48 @@
+"""A real S3 server on loopback."""
+
+import os
+import shutil
+import socket
+
+import boto3
+import botocore.config
+from processes import ROOT, Process, wait_until
+
+PROGRAM = shutil.which("minio", path=f"{ROOT}/build/minio/bin:{os.environ['PATH']}")
+KEY_ID, SECRET = "towpath-test-id", "hunter2/secret+key"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Minio(Process):
+    def __init__(self, folder, port=None):
+        self.folder, self.port = folder, port or free_port()
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        quiet = [f"MINIO_{name}=off" for name in ("UPDATE", "BROWSER", "CALLHOME_ENABLE")]
+        keys = [f"MINIO_ROOT_USER={KEY_ID}", f"MINIO_ROOT_PASSWORD={SECRET}"]
+        addresses = ["--address", f"127.0.0.1:{self.port}", "--console-address"]
+        server = [PROGRAM, "server", "--quiet", folder, "--certs-dir", f"{folder}-certs"]
+        super().__init__("env", *quiet, *keys, *server, *addresses, f"127.0.0.1:{free_port()}")
+        self.client = boto3.client(
+            "s3",
+            endpoint_url=self.endpoint,
+            aws_access_key_id=KEY_ID,
+            aws_secret_access_key=SECRET,
+            region_name="us-east-1",
+            config=botocore.config.Config(retries={"max_attempts": 0}, proxies={}),
+        )
+        wait_until(self._answers)
+
+    def _answers(self):
+        try:
+            return self.client.list_buckets()
+        except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
+            return None
+
+    def objects(self):
+        """The sizes in the bucket "cache", by key."""
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket="cache")
+        return {each["Key"]: each["Size"] for page in pages for each in page.get("Contents", [])}
