@@ -1,5 +1,7 @@
 #include <towpath/actors/range_allocator.hpp>
 
+#include <towpath/core/units.hpp>
+
 #include <algorithm>
 
 namespace towpath {
@@ -18,6 +20,16 @@ std::optional<range> range_allocator::allocate(std::uint64_t size) {
   if (hole == sizes_.end())
     return std::nullopt;
   return take(hole, size);
+}
+
+std::optional<range> range_allocator::allocate_aligned(std::uint64_t size,
+                                                       std::uint64_t alignment) {
+  for (const auto least : {size, size + alignment - 1})
+    if (const auto hole = sizes_.lower_bound({least, 0}); hole != sizes_.end())
+      if (const range wanted{round_up(hole->second, alignment), size};
+          wanted.offset + size <= hole->second + hole->first && take_exactly(wanted))
+        return wanted;
+  return std::nullopt;
 }
 
 range range_allocator::allocate_up_to(std::uint64_t size) {

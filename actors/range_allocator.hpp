@@ -21,6 +21,9 @@ public:
 
   std::optional<range> allocate(std::uint64_t size);
 
+  /// As `allocate`, at a multiple of `alignment`. It may overlook a hole that only just fits.
+  std::optional<range> allocate_aligned(std::uint64_t size, std::uint64_t alignment);
+
   /// As `allocate`, but settles for the largest hole. There must be one.
   range allocate_up_to(std::uint64_t size);
 

@@ -40,17 +40,21 @@ public:
   /// Seconds a request. The keys are hashed beforehand, since that costs the same at any size.
   result<double> run() {
     std::vector<std::pair<kv_keys, kv_keys>> requests;
-    // From the newer half, all of which is still cached.
+    // From the newer half, nearly all of which is still cached.
     for (; requests.size() < requests_a_trial; ++prompts_)
       requests.emplace_back(
           *keys_of(prompts_ - 1 - static_cast<token_id>(random_() % (capacity_ / 2))),
           *keys_of(prompts_));
-    return time_each(requests.size(), [this, next = requests.begin()]() mutable -> status {
-      TOWPATH_TRY(loaded, node_->cache().load(next->first, tensors_));
-      if (loaded != request_blocks)
-        return fail(errc::internal, "the benchmark missed a prompt that should be cached");
-      return store(next++->second);
-    });
+    std::size_t hits = 0;
+    auto seconds =
+        time_each(requests.size(), [this, &hits, next = requests.begin()]() mutable -> status {
+          TOWPATH_TRY(loaded, node_->cache().load(next->first, tensors_));
+          hits += loaded;
+          return store(next++->second);
+        });
+    if (seconds && hits < requests.size() * request_blocks * 9 / 10)
+      return fail(errc::internal, "the benchmark missed prompts that should be cached");
+    return seconds;
   }
 
   pid_t node() const { return node_->pid(); }

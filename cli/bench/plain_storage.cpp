@@ -14,7 +14,7 @@
 namespace towpath::cli {
 namespace {
 
-constexpr unsigned disk_threads = 8;
+constexpr unsigned disk_threads = 16;
 constexpr unsigned s3_threads = 16;
 
 /// Memory like a node's arena, and the threads that move its blocks.

@@ -4,6 +4,7 @@
 #include <towpath/cli/child_node.hpp>
 #include <towpath/cli/pattern.hpp>
 #include <towpath/cli/scratch_folder.hpp>
+#include <towpath/client/kv_worker.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/random.hpp>
@@ -40,12 +41,16 @@ public:
     TOWPATH_TRY(destination, mapping::anonymous(bytes_));
     pattern{0}.fill({reinterpret_cast<std::uint64_t*>(source.data()), bytes_ / 8});
     TOWPATH_TRY(node, child_node::start(bytes_, "lru", model_, std::move(flags)));
-    auto& cache = node->cache();
+    TOWPATH_TRY(worker, kv_worker::start(std::move(node->cache()), {}));
+    auto& cache = worker.cache();
     TOWPATH_TRY(writes, compare(
                             tier + ".write" + suffix, [&] { return store_new(cache, source); },
                             [&] { return plain.time_write(); }));
     TOWPATH_TRY(reads, compare(
-                           tier + ".read" + suffix, [&] { return load_older(cache, destination); },
+                           tier + ".read" + suffix, [&] { return read_older(worker, tier); },
+                           [&] { return plain.time_read(); }));
+    TOWPATH_TRY(loads, compare(
+                           tier + ".load" + suffix, [&] { return load_older(cache, destination); },
                            [&] { return plain.time_read(); }));
     if (std::memcmp(source.data(), destination.data(), bytes_) != 0)
       return fail(errc::internal, "the benchmark loaded other bytes than it stored");
@@ -55,7 +60,8 @@ public:
         TOWPATH_CHECK(cache.remove(keys));
     TOWPATH_CHECK(cache.flush());
     return bench_rows{writes.as_bandwidth(tier + ".write" + suffix, plain.name(), bytes_),
-                      reads.as_bandwidth(tier + ".read" + suffix, plain.name(), bytes_)};
+                      reads.as_bandwidth(tier + ".read" + suffix, plain.name(), bytes_),
+                      loads.as_bandwidth(tier + ".load" + suffix, plain.name(), bytes_)};
   }
 
 private:
@@ -90,19 +96,31 @@ private:
     });
   }
 
-  result<double> load_older(kv_cache& cache, const mapping& destination) {
+  /// Times the operations that `start` makes for the prompts that memory does not have.
+  template <class Start>
+  result<double> time_older(Start start) {
     std::swap(sets_[0], sets_[1]);
     return time_each(1, [&]() -> status {
-      std::vector<operation<std::size_t>> loads;
-      for (std::size_t prompt = 0; prompt < prompts; ++prompt) {
-        TOWPATH_TRY(pages, pages_of(destination, prompt));
-        loads.push_back(cache.load_async(sets_[1][prompt], pages));
-      }
-      for (auto& each : loads) {
+      std::vector<decltype(start(0))> started;
+      for (std::size_t prompt = 0; prompt < prompts; ++prompt)
+        started.push_back(start(prompt));
+      for (auto& each : started) {
         TOWPATH_TRY(blocks, each.wait());
         TOWPATH_CHECK(expect_all(blocks));
       }
       return {};
+    });
+  }
+
+  result<double> read_older(kv_worker& worker, const std::string& tier) {
+    return time_older([&](std::size_t prompt) {
+      return worker.transfer({tier, "memory", sets_[1][prompt]});
+    });
+  }
+
+  result<double> load_older(kv_cache& cache, const mapping& destination) {
+    return time_older([&](std::size_t prompt) {
+      return cache.load_async(sets_[1][prompt], *pages_of(destination, prompt));
     });
   }
 
@@ -166,7 +184,7 @@ result<bench_rows> measure_disk(const bench_options& options) {
 
 result<bench_rows> measure_s3(const bench_options& options) {
   if (options.s3.empty()) {
-    log(log_level::info, "s3.write and s3.read are skipped: they need --s3 URL");
+    log(log_level::info, "the s3 rows are skipped: they need --s3 URL");
     return bench_rows{};
   }
   constexpr std::uint64_t bytes = 256 * mib;

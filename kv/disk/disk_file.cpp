@@ -104,7 +104,7 @@ public:
     return std::min(size(), bytes);
   }
 
-  void run(file_direction direction, std::span<file_operation> operations) override {
+  void run(file_direction direction, std::span<file_operation> operations) noexcept override {
     std::vector<file_operation> left(operations.begin(), operations.end());
     run_on_ring(direction, left);
     // This also repeats what failed or was cut short, and finds the cause.

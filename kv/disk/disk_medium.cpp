@@ -5,12 +5,15 @@
 #include <towpath/core/text.hpp>
 
 #include <atomic>
+#include <condition_variable>
 
 namespace towpath::kv::disk {
 namespace {
 
 // A record is a file's number and its header's position.
 constexpr unsigned position_bits = 40;
+
+constexpr std::uint64_t window_bytes_a_device = 32 * mib;
 
 std::uint64_t disk_footprint(const block_space& space) {
   const auto headers_a_page = std::max<std::uint64_t>(page_size / header_bytes(space, 1), 1);
@@ -79,6 +82,28 @@ struct block_move {
   int failure = 0;
 };
 
+/// Bounds what the devices work on at once. The orders behind it are ready to follow, so that the
+/// devices never wait while a checksum is taken.
+class device_window {
+public:
+  void enter(std::uint64_t bytes, std::uint64_t limit) {
+    std::unique_lock lock{mutex_};
+    opened_.wait(lock, [&] { return bytes_ < limit; });
+    bytes_ += bytes;
+  }
+
+  void leave(std::uint64_t bytes) {
+    const std::lock_guard lock{mutex_};
+    bytes_ -= bytes;
+    opened_.notify_all();
+  }
+
+private:
+  std::mutex mutex_;
+  std::condition_variable opened_;
+  std::uint64_t bytes_ = 0;
+};
+
 class disk_medium final : public medium {
 public:
   disk_medium(std::vector<std::unique_ptr<pool_file>> files, std::vector<unique_fd> locks)
@@ -89,8 +114,7 @@ public:
             .footprint = disk_footprint,
             .bytes_an_order = 4 * mib,
             .blocks_an_order = 256,
-            .orders_in_flight =
-                4 * static_cast<unsigned>(std::clamp<std::size_t>(locks_.size(), 1, 8))};
+            .orders_in_flight = 16 * devices()};
   }
 
   std::uint64_t capacity() const override {
@@ -184,6 +208,10 @@ public:
   }
 
 private:
+  unsigned devices() const {
+    return static_cast<unsigned>(std::clamp<std::size_t>(locks_.size(), 1, 4));
+  }
+
   static record_id record_of(std::size_t file, std::uint64_t position) {
     return record_id{file << position_bits | position};
   }
@@ -259,7 +287,11 @@ private:
         last->memory.add_operations(last->header.runs, operations);
         owners.resize(operations.size(), &*last);
       }
+      auto& window = windows_.at(static_cast<std::size_t>(direction));
+      const auto bytes = (last - first) * first->header.space.block_bytes;
+      window.enter(bytes, devices() * window_bytes_a_device);
       files_[first->file]->file().run(direction, operations);
+      window.leave(bytes);
       for (std::size_t at = 0; at < operations.size(); ++at)
         owners[at]->failure = std::max(owners[at]->failure, operations[at].failure);
     }
@@ -267,6 +299,8 @@ private:
 
   std::vector<unique_fd> locks_;
   std::vector<std::unique_ptr<pool_file>> files_;
+  /// For reads, and for writes.
+  std::array<device_window, 2> windows_;
   std::atomic<std::size_t> next_file_{0};
   std::atomic<std::uint64_t> last_sequence_{0};
   std::atomic<bool> warned_{false};

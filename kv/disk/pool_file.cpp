@@ -4,6 +4,8 @@
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
 
+#include <numeric>
+
 namespace towpath::kv::disk {
 namespace {
 
@@ -13,6 +15,9 @@ constexpr std::uint64_t most_header_pages_at_once = 64;
 constexpr std::uint64_t header_page_growth = 16;
 
 constexpr std::size_t pages_a_read = 1024;
+
+// Large blocks keep their natural alignment where they can, which stripes and virtual disks reward.
+constexpr std::uint64_t least_aligned_pages = 64;
 
 bool is_reserved(std::uint64_t page) {
   return page == 0 || page == map_page_of(page);
@@ -157,7 +162,11 @@ std::optional<pool_file::placement> pool_file::reserve(const block_space& space)
     return std::nullopt;
   placement made;
   while (missing != 0 && header_bytes(space, made.runs.size() + 1) <= page_size) {
-    const auto run = free_pages_.allocate_up_to(missing);
+    const auto alignment = std::gcd(missing, huge_page_size / page_size);
+    const auto aligned = alignment >= least_aligned_pages
+                             ? free_pages_.allocate_aligned(missing, alignment)
+                             : std::nullopt;
+    const auto run = aligned ? *aligned : free_pages_.allocate_up_to(missing);
     made.runs.push_back(
         {static_cast<std::uint32_t>(run.offset), static_cast<std::uint32_t>(run.size)});
     missing -= run.size;

@@ -70,8 +70,9 @@ public:
     if (evictable) {
       leaves_.ensure(leaf_count_ + 1);
       position_[block] = leaf_count_;
-      leaves_[leaf_count_++] = block;
+      leaves_[leaf_count_++] = newest_leaf_ = block;
     } else {
+      newest_leaf_ = newest_leaf_ == block ? no_block : newest_leaf_;
       const auto moved = leaves_[position_[block]] = leaves_[--leaf_count_];
       position_[moved] = position_[block];
     }
@@ -81,7 +82,7 @@ public:
     if (leaf_count_ == 0)
       return std::nullopt;
     // The newest leaf is often the last victim's parent, and then no better than that was.
-    auto worst = leaves_[leaf_count_ - 1];
+    auto worst = newest_leaf_ != no_block ? newest_leaf_ : leaves_[0];
     auto lowest = standing(worst);
     if (last_victim_ == lowest)
       return worst;
@@ -238,6 +239,7 @@ private:
   flat_table<std::uint32_t> position_;
   flat_table<block_id> leaves_;
   std::uint32_t leaf_count_ = 0;
+  block_id newest_leaf_ = no_block;
   std::optional<ranking> last_victim_;
   std::vector<visit> request_;
   std::uint32_t fresh_ = 0;
