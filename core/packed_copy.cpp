@@ -39,8 +39,8 @@ public:
   }
 
   /// Returns the tile's checksum. `next_tile` is where the work continues.
-  std::uint64_t move(std::byte* tile, const std::byte* next_tile, std::uint64_t position,
-                     record_cursor& record) const {
+  std::uint64_t move(std::byte* tile, const std::byte* next_tile, const std::byte* later_runs,
+                     std::uint64_t position, record_cursor& record) const {
     std::uint64_t sum = 0;
     for (std::uint64_t done = 0; done < bytes_;) {
       const auto packed = record.at(position + done);
@@ -59,7 +59,8 @@ public:
                          .size = size,
                          .position = position + done,
                          .packed_ahead = prefetch_distance,
-                         .run_ahead = distance_ahead(tile, next_tile)};
+                         .run_ahead = distance_ahead(tile, next_tile),
+                         .later_runs = later_runs != nullptr ? later_runs + done : nullptr};
       sum += pack_ ? kernel_.pack(job) : kernel_.unpack(job);
       done += size;
     }
@@ -135,6 +136,14 @@ private:
   std::uint64_t run_bytes_;
 };
 
+/// Whether the tiles' rows take turns in one piece of memory, which is small enough for a cache.
+bool interleaves(const tile_group& group) {
+  const std::int64_t row_bytes = std::int64_t{group.columns} * group.element_bytes;
+  return group.tiles > 1 && group.tile_stride == row_bytes &&
+         group.row_stride == row_bytes * group.tiles &&
+         group.tiles * group.tile_bytes() <= 128 * kib;
+}
+
 /// One call of `packed_copy`. An item is one group of one record.
 struct packed_job {
   copy_direction direction;
@@ -178,11 +187,17 @@ struct packed_job {
     const auto& group = layout.groups[index];
     const tile_mover mover{direction, kernel, group};
     auto* tile = first_tile(record, index);
+    // Tiles that interleave are fetched as one piece, a group ahead, which memory serves faster.
+    const auto* next_group =
+        interleaves(group) && interleaves(layout.groups[(index + 1) % layout.groups.size()])
+            ? first_tile(record, index + 1)
+            : nullptr;
     for (std::uint32_t number = 0; number < group.tiles; ++number) {
       auto* next =
           number + 1 < group.tiles ? tile + group.tile_stride : first_tile(record, index + 1);
-      sums[group.first_checksum + number] +=
-          mover.move(tile, next, group.packed_offset + number * group.tile_bytes(), cursor);
+      sums[group.first_checksum + number] += mover.move(
+          tile, next, next_group != nullptr ? next_group + number * group.tile_bytes() : nullptr,
+          group.packed_offset + number * group.tile_bytes(), cursor);
       tile = next;
     }
   }

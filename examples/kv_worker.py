@@ -1,4 +1,4 @@
-"""An engine stores blocks from its paged tensors, and loads them into other pages layer by layer."""
+"""An engine stores blocks from its paged tensors, and loads them into other pages by layer."""
 
 import tempfile
 

@@ -26,6 +26,8 @@ struct run_move {
   /// How far ahead of the current address each side will be working shortly.
   std::ptrdiff_t packed_ahead;
   std::ptrdiff_t run_ahead;
+  /// If set, the runs are in the cache already, and `size` bytes from here are fetched instead.
+  const std::byte* later_runs = nullptr;
 };
 
 /// The inner loops of all copies, for one instruction set and one kind of store.

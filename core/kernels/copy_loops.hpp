@@ -83,7 +83,11 @@ struct copy_loops {
         const auto piece =
             job.run_bytes - into_run < size - at ? job.run_bytes - into_run : size - at;
         if constexpr (Pack)
-          lines<Streaming>(packed + at, local, piece, job.packed_ahead, job.run_ahead);
+          lines<Streaming>(packed + at, local, piece, job.packed_ahead,
+                           job.later_runs == nullptr
+                               ? job.run_ahead
+                               : static_cast<std::ptrdiff_t>(address(job.later_runs) + done + at -
+                                                             address(local)));
         else
           lines<Streaming>(local, packed + at, piece, job.run_ahead, job.packed_ahead);
         // Streamed lines have left the cache, so the hash needs another copy of them.

@@ -93,7 +93,7 @@ class KVCache:
 
     `node` is "HOST:PORT", a list of those to try in turn, or None for a node of `memory` inside
     this process, whose other `settings` are the keys of a configuration file. Layers that differ
-    take `key_shapes` and `value_shapes`: one (heads, size) each, or None for a layer with no values.
+    take `key_shapes` and `value_shapes`: one (heads, size) each, or None for no values.
     """
 
     def __init__(
