@@ -24,7 +24,7 @@ import towpath
 WORDS = (64 << 20) // 8
 TENSORS = 8
 RUN = 512
-ROUNDS = 2
+ROUNDS = 4
 TRIALS = 9
 ROWS = {
     "relay.shm.arena": ("shm", "arena"),

@@ -11,7 +11,7 @@ namespace {
 
 // These bound memory and work. What is worth keeping is left to the model.
 constexpr std::size_t watched_keys_a_block = 16;
-constexpr std::size_t least_watched_keys = std::size_t{1} << 15U;
+constexpr std::size_t least_watched_keys = std::size_t{1} << 13U;
 constexpr std::size_t most_watched_keys = std::size_t{1} << 20U;
 constexpr std::size_t ways = 8;
 constexpr std::size_t fits_a_turnover = 64;

@@ -123,7 +123,7 @@ class KVCache:
         )
         if settings and node is not None:
             raise InvalidArgument("settings are for a node inside this process; pass None as node")
-        embedded = _node_settings({"memory": memory, **(settings or {})})
+        embedded = _node_settings({"memory": memory, "worker_id": rank, **(settings or {})})
         options = (
             _arguments.text("credentials", os.fspath(credentials or "")),
             _arguments.text("require", require or ""),

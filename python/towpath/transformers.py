@@ -122,7 +122,10 @@ class PrefixCache:
             self._carry_on(problem)
             return past
         for index, pair in enumerate(kv if count else []):
-            past.update(*(half[None, :, :count].to(self._devices[index]) for half in pair), index)
+            keys, values = (half[None, :, :count].to(self._devices[index]) for half in pair)
+            # An update would copy them, so it only makes the layer.
+            past.update(keys[:, :, :0], values[:, :, :0], index)
+            past.layers[index].keys, past.layers[index].values = keys, values
         self.reused_tokens = count
         return past
 

@@ -285,9 +285,8 @@ void publisher::stage(put& work) {
       copies.emplace_back(staged_view(work, index), source, part);
   }
   work.staging = std::make_shared<stop_gate>();
-  // A receiver that follows closely finds the bytes in the cache, and needs a core of its own.
-  const auto plan = followed ? copy_plan{work.order.kernels.cached, 1}
-                             : plan_copy(work.order.kernels, end - work.staged_bytes);
+  // A receiver that follows closely needs a core of its own.
+  const auto plan = plan_copy(work.order.kernels, work.size(), {.threads = followed ? 1U : 0U});
   host_.run(
       [gate = work.staging, copies = std::move(copies), plan, memory = pool_.memory()] {
         if (gate->begin())
