@@ -10,6 +10,7 @@ namespace towpath::cli {
 status list_backends(bool json) {
   auto document = nlohmann::ordered_json::array();
   table rows{{"kind", "name", "priority", "available", "reason"}};
+  const auto kernel = backends().select({"experts", "forward"});
   for (const auto& each : backends().list()) {
     document.push_back({{"kind", each.kind},
                         {"name", each.name},
@@ -18,8 +19,15 @@ status list_backends(bool json) {
                         {"priority", each.priority},
                         {"capabilities", each.capabilities},
                         {"operations", each.operations}});
+    auto words = each.reason;
+    if (each.kind == "experts") {
+      const bool serves = kernel && (*kernel)->name == each.name;
+      if (each.available)
+        words = serves ? "serves" : "has a lower priority, so it runs only when named";
+      document.back().update({{"serves", serves}, {"note", words}});
+    }
     rows.push_back({each.kind, each.name, std::to_string(each.priority),
-                    each.available ? "yes" : "no", each.reason});
+                    each.available ? "yes" : "no", words});
   }
   return print(json ? document.dump(2) + '\n' : format_table(rows));
 }

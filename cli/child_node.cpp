@@ -1,6 +1,5 @@
 #include <towpath/cli/child_node.hpp>
 
-#include <towpath/cli/scratch_folder.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/unique_fd.hpp>
 
@@ -28,18 +27,25 @@ result<std::unique_ptr<child_node>> child_node::start(std::uint64_t memory,
                                                       const std::string& policy,
                                                       const kv_model& model,
                                                       std::vector<std::string> flags) {
-  // Both sides read them once, so they need not outlive connecting.
-  const scratch_folder credentials;
-  if (credentials.path().empty())
-    return fail_errno(errc::io, "cannot make a temporary folder");
-  auto node = std::make_unique<child_node>();
   const auto size = std::to_string(memory);
-  flags.insert(flags.begin(), {"towpath", "serve", "--listen", "127.0.0.1:0", "--memory", size,
-                               "--client-write-limit", size, "--policy", policy, "--credentials",
-                               credentials.path(), "--log-level", "warning"});
-  TOWPATH_TRY(address, node->launch(std::move(flags)));
-  TOWPATH_TRY(cache, kv_cache::connect(address, model, {.credentials = credentials.path()}));
+  flags.insert(flags.end(), {"--memory", size, "--client-write-limit", size, "--policy", policy});
+  TOWPATH_TRY(node, start(std::move(flags)));
+  TOWPATH_TRY(cache,
+              kv_cache::connect(node->address(), model, {.credentials = node->credentials()}));
   node->cache_ = std::move(cache);
+  // Both sides have read them, so a kill need not leave them behind.
+  node->credentials_.reset();
+  return std::move(node);
+}
+
+result<std::unique_ptr<child_node>> child_node::start(std::vector<std::string> flags) {
+  auto node = std::make_unique<child_node>();
+  if (node->credentials().empty())
+    return fail_errno(errc::io, "cannot make a temporary folder");
+  flags.insert(flags.begin(), {"towpath", "serve", "--listen", "127.0.0.1:0", "--credentials",
+                               node->credentials(), "--log-level", "warning"});
+  TOWPATH_TRY(address, node->launch(std::move(flags)));
+  node->address_ = address;
   return node;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/cli/scratch_folder.hpp>
 #include <towpath/client/kv_cache.hpp>
 
 #include <sys/types.h>
@@ -14,18 +15,25 @@ public:
                                                    const kv_model& model,
                                                    std::vector<std::string> flags = {});
 
+  /// Starts a node with these flags, for the caller to connect to.
+  static result<std::unique_ptr<child_node>> start(std::vector<std::string> flags);
+
   child_node() = default;
   child_node(const child_node&) = delete;
   child_node& operator=(const child_node&) = delete;
   ~child_node();
 
   pid_t pid() const { return pid_; }
+  const std::string& address() const { return address_; }
+  const std::string& credentials() const { return credentials_->path(); }
   kv_cache& cache() { return *cache_; }
 
 private:
   result<std::string> launch(std::vector<std::string> arguments);
 
   pid_t pid_ = -1;
+  std::string address_;
+  std::optional<scratch_folder> credentials_{std::in_place};
   std::optional<kv_cache> cache_;
 };
 

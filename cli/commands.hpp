@@ -46,6 +46,14 @@ struct purge_options : status_options {
 
 status purge(const purge_options& options);
 
+struct change_options : status_options {
+  bool load = true;
+  std::string layers;
+  std::string ids;
+};
+
+status change_experts(const change_options& options);
+
 status list_backends(bool json);
 
 struct bench_options {
@@ -53,6 +61,7 @@ struct bench_options {
   /// Not /tmp, which is often in memory.
   std::string disk = "/var/tmp";
   std::string s3;
+  std::string kernel;
   bool json = false;
 };
 

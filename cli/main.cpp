@@ -91,6 +91,28 @@ action add_purge(CLI::App& command) {
   return [options] { return purge(*options); };
 }
 
+action add_experts(CLI::App& command) {
+  auto options = std::make_shared<change_options>();
+  auto* load = command.require_subcommand(1)->add_subcommand(
+      "load", "Take on more of the node's checkpoint");
+  const auto listed = [](const std::string& given) {
+    return given.empty() ? "the list is empty" : "";
+  };
+  for (auto* each : {load, command.add_subcommand("unload", "Give some up")}) {
+    add_node(*each, *options);
+    each->add_option("--layers", options->layers, "Of these layers, like 0-11,20 (all)")
+        ->check(listed)
+        ->type_name("LIST");
+    each->add_option("--ids", options->ids, "With these ids, like 0-63 (all)")
+        ->check(listed)
+        ->type_name("LIST");
+  }
+  return [options, load] {
+    options->load = load->parsed();
+    return change_experts(*options);
+  };
+}
+
 action add_backends(CLI::App& command) {
   auto json = std::make_shared<bool>();
   add_json(command, *json);
@@ -99,11 +121,12 @@ action add_backends(CLI::App& command) {
 
 action add_bench(CLI::App& command) {
   auto options = std::make_shared<bench_options>();
-  command.add_option("suite", options->suite, "What to measure: kv, relay or disk")->required();
-  command
-      .add_option("--disk", options->disk,
-                  "For disk: a directory on the file system to measure (/var/tmp)")
+  command.add_option("suite", options->suite, "What to measure: kv, relay, disk or experts")
+      ->required();
+  command.add_option("--disk", options->disk, "Where disk and experts put their files (/var/tmp)")
       ->type_name("DIR");
+  command.add_option("--kernel", options->kernel, "For experts: the kernel to measure (the best)")
+      ->type_name("NAME");
   command.add_option("--s3", options->s3, "For disk: a bucket to measure too")->type_name("URL");
   add_json(command, options->json);
   return [options] { return bench(*options); };
@@ -137,6 +160,7 @@ int run(int argc, char** argv) {
   add("replay", "Run a request trace against a node, and verify every byte", add_replay);
   add("status", "Show what a node holds", add_status);
   add("purge", "Remove a model's or a tenant's blocks, or all, from every tier", add_purge);
+  add("experts", "Load or unload a node's experts while it serves", add_experts);
   add("backends", "List the backends, and why any cannot be used", add_backends);
   add("bench", "Measure Towpath against this machine's limits", add_bench);
   add("config", "Work with configuration files", add_config);

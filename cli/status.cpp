@@ -49,6 +49,16 @@ std::string summarise(const json& node) {
     facts.push_back({"quarantined", fmt::format("{} for hung client {}", size(each, "bytes"),
                                                 count(each, "client"))});
 
+  if (const auto experts = node.find("experts"); experts != node.end())
+    facts.insert(facts.end(),
+                 {{"experts", fmt::format("{} of {}, {}, as {}", count(*experts, "count"),
+                                          text(*experts, "model"), size(*experts, "weight_bytes"),
+                                          text(*experts, "numerics"))},
+                  {"expert calls",
+                   fmt::format("{} in {} batches, {} waiting, {} refused, {} expired",
+                               count(*experts, "calls"), count(*experts, "batches"),
+                               count(*experts, "queued_calls"), count(*experts, "refused_calls"),
+                               count(*experts, "expired_calls"))}});
   for (const auto& group : node.at("groups"))
     facts.push_back({"group", fmt::format("{}: {} of {} workers{}", text(group, "name"),
                                           count(group, "workers"), count(group, "world_size"),

@@ -1,10 +1,23 @@
 #include <towpath/client/node_admin.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/units.hpp>
 #include <towpath/node/control_client.hpp>
 #include <towpath/node/control_protocol.hpp>
 
 namespace towpath {
+namespace {
+
+result<std::uint64_t> change_experts(const std::string& address,
+                                     const control::expert_change& change,
+                                     const std::string& credentials, duration timeout) {
+  TOWPATH_TRY(body, call_node(address, {credentials}, control::change_experts_verb,
+                              deadline_after(steady_clock::now(), timeout),
+                              control::encode_expert_change(change)));
+  return parse_count(body, 0, UINT64_MAX);
+}
+
+} // namespace
 
 result<std::string> node_status(const std::string& address, const std::string& credentials,
                                 duration timeout) {
@@ -20,6 +33,16 @@ result<purge_counts> purge_node(const std::string& address, const purge_filter& 
                               deadline_after(steady_clock::now(), timeout),
                               control::encode_purge(filter)));
   return control::decode_purged(body);
+}
+
+result<std::uint64_t> load_experts(const std::string& address, const expert_selection& which,
+                                   const std::string& credentials, duration timeout) {
+  return change_experts(address, {true, which}, credentials, timeout);
+}
+
+result<std::uint64_t> unload_experts(const std::string& address, const expert_selection& which,
+                                     const std::string& credentials, duration timeout) {
+  return change_experts(address, {false, which}, credentials, timeout);
 }
 
 } // namespace towpath

@@ -2,6 +2,7 @@
 
 #include <towpath/core/result.hpp>
 #include <towpath/core/time.hpp>
+#include <towpath/experts/expert_settings.hpp>
 #include <towpath/messages/purge.hpp>
 
 #include <string>
@@ -18,5 +19,14 @@ result<std::string> node_status(const std::string& address, const std::string& c
 result<purge_counts> purge_node(const std::string& address, const purge_filter& filter,
                                 const std::string& credentials = {},
                                 duration timeout = std::chrono::hours{1});
+
+/// Has a node that hosts experts take on more of its checkpoint, or give some up, while it serves.
+/// Each returns how many experts that came to.
+result<std::uint64_t> load_experts(const std::string& address, const expert_selection& which,
+                                   const std::string& credentials = {},
+                                   duration timeout = std::chrono::hours{1});
+result<std::uint64_t> unload_experts(const std::string& address, const expert_selection& which,
+                                     const std::string& credentials = {},
+                                     duration timeout = std::chrono::hours{1});
 
 } // namespace towpath

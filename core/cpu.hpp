@@ -4,7 +4,7 @@
 
 namespace towpath {
 
-enum class cpu_feature { avx2, fma, avx512f, avx512bw, avx512_bf16, avx512_vnni };
+enum class cpu_feature { avx2, fma, avx512f, avx512bw, avx512_bf16, avx512_vnni, f16c };
 
 std::string_view to_string(cpu_feature feature);
 

@@ -6,7 +6,10 @@
 #include <fstream>
 #include <vector>
 
+#include <linux/mempolicy.h>
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 namespace towpath {
 namespace {
@@ -43,6 +46,26 @@ std::uint64_t count_cores() {
   return std::max<std::uint64_t>(cores, 1);
 }
 
+/// A bit for each, or none on a machine that has only one.
+std::uint64_t find_our_nodes() {
+  const auto exists = [](const std::string& path) { return ::access(path.c_str(), F_OK) == 0; };
+  cpu_set_t allowed;
+  if (::sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+    return 0;
+  std::uint64_t ours = 0;
+  int nodes = 0;
+  for (unsigned node = 0; node < 64; ++node) {
+    const auto folder = fmt::format("/sys/devices/system/node/node{}", node);
+    if (!exists(folder))
+      continue;
+    ++nodes;
+    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu)
+      if (CPU_ISSET(cpu, &allowed) && exists(fmt::format("{}/cpu{}", folder, cpu)))
+        ours |= std::uint64_t{1} << node;
+  }
+  return nodes > 1 ? ours : 0;
+}
+
 std::uint64_t available_memory() {
   auto available = number_in("/proc/meminfo", "MemAvailable:").value_or(UINT64_MAX / kib) * kib;
   const auto apply = [&available](const std::string& folder, const char* limit_file,
@@ -76,6 +99,12 @@ std::optional<std::uint64_t> number_in(const std::string& path, std::string_view
 unsigned usable_cores() {
   static const auto cores = static_cast<unsigned>(count_cores());
   return cores;
+}
+
+void spread_over_our_nodes(void* memory, std::size_t bytes) {
+  // Best effort: containers often forbid the call. The kernel wants one more than the mask's bits.
+  if (static const auto nodes = find_our_nodes(); nodes != 0)
+    ::syscall(SYS_mbind, memory, bytes, MPOL_INTERLEAVE, &nodes, 65, 0);
 }
 
 status check_memory(std::uint64_t bytes, std::string_view purpose) {

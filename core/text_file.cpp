@@ -83,11 +83,15 @@ result<std::string> read_text_file(const std::string& path, std::uint64_t limit)
   auto text = read_bytes(path, limit);
   if (!text)
     return about(path, text.error());
-  if (const auto* encoding = wide_encoding(*text))
-    if (auto converted = convert_to_utf8(*text, encoding); !converted)
-      return about(path, converted.error());
-  normalise_lines(*text);
-  return text;
+  return decode_text(std::move(*text), path);
+}
+
+result<std::string> decode_text(std::string bytes, const std::string& name) {
+  if (const auto* encoding = wide_encoding(bytes))
+    if (auto converted = convert_to_utf8(bytes, encoding); !converted)
+      return about(name, converted.error());
+  normalise_lines(bytes);
+  return bytes;
 }
 
 } // namespace towpath

@@ -11,4 +11,7 @@ namespace towpath {
 /// ends. UTF-16 is converted. A file over `limit` bytes is refused.
 result<std::string> read_text_file(const std::string& path, std::uint64_t limit);
 
+/// The same for bytes that have been read already. `name` is for errors.
+result<std::string> decode_text(std::string bytes, const std::string& name);
+
 } // namespace towpath

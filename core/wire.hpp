@@ -66,6 +66,9 @@ public:
     (get(fields), ...);
   }
 
+  /// What has not been read.
+  std::span<const std::byte> rest() const { return rest_; }
+
   /// Whether every field so far was there.
   bool ok() const { return ok_; }
 

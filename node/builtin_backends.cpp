@@ -1,5 +1,6 @@
 #include <towpath/node/builtin_backends.hpp>
 
+#include <towpath/experts/kernels/backends.hpp>
 #include <towpath/kv/disk/disk_tier.hpp>
 #include <towpath/kv/memory/memory_tier.hpp>
 #include <towpath/kv/policy/eviction_policy.hpp>
@@ -24,6 +25,8 @@ void register_builtin_backends() {
              kv::lru_backend,
          })
       static_cast<void>(backend_registry::global().add(describe()));
+    for (auto& kernel : moe::kernel_backends())
+      static_cast<void>(backend_registry::global().add(std::move(kernel)));
   });
 }
 

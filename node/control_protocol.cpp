@@ -68,14 +68,27 @@ result<channel_ticket> decode_ticket(const std::string& body) {
   });
 }
 
-std::string encode_relay_wish(const relay_wish& wish) {
+std::string encode_ticket_wish(const ticket_wish& wish) {
   return text_of({{"incarnation", wish.sender}, {"transport", wish.transport}});
 }
 
-result<relay_wish> decode_relay_wish(const std::string& body) {
+result<ticket_wish> decode_ticket_wish(const std::string& body) {
   return decode("the request", body, [](const json& document) {
-    return relay_wish{document.at("incarnation").get<incarnation>(),
-                      document.at("transport").get<std::string>()};
+    return ticket_wish{document.at("incarnation").get<incarnation>(),
+                       document.at("transport").get<std::string>()};
+  });
+}
+
+std::string encode_expert_change(const expert_change& change) {
+  return text_of(
+      {{"load", change.load}, {"layers", change.which.layers}, {"ids", change.which.ids}});
+}
+
+result<expert_change> decode_expert_change(const std::string& body) {
+  return decode("the request", body, [](const json& document) {
+    return expert_change{
+        document.at("load").get<bool>(),
+        {document.at("layers").get<std::string>(), document.at("ids").get<std::string>()}};
   });
 }
 
@@ -111,7 +124,8 @@ result<purge_counts> decode_purged(const std::string& body) {
   });
 }
 
-std::string encode_status(const node_identity& node, const cache_stats& cache) {
+std::string encode_status(const node_identity& node, const cache_stats& cache,
+                          const expert_stats* experts) {
   const auto& counters = cache.counters;
   const json self{{"address", node.address},
                   {"incarnation", fmt::format("{:016x}", static_cast<std::uint64_t>(node.id))},
@@ -134,6 +148,19 @@ std::string encode_status(const node_identity& node, const cache_stats& cache) {
                   {"checksum_failures", counters.checksum_failures},
                   {"expired_leases", counters.expired_leases},
                   {"read_timeouts", counters.read_timeouts}}}};
+  if (experts != nullptr)
+    document["experts"] = {{"model", experts->model},
+                           {"numerics", experts->numerics},
+                           {"count", experts->experts},
+                           {"weight_bytes", experts->weight_bytes},
+                           {"clients", experts->clients},
+                           {"queued_calls", experts->queued_calls},
+                           {"queued_bytes", experts->queued_bytes},
+                           {"calls", experts->counters.calls},
+                           {"rows", experts->counters.rows},
+                           {"batches", experts->counters.batches},
+                           {"refused_calls", experts->counters.refused_calls},
+                           {"expired_calls", experts->counters.expired_calls}};
   for (const auto& each : cache.quarantined)
     document["quarantined"].push_back({{"client", each.client}, {"bytes", each.bytes}});
   for (const auto& tier : cache.tiers)

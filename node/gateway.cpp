@@ -25,13 +25,25 @@ error unknown_verb(const std::string& verb) {
   return fail(errc::not_implemented, "what listens there does not know {}", quote(verb));
 }
 
+error no_experts() {
+  return fail(errc::not_found, "the node hosts no experts; start it with --experts");
+}
+
+result<ticket_source> offer_path(const std::map<std::string, transport_actor>& paths,
+                                 const std::string& name, const transport_user& user) {
+  const auto path = paths.find(name);
+  if (path == paths.end())
+    return fail(errc::no_capable_backend, "it does not offer the transport {}", quote(name));
+  return ticket_source{path->second, user};
+}
+
 class gateway final : public service_actor<gateway_actor> {
 public:
-  /// `leader` is null for a relay.
+  /// `leader` is null for a relay, and `experts` for a node that hosts none.
   gateway(caf::actor_config& config, control::node_identity node, leader_actor leader,
-          ticket_router route)
+          expert_host_actor experts, ticket_router route)
       : service_actor(config, "gateway"), node_(std::move(node)), leader_(std::move(leader)),
-        route_(std::move(route)) {}
+        experts_(std::move(experts)), route_(std::move(route)) {}
 
   behavior_type make_behavior() override {
     return {[this](const msg::control_request& wanted) { return answer(wanted); }};
@@ -39,6 +51,7 @@ public:
 
   void on_exit() override {
     leader_ = nullptr;
+    experts_ = nullptr;
     route_ = nullptr;
   }
 
@@ -55,12 +68,9 @@ private:
                                   "the client speaks control protocol {}, and the node speaks {}",
                                   wanted.version, control::version)));
     else if (wanted.verb == control::status_verb && leader_)
-      request(leader_, caf::infinite, msg::get_cache_stats{})
-          .then(
-              [this, reply](const cache_stats& stats) mutable {
-                reply.deliver(reply_of(control::encode_status(node_, stats)));
-              },
-              on_error);
+      report_status(reply, on_error);
+    else if (wanted.verb == control::change_experts_verb && leader_)
+      change_experts(wanted.body, reply, on_error);
     else if (wanted.verb == control::purge_verb && leader_)
       purge(wanted.body, reply, on_error);
     else if (const auto source = route_(wanted); !source)
@@ -74,6 +84,40 @@ private:
               },
               on_error);
     return reply;
+  }
+
+  template <class OnError>
+  void report_status(promise reply, OnError on_error) {
+    const auto add_experts = [this, reply, on_error](const cache_stats& cache) mutable {
+      if (!experts_) {
+        reply.deliver(reply_of(control::encode_status(node_, cache)));
+        return;
+      }
+      request(experts_, caf::infinite, msg::get_expert_stats{})
+          .then(
+              [this, reply, cache](const expert_stats& experts) mutable {
+                reply.deliver(reply_of(control::encode_status(node_, cache, &experts)));
+              },
+              on_error);
+    };
+    request(leader_, caf::infinite, msg::get_cache_stats{}).then(add_experts, on_error);
+  }
+
+  template <class OnError>
+  void change_experts(const std::string& body, promise reply, OnError on_error) {
+    const auto change = experts_ ? control::decode_expert_change(body) : no_experts();
+    if (!change) {
+      reply.deliver(reply_of(change.error()));
+      return;
+    }
+    request(experts_, caf::infinite,
+            msg::change_experts{change->load, change->which.layers, change->which.ids})
+        .then(
+            [reply](const msg::experts_changed& done) mutable {
+              reply.deliver(done.count ? reply_of(std::to_string(*done.count))
+                                       : reply_of(done.count.error()));
+            },
+            on_error);
   }
 
   template <class OnError>
@@ -94,19 +138,27 @@ private:
 
   control::node_identity node_;
   leader_actor leader_;
+  expert_host_actor experts_;
   ticket_router route_;
 };
 
 } // namespace
 
 gateway_actor spawn_gateway(caf::actor_system& system, control::node_identity node,
-                            leader_actor leader, transport_actor io) {
-  ticket_router route =
-      [source = ticket_source{std::move(io), leader}](const msg::control_request& wanted) {
-        return wanted.verb == control::attach_verb ? result<ticket_source>{source}
-                                                   : unknown_verb(wanted.verb);
-      };
-  return system.spawn<gateway>(std::move(node), std::move(leader), std::move(route));
+                            leader_actor leader, transport_actor io, expert_service experts) {
+  ticket_router route = [cache = ticket_source{std::move(io), leader},
+                         experts](const msg::control_request& wanted) -> result<ticket_source> {
+    if (wanted.verb == control::attach_verb)
+      return cache;
+    if (wanted.verb != control::experts_verb)
+      return unknown_verb(wanted.verb);
+    if (!experts.host)
+      return no_experts();
+    TOWPATH_TRY(wish, control::decode_ticket_wish(wanted.body));
+    return offer_path(experts.paths, wish.transport, experts.host);
+  };
+  return system.spawn<gateway>(std::move(node), std::move(leader), std::move(experts.host),
+                               std::move(route));
 }
 
 gateway_actor spawn_relay_gateway(caf::actor_system& system, incarnation self, transport_user relay,
@@ -115,15 +167,13 @@ gateway_actor spawn_relay_gateway(caf::actor_system& system, incarnation self, t
                             const msg::control_request& wanted) -> result<ticket_source> {
     if (wanted.verb != control::relay_verb)
       return unknown_verb(wanted.verb);
-    TOWPATH_TRY(wish, control::decode_relay_wish(wanted.body));
+    TOWPATH_TRY(wish, control::decode_ticket_wish(wanted.body));
     if (wish.sender != self)
       return fail(errc::stale_handle, "the metadata is from an earlier run of the sender");
-    const auto path = paths.find(wish.transport);
-    if (path == paths.end())
-      return fail(errc::no_capable_backend, "the sender does not offer this transport");
-    return ticket_source{path->second, relay};
+    return offer_path(paths, wish.transport, relay);
   };
-  return system.spawn<gateway>(control::node_identity{}, leader_actor{}, std::move(route));
+  return system.spawn<gateway>(control::node_identity{}, leader_actor{}, expert_host_actor{},
+                               std::move(route));
 }
 
 } // namespace towpath

@@ -48,7 +48,8 @@ node_actors::~node_actors() {
 
 result<std::shared_ptr<node_actors>>
 spawn_node_actors(caf::actor_system& system, const node_config& config, const std::string& address,
-                  node_environment environment, std::function<void(const error&)> on_failure) {
+                  const node_environment& environment,
+                  std::function<void(const error&)> on_failure) {
   TOWPATH_CHECK(config.validate());
   TOWPATH_TRY(policy, kv::make_policy(config.policy));
   TOWPATH_TRY(tier, kv::spawn_tier(system, "memory", {config.memory, environment.id}));
@@ -61,6 +62,10 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
                                                 .socket_path = config.socket,
                                                 .socket_mode = config.socket_mode}));
   TOWPATH_TRY(slow, open_slow_tiers(config, environment.open_medium));
+  if (!config.experts.checkpoint.empty()) {
+    TOWPATH_TRY(prepared, prepared_experts::create(config, address));
+    node->experts = std::move(prepared).spawn(system, config.experts.threads);
+  }
   node->io = spawn_io_actor(system, path, environment.make_executor(transfer_threads),
                             environment.delivery);
 
@@ -80,8 +85,9 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
   node->leader = kv::spawn_leader(system, std::move(state), node->tier, node->slow_tiers, node->io);
 
   const auto start_gateway = [&system, slot = node->gateway, leader = node->leader, io = node->io,
+                              experts = node->experts,
                               identity = control::node_identity{environment.id, address}] {
-    slot->set(spawn_gateway(system, identity, leader, io));
+    slot->set(spawn_gateway(system, identity, leader, io, experts));
     return untyped(slot->get());
   };
   // Clients hold leases into the arena, so a new leader or tier could hand out bytes in use.
@@ -91,6 +97,10 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
                                    {tier.name + " tier", untyped(node->tier)}};
   for (std::size_t at = 0; at < slow.size(); ++at)
     children.push_back({slow[at].store->traits().name + " tier", untyped(node->slow_tiers[at])});
+  for (const auto& [name, io] : node->experts.paths)
+    children.push_back({"experts' " + name + " I/O actor", untyped(io)});
+  if (node->experts.host)
+    children.push_back({"expert host", untyped(node->experts.host)});
   node->supervisor = spawn_supervisor(system, std::move(children), std::move(on_failure));
   return node;
 }

@@ -3,6 +3,7 @@
 #include <towpath/kv/leader/leader.hpp>
 #include <towpath/kv/tier.hpp>
 #include <towpath/messages/gateway_actor.hpp>
+#include <towpath/node/expert_service.hpp>
 #include <towpath/node/slow_tiers.hpp>
 #include <towpath/transports/io_actor.hpp>
 
@@ -46,6 +47,7 @@ struct node_actors {
   transport_actor io;
   leader_actor leader;
   tier_actor tier;
+  expert_service experts;
   std::vector<kv::storage_actor> slow_tiers;
   std::shared_ptr<gateway_slot> gateway = std::make_shared<gateway_slot>();
   /// Only the simulator may look at these, between steps.
@@ -56,6 +58,7 @@ struct node_actors {
 /// `address` is what the node reports as its own.
 result<std::shared_ptr<node_actors>>
 spawn_node_actors(caf::actor_system& system, const node_config& config, const std::string& address,
-                  node_environment environment, std::function<void(const error&)> on_failure);
+                  const node_environment& environment,
+                  std::function<void(const error&)> on_failure);
 
 } // namespace towpath

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/experts/host/loader.hpp>
 #include <towpath/kv/disk/disk_tier.hpp>
 #include <towpath/kv/footprint.hpp>
 #include <towpath/kv/policy/eviction_policy.hpp>
@@ -37,6 +38,7 @@ status node_config::validate() const {
   if (ttl < 0s || disk.wait < 0s || disk.wait > 24h)
     return fail(errc::invalid_argument, "no time can be negative, nor disk_wait over 24h");
   TOWPATH_CHECK(kv::disk::check_settings(disk));
+  TOWPATH_CHECK(moe::check_settings(experts));
   return kv::s3::check_settings(s3);
 }
 

@@ -2,6 +2,7 @@
 
 #include <towpath/core/result.hpp>
 #include <towpath/core/time.hpp>
+#include <towpath/experts/expert_settings.hpp>
 #include <towpath/kv/storage_settings.hpp>
 
 #include <cstdint>
@@ -29,6 +30,9 @@ struct node_config {
   duration ttl{};
   disk_settings disk;
   s3_settings s3;
+  expert_settings experts;
+  /// Whether all data that leaves the machine is encrypted, which rules out RDMA.
+  bool tls = false;
 
   status validate() const;
 };

@@ -148,7 +148,7 @@ private:
                                 duration timeout) -> result<channel_ticket> {
       TOWPATH_TRY(body, call_node(sender.address, keys, control::relay_verb,
                                   steady_clock::now() + timeout,
-                                  control::encode_relay_wish({sender.sender, path})));
+                                  control::encode_ticket_wish({sender.sender, path})));
       return control::decode_ticket(body);
     };
     std::map<std::string, transport_actor> offered;

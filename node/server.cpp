@@ -37,8 +37,9 @@ public:
 
   const std::string& address() const override { return address_; }
 
-  result<std::string> call(const std::string& verb, time_point deadline) override {
-    return system_.call(node_->gateway->get(), verb, deadline);
+  result<std::string> call(const std::string& verb, time_point deadline,
+                           const std::string& request) override {
+    return system_.call(node_->gateway->get(), verb, deadline, request);
   }
 
 private:

@@ -22,7 +22,8 @@ public:
   virtual const std::string& address() const = 0;
 
   /// As `call_node`, with no network.
-  virtual result<std::string> call(const std::string& verb, time_point deadline) = 0;
+  virtual result<std::string> call(const std::string& verb, time_point deadline,
+                                   const std::string& request = "{}") = 0;
 };
 
 } // namespace towpath

@@ -44,7 +44,7 @@ result<bool> parse_switch(std::string_view text) {
   return found - words.begin() >= std::ssize(words) / 2;
 }
 
-result<std::uint32_t> parse_worker(std::string_view text) {
+result<std::uint32_t> parse_number(std::string_view text) {
   TOWPATH_TRY(number, parse_count(text, 0, UINT32_MAX));
   return static_cast<std::uint32_t>(number);
 }
@@ -75,6 +75,28 @@ constexpr auto set_disk = set_in<&node_config::disk, Member, Parse>;
 template <auto Member, auto Parse>
 constexpr auto set_s3 = set_in<&node_config::s3, Member, Parse>;
 
+template <auto Member, auto Parse>
+constexpr auto set_experts = set_in<&node_config::experts, Member, Parse>;
+
+template <auto Member>
+status set_selection(serve_settings& into, const std::string& text) {
+  into.node.experts.selection.*Member = text;
+  return text.empty() ? fail(errc::invalid_argument, "the list is empty; for that, write none")
+                      : status{};
+}
+
+status set_memory(serve_settings& into, const std::string& text) {
+  into.memory_was_given = true;
+  return set<&node_config::memory, parse_size>(into, text);
+}
+
+/// A host's memory is for its weights, unless it is told to cache too.
+status set_checkpoint(serve_settings& into, const std::string& text) {
+  into.node.experts.checkpoint = text;
+  into.node.memory = into.memory_was_given ? into.node.memory : 4 * mib;
+  return text.empty() ? fail(errc::invalid_argument, "the path is empty") : status{};
+}
+
 void set_directories(serve_settings& into, const std::vector<std::string>& items) {
   into.node.disk.directories = items;
 }
@@ -93,10 +115,10 @@ void set_endpoints(serve_settings& into, const std::vector<std::string>& items) 
     all.clear();
 }
 
-constexpr std::array<setting, 24> settings{{
+constexpr std::array<setting, 32> settings{{
     {"listen", "HOST:PORT", "The control port; port 0 picks a free one (127.0.0.1:7411)",
      set<&node_config::listen, parse_text>},
-    {"memory", "SIZE", "The size of the memory tier (1GiB)", set<&node_config::memory, parse_size>},
+    {"memory", "SIZE", "The size of the memory tier (1GiB, or 4MiB with --experts)", set_memory},
     {"policy", "NAME", "The eviction policy: learned or lru (learned)",
      set<&node_config::policy, parse_text>},
     {"ttl", "TIME", "How long after its write a block expires (never)",
@@ -127,13 +149,28 @@ constexpr std::array<setting, 24> settings{{
     {"s3_profile", "NAME", "The profile in the AWS files (AWS_PROFILE, or else default)",
      set_s3<&s3_settings::profile, parse_text>},
     {"worker_id", "N", "This node's number on its machine, which picks its S3 endpoint (0)",
-     set_s3<&s3_settings::worker_id, parse_worker>},
+     set_s3<&s3_settings::worker_id, parse_number>},
+    {"experts", "CHECKPOINT", "Host the experts of the model in this folder", set_checkpoint},
+    {"experts_layers", "LIST", "Only those of these layers, like 0-11,20 (all)",
+     set_selection<&expert_selection::layers>},
+    {"experts_ids", "LIST", "Only those with these ids, like 0-63 (all)",
+     set_selection<&expert_selection::ids>},
+    {"experts_quantize", "FORMAT", "Quantise them to int8 or int4 as they load (none)",
+     set_experts<&expert_settings::quantize, parse_text>},
+    {"experts_kernel", "NAME", "The kernel to compute with (the best)",
+     set_experts<&expert_settings::kernel, parse_text>},
+    {"experts_threads", "N", "How many threads compute (the CPU quota)",
+     set_experts<&expert_settings::threads, parse_number>},
+    {"experts_name", "NAME", "The model's name for clients (the folder's)",
+     set_experts<&expert_settings::name, parse_text>},
     {"socket", "PATH", "The Unix socket for shared memory (an abstract one)",
      set<&node_config::socket, parse_text>},
     {"socket_mode", "MODE", "That socket's permissions, in octal (600)",
      set<&node_config::socket_mode, parse_mode>},
     {"credentials", "DIR", "The folder of the cluster's credentials, made on first use",
      set<&node_config::credentials, parse_text>},
+    {"tls", "BOOL", "Encrypt data over tcp, and use no RDMA (false)",
+     set<&node_config::tls, parse_switch>},
     {"lease_timeout", "TIME", "How long a silent client keeps its leases (3s)",
      set<&node_config::lease_timeout, parse_duration>},
     {"max_clients", "N", "The most clients connected at once (256)",

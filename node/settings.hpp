@@ -12,6 +12,7 @@ namespace towpath {
 struct serve_settings {
   node_config node;
   log_level logging = log_level::info;
+  bool memory_was_given = false;
 };
 
 /// One setting, which is both a key of the configuration file and a flag.

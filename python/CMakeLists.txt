@@ -6,6 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 # nanobind's own sources are not ours to warn about.
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS
+  bindings/experts.cpp bindings/node_settings.cpp
   bindings/kv_cache.cpp bindings/kv_worker.cpp bindings/module.cpp bindings/operation.cpp
   bindings/registry.cpp bindings/relay.cpp bindings/tensor.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers

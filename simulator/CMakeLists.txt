@@ -1,5 +1,6 @@
 towpath_add_layer(simulator
-  SOURCES block_buffer.cpp kv_scenario.cpp relay_scenario.cpp rogue_frame.cpp seeds.cpp
-          simulated_network.cpp simulated_node.cpp simulated_storage.cpp simulation.cpp
-  API kv_scenario.hpp relay_scenario.hpp seeds.hpp simulated_node.hpp simulation.hpp
+  SOURCES block_buffer.cpp expert_scenario.cpp kv_scenario.cpp relay_scenario.cpp rogue_frame.cpp
+          seeds.cpp simulated_network.cpp simulated_node.cpp simulated_storage.cpp simulation.cpp
+  API expert_scenario.hpp kv_scenario.hpp relay_scenario.hpp seeds.hpp
+      simulated_node.hpp simulation.hpp
   USES towpath::node)

@@ -96,12 +96,11 @@ result<simulated_node> simulated_node::spawn(std::shared_ptr<simulated_network> 
       [&self](const std::string& name, const kv::medium_settings& settings) {
         return self->storage->open(name, settings);
       }};
-  TOWPATH_TRY(actors,
-              spawn_node_actors(run.system(), self->config, "simulated", std::move(environment),
-                                [watcher = std::weak_ptr{self}](const error&) {
-                                  if (const auto node = watcher.lock())
-                                    node->failure_reported = true;
-                                }));
+  TOWPATH_TRY(actors, spawn_node_actors(run.system(), self->config, "simulated", environment,
+                                        [watcher = std::weak_ptr{self}](const error&) {
+                                          if (const auto node = watcher.lock())
+                                            node->failure_reported = true;
+                                        }));
   self->actors = actors;
   run.assign(actors->supervisor, self->process);
   run.assign(actors->leader, self->process);

@@ -26,6 +26,9 @@ towpath_add_tests(actors
 towpath_add_tests(kv
   SOURCES kv/disk_test.cpp kv/keys_test.cpp kv/leader_test.cpp kv/policy_test.cpp
           kv/s3_settings_test.cpp kv/tiers_test.cpp)
+towpath_add_tests(experts
+  SOURCES experts/host_test.cpp experts/kernel_test.cpp
+  USES towpath::experts)
 towpath_add_tests(node
   SOURCES node/node_test.cpp
   USES towpath::node)
@@ -36,7 +39,7 @@ towpath_add_tests(simulator
   SOURCES simulator/simulation_test.cpp
   USES towpath::simulator)
 
-# These two run once for each way to carry bytes.
+# These run once for each way to carry bytes.
 add_executable(transport_tests transports/transport_test.cpp)
 target_link_libraries(transport_tests PRIVATE test_support)
 add_executable(relay_tests client/relay_test.cpp client/relay_faults_test.cpp)
@@ -48,12 +51,17 @@ foreach(variant shm tcp tls ipv6)
   add_test(NAME transport/${variant} COMMAND transport_tests -- ${variant})
   add_test(NAME relay/${variant} COMMAND relay_tests -- ${variant})
 endforeach()
+add_executable(router_tests client/experts_test.cpp)
+target_link_libraries(router_tests PRIVATE test_support towpath::client)
+foreach(variant shm tcp tls)
+  add_test(NAME router/${variant} COMMAND router_tests -- ${variant})
+endforeach()
 add_test(NAME relay/staged COMMAND relay_tests -- staged)
 set_tests_properties(transport/ipv6 relay/ipv6 PROPERTIES SKIP_RETURN_CODE 77)
 # The guest is emulated, and with sanitizers too slow.
 if(NOT TOWPATH_SANITIZE)
   add_test(NAME rdma COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with-soft-roce sh -c
-           "./transport_tests -- rdma && ./relay_tests -- rdma"
+           "./transport_tests -- rdma && ./relay_tests -- rdma && ./router_tests -- rdma"
            WORKING_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
   set_tests_properties(rdma PROPERTIES PROCESSORS 2 TIMEOUT 1200)
 endif()
@@ -84,12 +92,18 @@ function(towpath_add_fuzzer name)
   endif()
   add_executable(fuzz_${name} EXCLUDE_FROM_ALL fuzz/${name}.cpp ${sources})
   target_include_directories(fuzz_${name} PRIVATE
-    $<TARGET_PROPERTY:towpath_kv,INTERFACE_INCLUDE_DIRECTORIES>)
+    $<TARGET_PROPERTY:towpath_node,INTERFACE_INCLUDE_DIRECTORIES>)
   target_link_libraries(fuzz_${name} PRIVATE fmt::fmt xxhash::xxhash -fsanitize=fuzzer)
 endfunction()
 
 towpath_add_fuzzer(parsers
-  core/dtype.cpp core/tensor_view.cpp transports/frame_stream.cpp transports/net/address.cpp
+  core/dtype.cpp core/tensor_view.cpp experts/protocol.cpp experts/weights/floats.cpp
+  transports/frame_stream.cpp transports/net/address.cpp
   transports/relay/protocol.cpp transports/relay_metadata.cpp transports/shm/frame_pipe.cpp)
 towpath_add_fuzzer(recovery
   actors/range_allocator.cpp kv/disk/disk_format.cpp kv/disk/pool_file.cpp kv/s3/s3_format.cpp)
+towpath_add_fuzzer(checkpoint
+  core/dtype.cpp core/mapping.cpp core/resources.cpp core/tensor_view.cpp core/text_file.cpp
+  experts/checkpoint/checkpoint.cpp experts/checkpoint/matrix_source.cpp
+  experts/checkpoint/model_config.cpp experts/checkpoint/safetensors.cpp experts/weights/expert.cpp
+  experts/weights/floats.cpp experts/weights/packing.cpp)

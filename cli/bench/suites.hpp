@@ -18,6 +18,8 @@ result<bench_rows> measure_s3(const bench_options& options);
 /// A worker's load into another layout than the blocks were stored from.
 result<bench_rows> measure_layout_change(const bench_options& options);
 
+result<bench_rows> measure_experts(const bench_options& options);
+
 /// Forks, so it must run before this process has any thread.
 result<bench_rows> measure_relay(const bench_options& options);
 

@@ -151,7 +151,7 @@ public:
       size = position + bytes.size();
       return scatter(whole, position, bytes);
     };
-    if (const auto got = key.empty() ? status{} : send({.key = key, .receive = receive});
+    if (auto got = key.empty() ? status{} : send({.key = key, .receive = receive});
         !got && got.error().code != errc::not_found)
       return got;
     const auto header = decode_header(start);

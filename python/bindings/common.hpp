@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/client/relay.hpp>
+#include <towpath/node/node_config.hpp>
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -101,6 +102,12 @@ struct pending_call {
   std::function<result<std::size_t>()> count;
 };
 
+/// Keys of the configuration file, each with its values as text.
+using setting_list = std::vector<std::pair<std::string, std::vector<std::string>>>;
+
+node_config config_of(const setting_list& given);
+
+void bind_experts(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_operation(nb::module_& module);
 void bind_relay(nb::module_& module);

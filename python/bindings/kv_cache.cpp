@@ -1,8 +1,5 @@
 #include <towpath/python/bindings/kv_common.hpp>
 
-#include <towpath/core/fail.hpp>
-#include <towpath/node/settings.hpp>
-
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
@@ -11,7 +8,6 @@
 namespace towpath::python {
 namespace {
 
-using setting_list = std::vector<std::pair<std::string, std::vector<std::string>>>;
 using layer_list = std::vector<std::tuple<std::uint32_t, std::uint32_t, std::uint32_t>>;
 
 kv_model make_model(const nb::bytes& name, const nb::bytes& revision, const std::string& type,
@@ -20,15 +16,6 @@ kv_model make_model(const nb::bytes& name, const nb::bytes& revision, const std:
   for (const auto& [heads, key_size, value_size] : layers)
     model.layers.push_back({heads, key_size, value_size});
   return model;
-}
-
-node_config config_of(const setting_list& given) {
-  serve_settings settings;
-  for (const auto& [key, values] : given) {
-    const auto applied = unwrap(find_setting(key))->apply(settings, values);
-    unwrap(applied ? applied : about(key, applied.error()));
-  }
-  return settings.node;
 }
 
 /// With no address, it embeds a node that has `settings`.

@@ -20,5 +20,6 @@ NB_MODULE(_native, module) { // NOLINT(performance-unnecessary-value-param)
   bind_relay(module);
   bind_kv_cache(module);
   bind_kv_worker(module);
+  bind_experts(module);
   bind_registry(module);
 }

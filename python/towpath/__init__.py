@@ -1,4 +1,4 @@
-"""Towpath: relays tensors between stages, and shares a KV cache between engines."""
+"""Towpath: relays tensors between stages, shares a KV cache, and runs experts on other hosts."""
 
 from towpath import backends
 from towpath._errors import (
@@ -13,6 +13,7 @@ from towpath._errors import (
     Unreachable,
     Unsupported,
 )
+from towpath._experts import ExpertCounters, ExpertHost, ExpertModel, Experts
 from towpath._kv_cache import KVCache
 from towpath._kv_worker import KVPool, KVTransfer, KVWorker
 from towpath._relay import Operation, Relay
@@ -22,6 +23,10 @@ __all__ = [
     "Cancelled",
     "DeadlineExceeded",
     "Error",
+    "ExpertCounters",
+    "ExpertHost",
+    "ExpertModel",
+    "Experts",
     "InvalidArgument",
     "KVCache",
     "KVPool",

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 from towpath import _native
@@ -63,3 +64,16 @@ def raw(name: str, value: Any) -> bytes:
     if value is None or isinstance(value, bytes):
         return value or b""
     raise InvalidArgument(f"{name} must be a string, not {type(value).__name__}")
+
+
+def node_settings(settings: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
+    return [
+        (
+            text("a setting's name", key),
+            [
+                text(key, str(each))
+                for each in (value if isinstance(value, list | tuple) else [value])
+            ],
+        )
+        for key, value in settings.items()
+    ]

@@ -75,19 +75,6 @@ def pack_extra(extra: Any) -> list[bytes]:
         raise InvalidArgument(f"extra cannot be part of a key: {problem}") from None
 
 
-def _node_settings(settings: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
-    return [
-        (
-            _arguments.text("a setting's name", key),
-            [
-                _arguments.text(key, str(each))
-                for each in (value if isinstance(value, list | tuple) else [value])
-            ],
-        )
-        for key, value in settings.items()
-    ]
-
-
 class KVCache:
     """A node's KV cache, for one model. Counts are in tokens, and always whole blocks.
 
@@ -123,7 +110,9 @@ class KVCache:
         )
         if settings and node is not None:
             raise InvalidArgument("settings are for a node inside this process; pass None as node")
-        embedded = _node_settings({"memory": memory, "worker_id": rank, **(settings or {})})
+        embedded = _arguments.node_settings(
+            {"memory": memory, "worker_id": rank, **(settings or {})}
+        )
         options = (
             _arguments.text("credentials", os.fspath(credentials or "")),
             _arguments.text("require", require or ""),

@@ -2,6 +2,7 @@
 // accepted must encode to the same bytes again.
 
 #include <towpath/core/checksum.hpp>
+#include <towpath/experts/protocol.hpp>
 #include <towpath/kv/protocol.hpp>
 #include <towpath/transports/frame_stream.hpp>
 #include <towpath/transports/relay/protocol.hpp>
@@ -72,6 +73,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   expect_same(kv::decode_reply(bytes), bytes);
   expect_same(relaying::decode_request(bytes), bytes);
   expect_same(relaying::decode_reply(bytes), bytes);
+  expect_same(moe::decode_catalogue(bytes), bytes);
+  static_cast<void>(moe::decode_request(bytes));
+  static_cast<void>(moe::decode_reply(bytes));
   parse_metadata(bytes);
   parse_stream(bytes);
   parse_ring(bytes);

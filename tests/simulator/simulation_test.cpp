@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log_level.hpp>
+#include <towpath/simulator/expert_scenario.hpp>
 #include <towpath/simulator/kv_scenario.hpp>
 #include <towpath/simulator/relay_scenario.hpp>
 #include <towpath/simulator/seeds.hpp>
@@ -170,6 +171,22 @@ BOOST_AUTO_TEST_CASE(the_relay_keeps_every_promise) {
   }));
   BOOST_TEST_MESSAGE(total.verified_gets << " gets verified, " << total.failures << " failures");
   BOOST_CHECK(total.verified_gets > 0 && total.failures > 0);
+}
+
+BOOST_AUTO_TEST_CASE(the_expert_router_and_its_hosts_keep_every_promise) {
+  expert_scenario_counts total;
+  set_log_level(log_level::off);
+  must(for_each_seed(40, [&total](simulation& run) -> status {
+    run.draw_faults();
+    TOWPATH_TRY(counts, run_expert_scenario(run));
+    total = {total.verified_calls + counts.verified_calls, total.timeouts + counts.timeouts,
+             total.retries + counts.retries, total.hedges + counts.hedges};
+    return {};
+  }));
+  BOOST_TEST_MESSAGE(total.verified_calls << " calls verified, " << total.retries << " retries, "
+                                          << total.hedges << " hedges");
+  BOOST_CHECK(total.verified_calls > 0 && total.timeouts > 0 && total.retries > 0 &&
+              total.hedges > 0);
 }
 
 BOOST_AUTO_TEST_CASE(one_seed_gives_one_trace_and_another_gives_another) {

@@ -13,8 +13,6 @@ from transformers import DynamicCache
 from towpath._errors import Error, InvalidArgument, PeerLost, Unsupported
 from towpath._kv_cache import KVCache
 
-__all__ = ["PrefixCache"]
-
 _log = logging.getLogger("towpath")
 
 _PER_TOKEN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}

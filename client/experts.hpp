@@ -1,0 +1,93 @@
+#pragma once
+
+#include <towpath/core/tensor_view.hpp>
+#include <towpath/experts/expert_hosts.hpp>
+#include <towpath/node/node_config.hpp>
+
+#include <functional>
+#include <memory>
+
+namespace towpath {
+
+struct experts_options {
+  /// Hosts that serve a model of another name are not used. Empty means the first host's.
+  std::string model;
+  /// Empty means `TOWPATH_CREDENTIALS`, or else the user's default folder.
+  std::string credentials;
+  /// The transport for hosts that name none. Empty means the best that works.
+  std::string require;
+  /// Refuses hosts that do not encrypt tcp. Those that do need no option.
+  bool tls = false;
+  duration connect_timeout = std::chrono::seconds{10};
+};
+
+struct forward_options {
+  duration timeout = default_timeout;
+  /// Asked every 50 ms on the calling thread. True ends the call with `cancelled`.
+  std::function<bool()> interrupted;
+};
+
+struct experts_model {
+  std::string name;
+  std::uint32_t hidden_size = 0;
+  std::uint32_t experts_a_layer = 0;
+  /// Those that have experts.
+  std::vector<std::uint32_t> layers;
+};
+
+/// Totals since the router was made.
+struct experts_counters {
+  std::uint64_t calls = 0;
+  /// Requests that failed, and requests that were also sent to a second replica for being late.
+  std::uint64_t retries = 0;
+  std::uint64_t hedges = 0;
+  /// Rows from a replica with another kernel or quantisation, whose bits may differ.
+  std::uint64_t other_numerics_rows = 0;
+};
+
+/// Runs one model's experts on their hosts. Thread-safe.
+class experts {
+public:
+  /// Succeeds if any host can be used. The others are tried again in the background.
+  static result<experts> connect(const std::vector<expert_host>& hosts,
+                                 const experts_options& options = {});
+
+  /// Starts a node inside this process, which lives as long as the router, as the host "embedded".
+  static result<experts> embed(const node_config& node, const experts_options& options = {});
+
+  experts(experts&&) noexcept;
+  experts& operator=(experts&&) noexcept;
+  ~experts();
+
+  /// Sets each row of `out` to the weighted sum of its token's experts. `x` and `out` are
+  /// [tokens, hidden], and the others [tokens, top k]. Only the calling thread touches them.
+  status forward(std::uint32_t layer, const tensor_view& x, const tensor_view& expert_ids,
+                 const tensor_view& weights, const tensor_view& out,
+                 const forward_options& options = {});
+
+  experts_model model() const;
+  std::vector<expert_host_status> hosts() const;
+  experts_counters counters() const;
+
+  /// The address of the replica that would get this expert's rows now.
+  result<std::string> select(std::uint32_t layer, std::uint32_t expert) const;
+
+  /// These two wait for a first try. A host that is down is no error; `hosts` shows it.
+  status add_host(const expert_host& host);
+  status reconnect(const std::string& address);
+
+  /// Calls in flight go to other replicas.
+  status deregister(const std::string& address);
+
+  /// Reconnects to all hosts, and takes the weights that they have now.
+  status reset();
+
+private:
+  struct state;
+
+  explicit experts(std::unique_ptr<state> connected);
+
+  std::unique_ptr<state> state_;
+};
+
+} // namespace towpath

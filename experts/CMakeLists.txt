@@ -1,0 +1,27 @@
+set(kernels kernels/backends.cpp kernels/reference.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND kernels kernels/avx2.cpp kernels/avx512.cpp)
+endif()
+# What loops over weights or activations stays optimised in debug builds. The compiler may fuse no
+# operations of its own accord, so that results do not depend on it.
+set(arithmetic "-O3;-ffp-contract=off")
+set_source_files_properties(kernels/reference.cpp router/batch.cpp weights/floats.cpp
+                            weights/packing.cpp PROPERTIES COMPILE_OPTIONS "${arithmetic}")
+# Sanitizers take minutes over the unrolled loops, and would keep their sums out of registers.
+set(unrolled "${arithmetic};-fno-sanitize=all")
+set_source_files_properties(kernels/avx2.cpp PROPERTIES
+  COMPILE_OPTIONS "${unrolled};-mavx2;-mfma;-mf16c")
+set_source_files_properties(kernels/avx512.cpp PROPERTIES
+  COMPILE_OPTIONS "${unrolled};-mavx512f;-mavx512bw;-mavx512bf16;-mavx512vnni")
+
+towpath_add_layer(experts
+  SOURCES protocol.cpp ${kernels}
+          checkpoint/checkpoint.cpp checkpoint/matrix_source.cpp checkpoint/model_config.cpp
+          checkpoint/random_checkpoint.cpp checkpoint/safetensors.cpp
+          host/engine.cpp host/host_actor.cpp host/host_state.cpp host/loader.cpp
+          router/batch.cpp router/expert_call.cpp router/host_link.cpp router/route_table.cpp
+          router/router.cpp
+          weights/expert.cpp weights/floats.cpp weights/packing.cpp
+  API expert_hosts.hpp expert_settings.hpp
+  USES towpath::transports
+  PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

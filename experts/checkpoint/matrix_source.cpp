@@ -1,0 +1,203 @@
+#include <towpath/experts/checkpoint/matrix_source.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/tensor_view.hpp>
+#include <towpath/core/text.hpp>
+#include <towpath/core/units.hpp>
+#include <towpath/core/wire.hpp>
+#include <towpath/experts/weights/floats.hpp>
+
+namespace towpath::moe {
+namespace {
+
+using sizes = std::vector<std::int64_t>;
+
+constexpr std::size_t slab_bytes = 2 * mib;
+
+/// The dtypes that experts are stored in. U8 holds MXFP4.
+struct stored_type {
+  std::string_view name;
+  dtype element;
+  weight_format format;
+};
+
+constexpr std::array<stored_type, 5> stored_types{{{"F32", dtype::f32, weight_format::f32},
+                                                   {"F16", dtype::f16, weight_format::f16},
+                                                   {"BF16", dtype::bf16, weight_format::bf16},
+                                                   {"F8_E4M3", dtype::f8_e4m3, weight_format::fp8},
+                                                   {"U8", dtype::u8, weight_format::mxfp4}}};
+
+const stored_type* type_of(const stored_tensor& tensor) {
+  const auto* found = std::ranges::find(stored_types, tensor.type, &stored_type::name);
+  return found == stored_types.end() ? nullptr : found;
+}
+
+result<stored_tensor> find_checked(tensor_directory& tensors, const std::string& name,
+                                   const sizes& shape, const std::vector<std::string>& types) {
+  TOWPATH_TRY(tensor, tensors.find(name));
+  if (std::ranges::count(types, tensor.type) == 0)
+    return tensor.blame(
+        fmt::format("its dtype is {}, not one of {}", quote(tensor.type), join(types)));
+  if (tensor.shape != shape)
+    return tensor.blame(fmt::format("its shape is {}, but config.json needs {}",
+                                    format_shape(tensor.shape), format_shape(shape)));
+  auto bytes = size_of(type_of(tensor)->element);
+  for (const auto size : shape)
+    bytes *= size;
+  if (tensor.bytes != bytes)
+    return tensor.blame(
+        fmt::format("it has {} bytes, but its shape needs {}", tensor.bytes, bytes));
+  return std::move(tensor);
+}
+
+/// Finds the tensors of a matrix whose other fields are set.
+result<matrix_source> complete(matrix_source matrix, tensor_directory& tensors,
+                               const model_config& model, const std::string& name) {
+  const std::vector<std::string> floats{"F32", "F16", "BF16"};
+  const auto find = [&](const char* suffix, std::initializer_list<std::size_t> axes,
+                        const std::vector<std::string>& types) {
+    sizes shape(matrix.stacked ? 1 : 0, model.experts_a_layer);
+    shape.insert(shape.end(), axes.begin(), axes.end());
+    return find_checked(tensors, name + suffix, shape, types);
+  };
+  const auto rows = matrix.stored_rows;
+  const auto groups = divide_up(matrix.inputs, group_inputs);
+  const bool in_blocks = tensors.contains(name + "_blocks");
+  matrix.transposed = model.is_gpt_oss() && !in_blocks;
+  TOWPATH_TRY(values, in_blocks ? find("_blocks", {rows, groups, group_inputs / 2}, {"U8"})
+                      : matrix.transposed
+                          ? find("", {matrix.inputs, rows}, floats)
+                          : find("", {rows, matrix.inputs}, {"F32", "F16", "BF16", "F8_E4M3"}));
+  if (in_blocks && matrix.inputs % group_inputs != 0)
+    return values.blame("MXFP4 needs rows that are a multiple of 32");
+  matrix.format = type_of(values)->format;
+  matrix.values = std::move(values);
+  matrix.fp8_block = model.fp8_block;
+  if (in_blocks || matrix.format == weight_format::fp8) {
+    TOWPATH_TRY(scales, in_blocks ? find("_scales", {rows, groups}, {"U8"})
+                                  : find("_scale_inv",
+                                         {divide_up(rows, model.fp8_block[0]),
+                                          divide_up(matrix.inputs, model.fp8_block[1])},
+                                         floats));
+    matrix.scales = std::move(scales);
+  }
+  if (model.is_gpt_oss()) {
+    TOWPATH_TRY(bias, find("_bias", {rows}, floats));
+    matrix.bias = std::move(bias);
+  }
+  return matrix;
+}
+
+/// The names of the gate, up and down tensors. The first two are the same if they are stacked.
+result<std::array<std::string, 3>> names_of(const tensor_directory& tensors, expert_id id) {
+  const auto own = fmt::format("experts.{}.", id.index);
+  const std::array<std::array<std::string, 3>, 4> spellings{
+      {{own + "gate_proj.weight", own + "up_proj.weight", own + "down_proj.weight"},
+       {own + "w1.weight", own + "w3.weight", own + "w2.weight"},
+       {"experts.gate_up_proj", "experts.gate_up_proj", "experts.down_proj"},
+       {"input_linear.weight", "input_linear.weight", "output_linear.weight"}}};
+  for (const auto* model : {"model.", ""})
+    for (const auto* block : {"mlp", "block_sparse_moe"})
+      for (auto names : spellings) {
+        for (auto& name : names)
+          name.insert(0, fmt::format("{}layers.{}.{}.", model, id.layer, block));
+        if (std::ranges::any_of(names, [&](const auto& name) {
+              return tensors.contains(name) || tensors.contains(name + "_blocks");
+            }))
+          return names;
+      }
+  return fail(
+      errc::invalid_argument,
+      "the safetensors have no tensor like model.layers.{}.mlp.{}, which config.json calls for",
+      id.layer, spellings[0][0]);
+}
+
+status read_floats(const stored_tensor& tensor, std::size_t first, std::vector<float>& into) {
+  const auto type = type_of(tensor)->element;
+  byte_buffer bytes(into.size() * size_of(type));
+  TOWPATH_CHECK(tensor.read(first * size_of(type), bytes));
+  widen(bytes.data(), type, into);
+  return {};
+}
+
+/// Reads rows `[first, first + count)` of a transposed matrix into `into`, one after another.
+status read_transposed(const matrix_source& matrix, std::size_t expert, std::size_t first,
+                       std::size_t count, std::size_t columns, std::size_t element,
+                       byte_buffer& into) {
+  byte_buffer line(count * element);
+  for (std::size_t column = 0; column < columns; ++column) {
+    TOWPATH_CHECK(matrix.values.read(
+        ((expert * matrix.inputs + column) * matrix.stored_rows + first) * element, line));
+    for (std::size_t row = 0; row < count; row += matrix.step)
+      std::copy_n(&line[row * element], element, &into[(row * matrix.inputs + column) * element]);
+  }
+  return {};
+}
+
+} // namespace
+
+result<expert_source> locate(tensor_directory& tensors, const model_config& model, expert_id id) {
+  TOWPATH_TRY(names, names_of(tensors, id));
+  const bool stacked = names[0] == names[1];
+  const bool interleaved = stacked && model.is_gpt_oss();
+  expert_source found;
+  for (std::size_t at = 0; at < found.size(); ++at) {
+    const bool down = at == 2;
+    matrix_source matrix{.outputs = down ? model.hidden : model.intermediate,
+                         .inputs = down ? model.intermediate : model.hidden,
+                         .stacked = stacked};
+    matrix.stored_rows = matrix.outputs * (stacked && !down ? 2 : 1);
+    matrix.first = stacked && at == 1 ? (interleaved ? 1 : matrix.outputs) : 0;
+    matrix.step = interleaved && !down ? 2 : 1;
+    TOWPATH_TRY(whole, complete(std::move(matrix), tensors, model, names[at]));
+    found[at] = std::move(whole);
+  }
+  return found;
+}
+
+status matrix_source::read(std::size_t expert, std::size_t rows, std::size_t columns,
+                           const row_visitor& visit) const {
+  expert = stacked ? expert : 0;
+  const bool in_blocks = format == weight_format::mxfp4;
+  const auto element = size_of(type_of(values)->element);
+  const auto row_bytes = in_blocks ? inputs / 2 : inputs * element;
+  const auto scales_a_row = divide_up(inputs, in_blocks ? group_inputs : fp8_block[1]);
+  const auto slab_rows = std::max<std::size_t>(slab_bytes / row_bytes / step, 1);
+  byte_buffer slab;
+  byte_buffer powers;
+  std::vector<float> factors;
+  std::vector<float> biases;
+  for (std::size_t begin = 0; begin < rows; begin += slab_rows) {
+    const auto count = (std::min(slab_rows, rows - begin) - 1) * step + 1;
+    const auto top = first + begin * step;
+    const auto in_tensor = expert * stored_rows + top;
+    slab.resize(count * row_bytes);
+    TOWPATH_CHECK(transposed ? read_transposed(*this, expert, top, count, columns, element, slab)
+                             : values.read(in_tensor * row_bytes, slab));
+    biases.resize(count);
+    if (bias)
+      TOWPATH_CHECK(read_floats(*bias, in_tensor, biases));
+    const auto top_block = top / fp8_block[0];
+    if (in_blocks) {
+      powers.resize(count * scales_a_row);
+      TOWPATH_CHECK(scales->read(in_tensor * scales_a_row, powers));
+    } else if (scales) {
+      factors.resize(((top + count - 1) / fp8_block[0] - top_block + 1) * scales_a_row);
+      TOWPATH_CHECK(read_floats(
+          *scales, (expert * divide_up(stored_rows, fp8_block[0]) + top_block) * scales_a_row,
+          factors));
+    }
+    for (std::size_t row = 0; row < count; row += step) {
+      source_row next{format, inputs, &slab[row * row_bytes], nullptr, fp8_block[1] / group_inputs};
+      if (in_blocks)
+        next.scales = &powers[row * scales_a_row];
+      else if (scales)
+        next.scales = reinterpret_cast<const std::byte*>(
+            &factors[((top + row) / fp8_block[0] - top_block) * scales_a_row]);
+      visit(begin + row / step, next, biases[row]);
+    }
+  }
+  return {};
+}
+
+} // namespace towpath::moe

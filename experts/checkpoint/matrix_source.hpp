@@ -1,0 +1,38 @@
+#pragma once
+
+#include <towpath/experts/checkpoint/model_config.hpp>
+#include <towpath/experts/checkpoint/safetensors.hpp>
+#include <towpath/experts/weights/expert.hpp>
+#include <towpath/experts/weights/packing.hpp>
+
+namespace towpath::moe {
+
+/// Where one matrix of each of some experts lies in a checkpoint. Its shapes have been checked.
+struct matrix_source {
+  stored_tensor values;
+  std::optional<stored_tensor> scales;
+  std::optional<stored_tensor> bias;
+  weight_format format = weight_format::f32;
+  std::size_t outputs = 0;
+  std::size_t inputs = 0;
+  /// The tensor has this many rows for each of its experts, and ours are every `step` from `first`.
+  std::size_t stored_rows = 0;
+  std::size_t first = 0;
+  std::size_t step = 1;
+  bool stacked = false;
+  bool transposed = false;
+  std::array<std::uint32_t, 2> fp8_block{};
+
+  using row_visitor = std::function<void(std::size_t output, const source_row&, float bias)>;
+
+  /// Reads the first `rows` rows of an expert, and at least the first `columns` of each.
+  status read(std::size_t expert, std::size_t rows, std::size_t columns,
+              const row_visitor& visit) const;
+};
+
+/// The gate, up and down matrices.
+using expert_source = std::array<matrix_source, 3>;
+
+result<expert_source> locate(tensor_directory& tensors, const model_config& model, expert_id id);
+
+} // namespace towpath::moe

@@ -1,0 +1,110 @@
+#include <towpath/experts/checkpoint/model_config.hpp>
+
+#include <towpath/core/text.hpp>
+#include <towpath/experts/checkpoint/json.hpp>
+#include <towpath/experts/limits.hpp>
+
+namespace towpath::moe {
+namespace {
+
+/// The first of `keys` that is there, or else `absent`.
+result<std::uint32_t> count_in(const json& config, std::initializer_list<const char*> keys,
+                               std::uint32_t least, std::uint32_t most,
+                               std::optional<std::uint32_t> absent = std::nullopt) {
+  for (const auto* key : keys) {
+    const auto found = config.find(key);
+    if (found == config.end() || found->is_null())
+      continue;
+    if (!found->is_number_unsigned() || *found < least || *found > most)
+      return fail(errc::invalid_argument, "\"{}\" must be a whole number from {} to {}", key, least,
+                  most);
+    return found->get<std::uint32_t>();
+  }
+  if (!absent)
+    return fail(errc::invalid_argument, "\"{}\" is missing", *keys.begin());
+  return *absent;
+}
+
+result<float> positive_in(json& config, const char* key, float absent) {
+  const auto& value = config[key];
+  if (!value.is_null() && !(value.is_number() && value > 0 && value < 1e30))
+    return fail(errc::invalid_argument, "\"{}\" must be a positive number", key);
+  return value.is_null() ? absent : value.get<float>();
+}
+
+status read_layers(json& config, model_config& model) {
+  TOWPATH_TRY(layers, count_in(config, {"num_hidden_layers"}, 1, max_layers));
+  TOWPATH_TRY(first, count_in(config, {"first_k_dense_replace"}, 0, max_layers, 0));
+  TOWPATH_TRY(step, count_in(config, {"decoder_sparse_step"}, 1, max_layers, 1));
+  const auto& dense = config["mlp_only_layers"];
+  for (auto layer = first; layer < layers; ++layer)
+    if ((layer + 1) % step == 0 && std::find(dense.begin(), dense.end(), layer) == dense.end())
+      model.layers.push_back(layer);
+  if (model.layers.empty() || model.layers.size() * model.experts_a_layer > max_experts)
+    return fail(errc::invalid_argument, "the model has {} experts; it must have from 1 to {}",
+                model.layers.size() * model.experts_a_layer, max_experts);
+  return {};
+}
+
+status read_activation(json& config, model_config& model) {
+  if (model.is_gpt_oss()) {
+    TOWPATH_TRY(alpha, positive_in(config, "swiglu_alpha", 1.702F));
+    TOWPATH_TRY(limit, positive_in(config, "swiglu_limit", 7));
+    model.gate = {alpha, limit, 1};
+  } else if (const auto& name = config["hidden_act"];
+             !name.is_null() && name != "silu" && name != "swish") {
+    return fail(errc::invalid_argument, "the activation {} is not supported; only silu is",
+                quote(name.is_string() ? name.get<std::string>() : name.type_name()));
+  }
+  return {};
+}
+
+status read_fp8_block(json& config, model_config& model) {
+  auto& quantisation = config["quantization_config"];
+  if (!quantisation.is_object() || quantisation["weight_block_size"].is_null())
+    return {};
+  const auto& block = quantisation["weight_block_size"];
+  const auto is_size = [](const json& each) {
+    return each.is_number_unsigned() && each > 0 && each <= max_width;
+  };
+  if (!block.is_array() || block.size() != 2 || !std::all_of(block.begin(), block.end(), is_size) ||
+      block[1].get<std::uint32_t>() % group_inputs != 0)
+    return fail(errc::invalid_argument,
+                "\"weight_block_size\" must be two sizes, the second a multiple of {}",
+                group_inputs);
+  model.fp8_block = {block[0], block[1]};
+  return {};
+}
+
+result<model_config> read_config(json& config) {
+  const std::vector<std::string> families{"deepseek_v3", "gpt_oss",   "granitemoe", "mixtral",
+                                          "olmoe",       "qwen2_moe", "qwen3_moe"};
+  model_config model{config["model_type"].is_string() ? config["model_type"].get<std::string>()
+                                                      : ""};
+  if (std::ranges::count(families, model.family) == 0)
+    return fail(errc::invalid_argument,
+                "the model_type {} is no known family of experts; known: {}", quote(model.family),
+                join(families));
+  TOWPATH_TRY(hidden, count_in(config, {"hidden_size"}, 1, max_width));
+  TOWPATH_TRY(middle,
+              count_in(config, {"moe_intermediate_size", "intermediate_size"}, 1, max_width));
+  TOWPATH_TRY(experts, count_in(config, {"n_routed_experts", "num_experts", "num_local_experts"}, 1,
+                                max_experts));
+  model.hidden = hidden;
+  model.intermediate = middle;
+  model.experts_a_layer = experts;
+  TOWPATH_CHECK(read_layers(config, model));
+  TOWPATH_CHECK(read_activation(config, model));
+  TOWPATH_CHECK(read_fp8_block(config, model));
+  return model;
+}
+
+} // namespace
+
+result<model_config> model_config::parse(std::string_view text) {
+  TOWPATH_TRY(config, parse_object(text, "config.json"));
+  auto model = read_config(config);
+  return model ? model : about("config.json", model.error());
+}
+
+} // namespace towpath::moe

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <towpath/core/result.hpp>
+#include <towpath/experts/kernels/kernel.hpp>
+
+#include <array>
+#include <vector>
+
+namespace towpath::moe {
+
+/// What config.json says about a model's experts.
+struct model_config {
+  std::string family;
+  std::uint32_t hidden = 0;
+  std::uint32_t intermediate = 0;
+  std::uint32_t experts_a_layer = 0;
+  /// Those that have experts.
+  std::vector<std::uint32_t> layers;
+  activation gate;
+  /// The outputs and inputs that share an FP8 scale.
+  std::array<std::uint32_t, 2> fp8_block{128, 128};
+
+  /// Its gate and up rows take turns, it has biases, and its floats are stored transposed.
+  bool is_gpt_oss() const { return family == "gpt_oss"; }
+
+  static result<model_config> parse(std::string_view text);
+};
+
+} // namespace towpath::moe

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace towpath {
+
+struct expert_host {
+  /// The node's HOST:PORT.
+  std::string address;
+  /// The transport to use for it. Empty means the best that works.
+  std::string transport;
+};
+
+struct expert_host_status {
+  std::string address;
+  std::string transport;
+  /// Why it gets no calls. Empty while it does.
+  std::string problem;
+  /// Its kernel, that kernel's version and its weights' format.
+  std::string numerics;
+  std::uint64_t experts = 0;
+  /// The requests that it has served on this connection.
+  std::uint64_t answered = 0;
+  /// Whether a request to it is overdue, so that other replicas are preferred.
+  bool late = false;
+};
+
+} // namespace towpath

@@ -1,0 +1,145 @@
+#include <towpath/experts/host/loader.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/log.hpp>
+#include <towpath/core/resources.hpp>
+#include <towpath/core/text.hpp>
+#include <towpath/experts/limits.hpp>
+
+#include <filesystem>
+#include <numeric>
+
+namespace towpath::moe {
+namespace {
+
+// Each has a few MiB of buffers.
+constexpr unsigned most_loading_threads = 8;
+constexpr auto progress_interval = std::chrono::seconds{2};
+constexpr std::uint32_t most_threads = 1024;
+
+using number_range = std::pair<std::uint64_t, std::uint64_t>;
+
+result<std::vector<number_range>> parse_ranges(std::string_view what, std::string_view text) {
+  std::vector<number_range> ranges;
+  for (std::size_t at = 0; at <= text.size() && !text.empty() && text != "none";) {
+    const auto part = text.substr(at, text.find(',', at) - at);
+    const auto dash = part.find('-');
+    const auto first = parse_count(trim(part.substr(0, dash)), 0, max_experts);
+    const auto last = parse_count(trim(part.substr(dash + 1)), first ? *first : 0, max_experts);
+    if (!first || !last)
+      return fail(errc::invalid_argument, "{} is no list of {} like 0-11,20", quote(text), what);
+    ranges.emplace_back(*first, *last);
+    at += part.size() + 1;
+  }
+  return ranges;
+}
+
+/// A range of layers may take in dense ones, but must lie within the model and have some experts.
+result<std::vector<std::uint32_t>> pick(std::string_view what, const std::string& text,
+                                        const std::vector<std::uint32_t>& all) {
+  TOWPATH_TRY(ranges, parse_ranges(what, text));
+  std::set<std::uint32_t> chosen;
+  for (const auto& [first, last] : ranges) {
+    const auto begin = std::ranges::lower_bound(all, first);
+    const auto end = std::ranges::upper_bound(all, last);
+    if (last > all.back() || begin == end)
+      return fail(errc::invalid_argument, "{} is not among the model's {}, which are from {} to {}",
+                  last, what, all.front(), all.back());
+    chosen.insert(begin, end);
+  }
+  return text.empty() ? all : std::vector(chosen.begin(), chosen.end());
+}
+
+result<std::optional<weight_format>> parse_quantisation(const std::string& name) {
+  for (const auto format : {weight_format::int8, weight_format::int4})
+    if (lower_case(name) == to_string(format))
+      return std::optional{format};
+  if (!name.empty() && name != "none")
+    return fail(errc::invalid_argument, "{} is not int8, int4 or none", quote(name));
+  return std::optional<weight_format>{};
+}
+
+/// In the hub's cache, ORG/NAME lies in models--ORG--NAME/snapshots/REVISION.
+std::string name_of(const std::string& folder) {
+  std::error_code ignored;
+  auto path = std::filesystem::absolute(folder + "/.", ignored).lexically_normal().parent_path();
+  auto repository = path.parent_path().parent_path().filename().string();
+  constexpr std::string_view mark = "models--";
+  if (path.parent_path().filename() != "snapshots" || !repository.starts_with(mark))
+    return path.filename();
+  repository.erase(0, mark.size());
+  if (const auto dashes = repository.find("--"); dashes != std::string::npos)
+    repository.replace(dashes, 2, "/");
+  return repository;
+}
+
+} // namespace
+
+status check_settings(const expert_settings& settings) {
+  if (settings.checkpoint.find('\0') != std::string::npos)
+    return fail(errc::invalid_argument, "the path {} has a NUL in it", quote(settings.checkpoint));
+  if (settings.threads > most_threads)
+    return fail(errc::invalid_argument, "{} threads are over the limit of {}", settings.threads,
+                most_threads);
+  TOWPATH_CHECK(parse_ranges("layers", settings.selection.layers));
+  TOWPATH_CHECK(parse_ranges("expert ids", settings.selection.ids));
+  TOWPATH_CHECK(parse_quantisation(settings.quantize));
+  if (!settings.kernel.empty())
+    TOWPATH_CHECK(select_kernel(weight_format::f32, settings.kernel));
+  return {};
+}
+
+result<hosted_model> hosted_model::open(const expert_settings& settings,
+                                        const file_opener& open_file) {
+  TOWPATH_TRY(quantised, parse_quantisation(settings.quantize));
+  TOWPATH_TRY(source, checkpoint::open(open_file, quantised));
+  const auto format = source->shape().format;
+  TOWPATH_TRY(kernel, select_kernel(format, settings.kernel));
+  const auto& config = source->config();
+  return hosted_model{
+      {settings.name.empty() ? name_of(settings.checkpoint) : settings.name, source->fingerprint(),
+       config.hidden, config.experts_a_layer, config.layers},
+      fmt::format("{}/{}/{}", kernel.name, kernel.functions.version, to_string(format)),
+      kernel.functions,
+      source};
+}
+
+result<std::vector<expert_id>> hosted_model::choose(const expert_selection& selection) const {
+  std::vector<std::uint32_t> all(identity.experts_a_layer);
+  std::iota(all.begin(), all.end(), 0U);
+  TOWPATH_TRY(layers, pick("layers with experts", selection.layers, identity.layers));
+  TOWPATH_TRY(indices, pick("expert ids", selection.ids, all));
+  std::vector<expert_id> ids;
+  for (const auto layer : layers)
+    for (const auto index : indices)
+      ids.push_back({layer, index});
+  return ids;
+}
+
+result<expert_map> hosted_model::load(std::span<const expert_id> ids,
+                                      const std::atomic<bool>& stopped) const {
+  const auto each_bytes = source->shape().bytes();
+  TOWPATH_CHECK(
+      check_memory(ids.size() * each_bytes, fmt::format("hosting {} more experts", ids.size())));
+  expert_map loaded;
+  std::mutex mutex;
+  auto next_report = steady_clock::now();
+  const auto load_one = [&](std::size_t at) -> status {
+    if (stopped)
+      return fail(errc::cancelled, "the host is stopping");
+    TOWPATH_TRY(weights, source->load(ids[at]));
+    const std::lock_guard lock{mutex};
+    loaded.emplace(ids[at], weights);
+    if (const auto now = steady_clock::now(); now >= next_report || loaded.size() == ids.size()) {
+      next_report = now + progress_interval;
+      log(log_level::info, "loaded {} of {} experts ({}) for {}", loaded.size(), ids.size(),
+          format_size(loaded.size() * each_bytes), numerics);
+    }
+    return {};
+  };
+  TOWPATH_CHECK(
+      thread_pool{std::min(usable_cores(), most_loading_threads)}.try_each(ids.size(), load_one));
+  return loaded;
+}
+
+} // namespace towpath::moe

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <towpath/core/backend_registry.hpp>
+#include <towpath/experts/kernels/kernel.hpp>
+
+namespace towpath::moe {
+
+struct chosen_kernel {
+  std::string name;
+  expert_kernel functions{};
+};
+
+/// The kernel that the registry selects for such weights. `name` may be empty.
+result<chosen_kernel> select_kernel(weight_format format, const std::string& name = {});
+
+/// The built-in backends of the kind "experts".
+std::vector<backend> kernel_backends();
+
+} // namespace towpath::moe

@@ -1,0 +1,376 @@
+#pragma once
+
+// Compiled once per instruction set. Everything here depends on an `Isa` type with internal
+// linkage, and calls no inline library function, so that the linker cannot hand wide code to a
+// caller that checked for less.
+
+#include <towpath/experts/kernels/kernel.hpp>
+
+namespace towpath::moe {
+
+template <class Isa>
+struct vector_loops {
+  using floats = typename Isa::floats;
+  using words = typename Isa::words;
+  using integers = typename Isa::integers;
+  using enum weight_format;
+
+  static constexpr std::size_t lanes = sizeof(floats) / sizeof(float);
+  static constexpr std::size_t line = 64;
+  static constexpr std::size_t stream_ahead = 2048;
+
+  static constexpr expert_kernel kernel(unsigned version) {
+    return {version, Isa::has_bf16_products, multiply,   activate,
+            encode,  peak_operations,        read_memory};
+  }
+
+  /// Some rows times some panels of a band.
+  struct tile {
+    const std::byte* weights;
+    const float* scales;
+    const packed_matrix* matrix;
+    const std::byte* const* rows;
+    float* out;
+    /// With each group, it prefetches this many more bytes from `ahead`.
+    const std::byte* ahead;
+    std::size_t ahead_step;
+  };
+
+  template <class T>
+  static T load(const void* from) {
+    T value;
+    __builtin_memcpy(&value, from, sizeof value);
+    return value;
+  }
+
+  template <class T>
+  static void store(void* to, T value) {
+    __builtin_memcpy(to, &value, sizeof value);
+  }
+
+  /// By integer, since the address may lie outside any object.
+  static void prefetch(const std::byte* start, std::size_t offset) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(start) + offset));
+  }
+
+  /// The weights of one input, for the outputs of a panel from `lane` on.
+  template <weight_format Format>
+  [[gnu::always_inline]] static floats weights_of(const std::byte* panel, std::size_t lane,
+                                                  std::size_t first, std::size_t step,
+                                                  floats scale) {
+    const auto at = first * panel_outputs;
+    if constexpr (Format == f32) {
+      return load<floats>(panel + (at + step * panel_outputs + lane) * 4);
+    } else if constexpr (Format == f16) {
+      return Isa::widen_f16(panel + (at + step * panel_outputs + lane) * 2);
+    } else if constexpr (Format == bf16) {
+      const auto pairs = load<words>(panel + at * 2 + (step / 2 * panel_outputs + lane) * 4);
+      return reinterpret_cast<floats>(step % 2 == 0 ? pairs << 16 : pairs & 0xffff0000U);
+    } else if constexpr (Format == fp8) {
+      return Isa::widen_fp8_by_256(panel + at + step * panel_outputs + lane) * scale;
+    } else {
+      return Isa::widen_fp4(load<words>(panel + at / 2 + lane * 4) >> static_cast<int>(4 * step)) *
+             scale;
+    }
+  }
+
+  template <weight_format Format, operand_format Operand, std::size_t Rows, std::size_t Panels>
+  static void run_tile(const tile& given) {
+    constexpr auto vectors = Panels * panel_outputs / lanes;
+    constexpr auto panel_bytes = panel_bytes_of[static_cast<int>(Format)];
+    constexpr auto operand_bytes = operand_group_bytes_of[static_cast<int>(Operand)];
+    const tile job = given;
+    const auto groups = job.matrix->groups;
+    const std::byte* rows[Rows];
+    floats sums[Rows][vectors];
+#pragma GCC unroll 32
+    for (std::size_t row = 0; row < Rows; ++row) {
+      rows[row] = job.rows[row];
+#pragma GCC unroll 32
+      for (std::size_t v = 0; v < vectors; ++v)
+        sums[row][v] = floats{};
+    }
+    for (std::size_t group = 0; group < groups; ++group) {
+      const auto* weights = job.weights + group * band_panels * panel_bytes;
+      for (std::size_t at = 0; Panels != band_panels && at < job.ahead_step; at += line)
+        prefetch(job.ahead, group * job.ahead_step + at);
+      if constexpr (Operand == operand_format::int8)
+        add_integers<Format, Rows, vectors>(sums, weights, rows, group * operand_bytes);
+      else if constexpr (Operand == operand_format::bf16)
+        add_pairs<Rows, vectors>(sums, weights, rows, group * operand_bytes);
+      else
+        add_floats<Format, Rows, vectors>(
+            sums, weights, rows, group * operand_bytes,
+            Format == fp8 ? job.scales + group / job.matrix->groups_a_scale * band_outputs
+                          : nullptr);
+    }
+#pragma GCC unroll 32
+    for (std::size_t row = 0; row < Rows; ++row) {
+#pragma GCC unroll 32
+      for (std::size_t v = 0; v < vectors; ++v)
+        store(job.out + row * band_outputs + v * lanes, sums[row][v]);
+    }
+  }
+
+  /// A tile of a whole band streams: it prefetches for itself, a share at each of its `steps`.
+  template <std::size_t Vectors, std::size_t Bytes, std::size_t Steps>
+  [[gnu::always_inline]] static void stream(const std::byte* weights, std::size_t step) {
+    constexpr auto lines = (band_panels * Bytes / Steps + line - 1) / line;
+    if constexpr (Vectors * lanes == band_outputs) {
+#pragma GCC unroll 32
+      for (std::size_t at = 0; at < lines; ++at)
+        prefetch(weights, stream_ahead + band_panels * Bytes + (step * lines + at) * line);
+    }
+  }
+
+  template <weight_format Format, std::size_t Rows, std::size_t Vectors>
+  [[gnu::always_inline]] static void
+  add_floats(floats (&sums)[Rows][Vectors], const std::byte* weights,
+             const std::byte* const (&rows)[Rows], std::size_t offset, const float* fp8_scales) {
+    constexpr auto panel_bytes = panel_bytes_of[static_cast<int>(Format)];
+    constexpr std::size_t steps = Format == mxfp4 ? 8 : 4;
+    floats scales[Vectors] = {};
+#pragma GCC unroll 32
+    for (std::size_t v = 0; v < Vectors; ++v) {
+      if constexpr (Format == fp8)
+        scales[v] = load<floats>(fp8_scales + v * lanes) * 256;
+      if constexpr (Format == mxfp4)
+        scales[v] = reinterpret_cast<floats>(
+            Isa::widen_bytes(weights + v * lanes / panel_outputs * panel_bytes + 256 +
+                             v * lanes % panel_outputs)
+            << 23);
+    }
+#pragma GCC unroll 1
+    for (std::size_t first = 0; first < group_inputs; first += steps) {
+      stream<Vectors, panel_bytes, group_inputs / steps>(weights, first / steps);
+#pragma GCC unroll 32
+      for (std::size_t step = 0; step < steps; ++step) {
+        floats column[Vectors];
+#pragma GCC unroll 32
+        for (std::size_t v = 0; v < Vectors; ++v)
+          column[v] = weights_of<Format>(weights + v * lanes / panel_outputs * panel_bytes,
+                                         v * lanes % panel_outputs, first, step, scales[v]);
+#pragma GCC unroll 32
+        for (std::size_t row = 0; row < Rows; ++row) {
+          const auto x = load<float>(rows[row] + offset + (first + step) * 4) - floats{};
+#pragma GCC unroll 32
+          for (std::size_t v = 0; v < Vectors; ++v)
+            sums[row][v] = Isa::multiply_add(x, column[v], sums[row][v]);
+        }
+        // Keeps the compiler from hoisting loads into registers that the sums need.
+        asm volatile("" ::: "memory");
+      }
+    }
+  }
+
+  template <std::size_t Rows, std::size_t Vectors>
+  [[gnu::always_inline]] static void
+  add_pairs(floats (&sums)[Rows][Vectors], const std::byte* weights,
+            const std::byte* const (&rows)[Rows], std::size_t offset) {
+    constexpr auto panel_bytes = panel_bytes_of[static_cast<int>(bf16)];
+#pragma GCC unroll 4
+    for (std::size_t pair = 0; pair < group_inputs / 2; ++pair) {
+      stream<Vectors, panel_bytes, group_inputs / 2>(weights, pair);
+#pragma GCC unroll 32
+      for (std::size_t row = 0; row < Rows; ++row) {
+        const auto x = load<std::uint32_t>(rows[row] + offset + pair * 4) + words{};
+#pragma GCC unroll 32
+        for (std::size_t v = 0; v < Vectors; ++v)
+          sums[row][v] = Isa::add_pair_products(
+              sums[row][v], x, load<words>(weights + v * panel_bytes + pair * line));
+      }
+    }
+  }
+
+  /// A group's products are summed exactly, as integers, and then scaled.
+  template <weight_format Format, std::size_t Rows, std::size_t Vectors>
+  [[gnu::always_inline]] static void
+  add_integers(floats (&sums)[Rows][Vectors], const std::byte* weights,
+               const std::byte* const (&rows)[Rows], std::size_t offset) {
+    constexpr auto panel_bytes = panel_bytes_of[static_cast<int>(Format)];
+    constexpr auto value_bytes = panel_bytes - 2 * panel_outputs;
+#pragma GCC unroll 32
+    for (std::size_t v = 0; v < Vectors; ++v) {
+      stream<Vectors, panel_bytes, Vectors>(weights, v);
+      const auto* panel = weights + v * lanes / panel_outputs * panel_bytes;
+      const auto lane = v * lanes % panel_outputs;
+      const auto scale =
+          reinterpret_cast<floats>(Isa::widen_halves(panel + value_bytes + lane * 2) << 16);
+      words quads[group_inputs / 4];
+#pragma GCC unroll 32
+      for (std::size_t quad = 0; quad < group_inputs / 4; ++quad) {
+        const auto packed = load<words>(panel + quad * line % value_bytes + lane * 4);
+        quads[quad] = Format == int8 ? packed : (quad < 4 ? packed : packed >> 4) & 0x0f0f0f0fU;
+      }
+#pragma GCC unroll 32
+      for (std::size_t row = 0; row < Rows; ++row) {
+        const auto& x = *reinterpret_cast<const int8_group*>(rows[row] + offset);
+        const auto exact = Format == int8 ? Isa::dot_bytes(quads, x) : Isa::dot_nibbles(quads, x);
+        sums[row][v] = Isa::multiply_add(__builtin_convertvector(exact, floats), scale * x.scale,
+                                         sums[row][v]);
+      }
+      asm volatile("" ::: "memory");
+    }
+  }
+
+  template <weight_format Format, operand_format Operand, std::size_t Panels, std::size_t Rows>
+  static void run_rows(const tile& job, std::size_t rows) {
+    if constexpr (Rows > 1)
+      if (rows < Rows)
+        return run_rows<Format, Operand, Panels, Rows - 1>(job, rows);
+    run_tile<Format, Operand, Rows, Panels>(job);
+  }
+
+  template <weight_format Format, operand_format Operand>
+  static void multiply_as(const band_job& job) {
+    constexpr auto panel_bytes = panel_bytes_of[static_cast<int>(Format)];
+    constexpr auto most_rows = Operand == operand_format::int8 ? 4 : Isa::tile_rows;
+    const auto& matrix = *job.matrix;
+    const auto band_bytes = matrix.groups * band_panels * panel_bytes;
+    const auto scale_rows = (matrix.groups + matrix.groups_a_scale - 1) / matrix.groups_a_scale;
+    const auto* weights = matrix.data + job.band * band_bytes;
+    const auto* scales =
+        Format == fp8 ? matrix.scales + job.band * scale_rows * band_outputs : nullptr;
+    if (job.count <= Isa::streamed_rows)
+      return run_rows<Format, Operand, band_panels, Isa::streamed_rows>(
+          {weights, scales, &matrix, job.rows, job.out, nullptr, 0}, job.count);
+
+    // The tiles share the work of fetching the next band.
+    const auto passes = (job.count + most_rows - 1) / most_rows;
+    const auto tiles = passes * band_panels / Isa::tile_panels;
+    const auto step = (band_panels * panel_bytes / tiles + line - 1) / line * line;
+    std::size_t fetched = 0;
+    for (std::size_t panel = 0; panel < band_panels; panel += Isa::tile_panels)
+      for (std::size_t pass = 0; pass < passes; ++pass, fetched += step * matrix.groups) {
+        const auto first = job.count * pass / passes;
+        const auto output = panel * panel_outputs;
+        const bool fetches = fetched < band_bytes && job.band + 1 < matrix.bands;
+        run_rows<Format, Operand, Isa::tile_panels, most_rows>(
+            {weights + panel * panel_bytes, Format == fp8 ? scales + output : nullptr, &matrix,
+             job.rows + first, job.out + first * band_outputs + output,
+             fetches ? weights + band_bytes + fetched : nullptr, fetches ? step : 0},
+            job.count * (pass + 1) / passes - first);
+      }
+  }
+
+  static void multiply(const band_job& job) {
+    if constexpr (Isa::has_bf16_products)
+      if (job.operand == operand_format::bf16)
+        return multiply_as<bf16, operand_format::bf16>(job);
+    switch (job.matrix->format) {
+    case f32:
+      return multiply_as<f32, operand_format::f32>(job);
+    case f16:
+      return multiply_as<f16, operand_format::f32>(job);
+    case bf16:
+      return multiply_as<bf16, operand_format::f32>(job);
+    case fp8:
+      return multiply_as<fp8, operand_format::f32>(job);
+    case mxfp4:
+      return multiply_as<mxfp4, operand_format::f32>(job);
+    case int8:
+      return multiply_as<int8, operand_format::int8>(job);
+    case int4:
+      return multiply_as<int4, operand_format::int8>(job);
+    }
+  }
+
+  /// A NaN stays one.
+  static floats clamp(floats value, float least, float most) {
+    value = value < least ? least - floats{} : value;
+    return value > most ? most - floats{} : value;
+  }
+
+  /// Adding this leaves the nearest integer in a float's low bits.
+  static constexpr float rounder = 0x1.8p23F;
+
+  /// A power of two, times a Taylor series of the remainder.
+  static floats exponential(floats x) {
+    x = clamp(x, -87, 88);
+    const auto shifted = x * 1.44269504F + rounder;
+    const auto power = shifted - rounder;
+    const auto rest = x - power * 0.693359375F + power * 2.12194440e-4F;
+    auto series = 1.0F / 5040 - floats{};
+    constexpr float factors[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
+    for (const float factor : factors)
+      series = Isa::multiply_add(series, rest, factor - floats{});
+    return series * reinterpret_cast<floats>((reinterpret_cast<words>(shifted) + 127) << 23);
+  }
+
+  static void activate(const float* band, const activation& how, float* group) {
+    for (std::size_t at = 0; at < group_inputs; at += lanes) {
+      const auto gate = clamp(load<floats>(band + at), -__builtin_inff(), how.limit);
+      const auto up = clamp(load<floats>(band + group_inputs + at), -how.limit, how.limit);
+      store(group + at, (up + how.up_offset) * (gate / (1 + exponential(gate * -how.alpha))));
+    }
+  }
+
+  static void encode_integers(const float* values, int8_group& out) {
+    // By their bits, in which a NaN is the largest and so reaches the scale.
+    std::uint32_t largest = 0;
+    for (std::size_t at = 0; at < group_inputs; ++at) {
+      const auto bits = load<std::uint32_t>(values + at) & 0x7fffffffU;
+      largest = bits > largest ? bits : largest;
+    }
+    const auto scale = load<float>(&largest) / 127;
+    const auto inverse = scale > 1e-36F ? 1 / scale : 0;
+    std::int8_t rounded[group_inputs];
+    std::int32_t sum = 0;
+    for (std::size_t at = 0; at < group_inputs; ++at) {
+      rounded[at] = static_cast<std::int8_t>(
+          __builtin_bit_cast(std::uint32_t, values[at] * inverse + rounder));
+      sum += rounded[at];
+    }
+    out.scale = scale;
+    out.sum = sum;
+    __builtin_memcpy(out.values, rounded, sizeof rounded);
+  }
+
+  static void encode(const float* values, std::size_t groups, operand_format format,
+                     std::byte* out) {
+    if (format == operand_format::f32)
+      __builtin_memcpy(out, values, groups * group_inputs * sizeof(float));
+    for (std::size_t group = 0; format == operand_format::int8 && group < groups; ++group)
+      encode_integers(values + group * group_inputs, reinterpret_cast<int8_group*>(out)[group]);
+    if constexpr (Isa::has_bf16_products)
+      for (std::size_t at = 0; format == operand_format::bf16 && at < groups * group_inputs;
+           at += lanes)
+        store(out + 2 * at, Isa::narrow_bf16(load<floats>(values + at)));
+  }
+
+  static double peak_operations(std::size_t rounds) {
+    constexpr std::size_t chains = 12;
+    floats sums[chains] = {};
+    floats x = {};
+    asm volatile("" : "+v"(x));
+    for (std::size_t round = 0; round < rounds; ++round) {
+#pragma GCC unroll 32
+      for (auto& sum : sums) {
+        if constexpr (Isa::has_bf16_products)
+          sum = Isa::add_pair_products(sum, reinterpret_cast<words>(x), reinterpret_cast<words>(x));
+        else
+          sum = Isa::multiply_add(x, x, sum);
+        asm volatile("" : "+v"(sum));
+      }
+    }
+    return static_cast<double>(rounds * chains * lanes * (Isa::has_bf16_products ? 4 : 2));
+  }
+
+  static std::uint32_t read_memory(const std::byte* bytes, std::size_t size) {
+    words sum = {};
+    for (std::size_t at = 0; at + line <= size; at += line) {
+      prefetch(bytes, at + 2 * stream_ahead);
+#pragma GCC unroll 32
+      for (std::size_t part = 0; part < line; part += sizeof sum)
+        sum ^= load<words>(bytes + at + part);
+    }
+    std::uint32_t total = 0;
+    for (std::size_t lane = 0; lane < lanes; ++lane)
+      total ^= sum[lane];
+    return total;
+  }
+};
+
+} // namespace towpath::moe

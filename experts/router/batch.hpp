@@ -1,0 +1,34 @@
+#pragma once
+
+#include <towpath/core/tensor_view.hpp>
+#include <towpath/experts/protocol.hpp>
+
+namespace towpath::moe {
+
+/// One call's tensors, with any strides.
+struct token_batch {
+  std::uint32_t layer = 0;
+  /// [tokens, hidden]
+  tensor_view x;
+  /// [tokens, top k]
+  tensor_view expert_ids;
+  tensor_view weights;
+  /// [tokens, hidden]. It may be `x` itself.
+  tensor_view out;
+
+  /// The rest assume that this has passed.
+  status validate(const model_identity& model) const;
+
+  std::size_t tokens() const { return x.shape[0]; }
+  std::size_t top_k() const { return expert_ids.shape[1]; }
+  std::int64_t expert_at(std::size_t token, std::size_t choice) const;
+
+  void copy_token(std::size_t token, std::byte* into) const;
+
+  /// Weights and sums each token's rows in FP32, in top-k order. `rows` has those of `count`
+  /// tokens from `first_token` on.
+  void combine(std::size_t first_token, std::size_t count,
+               std::span<const std::byte* const> rows) const;
+};
+
+} // namespace towpath::moe

@@ -1,0 +1,131 @@
+#include <towpath/experts/router/host_link.hpp>
+
+#include <towpath/core/fail.hpp>
+
+namespace towpath::moe {
+namespace {
+
+constexpr std::size_t most_awaited = 4096;
+
+// A host that is avoided says nothing new, so what it said must fade.
+constexpr auto report_lifetime = std::chrono::milliseconds{100};
+
+// The weight of the old average against a new time.
+constexpr std::uint64_t smoothing = 7;
+
+} // namespace
+
+void host_link::dial(const channel_ticket& ticket) {
+  path_->start(shared_from_this());
+  if (const auto dialed = path_->dial(ticket); !dialed)
+    close(dialed.error());
+}
+
+void host_link::close(const error& reason) {
+  std::unique_lock lock{mutex_};
+  if (!offer_)
+    return;
+  offer_ = reason;
+  const auto failed = std::exchange(awaited_, {});
+  lock.unlock();
+  // First, so that the calls that try again find the link gone.
+  on_change_();
+  for (const auto& [number, each] : failed)
+    if (each.done)
+      each.done(reason);
+}
+
+void host_link::stop() {
+  close(fail(errc::peer_lost, "the connection was closed"));
+  path_->stop();
+}
+
+result<std::shared_ptr<const catalogue>> host_link::offer() const {
+  const std::lock_guard lock{mutex_};
+  return offer_;
+}
+
+result<std::uint64_t> host_link::send(byte_buffer payload, std::uint64_t cost, reply_handler done) {
+  std::unique_lock lock{mutex_};
+  TOWPATH_CHECK(offer_);
+  if (awaited_.size() == most_awaited)
+    return fail(errc::overloaded, "{} requests are unanswered", most_awaited);
+  const auto number = ++last_number_;
+  awaited_.emplace(number, awaited{cost, clock_(), std::move(done)});
+  own_load_ += cost;
+  const auto channel = channel_;
+  lock.unlock();
+  const auto sent = path_->send(channel, {frame_kind::request, number, std::move(payload)});
+  if (sent)
+    return number;
+  lock.lock();
+  // If it is gone, the link has failed and told the handler.
+  if (awaited_.erase(number) == 0)
+    return number;
+  own_load_ -= cost;
+  return sent.error();
+}
+
+void host_link::withdraw(std::uint64_t number) {
+  std::unique_lock lock{mutex_};
+  const auto found = awaited_.find(number);
+  if (found == awaited_.end())
+    return;
+  found->second.done = nullptr;
+  const auto channel = channel_;
+  lock.unlock();
+  static_cast<void>(path_->send(channel, {frame_kind::notice, number}));
+}
+
+std::uint64_t host_link::load(time_point now) const {
+  return own_load_ + (now < heard_at_.load() + report_lifetime ? others_load_.load() : 0);
+}
+
+void host_link::mark_late(std::uint64_t number, time_point now) {
+  const std::lock_guard lock{mutex_};
+  if (awaited_.contains(number))
+    late_since_ = std::min(late_since_.load(), now);
+}
+
+void host_link::on_opened(channel_id channel) {
+  const std::lock_guard lock{mutex_};
+  channel_ = channel;
+}
+
+void host_link::on_frame(channel_id, frame content) {
+  if (content.kind == frame_kind::reply)
+    return on_reply(std::move(content));
+  auto fresh = decode_catalogue(content.payload);
+  if (!fresh)
+    return close(fresh.error());
+  if (const std::lock_guard lock{mutex_}; offer_)
+    offer_ = std::make_shared<const catalogue>(std::move(*fresh));
+  on_change_();
+}
+
+void host_link::on_reply(frame content) {
+  const auto now = clock_();
+  const auto reply = decode_reply(content.payload);
+  std::unique_lock lock{mutex_};
+  const auto entry = awaited_.extract(content.call);
+  if (entry.empty())
+    return;
+  const auto& [cost, sent, done] = entry.mapped();
+  const auto own = own_load_ -= cost;
+  others_load_ = reply.backlog - std::min<std::uint64_t>(reply.backlog, own);
+  heard_at_ = now;
+  late_since_ = never;
+  if (reply.rows) {
+    ++answered_;
+    const std::uint64_t old = time_a_cost_;
+    const std::uint64_t taken = (now - sent).count() / cost + 1;
+    // A freeze must not teach it to wait for the next one.
+    time_a_cost_ =
+        old == 0 ? taken : (old * smoothing + std::min(taken, smoothing * old)) / (smoothing + 1);
+  }
+  lock.unlock();
+  if (done)
+    done(std::move(content.payload));
+}
+
+} // namespace towpath::moe

@@ -1,0 +1,55 @@
+#include <towpath/experts/router/route_table.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
+
+namespace towpath::moe {
+
+const route* route_table::find(expert_id id) const {
+  const auto layer = std::ranges::lower_bound(model.layers, id.layer);
+  if (layer == model.layers.end() || *layer != id.layer || id.index >= model.experts_a_layer)
+    return nullptr;
+  return &routes[(layer - model.layers.begin()) * model.experts_a_layer + id.index];
+}
+
+route_table weight_ledger::empty_table() const {
+  return {model_, std::vector<route>(model_.layers.size() * model_.experts_a_layer)};
+}
+
+status weight_ledger::check(const catalogue& offer) const {
+  const auto& model = offer.model;
+  if (!wanted_name_.empty() && model.name != wanted_name_)
+    return fail(errc::not_found, "it serves {}, not {}", quote(model.name), quote(wanted_name_));
+  if (model_.hidden != 0 &&
+      std::tie(model.fingerprint, model.hidden, model.experts_a_layer, model.layers) !=
+          std::tie(model_.fingerprint, model_.hidden, model_.experts_a_layer, model_.layers))
+    return fail(errc::stale_handle, "it is refused: its {} has other weights than the {} in use",
+                quote(model.name), quote(model_.name));
+  for (const auto& [id, fingerprint] : offer.experts)
+    if (const auto found = known_.find(id);
+        found != known_.end() && found->second.fingerprint != fingerprint)
+      return fail(errc::stale_handle,
+                  "it is refused: it has other weights for expert {} of layer {}", id.index,
+                  id.layer);
+  return {};
+}
+
+status weight_ledger::admit(const std::shared_ptr<host_link>& link, const catalogue& offer,
+                            route_table& table) {
+  TOWPATH_CHECK(check(offer));
+  if (model_.hidden == 0) {
+    model_ = offer.model;
+    table = empty_table();
+  }
+  table.links.push_back(link);
+  for (const auto& [id, fingerprint] : offer.experts) {
+    const auto& known =
+        known_.try_emplace(id, known_expert{fingerprint, offer.numerics}).first->second;
+    auto& way = table.routes[table.find(id) - table.routes.data()];
+    way.fingerprint = known.fingerprint;
+    way.replicas.push_back({link.get(), known.numerics == offer.numerics});
+  }
+  return {};
+}
+
+} // namespace towpath::moe

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <towpath/experts/router/host_link.hpp>
+
+namespace towpath::moe {
+
+struct replica {
+  host_link* link;
+  /// Whether it has the numerics of the expert's first replica, and so gives the same bits.
+  bool usual_numerics;
+};
+
+struct route {
+  std::uint64_t fingerprint = 0;
+  std::vector<replica> replicas;
+};
+
+/// Who serves each expert. It never changes, so calls read it with no lock.
+struct route_table {
+  /// `hidden` is zero until a host has been reached.
+  model_identity model;
+  /// By the layer's position in the model's, and then by the expert.
+  std::vector<route> routes;
+  std::vector<std::shared_ptr<host_link>> links;
+  /// What is wrong with the other hosts, for errors.
+  std::string problems;
+
+  /// Null if the model has no such expert.
+  const route* find(expert_id id) const;
+};
+
+/// The weights and numerics that a router has settled on, which outlive the hosts that had them.
+class weight_ledger {
+public:
+  /// An empty `name` takes any model.
+  explicit weight_ledger(std::string name) : wanted_name_(std::move(name)) {}
+
+  /// Adds a host's experts to `table`, unless it has other weights for any of them.
+  status admit(const std::shared_ptr<host_link>& link, const catalogue& offer, route_table& table);
+
+  /// With no replicas yet.
+  route_table empty_table() const;
+
+  void clear() { *this = weight_ledger{wanted_name_}; }
+
+private:
+  struct known_expert {
+    std::uint64_t fingerprint;
+    std::string numerics;
+  };
+
+  status check(const catalogue& offer) const;
+
+  std::string wanted_name_;
+  model_identity model_;
+  std::map<expert_id, known_expert> known_;
+};
+
+} // namespace towpath::moe

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <towpath/core/mapping.hpp>
+#include <towpath/experts/kernels/kernel.hpp>
+
+#include <compare>
+#include <memory>
+
+namespace towpath::moe {
+
+struct expert_id {
+  std::uint32_t layer = 0;
+  std::uint32_t index = 0;
+
+  auto operator<=>(const expert_id&) const = default;
+};
+
+/// What all experts of a model have in common.
+struct expert_shape {
+  std::uint32_t hidden = 0;
+  std::uint32_t intermediate = 0;
+  activation gate;
+  weight_format format = weight_format::f32;
+  std::size_t groups_a_scale = 1;
+  bool has_bias = false;
+
+  /// What one takes in memory.
+  std::size_t bytes() const;
+};
+
+/// One expert's packed weights, which never change once they are filled in.
+struct expert {
+  /// All zeros, in huge pages where there are any, and spread over the NUMA nodes that we run on.
+  static result<std::shared_ptr<expert>> create(const expert_shape& shape);
+
+  /// The output of `gate_up` that holds a row of the gate matrix, or of the up matrix.
+  static std::size_t output_of(std::size_t row, bool up) {
+    return row / group_inputs * band_outputs + row % group_inputs + (up ? group_inputs : 0);
+  }
+
+  packed_matrix gate_up;
+  packed_matrix down;
+  /// Of its values in the checkpoint, before any quantising.
+  std::uint64_t fingerprint = 0;
+  mapping memory;
+};
+
+using expert_ptr = std::shared_ptr<const expert>;
+
+} // namespace towpath::moe

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace towpath {
+
+/// Totals since the host started.
+struct expert_counters {
+  std::uint64_t calls = 0;
+  std::uint64_t rows = 0;
+  std::uint64_t batches = 0;
+  std::uint64_t refused_calls = 0;
+  std::uint64_t expired_calls = 0;
+};
+
+struct expert_stats {
+  std::string model;
+  std::string numerics;
+  std::uint64_t experts = 0;
+  std::uint64_t weight_bytes = 0;
+  std::uint64_t clients = 0;
+  std::uint64_t queued_calls = 0;
+  std::uint64_t queued_bytes = 0;
+  expert_counters counters;
+};
+
+} // namespace towpath

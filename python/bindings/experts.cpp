@@ -1,0 +1,97 @@
+#include <towpath/python/bindings/common.hpp>
+
+#include <towpath/client/experts.hpp>
+#include <towpath/core/text.hpp>
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
+
+namespace towpath::python {
+namespace {
+
+using bound_experts = process_bound<experts>;
+using host_list = std::vector<std::pair<std::string, std::string>>;
+
+/// With no hosts, it embeds a node that has `settings`.
+bound_experts open_experts(const host_list& hosts, const setting_list& settings,
+                           const nb::bytes& model, const std::string& credentials,
+                           const std::string& require, bool tls, double timeout) {
+  const experts_options options{text_of(model), credentials, require, tls, seconds(timeout)};
+  const auto node = config_of(settings);
+  std::vector<expert_host> listed;
+  listed.reserve(hosts.size());
+  for (const auto& [address, transport] : hosts)
+    listed.push_back({address, transport});
+  return bound_experts{std::make_shared<experts>(unwrap(without_gil([&] {
+    return listed.empty() ? experts::embed(node, options) : experts::connect(listed, options);
+  })))};
+}
+
+template <class Action>
+auto released(const bound_experts& self, Action action) {
+  return unwrap(without_gil([&action, router = self.get()] { return action(*router); }));
+}
+
+void forward(const bound_experts& self, std::uint32_t layer, const tensor& x, const tensor& ids,
+             const tensor& weights, const tensor& out, double timeout) {
+  const forward_options options{seconds(timeout), [] {
+                                  const nb::gil_scoped_acquire held;
+                                  return PyErr_CheckSignals() != 0;
+                                }};
+  const auto outcome = without_gil([&, router = self.get()] {
+    return router->forward(layer, x.view, ids.view, weights.view, out.view, options);
+  });
+  if (PyErr_Occurred() != nullptr)
+    throw nb::python_error{};
+  unwrap(outcome);
+}
+
+nb::list describe_hosts(const bound_experts& self) {
+  nb::list rows;
+  for (const auto& each : self.get()->hosts())
+    rows.append(nb::make_tuple(each.address, each.transport, printable(each.problem),
+                               printable(each.numerics), each.experts, each.answered, each.late));
+  return rows;
+}
+
+} // namespace
+
+void bind_experts(nb::module_& module) {
+  module.def("open_experts", open_experts);
+  nb::class_<bound_experts>{module, "Experts"}
+      .def("forward", forward)
+      .def("hosts", describe_hosts)
+      .def("model",
+           [](const bound_experts& self) {
+             const auto model = self.get()->model();
+             return std::tuple{printable(model.name), model.hidden_size, model.experts_a_layer,
+                               model.layers};
+           })
+      .def("counters",
+           [](const bound_experts& self) {
+             const auto counted = self.get()->counters();
+             return std::tuple{counted.calls, counted.retries, counted.hedges,
+                               counted.other_numerics_rows};
+           })
+      .def("select", [](const bound_experts& self, std::uint32_t layer,
+                        std::uint32_t expert) { return unwrap(self.get()->select(layer, expert)); })
+      .def("add_host",
+           [](const bound_experts& self, const std::string& address, const std::string& transport) {
+             released(self, [&](experts& router) { return router.add_host({address, transport}); });
+           })
+      .def("reconnect",
+           [](const bound_experts& self, const std::string& address) {
+             released(self, [&](experts& router) { return router.reconnect(address); });
+           })
+      .def("deregister",
+           [](const bound_experts& self, const std::string& address) {
+             unwrap(self.get()->deregister(address));
+           })
+      .def("reset",
+           [](const bound_experts& self) {
+             released(self, [](experts& router) { return router.reset(); });
+           })
+      .def("close", &bound_experts::reset);
+}
+
+} // namespace towpath::python

@@ -1,0 +1,17 @@
+#include <towpath/python/bindings/common.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/node/settings.hpp>
+
+namespace towpath::python {
+
+node_config config_of(const setting_list& given) {
+  serve_settings settings;
+  for (const auto& [key, values] : given) {
+    const auto applied = unwrap(find_setting(key))->apply(settings, values);
+    unwrap(applied ? applied : about(key, applied.error()));
+  }
+  return settings.node;
+}
+
+} // namespace towpath::python

@@ -1,0 +1,142 @@
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from towpath import _arguments, _native
+from towpath._errors import InvalidArgument
+from towpath.backends import _submit
+
+
+class ExpertHost(NamedTuple):
+    address: str
+    transport: str
+    #: Why it gets no calls. Empty while it does.
+    problem: str
+    #: Its kernel, that kernel's version and its weights' format.
+    numerics: str
+    experts: int
+    #: The requests that it has served on this connection.
+    answered: int
+    #: Whether a request to it is overdue, so that other replicas are preferred.
+    late: bool
+
+
+class ExpertModel(NamedTuple):
+    name: str
+    hidden_size: int
+    experts_a_layer: int
+    #: Those that have experts.
+    layers: list[int]
+
+
+class ExpertCounters(NamedTuple):
+    calls: int
+    retries: int
+    hedges: int
+    #: Rows from a replica with another kernel or quantisation, whose bits may differ.
+    other_numerics_rows: int
+
+
+class Experts:
+    """Runs one model's experts on their hosts. Any number of threads may share it.
+
+    `node` is "HOST:PORT" or a list of those, of which one must be up; a dict also gives each its
+    transport. None is a host inside this process, whose `settings` are the keys of a configuration
+    file.
+    """
+
+    def __init__(
+        self,
+        node: str | Sequence[str] | Mapping[str, str | None] | None,
+        *,
+        model: str | None = None,
+        require: str | None = None,
+        tls: bool = False,
+        credentials: str | os.PathLike[str] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        connect_timeout: float = 10.0,
+    ) -> None:
+        listed = [node] if isinstance(node, str) else node
+        if listed is not None and (not isinstance(listed, Sequence | Mapping) or not listed):
+            raise InvalidArgument(
+                f'node must be "HOST:PORT", a list of those, or None, not {node!r}'
+            )
+        if settings and listed:
+            raise InvalidArgument("settings are for a node inside this process; pass None as node")
+        transports = listed if isinstance(listed, Mapping) else {}
+        hosts = [
+            (
+                _arguments.text("node", each),
+                _arguments.text("transport", transports.get(each) or ""),
+            )
+            for each in listed or []
+        ]
+        self._native = _submit(
+            lambda: _native.open_experts(
+                hosts,
+                _arguments.node_settings(settings or {}),
+                _arguments.raw("model", model),
+                _arguments.text("credentials", os.fspath(credentials or "")),
+                _arguments.text("require", require or ""),
+                bool(tls),
+                _arguments.amount("connect_timeout", connect_timeout),
+            )
+        )
+
+    def forward(
+        self, layer: int, x: Any, expert_ids: Any, weights: Any, out: Any, *, timeout: float = 30.0
+    ) -> None:
+        """Sets each row of `out` to the weighted sum of its token's experts.
+
+        `x` and `out` are [tokens, hidden], and the others [tokens, top_k].
+        """
+        self._native.forward(
+            _arguments.whole("layer", layer),
+            _arguments.tensor(x, writable=False),
+            _arguments.tensor(expert_ids, writable=False),
+            _arguments.tensor(weights, writable=False),
+            _arguments.tensor(out, writable=True),
+            _arguments.amount("timeout", timeout),
+        )
+
+    @property
+    def model(self) -> ExpertModel:
+        return ExpertModel(*self._native.model())
+
+    def hosts(self) -> list[ExpertHost]:
+        return [ExpertHost(*each) for each in self._native.hosts()]
+
+    def counters(self) -> ExpertCounters:
+        return ExpertCounters(*self._native.counters())
+
+    def select(self, layer: int, expert: int) -> str:
+        """The address of the replica that would get this expert's rows now."""
+        return self._native.select(
+            _arguments.whole("layer", layer), _arguments.whole("expert", expert)
+        )
+
+    def add_host(self, address: str, transport: str | None = None) -> None:
+        """A host that is down is no error; it is used once it is up."""
+        self._native.add_host(
+            _arguments.text("address", address), _arguments.text("transport", transport or "")
+        )
+
+    def reconnect(self, address: str) -> None:
+        self._native.reconnect(_arguments.text("address", address))
+
+    def deregister(self, address: str) -> None:
+        """Calls in flight go to other replicas."""
+        self._native.deregister(_arguments.text("address", address))
+
+    def reset(self) -> None:
+        """Reconnects to all hosts, and takes the weights that they have now."""
+        self._native.reset()
+
+    def close(self) -> None:
+        self._native.close()
+
+    def __enter__(self) -> "Experts":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

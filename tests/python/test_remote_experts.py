@@ -1,0 +1,142 @@
+"""Remote experts against PyTorch: each family with random weights, and one real model."""
+
+import functools
+import subprocess
+import sys
+
+import pytest
+import towpath
+from processes import ROOT
+
+REASON = "transformers is tested by `scripts/test engines`"
+torch = pytest.importorskip("torch", reason=REASON)
+transformers = pytest.importorskip("transformers", reason=REASON)
+load_with_remote_experts = pytest.importorskip("towpath.transformers").load_with_remote_experts
+
+REAL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SIZES = {
+    "vocab_size": 128,
+    "hidden_size": 96,
+    "intermediate_size": 176,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "eos_token_id": None,
+}
+QWEN = {"num_experts": 8, "moe_intermediate_size": 40}
+LATENT = {"kv_lora_rank": 24, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16}
+FAMILIES = {
+    "mixtral": {"num_local_experts": 8},
+    "qwen2_moe": {**QWEN, "shared_expert_intermediate_size": 32, "mlp_only_layers": [1]},
+    "qwen3_moe": {**QWEN, "decoder_sparse_step": 2},
+    "olmoe": {"num_experts": 8},
+    "deepseek_v3": {
+        **LATENT,
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 40,
+        "first_k_dense_replace": 1,
+        "n_group": 2,
+        "topk_group": 1,
+    },
+    "granitemoe": {"num_local_experts": 8},
+    "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
+}
+PROMPT = torch.randint(1, 128, (2, 12), generator=torch.Generator().manual_seed(1))
+GREEDY = {"max_new_tokens": 16, "do_sample": False}
+
+
+def make(family):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family])
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("_bias"):
+            parameter.data.normal_()
+    return model
+
+
+@torch.no_grad()
+def layer_errors(local, experts, prompt, dtype):
+    """Each layer's relative error, on the activations and routing that the local model has."""
+    errors = []
+
+    def compare(layer, module, given):
+        x, ids, weights = given
+        out = torch.empty_like(x := x.to(dtype))
+        experts.forward(layer, x, ids, weights, out)
+        exact = module.forward(x.float(), ids, weights)
+        errors.append(float((out.float() - exact).norm() / exact.norm()))
+
+    hooks = [
+        module.register_forward_pre_hook(functools.partial(compare, int(name.split(".")[2])))
+        for name, module in local.named_modules()
+        if name.endswith(".experts")
+    ]
+    local(prompt)
+    for hook in hooks:
+        hook.remove()
+    return errors
+
+
+@pytest.mark.parametrize("original", [True, False])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_gives_the_local_tokens(tmp_path, start_node, family, original):
+    local = make(family)
+    local.save_pretrained(tmp_path, max_shard_size="500kB", save_original_format=original)
+    with towpath.Experts(start_node("--experts", tmp_path).address) as experts:
+        assert max(layer_errors(local, experts, PROMPT, torch.float32)) < 1e-4
+        assert max(layer_errors(local, experts, PROMPT, torch.bfloat16)) < 1e-2
+        remote = load_with_remote_experts(tmp_path, experts)
+        assert not [name for name, _ in remote.named_parameters() if ".experts." in name]
+        assert torch.equal(remote.generate(PROMPT, **GREEDY), local.generate(PROMPT, **GREEDY))
+
+
+def test_hosts_of_another_model_are_refused(tmp_path, start_node):
+    for family in ("mixtral", "qwen3_moe"):
+        make(family).save_pretrained(tmp_path / family)
+    host = start_node("--experts", tmp_path / "mixtral")
+    with pytest.raises(ValueError, match="the hosts serve mixtral"):
+        load_with_remote_experts(tmp_path / "qwen3_moe", host.address)
+
+
+@pytest.fixture(scope="module")
+def real_folder():
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        return hub.snapshot_download(
+            REAL_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]
+        )
+    except OSError as error:
+        pytest.skip(f"{REAL_MODEL} cannot be had: {error}")
+
+
+@pytest.mark.timeout(900)
+def test_a_real_model_gives_the_local_tokens(real_folder):
+    local = transformers.AutoModelForCausalLM.from_pretrained(real_folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(real_folder)
+    prompt = tokenizer((ROOT / "LICENSE").read_text()[-1000:], return_tensors="pt").input_ids
+    for quantize, dtype, allowed in [
+        ("none", torch.float32, 1e-4),
+        ("none", torch.bfloat16, 1e-2),
+        ("int8", torch.float32, 0.03),
+        ("int4", torch.float32, 0.25),
+    ]:
+        settings = {"experts": real_folder, "experts_quantize": quantize}
+        with towpath.Experts(None, settings=settings) as experts:
+            errors = layer_errors(local, experts, prompt, dtype)
+            print(quantize, dtype, f"mean {sum(errors) / len(errors):.2g}, most {max(errors):.2g}")
+            assert max(errors) < allowed
+            if allowed == 1e-4:
+                remote = load_with_remote_experts(real_folder, experts, dtype=dtype)
+                expected = local.generate(prompt, **GREEDY)
+                assert torch.equal(remote.generate(prompt, **GREEDY), expected)
+
+
+@pytest.mark.timeout(900)
+def test_the_example_outlives_a_host(real_folder):
+    command = [sys.executable, ROOT / "examples/remote_experts.py", real_folder]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "the same with a host killed" in done.stdout, done.stderr
