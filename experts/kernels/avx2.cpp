@@ -21,7 +21,11 @@ struct avx2 {
     return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
   }
 
-  static floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
+  /// Left to pick the instruction's form, GCC moves sums between registers, and spills them.
+  static floats multiply_add(floats a, floats b, floats c) {
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "xm"(b));
+    return c;
+  }
 
   static words widen_bytes(const std::byte* from) {
     return reinterpret_cast<words>(_mm256_cvtepu8_epi32(eight_bytes(from)));

@@ -6,9 +6,10 @@
 // Plain data only, since files that are compiled for wider instruction sets include this.
 namespace towpath::moe {
 
-/// A packed matrix is [band][group][panel], so that a kernel reads it from start to end. A band has
-/// 64 outputs, a panel 16 of them, and a group 32 inputs. Each output has a vector lane of its own,
-/// and is summed in the order of its inputs, whatever else is computed beside it.
+/// A packed matrix is [panel][band][group]. A band has 64 outputs in four panels of 16, and a group
+/// 32 inputs. So a kernel reads four long streams, which memory serves faster than one. Each output
+/// has a vector lane of its own, and is summed in the order of its inputs, whatever else is
+/// computed beside it.
 inline constexpr std::size_t band_outputs = 64;
 inline constexpr std::size_t panel_outputs = 16;
 inline constexpr std::size_t band_panels = band_outputs / panel_outputs;

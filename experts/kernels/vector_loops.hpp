@@ -17,7 +17,7 @@ struct vector_loops {
 
   static constexpr std::size_t lanes = sizeof(floats) / sizeof(float);
   static constexpr std::size_t line = 64;
-  static constexpr std::size_t stream_ahead = 2048;
+  static constexpr std::size_t stream_ahead = 512;
 
   static constexpr expert_kernel kernel(unsigned version) {
     return {version, Isa::has_bf16_products, multiply,   activate,
@@ -31,9 +31,19 @@ struct vector_loops {
     const packed_matrix* matrix;
     const std::byte* const* rows;
     float* out;
-    /// With each group, it prefetches this many more bytes from `ahead`.
+    /// With each group, it prefetches this many more bytes of each panel from `ahead`.
     const std::byte* ahead;
     std::size_t ahead_step;
+  };
+
+  /// One group of some panels.
+  struct panels {
+    const std::byte* first;
+    std::size_t apart;
+
+    const std::byte* of_vector(std::size_t v) const {
+      return first + v * lanes / panel_outputs * apart;
+    }
   };
 
   template <class T>
@@ -83,6 +93,7 @@ struct vector_loops {
     constexpr auto operand_bytes = operand_group_bytes_of[static_cast<int>(Operand)];
     const tile job = given;
     const auto groups = job.matrix->groups;
+    const auto apart = job.matrix->bands * groups * panel_bytes;
     const std::byte* rows[Rows];
     floats sums[Rows][vectors];
 #pragma GCC unroll 32
@@ -93,9 +104,10 @@ struct vector_loops {
         sums[row][v] = floats{};
     }
     for (std::size_t group = 0; group < groups; ++group) {
-      const auto* weights = job.weights + group * band_panels * panel_bytes;
+      const panels weights{job.weights + group * panel_bytes, apart};
       for (std::size_t at = 0; Panels != band_panels && at < job.ahead_step; at += line)
-        prefetch(job.ahead, group * job.ahead_step + at);
+        for (std::size_t panel = 0; panel < Panels; ++panel)
+          prefetch(job.ahead, panel * apart + group * job.ahead_step + at);
       if constexpr (Operand == operand_format::int8)
         add_integers<Format, Rows, vectors>(sums, weights, rows, group * operand_bytes);
       else if constexpr (Operand == operand_format::bf16)
@@ -116,19 +128,20 @@ struct vector_loops {
 
   /// A tile of a whole band streams: it prefetches for itself, a share at each of its `steps`.
   template <std::size_t Vectors, std::size_t Bytes, std::size_t Steps>
-  [[gnu::always_inline]] static void stream(const std::byte* weights, std::size_t step) {
-    constexpr auto lines = (band_panels * Bytes / Steps + line - 1) / line;
+  [[gnu::always_inline]] static void stream(panels weights, std::size_t step) {
+    constexpr auto lines = (Bytes + Steps * line - 1) / (Steps * line);
     if constexpr (Vectors * lanes == band_outputs) {
 #pragma GCC unroll 32
-      for (std::size_t at = 0; at < lines; ++at)
-        prefetch(weights, stream_ahead + band_panels * Bytes + (step * lines + at) * line);
+      for (std::size_t at = 0; at < lines * band_panels; ++at)
+        prefetch(weights.first, at / lines * weights.apart + stream_ahead + step * Bytes / Steps +
+                                    at % lines * line);
     }
   }
 
   template <weight_format Format, std::size_t Rows, std::size_t Vectors>
-  [[gnu::always_inline]] static void
-  add_floats(floats (&sums)[Rows][Vectors], const std::byte* weights,
-             const std::byte* const (&rows)[Rows], std::size_t offset, const float* fp8_scales) {
+  [[gnu::always_inline]] static void add_floats(floats (&sums)[Rows][Vectors], panels weights,
+                                                const std::byte* const (&rows)[Rows],
+                                                std::size_t offset, const float* fp8_scales) {
     constexpr auto panel_bytes = panel_bytes_of[static_cast<int>(Format)];
     constexpr std::size_t steps = Format == mxfp4 ? 8 : 4;
     floats scales[Vectors] = {};
@@ -138,9 +151,7 @@ struct vector_loops {
         scales[v] = load<floats>(fp8_scales + v * lanes) * 256;
       if constexpr (Format == mxfp4)
         scales[v] = reinterpret_cast<floats>(
-            Isa::widen_bytes(weights + v * lanes / panel_outputs * panel_bytes + 256 +
-                             v * lanes % panel_outputs)
-            << 23);
+            Isa::widen_bytes(weights.of_vector(v) + 256 + v * lanes % panel_outputs) << 23);
     }
 #pragma GCC unroll 1
     for (std::size_t first = 0; first < group_inputs; first += steps) {
@@ -150,8 +161,8 @@ struct vector_loops {
         floats column[Vectors];
 #pragma GCC unroll 32
         for (std::size_t v = 0; v < Vectors; ++v)
-          column[v] = weights_of<Format>(weights + v * lanes / panel_outputs * panel_bytes,
-                                         v * lanes % panel_outputs, first, step, scales[v]);
+          column[v] = weights_of<Format>(weights.of_vector(v), v * lanes % panel_outputs, first,
+                                         step, scales[v]);
 #pragma GCC unroll 32
         for (std::size_t row = 0; row < Rows; ++row) {
           const auto x = load<float>(rows[row] + offset + (first + step) * 4) - floats{};
@@ -166,9 +177,9 @@ struct vector_loops {
   }
 
   template <std::size_t Rows, std::size_t Vectors>
-  [[gnu::always_inline]] static void
-  add_pairs(floats (&sums)[Rows][Vectors], const std::byte* weights,
-            const std::byte* const (&rows)[Rows], std::size_t offset) {
+  [[gnu::always_inline]] static void add_pairs(floats (&sums)[Rows][Vectors], panels weights,
+                                               const std::byte* const (&rows)[Rows],
+                                               std::size_t offset) {
     constexpr auto panel_bytes = panel_bytes_of[static_cast<int>(bf16)];
 #pragma GCC unroll 4
     for (std::size_t pair = 0; pair < group_inputs / 2; ++pair) {
@@ -178,23 +189,23 @@ struct vector_loops {
         const auto x = load<std::uint32_t>(rows[row] + offset + pair * 4) + words{};
 #pragma GCC unroll 32
         for (std::size_t v = 0; v < Vectors; ++v)
-          sums[row][v] = Isa::add_pair_products(
-              sums[row][v], x, load<words>(weights + v * panel_bytes + pair * line));
+          sums[row][v] = Isa::add_pair_products(sums[row][v], x,
+                                                load<words>(weights.of_vector(v) + pair * line));
       }
     }
   }
 
   /// A group's products are summed exactly, as integers, and then scaled.
   template <weight_format Format, std::size_t Rows, std::size_t Vectors>
-  [[gnu::always_inline]] static void
-  add_integers(floats (&sums)[Rows][Vectors], const std::byte* weights,
-               const std::byte* const (&rows)[Rows], std::size_t offset) {
+  [[gnu::always_inline]] static void add_integers(floats (&sums)[Rows][Vectors], panels weights,
+                                                  const std::byte* const (&rows)[Rows],
+                                                  std::size_t offset) {
     constexpr auto panel_bytes = panel_bytes_of[static_cast<int>(Format)];
     constexpr auto value_bytes = panel_bytes - 2 * panel_outputs;
 #pragma GCC unroll 32
     for (std::size_t v = 0; v < Vectors; ++v) {
       stream<Vectors, panel_bytes, Vectors>(weights, v);
-      const auto* panel = weights + v * lanes / panel_outputs * panel_bytes;
+      const auto* panel = weights.of_vector(v);
       const auto lane = v * lanes % panel_outputs;
       const auto scale =
           reinterpret_cast<floats>(Isa::widen_halves(panel + value_bytes + lane * 2) << 16);
@@ -228,7 +239,8 @@ struct vector_loops {
     constexpr auto panel_bytes = panel_bytes_of[static_cast<int>(Format)];
     constexpr auto most_rows = Operand == operand_format::int8 ? 4 : Isa::tile_rows;
     const auto& matrix = *job.matrix;
-    const auto band_bytes = matrix.groups * band_panels * panel_bytes;
+    const auto band_bytes = matrix.groups * panel_bytes;
+    const auto apart = matrix.bands * band_bytes;
     const auto scale_rows = (matrix.groups + matrix.groups_a_scale - 1) / matrix.groups_a_scale;
     const auto* weights = matrix.data + job.band * band_bytes;
     const auto* scales =
@@ -237,22 +249,24 @@ struct vector_loops {
       return run_rows<Format, Operand, band_panels, Isa::streamed_rows>(
           {weights, scales, &matrix, job.rows, job.out, nullptr, 0}, job.count);
 
-    // The tiles share the work of fetching the next band.
+    // The passes over some panels share the work of fetching the next.
     const auto passes = (job.count + most_rows - 1) / most_rows;
-    const auto tiles = passes * band_panels / Isa::tile_panels;
-    const auto step = (band_panels * panel_bytes / tiles + line - 1) / line * line;
-    std::size_t fetched = 0;
-    for (std::size_t panel = 0; panel < band_panels; panel += Isa::tile_panels)
-      for (std::size_t pass = 0; pass < passes; ++pass, fetched += step * matrix.groups) {
+    const auto step = (panel_bytes + passes * line - 1) / (passes * line) * line;
+    for (std::size_t panel = 0; panel < band_panels; panel += Isa::tile_panels) {
+      const auto next = panel + Isa::tile_panels;
+      const auto* ahead = next < band_panels ? weights + next * apart : weights + band_bytes;
+      for (std::size_t pass = 0; pass < passes; ++pass) {
         const auto first = job.count * pass / passes;
         const auto output = panel * panel_outputs;
-        const bool fetches = fetched < band_bytes && job.band + 1 < matrix.bands;
+        const auto fetched = pass * step * matrix.groups;
+        const bool fetches = fetched < band_bytes;
         run_rows<Format, Operand, Isa::tile_panels, most_rows>(
-            {weights + panel * panel_bytes, Format == fp8 ? scales + output : nullptr, &matrix,
+            {weights + panel * apart, Format == fp8 ? scales + output : nullptr, &matrix,
              job.rows + first, job.out + first * band_outputs + output,
-             fetches ? weights + band_bytes + fetched : nullptr, fetches ? step : 0},
+             fetches ? ahead + fetched : nullptr, fetches ? step : 0},
             job.count * (pass + 1) / passes - first);
       }
+    }
   }
 
   static void multiply(const band_job& job) {
@@ -360,11 +374,11 @@ struct vector_loops {
 
   static std::uint32_t read_memory(const std::byte* bytes, std::size_t size) {
     words sum = {};
-    for (std::size_t at = 0; at + line <= size; at += line) {
-      prefetch(bytes, at + 2 * stream_ahead);
+    const auto apart = size / band_panels;
+    for (std::size_t at = 0; at + line <= apart; at += line) {
 #pragma GCC unroll 32
-      for (std::size_t part = 0; part < line; part += sizeof sum)
-        sum ^= load<words>(bytes + at + part);
+      for (std::size_t part = 0; part < band_panels * line; part += sizeof sum)
+        sum ^= load<words>(bytes + part / line * apart + at + part % line);
     }
     std::uint32_t total = 0;
     for (std::size_t lane = 0; lane < lanes; ++lane)

@@ -24,8 +24,8 @@ std::size_t panel_bytes(weight_format format) {
 }
 
 std::byte* panel_of(const packed_matrix& matrix, std::size_t output, std::size_t group) {
-  const auto panel = (output / band_outputs * matrix.groups + group) * band_panels +
-                     output % band_outputs / panel_outputs;
+  const auto stream = output % band_outputs / panel_outputs;
+  const auto panel = (stream * matrix.bands + output / band_outputs) * matrix.groups + group;
   return matrix.data + panel * panel_bytes(matrix.format);
 }
 

@@ -52,7 +52,7 @@ def test_a_truncated_file_is_named(tmp_path, keep):
 def test_a_missing_shard_is_named(tmp_path):
     shard = Checkpoint().save(tmp_path / "m") / "model-1.safetensors"
     shard.unlink()
-    assert_refused(serve(shard.parent), str(shard), "tensor model.layers.0.mlp.experts.0.up_proj")
+    assert_refused(serve(shard.parent), str(shard), "tensor model.layers.0.mlp.experts.1.gate_proj")
     shard.write_text("version https://git-lfs.github.com/spec/v1\n")
     assert_refused(serve(shard.parent), str(shard), "Git LFS")
     assert_refused(serve(tmp_path / "absent"), "absent/config.json")
