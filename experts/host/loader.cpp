@@ -69,7 +69,7 @@ std::string name_of(const std::string& folder) {
     return path.filename();
   repository.erase(0, mark.size());
   if (const auto dashes = repository.find("--"); dashes != std::string::npos)
-    repository.replace(dashes, 2, "/");
+    repository.erase(dashes, 1)[dashes] = '/';
   return repository;
 }
 
