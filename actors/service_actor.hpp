@@ -41,6 +41,15 @@ public:
 protected:
   time_point now() { return this->clock().now(); }
 
+  /// Which of `actors` sent the message in hand. The first, if none did.
+  template <class Actors>
+  std::size_t position_of_sender(const Actors& actors) {
+    for (std::size_t at = 1; at < actors.size() && this->current_sender(); ++at)
+      if (actors[at].id() == this->current_sender()->id())
+        return at;
+    return 0;
+  }
+
   /// Has a `msg::wakeup` arrive at `when` or earlier. Its handler asks for the next one.
   void wake_by(time_point when) {
     if (armed_ != never && armed_ <= now())

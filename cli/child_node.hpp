@@ -15,8 +15,10 @@ public:
                                                    const kv_model& model,
                                                    std::vector<std::string> flags = {});
 
-  /// Starts a node with these flags, for the caller to connect to.
-  static result<std::unique_ptr<child_node>> start(std::vector<std::string> flags);
+  /// Starts a node with these flags, for the caller to connect to. With `shared`, it takes those
+  /// credentials instead of its own.
+  static result<std::unique_ptr<child_node>> start(std::vector<std::string> flags,
+                                                   const std::string& shared = {});
 
   child_node() = default;
   child_node(const child_node&) = delete;

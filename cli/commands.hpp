@@ -37,7 +37,11 @@ struct status_options {
   bool json = false;
 };
 
-status show_status(const status_options& options);
+struct show_options : status_options {
+  bool watch = false;
+};
+
+status show_status(const show_options& options);
 
 struct purge_options : status_options {
   std::optional<std::string> model;
@@ -53,6 +57,10 @@ struct change_options : status_options {
 };
 
 status change_experts(const change_options& options);
+
+/// An empty `folder` is the default one.
+status create_credentials(const std::string& folder);
+status rotate_credentials(const std::string& folder);
 
 status list_backends(bool json);
 

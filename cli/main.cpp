@@ -52,8 +52,8 @@ action add_replay(CLI::App& command) {
   auto options = std::make_shared<replay_options>();
   add_optional(command, "trace", options->trace,
                "JSON lines with hash_ids; without one, a generated chat workload");
-  add_optional(command, "--node", options->node, "Use this node instead of starting one")
-      ->type_name("HOST:PORT");
+  add_optional(command, "--node", options->node, "Use these nodes in turn, instead of starting one")
+      ->type_name("HOST:PORT,...");
   add_optional(command, "--capacity-tokens", options->capacity_tokens,
                "The size of the node to start (1000000)")
       ->type_name("N");
@@ -76,8 +76,9 @@ void add_node(CLI::App& command, status_options& options) {
 }
 
 action add_status(CLI::App& command) {
-  auto options = std::make_shared<status_options>();
+  auto options = std::make_shared<show_options>();
   add_node(command, *options);
+  command.add_flag("--watch", options->watch, "Show it again each second; as JSON, a line each");
   return [options] { return show_status(*options); };
 }
 
@@ -110,6 +111,17 @@ action add_experts(CLI::App& command) {
   return [options, load] {
     options->load = load->parsed();
     return change_experts(*options);
+  };
+}
+
+action add_credential_commands(CLI::App& command) {
+  auto folder = std::make_shared<std::string>();
+  auto* create =
+      command.require_subcommand(1)->add_subcommand("create", "Make a cluster's credentials");
+  for (auto* each : {create, command.add_subcommand("rotate", "Take the next step to new ones")})
+    each->add_option("folder", *folder, "Where they are (TOWPATH_CREDENTIALS)");
+  return [folder, create] {
+    return create->parsed() ? create_credentials(*folder) : rotate_credentials(*folder);
   };
 }
 
@@ -158,9 +170,10 @@ int run(int argc, char** argv) {
   };
   add("serve", "Run a node", add_serve);
   add("replay", "Run a request trace against a node, and verify every byte", add_replay);
-  add("status", "Show what a node holds", add_status);
-  add("purge", "Remove a model's or a tenant's blocks, or all, from every tier", add_purge);
+  add("status", "Show a node and its cluster", add_status);
+  add("purge", "Remove a model's or a tenant's blocks, or all, from every node", add_purge);
   add("experts", "Load or unload a node's experts while it serves", add_experts);
+  add("credentials", "Make or rotate a cluster's credentials", add_credential_commands);
   add("backends", "List the backends, and why any cannot be used", add_backends);
   add("bench", "Measure Towpath against this machine's limits", add_bench);
   add("config", "Work with configuration files", add_config);

@@ -6,7 +6,10 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/resources.hpp>
+#include <towpath/core/text.hpp>
 #include <towpath/kv/footprint.hpp>
+
+#include <list>
 
 namespace towpath::cli {
 namespace {
@@ -87,14 +90,18 @@ result<replay_totals> run(const replay_options& options) {
     if (options.capacity_tokens || options.policy)
       log(log_level::warning,
           "--capacity-tokens and --policy do not change the node that --node names");
-    TOWPATH_TRY(cache,
-                kv_cache::connect(*options.node, model, {.credentials = options.credentials}));
-    return run_requests(cache, requests);
+    std::list<kv_cache> caches;
+    std::vector<kv_cache*> in_turn;
+    for (const auto& address : split(*options.node, ',')) {
+      TOWPATH_TRY(cache, kv_cache::connect(address, model, {.credentials = options.credentials}));
+      in_turn.push_back(&caches.emplace_back(std::move(cache)));
+    }
+    return run_requests(in_turn, requests);
   }
   TOWPATH_CHECK(
       check_memory(config.memory, "a node for that --capacity-tokens and --bytes-per-token"));
   TOWPATH_TRY(node, child_node::start(config.memory, config.policy, model));
-  return run_requests(node->cache(), requests);
+  return run_requests({&node->cache()}, requests);
 }
 
 } // namespace

@@ -39,6 +39,7 @@ void raise_descriptor_limit() {
 status serve(const serve_options& options) {
   TOWPATH_TRY(settings, settings_of(options));
   set_log_level(settings.logging);
+  set_json_logs(settings.json_logs);
   raise_descriptor_limit();
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
 
@@ -61,6 +62,8 @@ status serve(const serve_options& options) {
   TOWPATH_CHECK(print(fmt::format("ready {}\n", node->address())));
   int received = 0;
   ::sigwait(&stop_signals, &received);
+  if (failed.wait_for(duration::zero()) != std::future_status::ready)
+    node->drain(settings.drain_timeout);
   node = nullptr;
   if (failed.wait_for(duration::zero()) == std::future_status::ready)
     return failed.get();

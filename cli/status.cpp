@@ -3,9 +3,14 @@
 #include <towpath/cli/output.hpp>
 #include <towpath/client/node_admin.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
 
 #include <nlohmann/json.hpp>
+
+#include <thread>
+
+#include <unistd.h>
 
 namespace towpath::cli {
 namespace {
@@ -25,13 +30,41 @@ std::string text(const json& object, const char* key) {
   return value.empty() ? "-" : value;
 }
 
+std::string summarise_members(const json& node) {
+  table members{{"member", "state", "version", "memory", "blocks", "clients", "leases", "experts"}};
+  table problems;
+  for (const auto& each : node.at("members")) {
+    members.push_back({text(each, "address"), text(each, "state")});
+    if (!each.contains("tiers"))
+      continue;
+    const auto& memory = each["tiers"].at(0);
+    members.back().insert(members.back().end(),
+                          {text(each, "version"),
+                           size(memory, "used_bytes") + " of " + size(memory, "capacity_bytes"),
+                           count(memory, "blocks"), count(each, "clients"), count(each, "leases"),
+                           each.contains("experts") ? count(each["experts"], "count") : "-"});
+    for (const auto& tier : each["tiers"])
+      if (!tier.value("problem", "").empty())
+        problems.push_back({"problem", text(each, "address"), text(tier, "problem")});
+  }
+  for (const auto& each : node.at("absent"))
+    problems.push_back({"absent", text(each, "address"), text(each, "problem")});
+  auto summary = format_table(members) + format_table(problems) + '\n';
+  if (members.size() == 2)
+    return summary;
+  const auto& cluster = node.at("cluster");
+  table tiers{{"all members' tier", "capacity", "used", "blocks", "hits"}};
+  for (const auto& tier : cluster.at("tiers"))
+    tiers.push_back(
+        {text(tier, "name"), size(tier, "capacity_bytes"), size(tier, "used_bytes"),
+         count(tier, "blocks"),
+         percent(tier.at("hit_blocks"), cluster.at("counters").at("requested_blocks"))});
+  return summary + format_table(tiers) + "\nthis node:\n";
+}
+
 std::string summarise(const json& node) {
   const auto& counters = node.at("counters");
   table facts;
-  for (const auto& member : node.at("members"))
-    facts.push_back(
-        {"member", fmt::format("{}, version {}, incarnation {}", text(member, "address"),
-                               text(member, "version"), text(member, "incarnation"))});
   facts.insert(
       facts.end(),
       {{"policy", text(node, "policy")},
@@ -75,24 +108,35 @@ std::string summarise(const json& node) {
     for (const auto* key :
          {"unwritten_blocks", "read_blocks", "skipped_writes", "checksum_failures"})
       tiers.back().push_back(count(tier, key));
-    if (tier.at("problem") != "")
-      facts.push_back({"problem", text(tier, "problem")});
   }
 
   table spaces{{"model", "revision", "tenant", "tier", "size", "blocks"}};
   for (const auto& space : node.at("namespaces"))
     spaces.push_back({text(space, "model"), text(space, "revision"), text(space, "tenant"),
                       text(space, "tier"), size(space, "bytes"), count(space, "blocks")});
-  return format_table(facts) + '\n' + format_table(tiers) +
+  return summarise_members(node) + format_table(facts) + '\n' + format_table(tiers) +
          (spaces.size() > 1 ? '\n' + format_table(spaces) : "");
 }
 
 } // namespace
 
-status show_status(const status_options& options) {
-  TOWPATH_TRY(body, node_status(options.node, options.credentials));
-  const auto node = json::parse(body);
-  return print(options.json ? node.dump(2) + '\n' : summarise(node));
+status show_status(const show_options& options) {
+  const bool on_screen = ::isatty(STDOUT_FILENO) != 0 && !options.json;
+  for (bool first = true;; first = false) {
+    const auto body = node_status(options.node, options.credentials);
+    if (first)
+      TOWPATH_CHECK(body);
+    if (!options.watch)
+      return print(options.json ? json::parse(*body).dump(2) + '\n'
+                                : summarise(json::parse(*body)));
+    // A watch outlasts the node's restart.
+    const auto problem = printable(body.error().message);
+    const auto shown = options.json ? (body ? *body : json{{"error", problem}}.dump())
+                       : body       ? summarise(json::parse(*body))
+                                    : "error: " + problem;
+    TOWPATH_CHECK(print((on_screen ? "\033[H\033[J" : "") + shown + '\n'));
+    std::this_thread::sleep_for(std::chrono::seconds{1});
+  }
 }
 
 } // namespace towpath::cli

@@ -1,13 +1,13 @@
 #include <towpath/client/experts.hpp>
 
 #include <towpath/client/backends.hpp>
+#include <towpath/client/node_dialer.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
 #include <towpath/core/thread.hpp>
 #include <towpath/experts/router/expert_call.hpp>
-#include <towpath/node/control_client.hpp>
 #include <towpath/node/control_protocol.hpp>
 #include <towpath/node/server.hpp>
-#include <towpath/transports/net/address.hpp>
 
 #include <condition_variable>
 
@@ -16,7 +16,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr const char* embedded_address = "embedded";
 constexpr unsigned connect_threads = 16;
 constexpr duration longest_attach = 3s;
 constexpr duration interrupt_interval = 50ms;
@@ -48,14 +47,6 @@ private:
   std::uint64_t rings_ = 0;
 };
 
-/// A node that listens on all interfaces cannot know which one we reach it by.
-void point_at(const std::string& address, channel_ticket& ticket) {
-  const auto node = parse_address(address);
-  for (const std::string_view any : {"0.0.0.0:", "[::]:"})
-    if (node && ticket.transport != "shm" && ticket.address.starts_with(any))
-      ticket.address.replace(0, any.size() - 1, address.substr(0, address.rfind(':')));
-}
-
 status check_transport(const std::string& name) {
   return name.empty() ? status{} : backends().validate(name, {"transport", "frames"});
 }
@@ -65,6 +56,10 @@ status check_transport(const std::string& name) {
 struct experts::state {
   experts_options options;
   std::unique_ptr<server> embedded;
+  node_dialer dialer;
+  std::mutex model_mutex;
+  /// Once it is known, a second model in the cluster changes nothing.
+  std::string model_in_use;
   std::shared_ptr<doorbell> bell = std::make_shared<doorbell>();
   std::shared_ptr<executor> connector = make_thread_executor(connect_threads);
   std::shared_ptr<moe::router> routes;
@@ -81,22 +76,23 @@ struct experts::state {
   }
 
   status start(const std::vector<expert_host>& hosts) {
-    TOWPATH_CHECK(check_transport(options.require));
-    moe::router_environment world{steady_clock::now,
-                                  connector,
-                                  [this](const std::string& name) { return make_path(name); },
-                                  [this](const std::string& address, const std::string& name) {
-                                    return attach(address, name);
-                                  },
-                                  {},
-                                  [signal = bell] { signal->ring(); }};
-    if (options.require.empty())
-      options.require = backend_choice::current().name_for("transport");
-    for (const auto& each : backends().list())
-      if (each.kind == "transport" && each.available && !(options.tls && each.name == "rdma"))
-        world.transports.push_back(each.name);
-    if (world.transports.empty())
-      return fail(errc::no_capable_backend, "no transport is available");
+    TOWPATH_TRY(made, node_dialer::create(options.credentials, options.require, options.tls,
+                                          embedded.get()));
+    dialer = std::move(made);
+    moe::router_environment world{
+        .clock = steady_clock::now,
+        .connector = connector,
+        .make_transport = [this](const std::string& name) { return dialer.make_path(name); },
+        .attach =
+            [this](const std::string& address, const std::string& name) {
+              return dialer.attach(address, control::experts_verb, name,
+                                   steady_clock::now() + longest_attach);
+            },
+        .transports = dialer.transports(),
+        .wake = [signal = bell] { signal->ring(); },
+        .found_transport = dialer.required()};
+    if (options.discover && !embedded)
+      world.survey = [this](const std::string& address) { return survey(address); };
     routes = std::make_shared<moe::router>(options.model, std::move(world));
     for (const auto& each : hosts)
       TOWPATH_CHECK(add(each));
@@ -108,9 +104,8 @@ struct experts::state {
   }
 
   status add(expert_host host) const {
-    if (!embedded || host.address != embedded_address)
-      TOWPATH_CHECK(parse_address(host.address));
-    host.transport = host.transport.empty() ? options.require : host.transport;
+    TOWPATH_CHECK(dialer.check_address(host.address));
+    host.transport = host.transport.empty() ? dialer.required() : host.transport;
     TOWPATH_CHECK(check_transport(host.transport));
     return routes->add(host);
   }
@@ -121,32 +116,41 @@ struct experts::state {
       bell->wait(seen, deadline);
   }
 
-  status settle() const {
+  status settle() {
     wait_for_first_tries();
     routes->settle_weights();
+    use_model(routes->table()->model.name);
     return routes->table()->links.empty() ? routes->why_unusable() : status{};
   }
 
-  result<std::shared_ptr<transport>> make_path(const std::string& name) const {
-    transport_config config{.require_tls = options.tls};
-    if (name != "shm") {
-      TOWPATH_TRY(files, credentials::locate(options.credentials));
-      TOWPATH_TRY(context, tls_context::load(files));
-      config.credentials = context;
-    }
-    return make_transport(name, config);
+  void use_model(std::string name) {
+    const std::lock_guard lock{model_mutex};
+    model_in_use = std::move(name);
   }
 
-  result<channel_ticket> attach(const std::string& address, const std::string& name) const {
-    const auto deadline = steady_clock::now() + longest_attach;
-    const auto wish = control::encode_ticket_wish({{}, name});
-    TOWPATH_TRY(body, address == embedded_address
-                          ? embedded->call(control::experts_verb, deadline, wish)
-                          : call_node(address, {options.credentials}, control::experts_verb,
-                                      deadline, wish));
-    TOWPATH_TRY(ticket, control::decode_ticket(body));
-    point_at(address, ticket);
-    return ticket;
+  result<moe::host_survey> survey(const std::string& address) {
+    TOWPATH_TRY(body, dialer.call(address, control::expert_hosts_verb,
+                                  steady_clock::now() + longest_attach));
+    TOWPATH_TRY(listed, control::decode_expert_hosts(body));
+    const std::lock_guard lock{model_mutex};
+    const auto& wanted = options.model.empty() ? model_in_use : options.model;
+    std::set<std::string> models;
+    moe::host_survey found{false};
+    for (const auto& [host, model] : listed) {
+      if (!wanted.empty() && model != wanted)
+        continue;
+      models.insert(quote(model));
+      if (host.empty())
+        found.is_host = true;
+      else
+        found.others.push_back(host);
+    }
+    if (models.size() > 1)
+      return fail(errc::invalid_argument, "the cluster serves {}; name the model",
+                  join(std::vector(models.begin(), models.end()), " and "));
+    // With none to be had, its own refusal says why.
+    found.is_host = found.is_host || found.others.empty();
+    return found;
   }
 };
 
@@ -167,7 +171,7 @@ result<experts> experts::embed(const node_config& node, const experts_options& o
   made->options = options;
   TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
   made->embedded = std::move(embedded);
-  TOWPATH_CHECK(made->start({{embedded_address}}));
+  TOWPATH_CHECK(made->start({{node_dialer::embedded_address}}));
   return experts{std::move(made)};
 }
 
@@ -239,6 +243,7 @@ status experts::deregister(const std::string& address) {
 }
 
 status experts::reset() {
+  state_->use_model({});
   state_->routes->reset();
   return state_->settle();
 }

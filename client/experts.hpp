@@ -10,7 +10,7 @@
 namespace towpath {
 
 struct experts_options {
-  /// Hosts that serve a model of another name are not used. Empty means the first host's.
+  /// Hosts that serve a model of another name are not used. It is needed if a cluster has several.
   std::string model;
   /// Empty means `TOWPATH_CREDENTIALS`, or else the user's default folder.
   std::string credentials;
@@ -19,6 +19,8 @@ struct experts_options {
   /// Refuses hosts that do not encrypt tcp. Those that do need no option.
   bool tls = false;
   duration connect_timeout = std::chrono::seconds{10};
+  /// Whether it also uses the other hosts of those nodes' cluster, as they come and go.
+  bool discover = true;
 };
 
 struct forward_options {

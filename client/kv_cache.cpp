@@ -1,11 +1,8 @@
 #include <towpath/client/kv_cache.hpp>
 
-#include <towpath/client/backends.hpp>
 #include <towpath/client/kv_driver.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/node/control_client.hpp>
-#include <towpath/node/control_protocol.hpp>
 #include <towpath/node/server.hpp>
 
 namespace towpath {
@@ -27,27 +24,17 @@ struct kv_cache::state {
     return model;
   }
 
-  /// `attach` asks the node for a ticket, by a deadline.
-  template <class Attach>
-  status open(const std::string& node, kv_model wanted, const kv_cache_options& options,
-              Attach attach) {
+  status open(std::vector<std::string> addresses, kv_model wanted,
+              const kv_cache_options& options) {
     TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(wanted), options.rank));
     model = std::make_shared<kv_model>(geometry.model());
     rank = options.rank;
-
-    TOWPATH_TRY(chosen,
-                backends().select({"transport", "transfer"},
-                                  backend_choice::current_or("transport", options.require)));
-    const auto deadline = deadline_after(steady_clock::now(), options.connect_timeout);
-    TOWPATH_TRY(body, attach(deadline));
-    TOWPATH_TRY(ticket, control::decode_ticket(body));
-    if (ticket.transport != chosen->name)
-      return fail(errc::no_capable_backend, "{} offers the transport {}, not {}", node,
-                  quote(ticket.transport), quote(chosen->name));
-    TOWPATH_TRY(path, make_transport(chosen->name, {}));
-    driver = std::make_shared<kv_driver>(std::move(geometry), std::move(path), node);
-    const auto opened = driver->open(ticket, deadline);
-    return opened ? opened : about(node, opened.error());
+    TOWPATH_TRY(dialer, node_dialer::create(options.credentials, options.require, options.tls,
+                                            embedded.get()));
+    for (const auto& address : addresses)
+      TOWPATH_CHECK(dialer.check_address(address));
+    driver = std::make_shared<kv_driver>(geometry, std::move(addresses), std::move(dialer));
+    return driver->open(options.connect_timeout);
   }
 };
 
@@ -83,6 +70,8 @@ public:
       return store_counts{outcome.blocks, outcome.skipped, outcome.refused};
     } else if constexpr (std::is_same_v<T, std::size_t>) {
       return outcome.blocks + outcome.skipped;
+    } else if constexpr (std::is_same_v<T, std::vector<kv_holder>>) {
+      return outcome.holders;
     } else {
       return outcome.flags;
     }
@@ -127,9 +116,7 @@ status kv_lease::release() {
 result<kv_cache> kv_cache::connect(const std::string& address, kv_model model,
                                    const kv_cache_options& options) {
   auto made = std::make_unique<state>();
-  TOWPATH_CHECK(made->open("node " + address, std::move(model), options, [&](time_point deadline) {
-    return call_node(address, {options.credentials}, control::attach_verb, deadline);
-  }));
+  TOWPATH_CHECK(made->open(split(address, ','), std::move(model), options));
   return kv_cache{std::move(made)};
 }
 
@@ -139,10 +126,7 @@ result<kv_cache> kv_cache::embed(const node_config& node, kv_model model,
   auto made = std::make_unique<state>();
   TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
   made->embedded = std::move(embedded);
-  TOWPATH_CHECK(
-      made->open("the embedded node", std::move(model), options, [&](time_point deadline) {
-        return made->embedded->call(control::attach_verb, deadline);
-      }));
+  TOWPATH_CHECK(made->open({node_dialer::embedded_address}, std::move(model), options));
   return kv_cache{std::move(made)};
 }
 
@@ -187,8 +171,8 @@ operation<T> kv_cache::start(mode how, kv_call call, const kv_lease* lease) {
   // Another cache's lease could share a number with one of ours, so it gets one that nobody has.
   if (lease != nullptr)
     call.lease = lease->driver_ == driver ? lease->id_ : lease_id{UINT64_MAX};
-  return operation<T>{
-      std::make_unique<call_state<T>>(driver, driver->submit(call, how == mode::blocking))};
+  return operation<T>{std::make_unique<call_state<T>>(
+      driver, driver->submit(std::move(call), how == mode::blocking))};
 }
 
 operation<std::size_t> kv_cache::submit(kv_call call) {
@@ -210,6 +194,15 @@ result<std::size_t> kv_cache::lookup(const kv_keys& keys, duration timeout) {
 
 operation<std::size_t> kv_cache::lookup_async(const kv_keys& keys, duration timeout) {
   return start<std::size_t>(mode::asynchronous, {kv_verb::lookup, keys, {}, {}, timeout});
+}
+
+result<std::vector<kv_holder>> kv_cache::holders(const kv_keys& keys, duration timeout) {
+  return holders_async(keys, timeout).wait();
+}
+
+operation<std::vector<kv_holder>> kv_cache::holders_async(const kv_keys& keys, duration timeout) {
+  return start<std::vector<kv_holder>>(mode::asynchronous,
+                                       {kv_verb::find_holders, keys, {}, {}, timeout});
 }
 
 result<std::vector<bool>> kv_cache::contains(const kv_keys& keys, duration timeout) {

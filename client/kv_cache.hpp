@@ -10,10 +10,12 @@ namespace towpath {
 struct kv_cache_options {
   /// Empty means `TOWPATH_CREDENTIALS`, or else the user's default folder.
   std::string credentials;
-  /// A transport that must be used. Empty means the best one.
+  /// A transport that must be used. Empty means the best one. "shm" leaves other nodes' open.
   std::string require;
   kv_rank rank;
   duration connect_timeout = std::chrono::seconds{10};
+  /// Refuses nodes that do not encrypt tcp. Those that do need no option.
+  bool tls = false;
 };
 
 /// What became of a store's blocks. The three add up to the number of keys.
@@ -25,13 +27,15 @@ struct store_counts {
   std::size_t refused = 0;
 };
 
-/// A connection to a node's KV cache, for one model. Thread-safe. Counts are in blocks.
+/// A connection to the KV cache of a node and its cluster, for one model. Thread-safe. Counts are
+/// in blocks.
 ///
 /// Every call takes a whole request's keys, and has a blocking and an asynchronous form. Destroying
 /// the cache cancels what is in flight, waits for it, and gives back all leases.
 class kv_cache {
 public:
-  /// Connects to the node at HOST:PORT.
+  /// `address` is HOST:PORT, the absolute path of a node's socket, or several with commas between.
+  /// The first that answers is used, and the cache reconnects by itself.
   static result<kv_cache> connect(const std::string& address, kv_model model,
                                   const kv_cache_options& options = {});
 
@@ -61,6 +65,11 @@ public:
   /// How many leading blocks are cached. It is a hint, since they may be evicted at once.
   result<std::size_t> lookup(const kv_keys& keys, duration timeout = default_timeout);
   operation<std::size_t> lookup_async(const kv_keys& keys, duration timeout = default_timeout);
+
+  /// The nodes that have the leading blocks themselves, the one with the most first.
+  result<std::vector<kv_holder>> holders(const kv_keys& keys, duration timeout = default_timeout);
+  operation<std::vector<kv_holder>> holders_async(const kv_keys& keys,
+                                                  duration timeout = default_timeout);
 
   /// For each key, whether its block is cached whole.
   result<std::vector<bool>> contains(const kv_keys& keys, duration timeout = default_timeout);
@@ -116,7 +125,7 @@ public:
   status flush(duration timeout = std::chrono::minutes{10});
   operation<std::size_t> flush_async(duration timeout = std::chrono::minutes{10});
 
-  /// How many times this client has waited for the node since it connected.
+  /// How many times this client has waited for a node since it connected.
   std::uint64_t round_trips() const;
 
 private:

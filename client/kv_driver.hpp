@@ -1,17 +1,17 @@
 #pragma once
 
+#include <towpath/client/node_dialer.hpp>
 #include <towpath/core/executor.hpp>
-#include <towpath/kv/client_session.hpp>
-#include <towpath/transports/transport.hpp>
+#include <towpath/kv/pool/pooled_session.hpp>
 
 #include <condition_variable>
 #include <thread>
 
 namespace towpath {
 
-/// Runs a client session on a real transport. A blocking call does its own polling and copying, so
+/// Runs a pooled session on real transports. A blocking call does its own polling and copying, so
 /// it waits for no other thread; background threads serve the asynchronous ones.
-class kv_driver final : public transport_events, public std::enable_shared_from_this<kv_driver> {
+class kv_driver final : public std::enable_shared_from_this<kv_driver> {
 public:
   /// One operation. All but `needs_caller` and `done` is guarded by the driver's mutex.
   struct pending {
@@ -20,22 +20,23 @@ public:
     std::atomic<bool> needs_caller{false};
     std::atomic<bool> done{false};
     std::condition_variable changed;
-    std::optional<kv::client_session::transfer_order> transfer;
+    std::function<void()> transfer;
     std::vector<std::function<void()>> callbacks;
     /// Fixed once `done`.
     result<kv_outcome> outcome;
   };
 
-  /// `node` names the peer in errors.
-  kv_driver(kv::block_geometry geometry, std::shared_ptr<transport> path, std::string node);
+  kv_driver(const kv::block_geometry& geometry, std::vector<std::string> addresses,
+            node_dialer dialer);
 
-  status open(const channel_ticket& ticket, time_point deadline);
+  /// Connects to the first address that answers within `timeout`.
+  status open(duration timeout);
 
   /// Ends all operations and stops the threads. It must be called, after a failed `open` too.
   void close();
 
   /// With `caller_copies`, the operation makes progress only inside `wait`.
-  std::shared_ptr<pending> submit(const kv_call& call, bool caller_copies);
+  std::shared_ptr<pending> submit(kv_call call, bool caller_copies);
 
   void wait(pending& work);
   void cancel(const pending& work);
@@ -43,28 +44,37 @@ public:
   status release(lease_id lease);
   std::uint64_t round_trips();
 
-  void on_opened(channel_id channel) override;
-  void on_frame(channel_id channel, frame content) override;
-  void on_closed(channel_id channel, const error& reason) override;
-
 private:
   using guard = std::unique_lock<std::mutex>;
+  class link_events;
+
+  struct connection {
+    std::shared_ptr<transport> path;
+    channel_id channel{};
+    bool is_shared_memory = false;
+  };
+
+  void connect(kv::link_id link, const kv::link_target& target, duration timeout);
+  status connect_to(kv::link_id link, const std::string& address, incarnation holder,
+                    time_point deadline);
 
   /// Carries out the session's effects. Unlocks, since callbacks run last.
   void settle(guard lock);
-  void dispatch(kv::client_session::transfer_order order);
-  void copy(const kv::client_session::transfer_order& order);
+  void dispatch(kv::pooled_session::transfer_order order);
+  void copy(const connection& over, const kv::pooled_session::transfer_order& order);
   void keep_time();
 
-  std::shared_ptr<transport> path_;
-  std::string node_;
+  node_dialer dialer_;
   std::mutex mutex_;
-  kv::client_session session_;
-  channel_id channel_{};
-  std::optional<status> opened_;
+  kv::pooled_session session_;
+  duration connect_timeout_{};
+  std::map<kv::link_id, connection> connections_;
   std::map<kv::operation_id, std::shared_ptr<pending>> pending_;
   std::shared_ptr<executor> copier_ = make_thread_executor(2);
-  bool closing_ = false;
+  /// For what waits for the network: transfers, and connecting and disconnecting.
+  std::shared_ptr<executor> fetcher_ = make_thread_executor(16);
+  std::shared_ptr<executor> connector_ = make_thread_executor(16);
+  std::atomic<bool> closing_{false};
   std::condition_variable state_changed_;
   time_point timer_due_ = never;
   std::condition_variable timer_changed_;

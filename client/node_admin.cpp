@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/kv/limits.hpp>
 #include <towpath/node/control_client.hpp>
 #include <towpath/node/control_protocol.hpp>
 
@@ -29,9 +30,12 @@ result<purge_counts> purge_node(const std::string& address, const purge_filter& 
                                 const std::string& credentials, duration timeout) {
   if (filter.model == "")
     return fail(errc::invalid_argument, "the model to purge is empty; leave it out to mean all");
+  if (std::max(filter.model.value_or("").size() / 2, filter.tenant.value_or("").size()) >
+      kv::max_name_bytes)
+    return fail(errc::invalid_argument, "a name has at most {} bytes", kv::max_name_bytes);
   TOWPATH_TRY(body, call_node(address, {credentials}, control::purge_verb,
                               deadline_after(steady_clock::now(), timeout),
-                              control::encode_purge(filter)));
+                              control::encode_purge({filter})));
   return control::decode_purged(body);
 }
 

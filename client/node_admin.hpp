@@ -14,8 +14,9 @@ namespace towpath {
 result<std::string> node_status(const std::string& address, const std::string& credentials = {},
                                 duration timeout = std::chrono::seconds{5});
 
-/// Removes the blocks that match from all of the node's tiers, and from the stores in flight. It
-/// returns once they would not come back after a crash.
+/// Removes the blocks that match from all tiers of all members, and from the stores in flight. It
+/// returns once they would not come back after a crash. Nodes that are away catch up on their
+/// return.
 result<purge_counts> purge_node(const std::string& address, const purge_filter& filter,
                                 const std::string& credentials = {},
                                 duration timeout = std::chrono::hours{1});

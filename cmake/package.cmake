@@ -6,6 +6,6 @@ install(EXPORT towpath NAMESPACE towpath:: FILE towpath-targets.cmake DESTINATIO
         COMPONENT development)
 install(FILES cmake/towpath-config.cmake cmake/dependencies.cmake cmake/FindCAF.cmake
               cmake/Findsodium.cmake cmake/Finduring.cmake cmake/Findxxhash.cmake
-              cmake/find_plain_library.cmake
+              cmake/Findprometheus.cmake cmake/find_plain_library.cmake
               ${PROJECT_BINARY_DIR}/towpath-config-version.cmake
         DESTINATION ${destination} COMPONENT development)

@@ -17,10 +17,11 @@ set_source_files_properties(kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "-O2;-
 towpath_add_layer(core
   SOURCES backend_constraints.cpp backend_registry.cpp byte_stream.cpp checksum.cpp
           copy_plan.cpp cpu.cpp dtype.cpp error.cpp
-          executor.cpp log.cpp mapping.cpp packed_copy.cpp poller.cpp random.cpp resources.cpp
+          executor.cpp log.cpp mapping.cpp packed_copy.cpp poller.cpp random.cpp request_id.cpp
+          resources.cpp
           strided_copy.cpp tensor_view.cpp text.cpp text_file.cpp thread_pool.cpp units.cpp
           ${kernels}
   API backend_constraints.hpp backend_registry.hpp cpu.hpp dtype.hpp error.hpp executor.hpp
-      ids.hpp log_level.hpp result.hpp strided_copy.hpp tensor_view.hpp time.hpp
+      ids.hpp log_level.hpp request_id.hpp result.hpp strided_copy.hpp tensor_view.hpp time.hpp
   USES Threads::Threads
   PRIVATE spdlog::spdlog sodium::sodium xxhash::xxhash)

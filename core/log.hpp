@@ -10,7 +10,10 @@ namespace towpath {
 
 bool log_enabled(log_level level);
 
-/// Writes one line, with control characters escaped.
+/// Has each line be a JSON object.
+void set_json_logs(bool json);
+
+/// Writes one line, with control characters escaped, and with the thread's request id.
 void write_log(log_level level, std::string_view line);
 
 template <class... Args>

@@ -74,6 +74,16 @@ std::string join(std::span<const std::string> words, std::string_view separator)
   return out;
 }
 
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> pieces;
+  for (std::size_t at = 0; at <= text.size();) {
+    const auto piece = text.substr(at, text.find(separator, at) - at);
+    pieces.emplace_back(trim(piece));
+    at += piece.size() + 1;
+  }
+  return pieces;
+}
+
 std::string_view trim(std::string_view text) {
   constexpr std::string_view blanks = " \t\r\n\f\v";
   const auto first = text.find_first_not_of(blanks);

@@ -15,6 +15,9 @@ std::string quote(std::string_view text);
 
 std::string join(std::span<const std::string> words, std::string_view separator = ", ");
 
+/// The trimmed pieces between the separators. There is always one.
+std::vector<std::string> split(std::string_view text, char separator);
+
 std::string_view trim(std::string_view text);
 
 std::string lower_case(std::string_view text);

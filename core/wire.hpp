@@ -56,7 +56,7 @@ private:
   byte_buffer bytes_;
 };
 
-/// Reads what `wire_writer` wrote. It never allocates more than the input could fill.
+/// Reads what `wire_writer` wrote. What it allocates is in proportion to the input.
 class wire_reader {
 public:
   explicit wire_reader(std::span<const std::byte> bytes) : rest_(bytes) {}
@@ -81,12 +81,16 @@ private:
     if constexpr (wire_scalar<T>) {
       take(&field, sizeof field);
     } else {
-      static_assert(wire_scalar<typename T::value_type>);
+      constexpr bool flat = wire_scalar<typename T::value_type>;
       std::uint32_t count = 0;
       get(count);
-      ok_ = ok_ && count <= rest_.size() / sizeof field[0];
+      ok_ = ok_ && count <= rest_.size() / (flat ? sizeof field[0] : sizeof count);
       field.resize(ok_ ? count : 0);
-      take(field.data(), field.size() * sizeof field[0]);
+      if constexpr (flat)
+        take(field.data(), field.size() * sizeof field[0]);
+      else
+        for (auto& element : field)
+          get(element);
     }
   }
 

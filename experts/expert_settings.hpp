@@ -24,6 +24,10 @@ struct expert_settings {
   std::uint32_t threads = 0;
   /// What clients may ask for. Empty means the folder's name.
   std::string name;
+  /// If not zero, the host offers this much memory, and the cluster decides which experts it has.
+  std::uint64_t memory = 0;
+  /// How many hosts the cluster then gives each expert to.
+  std::uint32_t replicas = 2;
 };
 
 } // namespace towpath

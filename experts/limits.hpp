@@ -10,6 +10,7 @@ inline constexpr std::uint32_t max_experts = 1U << 18U;
 /// For the hidden and the intermediate size.
 inline constexpr std::uint32_t max_width = 1U << 17U;
 inline constexpr std::uint32_t max_top_k = 64;
+inline constexpr std::uint32_t max_replicas = 16;
 
 /// Of one call's activations.
 inline constexpr std::uint64_t max_batch_bytes = gib;

@@ -16,9 +16,9 @@ template <class Visitor, class Message>
 void visit_fields(Visitor& visit, Message& m) {
   if constexpr (std::is_same_v<std::remove_const_t<Message>, catalogue>)
     visit(m.model.name, m.model.fingerprint, m.model.hidden, m.model.experts_a_layer,
-          m.model.layers, m.numerics, m.experts);
+          m.model.layers, m.numerics, m.experts, m.peers);
   else
-    visit(m.type, m.layer, m.hidden, m.timeout_ms, m.weights, m.tokens, m.experts);
+    visit(m.type, m.layer, m.hidden, m.timeout_ms, m.weights, m.tokens, m.experts, m.request_id);
 }
 
 template <class Message>

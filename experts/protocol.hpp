@@ -29,6 +29,8 @@ struct catalogue {
   /// Hosts with the same one give the same bits.
   std::string numerics;
   std::vector<held_expert> experts;
+  /// In a cluster: its own address, and then those of its model's other hosts.
+  std::vector<std::string> peers;
 };
 
 /// A router's request. Its notice, which is empty, withdraws the request with that call number.
@@ -44,6 +46,7 @@ struct forward_request {
   std::vector<std::uint32_t> experts;
   /// The tokens, which end the payload.
   std::span<const std::byte> x;
+  std::string request_id;
 };
 
 /// Every request gets one, also if it was withdrawn.

@@ -15,7 +15,7 @@ struct verb_facts {
   wire_verb first_request;
 };
 
-constexpr std::array<verb_facts, 12> verbs{{{"lookup", wire_verb::lookup},
+constexpr std::array<verb_facts, 13> verbs{{{"lookup", wire_verb::lookup},
                                             {"contains", wire_verb::probe},
                                             {"is_being_stored", wire_verb::probe},
                                             {"remove", wire_verb::remove},
@@ -26,7 +26,8 @@ constexpr std::array<verb_facts, 12> verbs{{{"lookup", wire_verb::lookup},
                                             {"flush", wire_verb::flush},
                                             {"the transfer", wire_verb::place},
                                             {"the copy", wire_verb::heartbeat},
-                                            {"joining the group", wire_verb::join}}};
+                                            {"joining the group", wire_verb::join},
+                                            {"holders", wire_verb::locate}}};
 
 const verb_facts& facts_of(kv_verb verb) {
   return verbs.at(static_cast<std::size_t>(verb));
@@ -48,10 +49,6 @@ error unfitting_reply() {
   return fail(errc::protocol, "the node's reply does not fit the request");
 }
 
-error unknown_lease() {
-  return fail(errc::stale_handle, "the lease is not held: it was released, or used up by a store");
-}
-
 error timed_out(kv_verb verb, duration timeout, bool copying) {
   return fail(
       errc::timeout, "{} did not end within {}: {}", facts_of(verb).name, format_duration(timeout),
@@ -64,10 +61,14 @@ error timed_out(kv_verb verb, duration timeout, bool copying) {
 
 } // namespace
 
+error unknown_lease() {
+  return fail(errc::stale_handle, "the lease is not held: it was released, or used up by a store");
+}
+
 client_session::client_session(block_geometry geometry)
     : geometry_(std::move(geometry)), shape_(shape_digest(geometry_.model())) {}
 
-operation_id client_session::submit(const kv_call& call, time_point now) {
+operation_id client_session::submit(const kv_call& call, time_point now, call_share share) {
   const operation_id id{++last_number_};
   auto& work = operations_[id];
   work.verb = call.verb;
@@ -78,6 +79,9 @@ operation_id client_session::submit(const kv_call& call, time_point now) {
   work.to_tier = call.to_tier;
   work.group = call.group;
   work.on_layer = call.on_layer;
+  work.offset = share.keys ? share.keys->first : 0;
+  work.round = share.keys ? call_round::again : call_round::first;
+  work.share = std::move(share);
   deadlines_.emplace(work.deadline, id);
   if (const auto started = start(id, work, call, now); !started)
     end(id, started.error());
@@ -120,6 +124,8 @@ status client_session::start(operation_id id, operation& work, const kv_call& ca
   }
   if (work.granted)
     use_lease(id, work, now);
+  else if (work.share.locate)
+    ask(id, work, wire_verb::locate, now);
   else if (geometry_.part(direction).empty())
     // Another rank stores all of this one's heads.
     return on_grant(id, work, {}, now);
@@ -137,6 +143,7 @@ status client_session::take_lease(operation& work, lease_id id) {
   work.lease = id;
   work.granted = found->second;
   work.keys = work.granted->keys;
+  work.offset = work.granted->offset;
   work.owns_lease = writes(work.verb);
   // A store owns its lease from here on, so that nobody can give the space back under its copy.
   if (work.owns_lease)
@@ -146,8 +153,13 @@ status client_session::take_lease(operation& work, lease_id id) {
 
 void client_session::ask(operation_id id, operation& work, wire_verb verb, time_point now) {
   const auto& keys = work.keys.internals();
-  const auto rest = std::span{keys.blocks}.subspan(work.offset);
-  request message{.verb = verb, .keys = {rest.begin(), rest.end()}};
+  const auto rest = std::span{keys.blocks}.first(work.end()).subspan(work.offset);
+  request message{.verb = verb,
+                  .keys = {rest.begin(), rest.end()},
+                  .purpose = work.share.locate.value_or(locate_purpose{}),
+                  .cached = static_cast<std::uint32_t>(work.share.cached -
+                                                       std::min(work.share.cached, work.offset)),
+                  .request_id = work.share.request_id};
   if (verb >= wire_verb::pin) {
     message.timeout_ms = static_cast<std::uint32_t>(std::clamp<std::int64_t>(
         std::chrono::ceil<std::chrono::milliseconds>(work.deadline - now).count(), 0, UINT32_MAX));
@@ -246,7 +258,7 @@ void client_session::on_refused(std::uint64_t call, const error& reason) {
 status client_session::on_reply(operation_id id, operation& work, reply answer, time_point now) {
   if (answer.failure.code != errc{})
     return answer.failure;
-  const auto asked_for = work.keys.size() - work.offset;
+  const auto asked_for = work.end() - work.offset;
   if (std::max({answer.blocks, answer.refused, answer.onward}) > asked_for)
     return unfitting_reply();
   switch (work.asked) {
@@ -260,6 +272,19 @@ status client_session::on_reply(operation_id id, operation& work, reply answer, 
     work.lost += answer.refused;
     end_round(id, work, now);
     return {};
+  case wire_verb::locate: {
+    const auto fits = [&](const holder_run& run) {
+      return run.holder < answer.holders.size() && run.first < run.end && run.end <= asked_for;
+    };
+    if (answer.addresses.size() != answer.holders.size() || !std::ranges::all_of(answer.runs, fits))
+      return unfitting_reply();
+    for (const auto& run : answer.runs)
+      if (work.verb == kv_verb::find_holders && run.first == 0)
+        work.outcome.holders.push_back({answer.addresses[run.holder], run.end});
+    std::ranges::stable_sort(work.outcome.holders, std::greater{}, &kv_holder::blocks);
+    work.located = std::move(answer);
+    break;
+  }
   case wire_verb::join:
     ask(id, work, wire_verb::acknowledge, now);
     return {};
@@ -313,7 +338,8 @@ status client_session::on_grant(operation_id id, operation& work, reply grant, t
   work.left_by_last_round = grant.refused;
   if (work.round == call_round::first)
     work.purges = grant.purges;
-  work.granted = std::make_shared<held_lease>(held_lease{writable, work.keys, std::move(grant)});
+  work.granted =
+      std::make_shared<held_lease>(held_lease{writable, work.keys, std::move(grant), work.offset});
   if (moves_bytes(work.verb)) {
     leases_.emplace(work.lease, nullptr);
     work.owns_lease = true;
@@ -475,7 +501,7 @@ void client_session::end(operation_id id, result<kv_outcome> outcome) {
   calls_.erase(work.call);
   deadlines_.erase({work.deadline, id});
   give_back(work);
-  effects_.endings.push_back({id, std::move(outcome)});
+  effects_.endings.push_back({id, std::move(outcome), std::move(work.located)});
   flushes_.erase(id);
   start_flushes();
 }

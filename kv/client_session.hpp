@@ -13,7 +13,21 @@ namespace towpath::kv {
 
 enum class operation_id : std::uint64_t {};
 
-/// A client's logic: calls, frames and finished transfers in; frames, transfers and outcomes out.
+error unknown_lease();
+
+/// What is one node's to do of a call, and what the call's thread knew of it.
+struct call_share {
+  /// For `pin` and `load`: only these keys, which a `locate` has counted as used.
+  std::optional<std::pair<std::size_t, std::size_t>> keys;
+  /// For `allocate` and `store`: how many leading blocks the cluster has.
+  std::size_t cached = 0;
+  /// If set, the call only asks who holds its keys.
+  std::optional<locate_purpose> locate;
+  std::string request_id;
+};
+
+/// A client's logic for one node: calls, frames and finished transfers in; frames, transfers and
+/// outcomes out.
 ///
 /// Every operation ends exactly once. One whose transfer has begun ends only after that has, so
 /// nothing touches its tensors afterwards.
@@ -28,6 +42,8 @@ public:
   struct ending {
     operation_id operation;
     result<kv_outcome> outcome;
+    /// For a `locate`.
+    reply located;
   };
 
   /// For the owner to carry out. Frames are sent in order.
@@ -41,7 +57,7 @@ public:
 
   explicit client_session(block_geometry geometry);
 
-  operation_id submit(const kv_call& call, time_point now);
+  operation_id submit(const kv_call& call, time_point now, call_share share = {});
 
   void cancel(operation_id id);
 
@@ -69,6 +85,7 @@ public:
   effects take_effects() { return std::exchange(effects_, {}); }
 
   bool idle() const { return operations_.empty(); }
+  bool holds_leases() const { return !leases_.empty(); }
 
   /// How many requests have been sent. Notices wait for nothing and are not counted.
   std::uint64_t round_trips() const { return round_trips_; }
@@ -78,6 +95,8 @@ private:
     bool writable = false;
     kv_keys keys;
     reply grant;
+    /// The key of its first block.
+    std::size_t offset = 0;
   };
 
   struct operation {
@@ -110,6 +129,10 @@ private:
     std::string to_tier;
     std::string group;
     std::function<void(std::size_t)> on_layer;
+    call_share share;
+    reply located;
+
+    std::size_t end() const { return share.keys ? share.keys->second : keys.size(); }
   };
 
   status start(operation_id id, operation& work, const kv_call& call, time_point now);

@@ -25,6 +25,7 @@ enum class kv_verb {
   copy,
   /// Ends once all ranks of `group` have joined and acknowledged. `keys` name the model.
   join,
+  find_holders,
 };
 
 /// One batched call, as data.
@@ -47,6 +48,12 @@ struct kv_call {
   std::function<void(std::size_t layer)> on_layer;
 };
 
+/// A node that has a request's leading blocks.
+struct kv_holder {
+  std::string address;
+  std::size_t blocks = 0;
+};
+
 struct kv_outcome {
   /// How many blocks were found, removed, pinned, loaded, allocated or stored.
   std::size_t blocks = 0;
@@ -58,6 +65,8 @@ struct kv_outcome {
   std::vector<bool> flags;
   /// For `pin` and `allocate`.
   lease_id lease{};
+  /// For `find_holders`.
+  std::vector<kv_holder> holders;
 };
 
 } // namespace towpath

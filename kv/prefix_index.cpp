@@ -108,7 +108,7 @@ void prefix_index::remove(block_id block) {
   if (self.stage != life::indexed)
     return;
   keys_.erase(self.key, block);
-  whole_blocks_ -= self.missing_cells == 0 ? 1 : 0;
+  count_whole(self, -1);
   self.stage = life::removed;
   orphan(block);
   settle(block);
@@ -140,7 +140,7 @@ bool prefix_index::commit(block_id block, std::span<const std::uint32_t> part,
     all[part[at]] = seal(checksums[at]);
   self.missing_cells = static_cast<std::uint16_t>(self.missing_cells - part.size());
   self.written_at = now;
-  whole_blocks_ += self.missing_cells == 0 ? 1 : 0;
+  count_whole(self, 1);
   return true;
 }
 
@@ -154,6 +154,28 @@ void prefix_index::abandon(block_id block, std::span<const std::uint32_t> part) 
 
 std::uint64_t prefix_index::bytes_of(block_id block) const {
   return costs_.footprint(space_of(block));
+}
+
+void prefix_index::count_whole(const row& self, int change) {
+  if (self.missing_cells != 0)
+    return;
+  whole_blocks_ += change;
+  if (journal_ != nullptr)
+    journal_->push_back(self.key);
+}
+
+std::vector<block_id> prefix_index::find_purged(std::span<const purge_record> purges) const {
+  std::map<namespace_id, wall_time> cutoffs;
+  std::vector<block_id> blocks;
+  each_block([&](block_id block) {
+    const auto [cutoff, is_new] = cutoffs.try_emplace(rows_[block].space, wall_time::min());
+    for (const auto& each : is_new ? purges : purges.first(0))
+      if (matches(each.filter, space_of(block)))
+        cutoff->second = std::max(cutoff->second, each.made_at);
+    if (written_at(block) <= cutoff->second)
+      blocks.push_back(block);
+  });
+  return blocks;
 }
 
 void prefix_index::orphan(block_id block) {

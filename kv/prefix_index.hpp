@@ -98,6 +98,13 @@ public:
   /// The blocks that have got or lost their bytes since the last call, in order.
   std::vector<block_change> take_changes() { return std::exchange(changes_, {}); }
 
+  /// From now on, adds the key of each block that becomes whole, or ceases to be, to `journal`.
+  /// Null ends that.
+  void keep_journal(std::vector<block_key>* journal) { journal_ = journal; }
+
+  /// The blocks that the purges take.
+  std::vector<block_id> find_purged(std::span<const purge_record> purges) const;
+
   namespace_table& namespaces() { return namespaces_; }
   const namespace_table& namespaces() const { return namespaces_; }
   std::string_view policy_name() const { return policy_->name(); }
@@ -140,6 +147,7 @@ private:
   }
 
   std::uint64_t bytes_of(block_id block) const;
+  void count_whole(const row& self, int change);
   void orphan(block_id block);
   void settle(block_id block);
 
@@ -151,6 +159,7 @@ private:
   key_table keys_;
   namespace_table namespaces_;
   std::vector<block_change> changes_;
+  std::vector<block_key>* journal_ = nullptr;
   std::uint64_t used_bytes_ = 0;
   std::uint64_t held_bytes_ = 0;
   std::uint64_t blocks_ = 0;

@@ -15,11 +15,12 @@ void visit_fields(Visitor& visit, Message& m) {
   if constexpr (std::is_same_v<std::remove_const_t<Message>, request>)
     visit(m.verb, m.chained, m.timeout_ms, m.lease, m.space.model, m.space.revision, m.space.tenant,
           m.space.block_bytes, m.space.cells, m.part, m.keys, m.parent, m.checksums, m.damaged,
-          m.round, m.purges, m.streaming, m.from_tier, m.to_tier, m.group, m.rank);
+          m.round, m.purges, m.streaming, m.from_tier, m.to_tier, m.group, m.rank, m.purpose,
+          m.cached, m.request_id);
   else
     visit(m.failure.code, m.failure.message, m.blocks, m.refused, m.limited, m.onward, m.purges,
           m.heartbeat_ms, m.states, m.leased, m.checksums, m.locations.owner, m.locations.locations,
-          m.locations.extents);
+          m.locations.extents, m.holders, m.addresses, m.runs);
 }
 
 template <class Message>
@@ -54,6 +55,14 @@ bool has_valid_part(const request& message) {
 
 } // namespace
 
+std::string_view to_string(wire_verb verb) {
+  constexpr std::array<std::string_view, 11> names{"lookup",   "probe",       "remove", "pin",
+                                                   "allocate", "commit",      "place",  "flush",
+                                                   "join",     "acknowledge", "locate"};
+  const auto at = static_cast<std::size_t>(verb) - 1;
+  return at < names.size() ? names[at] : "notice";
+}
+
 bool is_valid(const block_space& space) {
   return space.block_bytes != 0 && space.block_bytes <= max_block_bytes && space.cells != 0 &&
          space.cells <= max_cells &&
@@ -65,6 +74,12 @@ bool matches(const purge_filter& filter, const block_space& space) {
   return filter.tenant.value_or(space.tenant) == space.tenant &&
          (!filter.model || *filter.model == space.model ||
           *filter.model == space.model + '@' + space.revision);
+}
+
+bool matches(std::span<const purge_record> purges, const block_space& space, wall_time written_at) {
+  return std::ranges::any_of(purges, [&](const purge_record& each) {
+    return written_at <= each.made_at && matches(each.filter, space);
+  });
 }
 
 std::span<const std::uint32_t> all_cells(const block_space& space) {
@@ -97,13 +112,13 @@ result<request> decode_request(std::span<const std::byte> bytes) {
   TOWPATH_TRY(message, read_message<request>(bytes));
   const auto& space = message.space;
   const auto verb = message.verb;
-  const bool known = (verb >= wire_verb::lookup && verb <= wire_verb::acknowledge) ||
+  const bool known = (verb >= wire_verb::lookup && verb <= wire_verb::locate) ||
                      (verb >= wire_verb::release && verb <= wire_verb::heartbeat);
   const bool moves_bytes =
       verb == wire_verb::pin || verb == wire_verb::allocate || verb == wire_verb::place;
   if (!known || message.parent.size() > 1 || message.round > call_round::onward ||
       std::max({space.model.size(), space.revision.size(), space.tenant.size(),
-                message.group.size()}) > max_name_bytes ||
+                message.group.size(), message.request_id.size()}) > max_name_bytes ||
       message.rank.rank >= message.rank.world_size || (moves_bytes && !has_valid_part(message)))
     return fail(errc::protocol, "a KV request has a field out of range");
   TOWPATH_CHECK(check_call_size(message.keys.size(), message.part.size()));

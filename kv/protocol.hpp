@@ -3,7 +3,7 @@
 #include <towpath/core/wire.hpp>
 #include <towpath/kv/kv_keys.hpp>
 #include <towpath/messages/location.hpp>
-#include <towpath/messages/purge.hpp>
+#include <towpath/messages/purge_record.hpp>
 
 // The frames between a client and the leader. docs/formats.md describes them.
 namespace towpath::kv {
@@ -21,11 +21,14 @@ enum class wire_verb : std::uint8_t {
   flush = 8,
   join = 9,
   acknowledge = 10,
+  locate = 11,
   // The rest are notices.
   release = 32,
   report_damage = 33,
   heartbeat = 34,
 };
+
+std::string_view to_string(wire_verb verb);
 
 /// Whose blocks these are, and their size.
 struct block_space {
@@ -43,6 +46,9 @@ bool is_valid(const block_space& space);
 
 bool matches(const purge_filter& filter, const block_space& space);
 
+/// Whether any of the purges takes a block.
+bool matches(std::span<const purge_record> purges, const block_space& space, wall_time written_at);
+
 /// The part that has all of a block.
 std::span<const std::uint32_t> all_cells(const block_space& space);
 
@@ -53,6 +59,25 @@ enum class call_round : std::uint8_t {
   again = 1,
   /// The keys that follow those of an earlier round, whose blocks it may evict from memory.
   onward = 2,
+};
+
+/// What a `locate` comes before.
+enum class locate_purpose : std::uint8_t {
+  /// It needs all holders, even if the node itself has every block.
+  survey = 0,
+  /// The holders start to read from their slower tiers.
+  lookup = 1,
+  /// The policies count it as a use.
+  load = 2,
+  other = 3,
+};
+
+/// The keys from `first` up to `end`, which one node holds.
+struct holder_run {
+  /// An index into the reply's holders.
+  std::uint32_t holder = 0;
+  std::uint32_t first = 0;
+  std::uint32_t end = 0;
 };
 
 /// Each verb uses the fields that it needs. A lease's id is the call that asked for it.
@@ -83,6 +108,10 @@ struct request {
   /// For `join` and `acknowledge`.
   std::string group;
   kv_rank rank;
+  locate_purpose purpose{};
+  /// For `allocate`: how many leading blocks the cluster has, which need not be stored again.
+  std::uint32_t cached = 0;
+  std::string request_id;
 };
 
 enum class block_state : std::uint8_t { absent = 0, being_stored = 1, whole = 2 };
@@ -108,6 +137,11 @@ struct reply {
   /// For `pin`: as in `commit`, in the form of `seal`.
   std::vector<std::uint64_t> checksums;
   location_list locations;
+  /// For `locate`, with the node itself first. The node's notice, which it sends first and after
+  /// each change, lists the other members as `holders`.
+  std::vector<incarnation> holders;
+  std::vector<std::string> addresses;
+  std::vector<holder_run> runs;
 };
 
 /// A checksum as the leader keeps it. The values 0 and 1 stay free for cells that have none.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <towpath/messages/traffic_stats.hpp>
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -29,6 +31,9 @@ struct tier_stats {
   /// Why it is passed over. Empty while it works.
   std::string problem;
   std::optional<tier_counters> counters;
+  /// Blocks that loads got from it.
+  std::uint64_t hit_blocks = 0;
+  histogram age_at_eviction;
 };
 
 struct group_stats {
@@ -76,6 +81,13 @@ struct cache_stats {
   std::vector<quarantine_stats> quarantined;
   std::vector<group_stats> groups;
   cache_counters counters;
+  std::vector<traffic_stats> traffic;
+  /// Of the stores that waited for room, or for their client's write limit.
+  histogram credit_waits;
+  /// The keys that it has in its shard of the directory.
+  std::uint64_t directory_entries = 0;
+  /// With this node.
+  std::uint64_t members = 1;
 };
 
 } // namespace towpath

@@ -1,7 +1,8 @@
 #pragma once
 
-#include <cstdint>
-#include <string>
+#include <towpath/messages/traffic_stats.hpp>
+
+#include <vector>
 
 namespace towpath {
 
@@ -14,6 +15,13 @@ struct expert_counters {
   std::uint64_t expired_calls = 0;
 };
 
+struct expert_use {
+  std::uint32_t layer = 0;
+  std::uint32_t index = 0;
+  /// Since it was loaded.
+  std::uint64_t rows = 0;
+};
+
 struct expert_stats {
   std::string model;
   std::string numerics;
@@ -23,6 +31,8 @@ struct expert_stats {
   std::uint64_t queued_calls = 0;
   std::uint64_t queued_bytes = 0;
   expert_counters counters;
+  std::vector<expert_use> held;
+  std::vector<traffic_stats> traffic;
 };
 
 } // namespace towpath

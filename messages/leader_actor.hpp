@@ -1,8 +1,7 @@
 #pragma once
 
 #include <towpath/messages/cache_stats.hpp>
-#include <towpath/messages/purge.hpp>
-#include <towpath/messages/transport_actor.hpp>
+#include <towpath/messages/cluster_actor.hpp>
 
 namespace towpath {
 namespace msg {
@@ -18,12 +17,31 @@ struct purged {
   result<purge_counts> counts;
 };
 
+/// Purges that were made while this node was away.
+struct catch_up {
+  std::vector<purge_record> purges;
+};
+
+struct members_changed {
+  cluster_actor cluster;
+  std::vector<member> members;
+};
+
+struct from_leader {
+  peer_message content;
+};
+
+/// Refuses new calls, and lets those under way end.
+struct drain {};
+
 } // namespace msg
 
 /// The KV leader. Clients' calls reach it as frames.
 using leader_actor =
     transport_user::extend<msg::call<msg::get_cache_stats, cache_stats>,
-                           msg::call<msg::purge, msg::purged>, msg::event<msg::wakeup>>;
+                           msg::call<msg::purge, msg::purged>, msg::event<msg::catch_up>,
+                           msg::event<msg::members_changed>, msg::event<msg::from_leader>,
+                           msg::event<msg::drain>, msg::event<msg::wakeup>>;
 
 } // namespace towpath
 
@@ -31,3 +49,7 @@ TOWPATH_LOCAL_MESSAGE(msg::get_cache_stats)
 TOWPATH_LOCAL_MESSAGE(cache_stats)
 TOWPATH_LOCAL_MESSAGE(msg::purge)
 TOWPATH_LOCAL_MESSAGE(msg::purged)
+TOWPATH_LOCAL_MESSAGE(msg::catch_up)
+TOWPATH_LOCAL_MESSAGE(msg::members_changed)
+TOWPATH_LOCAL_MESSAGE(msg::from_leader)
+TOWPATH_LOCAL_MESSAGE(msg::drain)

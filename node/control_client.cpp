@@ -1,11 +1,21 @@
 #include <towpath/node/control_client.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
 #include <towpath/node/control_system.hpp>
+#include <towpath/node/data_paths.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
+#include <towpath/transports/shm/unix_socket.hpp>
 
 namespace towpath {
 namespace {
+
+result<unique_fd> connect_to_node(const std::string& address, time_point deadline) {
+  if (const auto path = socket_path_of(address))
+    return shm::connect_to(*path + std::string{control_socket_suffix}, SOCK_STREAM);
+  TOWPATH_TRY(node, parse_address(address));
+  return tcp_connect(node, deadline);
+}
 
 result<std::string> call_over(unique_fd socket, const control_credentials& keys,
                               const std::string& verb, time_point opened_by, time_point deadline,
@@ -33,11 +43,10 @@ result<std::string> call_over(unique_fd socket, const control_credentials& keys,
 result<std::string> call_node(const std::string& address, const control_credentials& keys,
                               const std::string& verb, time_point deadline,
                               const std::string& request) {
-  TOWPATH_TRY(node, parse_address(address));
   const auto opened_by = std::min(deadline, steady_clock::now() + default_timeout);
-  TOWPATH_TRY(socket, tcp_connect(node, opened_by));
+  TOWPATH_TRY(socket, connect_to_node(address, opened_by));
   auto body = call_over(std::move(socket), keys, verb, opened_by, deadline, request);
-  return body ? body : about(node.to_string(), body.error());
+  return body ? body : about(trim(address), body.error());
 }
 
 } // namespace towpath

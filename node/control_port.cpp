@@ -4,6 +4,7 @@
 #include <towpath/core/log.hpp>
 #include <towpath/core/thread.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
+#include <towpath/transports/shm/unix_socket.hpp>
 
 #include <sys/socket.h>
 
@@ -28,6 +29,16 @@ result<std::unique_ptr<control_port>> control_port::open(const host_port& addres
   return std::make_unique<control_port>(std::move(listener), std::move(events), std::move(context));
 }
 
+result<std::unique_ptr<control_port>> control_port::open(const std::string& path, unsigned mode,
+                                                         tls_context context) {
+  TOWPATH_TRY(events, poller::create());
+  TOWPATH_TRY(listener, shm::listen_at(path, mode, SOCK_STREAM));
+  auto made =
+      std::make_unique<control_port>(std::move(listener), std::move(events), std::move(context));
+  made->path_ = path;
+  return made;
+}
+
 control_port::control_port(unique_fd listener, poller events, tls_context context)
     : listener_(std::move(listener)), poller_(std::move(events)), context_(std::move(context)) {}
 
@@ -35,6 +46,8 @@ control_port::~control_port() {
   stopping_ = true;
   poller_.interrupt();
   finish_thread(thread_);
+  if (!path_.empty())
+    ::unlink(path_.c_str());
 }
 
 void control_port::serve(handler on_connection) {
@@ -110,7 +123,7 @@ void control_port::report(const stranger& refused, const error& reason) {
   if (loud)
     report_again_ = now + 1s;
   log(loud ? log_level::warning : log_level::debug, "refused a connection from {}: {}",
-      refused.from.to_string(), reason.message);
+      path_.empty() ? refused.from.to_string() : path_, reason.message);
 }
 
 } // namespace towpath

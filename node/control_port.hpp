@@ -19,6 +19,10 @@ public:
 
   static result<std::unique_ptr<control_port>> open(const host_port& address, tls_context context);
 
+  /// On a Unix socket, whose file ends with it.
+  static result<std::unique_ptr<control_port>> open(const std::string& path, unsigned mode,
+                                                    tls_context context);
+
   control_port(unique_fd listener, poller events, tls_context context);
   control_port(const control_port&) = delete;
   control_port& operator=(const control_port&) = delete;
@@ -43,6 +47,7 @@ private:
   void report(const stranger& refused, const error& reason);
 
   unique_fd listener_;
+  std::string path_;
   poller poller_;
   tls_context context_;
   handler on_connection_;

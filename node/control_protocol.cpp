@@ -4,8 +4,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include <unistd.h>
-
 namespace towpath::control {
 namespace {
 
@@ -35,23 +33,6 @@ auto decode(std::string_view what, const std::string& body, Read read)
   }
 }
 
-json describe(const tier_stats& tier) {
-  json row{{"name", tier.name},
-           {"capacity_bytes", tier.capacity_bytes},
-           {"used_bytes", tier.used_bytes},
-           {"blocks", tier.blocks}};
-  if (const auto& counters = tier.counters)
-    row.update({{"unwritten_blocks", tier.unwritten_blocks},
-                {"written_blocks", counters->written_blocks},
-                {"read_blocks", counters->read_blocks},
-                {"evicted_blocks", counters->evicted_blocks},
-                {"skipped_writes", counters->skipped_writes},
-                {"checksum_failures", counters->checksum_failures},
-                {"failures", counters->failures},
-                {"problem", tier.problem}});
-  return row;
-}
-
 } // namespace
 
 std::string encode_ticket(const channel_ticket& ticket) {
@@ -69,13 +50,14 @@ result<channel_ticket> decode_ticket(const std::string& body) {
 }
 
 std::string encode_ticket_wish(const ticket_wish& wish) {
-  return text_of({{"incarnation", wish.sender}, {"transport", wish.transport}});
+  return text_of(
+      {{"incarnation", wish.sender}, {"transport", wish.transport}, {"machine", wish.machine}});
 }
 
 result<ticket_wish> decode_ticket_wish(const std::string& body) {
   return decode("the request", body, [](const json& document) {
     return ticket_wish{document.at("incarnation").get<incarnation>(),
-                       document.at("transport").get<std::string>()};
+                       document.at("transport").get<std::string>(), document.value("machine", "")};
   });
 }
 
@@ -92,18 +74,22 @@ result<expert_change> decode_expert_change(const std::string& body) {
   });
 }
 
-std::string encode_purge(const purge_filter& filter) {
+std::string encode_purge(const purge_record& purge) {
   const auto field = [](const auto& name) { return name ? as_numbers(*name) : json{}; };
-  return text_of({{"model", field(filter.model)}, {"tenant", field(filter.tenant)}});
+  return text_of({{"model", field(purge.filter.model)},
+                  {"tenant", field(purge.filter.tenant)},
+                  {"made_at", purge.made_at.time_since_epoch().count()}});
 }
 
-result<purge_filter> decode_purge(const std::string& body) {
+result<purge_record> decode_purge(const std::string& body) {
   return decode("the request", body, [](const json& document) {
     const auto field = [&document](const char* key) {
       return document.at(key).is_null() ? std::nullopt
                                         : std::optional{from_numbers(document.at(key))};
     };
-    return purge_filter{field("model"), field("tenant")};
+    return purge_record{
+        {field("model"), field("tenant")},
+        wall_time{std::chrono::milliseconds{document.at("made_at").get<std::int64_t>()}}};
   });
 }
 
@@ -124,60 +110,44 @@ result<purge_counts> decode_purged(const std::string& body) {
   });
 }
 
-std::string encode_status(const node_identity& node, const cache_stats& cache,
-                          const expert_stats* experts) {
-  const auto& counters = cache.counters;
-  const json self{{"address", node.address},
-                  {"incarnation", fmt::format("{:016x}", static_cast<std::uint64_t>(node.id))},
-                  {"version", TOWPATH_VERSION},
-                  {"pid", ::getpid()}};
-  json document{{"members", json::array({self})},
-                {"policy", cache.policy},
-                {"clients", cache.clients},
-                {"leases", cache.leases},
-                {"waiting_stores", cache.waiting_stores},
-                {"quarantined", json::array()},
-                {"tiers", json::array()},
-                {"namespaces", json::array()},
-                {"groups", json::array()},
-                {"counters",
-                 {{"requested_blocks", counters.requested_blocks},
-                  {"hit_blocks", counters.hit_blocks},
-                  {"stored_blocks", counters.stored_blocks},
-                  {"evicted_blocks", counters.evicted_blocks},
-                  {"checksum_failures", counters.checksum_failures},
-                  {"expired_leases", counters.expired_leases},
-                  {"read_timeouts", counters.read_timeouts}}}};
-  if (experts != nullptr)
-    document["experts"] = {{"model", experts->model},
-                           {"numerics", experts->numerics},
-                           {"count", experts->experts},
-                           {"weight_bytes", experts->weight_bytes},
-                           {"clients", experts->clients},
-                           {"queued_calls", experts->queued_calls},
-                           {"queued_bytes", experts->queued_bytes},
-                           {"calls", experts->counters.calls},
-                           {"rows", experts->counters.rows},
-                           {"batches", experts->counters.batches},
-                           {"refused_calls", experts->counters.refused_calls},
-                           {"expired_calls", experts->counters.expired_calls}};
-  for (const auto& each : cache.quarantined)
-    document["quarantined"].push_back({{"client", each.client}, {"bytes", each.bytes}});
-  for (const auto& tier : cache.tiers)
-    document["tiers"].push_back(describe(tier));
-  for (const auto& group : cache.groups)
-    document["groups"].push_back({{"name", group.name},
-                                  {"world_size", group.world_size},
-                                  {"workers", group.workers},
-                                  {"ready", group.ready}});
-  for (const auto& space : cache.namespaces)
-    document["namespaces"].push_back({{"model", space.model},
-                                      {"revision", space.revision},
-                                      {"tenant", space.tenant},
-                                      {"tier", space.tier},
-                                      {"blocks", space.blocks},
-                                      {"bytes", space.bytes}});
+std::string encode_versions(peer_versions versions) {
+  return text_of({{"version", versions.own}, {"oldest", versions.oldest}});
+}
+
+result<peer_versions> decode_versions(const std::string& body) {
+  return decode("the request", body, [](const json& document) {
+    return peer_versions{document.at("version").get<std::uint16_t>(),
+                         document.at("oldest").get<std::uint16_t>()};
+  });
+}
+
+std::string encode_peer_ticket(const peer_ticket& made) {
+  auto document = json::parse(encode_ticket(made.ticket));
+  document["incarnation"] = made.id;
   return text_of(document);
+}
+
+result<peer_ticket> decode_peer_ticket(const std::string& body) {
+  TOWPATH_TRY(ticket, decode_ticket(body));
+  return decode("the node's ticket", body, [&ticket](const json& document) {
+    return peer_ticket{document.at("incarnation").get<incarnation>(), ticket};
+  });
+}
+
+std::string encode_expert_hosts(const expert_hosts& hosts) {
+  auto document = json::array();
+  for (const auto& [address, model] : hosts)
+    document.push_back({{"address", address}, {"model", as_numbers(model)}});
+  return text_of(document);
+}
+
+result<expert_hosts> decode_expert_hosts(const std::string& body) {
+  return decode("the node's reply", body, [](const json& document) {
+    expert_hosts hosts;
+    for (const auto& each : document)
+      hosts.emplace_back(each.at("address").get<std::string>(), from_numbers(each.at("model")));
+    return hosts;
+  });
 }
 
 } // namespace towpath::control

@@ -1,62 +1,50 @@
 #include <towpath/node/expert_service.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/log.hpp>
 #include <towpath/core/resources.hpp>
-#include <towpath/transports/net/address.hpp>
+#include <towpath/core/units.hpp>
 
 namespace towpath {
-namespace {
-
-result<transport_config> listening_config(const node_config& config, const std::string& address) {
-  transport_config listening{.listen = true,
-                             .max_peers = config.max_clients,
-                             .socket_path = config.socket.empty() ? "" : config.socket + ".experts",
-                             .socket_mode = config.socket_mode};
-  if (address.empty())
-    return listening;
-  TOWPATH_TRY(bound, parse_address(address));
-  TOWPATH_TRY(files, credentials::locate(config.credentials));
-  TOWPATH_TRY(context, tls_context::load(files));
-  listening.listen_host = listening.advertise_host = bound.host;
-  listening.credentials = context;
-  listening.require_tls = config.tls;
-  return listening;
-}
-
-} // namespace
 
 result<prepared_experts> prepared_experts::create(const node_config& config,
-                                                  const std::string& address) {
+                                                  const std::optional<network_identity>& network) {
   const auto& settings = config.experts;
   TOWPATH_TRY(model, moe::hosted_model::open(settings, moe::files_in(settings.checkpoint)));
   TOWPATH_TRY(ids, model.choose(settings.selection));
-  TOWPATH_TRY(listening, listening_config(config, address));
+  if (const auto each = model.source->shape().bytes(); settings.memory != 0) {
+    if (settings.memory < each)
+      return fail(errc::invalid_argument, "an experts_memory of {} holds no expert of {}",
+                  format_size(settings.memory), format_size(each));
+    TOWPATH_CHECK(check_memory(std::min(settings.memory, ids.size() * each), "experts_memory"));
+    ids.clear();
+  }
+  TOWPATH_TRY(local,
+              make_transport(
+                  "shm", {.listen = true,
+                          .max_peers = config.max_clients,
+                          .socket_path = config.socket.empty()
+                                             ? ""
+                                             : config.socket + std::string{experts_socket_suffix},
+                          .socket_mode = config.socket_mode}));
   TOWPATH_TRY(experts, model.load(ids));
   prepared_experts made{std::move(model), std::move(experts)};
-  for (const auto& each : backend_registry::global().list()) {
-    if (each.kind != "transport" || !each.available || (address.empty() && each.name != "shm") ||
-        (config.tls && each.name == "rdma"))
-      continue;
-    if (auto path = make_transport(each.name, listening))
-      made.paths.emplace(each.name, std::move(*path));
-    else
-      log(log_level::warning, "experts are not served over {}: {}", each.name,
-          path.error().message);
-  }
-  if (made.paths.empty())
-    return fail(errc::no_capable_backend, "no transport can serve the experts");
+  if (network)
+    made.paths = listen_on_network(config, *network, nullptr);
+  made.paths.emplace("shm", std::move(local));
   return made;
 }
 
 expert_service prepared_experts::spawn(caf::actor_system& system, unsigned threads) && {
-  expert_service service;
+  expert_service service{.model = model.identity, .expert_bytes = model.source->shape().bytes()};
   moe::host_environment environment{
       std::move(model),       std::move(experts),    threads != 0 ? threads : usable_cores(), {},
       make_thread_executor(), make_thread_executor()};
-  for (const auto& [name, path] : paths)
+  environment.path_names.clear();
+  for (const auto& [name, path] : paths) {
+    environment.path_names.push_back(name);
     environment.paths.push_back(service.paths[name] = spawn_io_actor(
                                     system, path, make_thread_executor(), environment.delivery));
+  }
   service.host = moe::spawn_host(system, std::move(environment));
   return service;
 }

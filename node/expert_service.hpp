@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/experts/host/host_actor.hpp>
-#include <towpath/node/node_config.hpp>
+#include <towpath/node/data_paths.hpp>
 
 namespace towpath {
 
@@ -9,6 +9,8 @@ namespace towpath {
 struct expert_service {
   expert_host_actor host;
   std::map<std::string, transport_actor> paths;
+  moe::model_identity model;
+  std::size_t expert_bytes = 0;
 };
 
 /// All that can fail about starting one, done before any actor exists.
@@ -17,9 +19,10 @@ struct prepared_experts {
   moe::expert_map experts;
   std::map<std::string, std::shared_ptr<transport>> paths;
 
-  /// Loads the experts, and listens on every transport that works here. A node with no `address`
+  /// Loads the experts, and listens on every transport that works here. A node with no `network`
   /// has shared memory alone.
-  static result<prepared_experts> create(const node_config& config, const std::string& address);
+  static result<prepared_experts> create(const node_config& config,
+                                         const std::optional<network_identity>& network);
 
   expert_service spawn(caf::actor_system& system, unsigned threads) &&;
 };

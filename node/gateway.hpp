@@ -1,17 +1,27 @@
 #pragma once
 
-#include <towpath/messages/gateway_actor.hpp>
-#include <towpath/messages/leader_actor.hpp>
-#include <towpath/node/control_protocol.hpp>
-#include <towpath/node/expert_service.hpp>
+#include <towpath/node/cluster/cluster_service.hpp>
+#include <towpath/node/status_document.hpp>
 
 #include <map>
 
 namespace towpath {
 
+/// What a node's gateway speaks for. A relay's has none of it.
+struct node_services {
+  node_identity identity;
+  leader_actor leader;
+  std::map<std::string, transport_actor> paths;
+  expert_service experts;
+  /// Whether the cluster decides which experts it has.
+  bool experts_are_placed = false;
+  /// Null for a node with no control port.
+  cluster_service cluster;
+  std::shared_ptr<const life_cycle> life;
+};
+
 /// Starts the actor that answers the control port. It has no state, so it can be restarted.
-gateway_actor spawn_gateway(caf::actor_system& system, control::node_identity node,
-                            leader_actor leader, transport_actor io, expert_service experts = {});
+gateway_actor spawn_gateway(caf::actor_system& system, const node_services& node);
 
 /// The same for a relay, which offers the transports in `paths`.
 gateway_actor spawn_relay_gateway(caf::actor_system& system, incarnation self, transport_user relay,

@@ -51,6 +51,17 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
                   const node_environment& environment,
                   std::function<void(const error&)> on_failure) {
   TOWPATH_CHECK(config.validate());
+  const auto& network = environment.network;
+  if (!network &&
+      (!config.cluster.join.empty() || !config.http.empty() || config.experts.memory != 0))
+    return fail(
+        errc::invalid_argument,
+        "join, http and experts_memory are for `towpath serve`, not for a node inside a program");
+  std::optional<prepared_cluster> cluster;
+  if (network) {
+    TOWPATH_TRY(prepared, prepared_cluster::create(config, *network, environment.id));
+    cluster = std::move(prepared);
+  }
   TOWPATH_TRY(policy, kv::make_policy(config.policy));
   TOWPATH_TRY(tier, kv::spawn_tier(system, "memory", {config.memory, environment.id}));
   auto node = std::make_shared<node_actors>();
@@ -63,18 +74,29 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
                                                 .socket_mode = config.socket_mode}));
   TOWPATH_TRY(slow, open_slow_tiers(config, environment.open_medium));
   if (!config.experts.checkpoint.empty()) {
-    TOWPATH_TRY(prepared, prepared_experts::create(config, address));
+    TOWPATH_TRY(prepared, prepared_experts::create(config, network));
     node->experts = std::move(prepared).spawn(system, config.experts.threads);
   }
   node->io = spawn_io_actor(system, path, environment.make_executor(transfer_threads),
                             environment.delivery);
+
+  node_services services{{environment.id, address, network ? network->http_address : ""}};
+  std::vector<std::string> path_names{"shm"};
+  std::vector paths{services.paths["shm"] = node->io};
+  if (network)
+    for (const auto& [name, other] : listen_on_network(config, *network, tier.exported)) {
+      path_names.push_back(name);
+      paths.push_back(services.paths[name] = spawn_io_actor(system, other, make_thread_executor(),
+                                                            environment.delivery));
+    }
 
   const auto write_limit = config.client_write_limit != 0
                                ? config.client_write_limit
                                : std::max(config.memory / 2, least_default_write_limit);
   auto state = std::make_shared<kv::leader_state>(
       kv::leader_config{tier.name, config.memory, write_limit, config.lease_timeout,
-                        environment.wall_clock, config.ttl},
+                        environment.wall_clock, config.ttl, environment.id, address,
+                        std::move(path_names)},
       std::move(policy));
   for (auto& [store, description] : slow) {
     node->slow_tiers.push_back(kv::spawn_storage_tier(
@@ -82,19 +104,34 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
     state->add_tier(std::move(description), *kv::make_policy(config.policy));
   }
   node->leader_state = state;
-  node->leader = kv::spawn_leader(system, std::move(state), node->tier, node->slow_tiers, node->io);
+  node->leader =
+      kv::spawn_leader(system, std::move(state), node->tier, node->slow_tiers, std::move(paths));
 
-  const auto start_gateway = [&system, slot = node->gateway, leader = node->leader, io = node->io,
-                              experts = node->experts,
-                              identity = control::node_identity{environment.id, address}] {
-    slot->set(spawn_gateway(system, identity, leader, io, experts));
+  if (cluster)
+    node->cluster = std::move(*cluster).spawn(
+        system, {node->leader, node->experts, [slot = node->gateway] { return slot->get(); },
+                 environment.life});
+  else
+    environment.life->reach(life_cycle::stage::ready);
+
+  services.leader = node->leader;
+  services.experts = node->experts;
+  services.experts_are_placed = config.experts.memory != 0;
+  services.cluster = node->cluster;
+  services.life = environment.life;
+  const auto start_gateway = [&system, slot = node->gateway, services] {
+    slot->set(spawn_gateway(system, services));
     return untyped(slot->get());
   };
   // Clients hold leases into the arena, so a new leader or tier could hand out bytes in use.
-  std::vector<supervised> children{{"gateway", start_gateway(), start_gateway},
-                                   {"KV leader", untyped(node->leader)},
-                                   {"shm I/O actor", untyped(node->io)},
-                                   {tier.name + " tier", untyped(node->tier)}};
+  std::vector<supervised> children{{"gateway", start_gateway(), start_gateway}};
+  if (cluster)
+    children.insert(children.end(), {{"membership", untyped(node->cluster.actor)},
+                                     {"members' I/O actor", untyped(node->cluster.io)}});
+  children.push_back({"KV leader", untyped(node->leader)});
+  for (const auto& [name, io] : services.paths)
+    children.push_back({name + " I/O actor", untyped(io)});
+  children.push_back({tier.name + " tier", untyped(node->tier)});
   for (std::size_t at = 0; at < slow.size(); ++at)
     children.push_back({slow[at].store->traits().name + " tier", untyped(node->slow_tiers[at])});
   for (const auto& [name, io] : node->experts.paths)

@@ -2,8 +2,7 @@
 
 #include <towpath/kv/leader/leader.hpp>
 #include <towpath/kv/tier.hpp>
-#include <towpath/messages/gateway_actor.hpp>
-#include <towpath/node/expert_service.hpp>
+#include <towpath/node/cluster/cluster_service.hpp>
 #include <towpath/node/slow_tiers.hpp>
 #include <towpath/transports/io_actor.hpp>
 
@@ -21,6 +20,9 @@ struct node_environment {
   incarnation id{};
   std::function<wall_time()> wall_clock;
   medium_opener open_medium;
+  /// Nothing for a node with no control port, which has shm alone and joins no cluster.
+  std::optional<network_identity> network;
+  std::shared_ptr<life_cycle> life = std::make_shared<life_cycle>();
 
   static node_environment real();
 };
@@ -48,6 +50,7 @@ struct node_actors {
   leader_actor leader;
   tier_actor tier;
   expert_service experts;
+  cluster_service cluster;
   std::vector<kv::storage_actor> slow_tiers;
   std::shared_ptr<gateway_slot> gateway = std::make_shared<gateway_slot>();
   /// Only the simulator may look at these, between steps.

@@ -8,6 +8,8 @@
 #include <towpath/kv/policy/eviction_policy.hpp>
 #include <towpath/kv/s3/s3_target.hpp>
 #include <towpath/node/builtin_backends.hpp>
+#include <towpath/node/cluster/join_target.hpp>
+#include <towpath/node/data_paths.hpp>
 #include <towpath/transports/net/address.hpp>
 
 #include <sys/un.h>
@@ -22,10 +24,12 @@ status node_config::validate() const {
   if (memory < kv::footprint(1))
     return fail(errc::invalid_argument, "a memory of {} holds no block; give it a unit, like 4GiB",
                 format_size(memory));
-  if (socket.size() >= sizeof(sockaddr_un::sun_path))
+  if (const auto most = sizeof(sockaddr_un::sun_path) - 1 - control_socket_suffix.size();
+      socket.size() > most)
     return fail(errc::invalid_argument, "the socket path has {} bytes; the limit is {}",
-                socket.size(), sizeof(sockaddr_un::sun_path) - 1);
-  for (const auto& path : {socket, credentials})
+                socket.size(), most);
+  for (const auto& path :
+       {socket, credentials, cluster.etcd_ca, cluster.etcd_cert, cluster.etcd_key})
     if (path.find('\0') != std::string::npos)
       return fail(errc::invalid_argument, "the path {} has a NUL in it", quote(path));
   if (socket_mode > 0777)
@@ -37,6 +41,11 @@ status node_config::validate() const {
     return fail(errc::invalid_argument, "max_clients must be at least 1");
   if (ttl < 0s || disk.wait < 0s || disk.wait > 24h)
     return fail(errc::invalid_argument, "no time can be negative, nor disk_wait over 24h");
+  if (!http.empty())
+    TOWPATH_CHECK(parse_address(http));
+  if (!cluster.advertise.empty())
+    TOWPATH_CHECK(parse_advertised(cluster.advertise, 0));
+  TOWPATH_CHECK(parse_join(cluster));
   TOWPATH_CHECK(kv::disk::check_settings(disk));
   TOWPATH_CHECK(moe::check_settings(experts));
   return kv::s3::check_settings(s3);

@@ -10,6 +10,19 @@
 
 namespace towpath {
 
+/// How a node finds the others. docs/cluster.md describes each setting.
+struct cluster_settings {
+  /// Other nodes, as HOST:PORT,..., or etcd as etcd://HOST:PORT,.../PREFIX. A node with neither can
+  /// still be joined.
+  std::string join;
+  /// HOST or HOST:PORT. Empty means where it listens.
+  std::string advertise;
+  /// Files for etcd's TLS.
+  std::string etcd_ca;
+  std::string etcd_cert;
+  std::string etcd_key;
+};
+
 /// A node's settings. docs/configuration.md describes each.
 struct node_config {
   /// The control port. A node inside another program opens none.
@@ -33,6 +46,9 @@ struct node_config {
   expert_settings experts;
   /// Whether all data that leaves the machine is encrypted, which rules out RDMA.
   bool tls = false;
+  cluster_settings cluster;
+  /// HOST:PORT for the page, the metrics and the probes. Empty means none.
+  std::string http;
 
   status validate() const;
 };

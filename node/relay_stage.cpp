@@ -37,16 +37,9 @@ result<std::uint64_t> pool_bytes(const relay_options& options) {
 }
 
 result<host_port> advertised(const relay_options& options, const host_port& bound) {
-  if (options.advertise.empty() && (bound.host == "0.0.0.0" || bound.host == "::"))
+  if (options.advertise.empty() && bound.is_wildcard())
     return fail(errc::invalid_argument, "a relay that listens on all interfaces needs `advertise`");
-  if (options.advertise.empty())
-    return bound;
-  if (auto whole = parse_address(options.advertise))
-    return whole;
-  auto host_only = parse_address(options.advertise + ":" + std::to_string(bound.port));
-  return host_only ? host_only
-                   : fail(errc::invalid_argument, "advertise: {} is neither HOST nor HOST:PORT",
-                          quote(options.advertise));
+  return options.advertise.empty() ? bound : parse_advertised(options.advertise, bound.port);
 }
 
 class running_stage final : public relay_stage {

@@ -1,11 +1,28 @@
 #include <towpath/node/server.hpp>
 
+#include <towpath/core/fail.hpp>
+#include <towpath/core/log.hpp>
 #include <towpath/node/control_port.hpp>
+#include <towpath/node/control_protocol.hpp>
 #include <towpath/node/control_system.hpp>
+#include <towpath/node/http/routes.hpp>
 #include <towpath/node/node_actors.hpp>
+#include <towpath/transports/net/tcp_socket.hpp>
+
+#include <caf/scoped_actor.hpp>
+#include <caf/send.hpp>
+
+#include <filesystem>
 
 namespace towpath {
 namespace {
+
+using namespace std::chrono_literals;
+using stage = life_cycle::stage;
+
+// A lease can be held for ever, so calls under way get only this long.
+constexpr duration longest_last_call = 2s;
+constexpr duration drain_poll_interval = 10ms;
 
 class running_server final : public server {
 public:
@@ -13,40 +30,98 @@ public:
       : system_(who == reach::control_port ? control_system::role::server
                                            : control_system::role::embedded) {}
 
-  status open_port(const node_config& config) {
+  status open_ports(const node_config& config) {
     TOWPATH_TRY(listen, parse_address(config.listen));
     TOWPATH_TRY(files, credentials::locate(config.credentials));
     TOWPATH_CHECK(files.create_if_missing());
     TOWPATH_TRY(context, tls_context::load(files));
-    TOWPATH_TRY(port, control_port::open(listen, std::move(context)));
-    port_ = std::move(port);
-    address_ = port_->address().to_string();
+    TOWPATH_TRY(port, control_port::open(listen, context));
+    const auto bound = ports_.emplace_back(std::move(port))->address();
+    address_ = bound.to_string();
+    TOWPATH_TRY(advertised,
+                !config.cluster.advertise.empty()
+                    ? parse_advertised(config.cluster.advertise, bound.port)
+                    : host_port{bound.is_wildcard() ? outward_host() : bound.host, bound.port});
+    world_.network = {bound.host, advertised.to_string(), context, files.folder};
+    if (!config.socket.empty()) {
+      std::error_code ignored;
+      TOWPATH_TRY(local,
+                  control_port::open(std::filesystem::absolute(config.socket, ignored).string() +
+                                         std::string{control_socket_suffix},
+                                     config.socket_mode, context));
+      ports_.push_back(std::move(local));
+    }
+    if (config.http.empty())
+      return {};
+    const auto ask = [this](const char* verb) {
+      return call(verb, steady_clock::now() + 5s, "{}");
+    };
+    TOWPATH_TRY(http, http::server::start(*parse_address(config.http),
+                                          http::node_routes(world_.life, ask)));
+    http_ = std::move(http);
+    world_.network->http_address = http_->address();
+    log(log_level::info, "the page, the metrics and the probes are at http://{}/",
+        http_->address());
     return {};
   }
 
   status serve(const node_config& config, std::function<void(const error&)> on_failure) {
-    TOWPATH_TRY(node, spawn_node_actors(system_.get(), config, address_, node_environment::real(),
+    TOWPATH_TRY(node, spawn_node_actors(system_.get(), config,
+                                        world_.network ? world_.network->address : "", world_,
                                         std::move(on_failure)));
     node_ = std::move(node);
-    if (port_)
-      port_->serve([this](secure_connection connection) {
+    has_actors_ = true;
+    for (const auto& port : ports_)
+      port->serve([this](secure_connection connection) {
         system_.publish(std::move(connection), node_->gateway->get());
       });
+    world_.life->wait_for(stage::ready, duration::max());
     return {};
   }
 
   const std::string& address() const override { return address_; }
 
+  void drain(duration timeout) override {
+    world_.life->reach(stage::draining);
+    if (node_->cluster.actor) {
+      node_->cluster.begin_drain();
+      if (!world_.life->wait_for(stage::handed_over, timeout))
+        log(log_level::warning, "no other host has taken over some of the experts");
+    }
+    world_.life->reach(stage::stopping);
+    caf::anon_send(node_->leader, msg::drain{});
+    const auto deadline = steady_clock::now() + std::min(timeout, longest_last_call);
+    while (is_busy() && steady_clock::now() < deadline)
+      std::this_thread::sleep_for(drain_poll_interval);
+  }
+
   result<std::string> call(const std::string& verb, time_point deadline,
                            const std::string& request) override {
+    if (!has_actors_)
+      return fail(errc::unreachable, "the node is starting");
     return system_.call(node_->gateway->get(), verb, deadline, request);
   }
 
 private:
+  bool is_busy() {
+    bool busy = false;
+    const caf::scoped_actor self{system_.get()};
+    const auto ignore = [](const caf::error&) {};
+    self->request(node_->leader, longest_last_call, msg::get_cache_stats{})
+        .receive([&](const cache_stats& cache) { busy = cache.leases != 0; }, ignore);
+    if (node_->experts.host && !busy)
+      self->request(node_->experts.host, longest_last_call, msg::get_expert_stats{})
+          .receive([&](const expert_stats& experts) { busy = experts.queued_bytes != 0; }, ignore);
+    return busy;
+  }
+
   // Destroyed from the bottom up: no new connections, then the actors, then their system.
   control_system system_;
+  node_environment world_ = node_environment::real();
   std::shared_ptr<node_actors> node_;
-  std::unique_ptr<control_port> port_;
+  std::atomic<bool> has_actors_{false};
+  std::vector<std::unique_ptr<control_port>> ports_;
+  std::unique_ptr<http::server> http_;
   std::string address_;
 };
 
@@ -56,9 +131,9 @@ result<std::unique_ptr<server>> server::start(const node_config& config, reach w
                                               std::function<void(const error&)> on_failure) {
   TOWPATH_CHECK(config.validate());
   auto made = std::make_unique<running_server>(who);
-  // The port first, since taking the memory can last a while.
+  // The ports first, since taking the memory can last a while.
   if (who == reach::control_port)
-    TOWPATH_CHECK(made->open_port(config));
+    TOWPATH_CHECK(made->open_ports(config));
   TOWPATH_CHECK(made->serve(config, std::move(on_failure)));
   return std::unique_ptr<server>{std::move(made)};
 }

@@ -12,7 +12,8 @@ class server {
 public:
   enum class reach { control_port, this_process };
 
-  /// `on_failure` is as for `local_node`.
+  /// It returns once the node has tried to join, and has its experts. `on_failure` is as for
+  /// `local_node`.
   static result<std::unique_ptr<server>> start(const node_config& config, reach who,
                                                std::function<void(const error&)> on_failure = {});
 
@@ -20,6 +21,10 @@ public:
 
   /// Where the control port listens, with the port that was picked.
   virtual const std::string& address() const = 0;
+
+  /// Fails the readiness probe, has other hosts take over its experts within `timeout`, and then
+  /// refuses new KV calls and waits a little for those under way.
+  virtual void drain(duration timeout) = 0;
 
   /// As `call_node`, with no network.
   virtual result<std::string> call(const std::string& verb, time_point deadline,

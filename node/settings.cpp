@@ -79,6 +79,31 @@ template <auto Member, auto Parse>
 constexpr auto set_experts = set_in<&node_config::experts, Member, Parse>;
 
 template <auto Member>
+constexpr auto set_cluster = set_in<&node_config::cluster, Member, parse_text>;
+
+void set_join(serve_settings& into, const std::vector<std::string>& items) {
+  into.node.cluster.join = join(items, ",");
+}
+
+result<std::uint64_t> parse_offer(std::string_view text) {
+  const auto size = parse_size(text);
+  return size && *size == 0 ? fail(errc::invalid_argument, "the size is zero") : size;
+}
+
+status set_drain_timeout(serve_settings& into, const std::string& text) {
+  TOWPATH_TRY(time, parse_duration(text));
+  into.drain_timeout = time;
+  return {};
+}
+
+status set_log_format(serve_settings& into, const std::string& text) {
+  into.json_logs = lower_case(text) == "json";
+  if (!into.json_logs && lower_case(text) != "text")
+    return fail(errc::invalid_argument, "{} is neither text nor json", quote(text));
+  return {};
+}
+
+template <auto Member>
 status set_selection(serve_settings& into, const std::string& text) {
   into.node.experts.selection.*Member = text;
   return text.empty() ? fail(errc::invalid_argument, "the list is empty; for that, write none")
@@ -104,20 +129,25 @@ void set_directories(serve_settings& into, const std::vector<std::string>& items
 /// A URL of this kind has no comma, so one can also separate them.
 void set_endpoints(serve_settings& into, const std::vector<std::string>& items) {
   auto& all = into.node.s3.endpoints.emplace();
-  for (std::string_view rest : items) {
-    for (auto comma = rest.find(','); comma != std::string_view::npos; comma = rest.find(',')) {
-      all.emplace_back(trim(rest.substr(0, comma)));
-      rest.remove_prefix(comma + 1);
-    }
-    all.emplace_back(trim(rest));
-  }
+  all = split(join(items, ","), ',');
   if (all == std::vector<std::string>{""})
     all.clear();
 }
 
-constexpr std::array<setting, 32> settings{{
+constexpr std::array<setting, 42> settings{{
     {"listen", "HOST:PORT", "The control port; port 0 picks a free one (127.0.0.1:7411)",
      set<&node_config::listen, parse_text>},
+    {"join", "ADDRESSES", "Nodes to join, as HOST:PORT,..., or etcd as etcd://HOST:PORT,.../PREFIX",
+     nullptr, set_join},
+    {"advertise", "HOST[:PORT]", "What other machines reach this node by (where it listens)",
+     set_cluster<&cluster_settings::advertise>},
+    {"etcd_ca", "FILE", "The authority of etcd's certificate; turns TLS on",
+     set_cluster<&cluster_settings::etcd_ca>},
+    {"etcd_cert", "FILE", "The certificate to show etcd",
+     set_cluster<&cluster_settings::etcd_cert>},
+    {"etcd_key", "FILE", "That certificate's key", set_cluster<&cluster_settings::etcd_key>},
+    {"http", "HOST:PORT", "Serve a status page, /metrics, /livez and /readyz to anyone there",
+     set<&node_config::http, parse_url>},
     {"memory", "SIZE", "The size of the memory tier (1GiB, or 4MiB with --experts)", set_memory},
     {"policy", "NAME", "The eviction policy: learned or lru (learned)",
      set<&node_config::policy, parse_text>},
@@ -163,6 +193,10 @@ constexpr std::array<setting, 32> settings{{
      set_experts<&expert_settings::threads, parse_number>},
     {"experts_name", "NAME", "The model's name for clients (the folder's)",
      set_experts<&expert_settings::name, parse_text>},
+    {"experts_memory", "SIZE", "Offer this much, and let the cluster pick the experts",
+     set_experts<&expert_settings::memory, parse_offer>},
+    {"experts_replicas", "N", "How many hosts the cluster gives each expert to (2)",
+     set_experts<&expert_settings::replicas, parse_number>},
     {"socket", "PATH", "The Unix socket for shared memory (an abstract one)",
      set<&node_config::socket, parse_text>},
     {"socket_mode", "MODE", "That socket's permissions, in octal (600)",
@@ -178,6 +212,9 @@ constexpr std::array<setting, 32> settings{{
     {"client_write_limit", "SIZE",
      "The most that one client may be writing (half the memory, at least 256MiB)",
      set<&node_config::client_write_limit, parse_size>},
+    {"drain_timeout", "TIME", "How long a stop waits for other hosts to take its experts (30s)",
+     set_drain_timeout},
+    {"log_format", "FORMAT", "text or json (text)", set_log_format},
     {"log_level", "LEVEL", "debug, info, warning, error or off (info)", set_logging},
 }};
 

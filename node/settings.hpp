@@ -12,6 +12,8 @@ namespace towpath {
 struct serve_settings {
   node_config node;
   log_level logging = log_level::info;
+  bool json_logs = false;
+  duration drain_timeout = std::chrono::seconds{30};
   bool memory_was_given = false;
 };
 

@@ -23,7 +23,7 @@ install(TARGETS _native towpath LIBRARY DESTINATION towpath COMPONENT wheel
 
 install(CODE [[
   file(GET_RUNTIME_DEPENDENCIES EXECUTABLES "$<TARGET_FILE:towpath>" RESOLVED_DEPENDENCIES_VAR needed)
-  list(FILTER needed INCLUDE REGEX "/lib(caf_[a-z]+|spdlog|fmt|sodium|xxhash|uring|pugixml)\\.so[^/]*$")
+  list(FILTER needed INCLUDE REGEX "/lib(caf_[a-z]+|spdlog|fmt|sodium|xxhash|uring|pugixml|prometheus-cpp-core)\\.so[^/]*$")
   foreach(library IN LISTS needed)
     cmake_path(GET library FILENAME name)
     file(REAL_PATH "${library}" target)
@@ -32,7 +32,7 @@ install(CODE [[
 ]] COMPONENT wheel)
 
 foreach(package libcaf-dev libspdlog-dev libfmt-dev libsodium-dev libxxhash-dev liburing-dev
-                libpugixml-dev)
+                libpugixml-dev prometheus-cpp-dev robin-map-dev libboost1.74-dev)
   install(FILES /usr/share/doc/${package}/copyright DESTINATION towpath/lib
           RENAME ${package}.copyright COMPONENT wheel OPTIONAL)
 endforeach()

@@ -6,7 +6,7 @@ venv=$root/build/venv
 
 build_packages=(g++ cmake ninja-build ccache libcaf-dev libspdlog-dev libfmt-dev libssl-dev
   libsodium-dev libxxhash-dev libcli11-dev libtomlplusplus-dev nlohmann-json3-dev libboost-test-dev
-  libibverbs-dev liburing-dev libcurl4-openssl-dev libpugixml-dev)
+  libibverbs-dev liburing-dev libcurl4-openssl-dev libpugixml-dev prometheus-cpp-dev robin-map-dev)
 
 say() { printf '%s\n' "$*" >&2; }
 

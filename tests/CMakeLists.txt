@@ -21,16 +21,16 @@ towpath_add_tests(core
 towpath_add_tests(shm
   SOURCES transports/frame_pipe_test.cpp)
 towpath_add_tests(actors
-  SOURCES actors/credit_ledger_test.cpp actors/runtime_test.cpp
+  SOURCES actors/credit_ledger_test.cpp actors/membership_test.cpp actors/runtime_test.cpp
   USES towpath::simulator)
 towpath_add_tests(kv
-  SOURCES kv/disk_test.cpp kv/keys_test.cpp kv/leader_test.cpp kv/policy_test.cpp
-          kv/s3_settings_test.cpp kv/tiers_test.cpp)
+  SOURCES kv/directory_test.cpp kv/disk_test.cpp kv/keys_test.cpp kv/leader_test.cpp
+          kv/policy_test.cpp kv/s3_settings_test.cpp kv/tiers_test.cpp)
 towpath_add_tests(experts
-  SOURCES experts/host_test.cpp experts/kernel_test.cpp
+  SOURCES experts/host_test.cpp experts/kernel_test.cpp experts/placement_test.cpp
   USES towpath::experts)
 towpath_add_tests(node
-  SOURCES node/node_test.cpp
+  SOURCES node/cluster_test.cpp node/node_test.cpp
   USES towpath::node)
 towpath_add_tests(client
   SOURCES client/kv_cache_test.cpp client/kv_worker_test.cpp
@@ -51,17 +51,17 @@ foreach(variant shm tcp tls ipv6)
   add_test(NAME transport/${variant} COMMAND transport_tests -- ${variant})
   add_test(NAME relay/${variant} COMMAND relay_tests -- ${variant})
 endforeach()
-add_executable(router_tests client/experts_test.cpp)
-target_link_libraries(router_tests PRIVATE test_support towpath::client)
+add_executable(remote_tests client/experts_test.cpp client/pooled_kv_test.cpp)
+target_link_libraries(remote_tests PRIVATE test_support towpath::client)
 foreach(variant shm tcp tls)
-  add_test(NAME router/${variant} COMMAND router_tests -- ${variant})
+  add_test(NAME remote/${variant} COMMAND remote_tests -- ${variant})
 endforeach()
 add_test(NAME relay/staged COMMAND relay_tests -- staged)
 set_tests_properties(transport/ipv6 relay/ipv6 PROPERTIES SKIP_RETURN_CODE 77)
 # The guest is emulated, and with sanitizers too slow.
 if(NOT TOWPATH_SANITIZE)
   add_test(NAME rdma COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with-soft-roce sh -c
-           "./transport_tests -- rdma && ./relay_tests -- rdma && ./router_tests -- rdma"
+           "./transport_tests -- rdma && ./relay_tests -- rdma && ./remote_tests -- rdma"
            WORKING_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
   set_tests_properties(rdma PROPERTIES PROCESSORS 2 TIMEOUT 1200)
 endif()
@@ -83,6 +83,11 @@ foreach(source IN LISTS process_tests)
     ENVIRONMENT "TOWPATH_BUILD=${PROJECT_BINARY_DIR};TOWPATH_SANITIZE=${TOWPATH_SANITIZE}")
 endforeach()
 
+if(NOT TOWPATH_SANITIZE)
+  # It times how soon a cluster notices a fault, and installs the package twice.
+  set_tests_properties(python PROPERTIES PROCESSORS 2 TIMEOUT 1500)
+endif()
+
 # A fuzzer has the sources that it needs as its own, so that it compiles no actor. Only Clang links it.
 function(towpath_add_fuzzer name)
   set(sources ${ARGN} core/checksum.cpp core/error.cpp core/text.cpp core/units.cpp kv/protocol.cpp)
@@ -98,7 +103,7 @@ endfunction()
 
 towpath_add_fuzzer(parsers
   core/dtype.cpp core/tensor_view.cpp experts/protocol.cpp experts/weights/floats.cpp
-  transports/frame_stream.cpp transports/net/address.cpp
+  kv/pool/directory_protocol.cpp transports/frame_stream.cpp transports/net/address.cpp
   transports/relay/protocol.cpp transports/relay_metadata.cpp transports/shm/frame_pipe.cpp)
 towpath_add_fuzzer(recovery
   actors/range_allocator.cpp kv/disk/disk_format.cpp kv/disk/pool_file.cpp kv/s3/s3_format.cpp)

@@ -7,6 +7,7 @@ namespace towpath {
 namespace {
 
 constexpr std::uint64_t batch_bytes = 2 * mib;
+constexpr std::size_t ranges_a_stream = 65536;
 
 result<std::size_t> count_current(const location_list& remote, const range_mover& move) {
   std::vector<remote_range> ranges;
@@ -59,7 +60,8 @@ void add_spans(const packed_layout& layout, std::byte*& buffer, packed_records& 
 
 result<transfer_report> ranged_transfer(const arena_shape& remote, const transfer_request& request,
                                         const range_mover& move,
-                                        const std::function<bool()>& stopped) {
+                                        const std::function<bool()>& stopped,
+                                        const range_streamer& stream) {
   TOWPATH_CHECK(remote.check(request));
   const auto& layout = *request.layout;
   const auto count = request.pages.size();
@@ -73,26 +75,41 @@ result<transfer_report> ranged_transfer(const arena_shape& remote, const transfe
       std::max<std::uint64_t>(batch_bytes / std::max<std::uint64_t>(layout.record_bytes, 1), 1);
   byte_buffer buffer(std::min(batch, count) * layout.record_bytes);
   transfer_report report;
-  std::span extents{request.remote.extents};
-  for (std::size_t first = 0; first < count; first += batch) {
-    const auto pages = std::span{request.pages}.subspan(first, std::min(batch, count - first));
-    std::vector<remote_range> ranges;
+  // The other cores are better left to the network.
+  const copy_options alone{.threads = 1};
+  const auto copy_batch = [&](std::size_t first, std::size_t end,
+                              const byte_source& carry) -> status {
     packed_records records;
-    auto* end = buffer.data();
-    for (const auto& place : std::span{request.remote.locations}.subspan(first, pages.size())) {
-      add_ranges(layout, extents, ranges);
-      add_spans(layout, end, records);
-      extents = extents.subspan(place.extents);
-    }
+    auto* filled = buffer.data();
+    for (auto at = first; at < end; ++at)
+      add_spans(layout, filled, records);
     if (!writing)
-      TOWPATH_CHECK(move(request.direction, ranges, {buffer.data(), end}));
+      TOWPATH_CHECK(carry({buffer.data(), filled}));
     const auto checksums = packed_copy(writing ? copy_direction::pack : copy_direction::unpack,
-                                       layout, pages, records, request.kernels, stopped);
+                                       layout, std::span{request.pages}.first(end).subspan(first),
+                                       records, request.kernels, stopped, alone);
     if (!checksums)
       return fail(errc::cancelled, "the transfer was stopped");
-    if (writing)
-      TOWPATH_CHECK(move(request.direction, ranges, {buffer.data(), end}));
     report.checksums.insert(report.checksums.end(), checksums->begin(), checksums->end());
+    return writing ? carry({buffer.data(), filled}) : status{};
+  };
+  const bool streams = stream && !writing;
+  std::span extents{request.remote.extents};
+  for (std::size_t first = 0, end = 0; first < count; first = end) {
+    std::vector<remote_range> ranges;
+    for (; end < count && (streams ? ranges.size() < ranges_a_stream : end < first + batch);
+         ++end) {
+      add_ranges(layout, extents, ranges);
+      extents = extents.subspan(request.remote.locations[end].extents);
+    }
+    const auto consume = [&](const byte_source& next) -> status {
+      for (auto at = first; at < end; at += batch)
+        TOWPATH_CHECK(copy_batch(at, std::min(at + batch, end), next));
+      return {};
+    };
+    TOWPATH_CHECK(streams ? stream(ranges, consume) : consume([&](std::span<std::byte> local) {
+      return move(request.direction, ranges, local);
+    }));
   }
   TOWPATH_TRY(current, count_current(request.remote, move));
   report.current = current;

@@ -5,7 +5,7 @@
 namespace towpath {
 namespace {
 
-result<transfer_report> run_stages(transport& path, channel_id channel,
+result<transfer_report> run_stages(transport* path, channel_id channel,
                                    const transfer_request& request,
                                    const std::function<bool()>& stopped) {
   transfer_request stage{request.direction, request.remote, {}, request.pages, request.kernels};
@@ -21,7 +21,7 @@ result<transfer_report> run_stages(transport& path, channel_id channel,
       const auto first = whole.groups.begin() + std::exchange(begin, request.stage_ends[index]);
       stage.layout = std::make_shared<packed_layout>(packed_layout{
           {first, whole.groups.begin() + begin}, whole.record_bytes, whole.checksums});
-      TOWPATH_TRY(part, path.transfer(channel, stage, stopped));
+      TOWPATH_TRY(part, path->transfer(channel, stage, stopped));
       total.checksums.resize(part.checksums.size());
       std::ranges::transform(total.checksums, part.checksums, total.checksums.begin(), std::plus{});
       total.current = std::min(total.current, part.current);
@@ -30,6 +30,19 @@ result<transfer_report> run_stages(transport& path, channel_id channel,
       request.on_stage(index);
   }
   return total;
+}
+
+/// `path` may be null for a request that has a `local_stage`.
+result<transfer_report> run_over(transport* path, channel_id channel, transfer_request& request,
+                                 time_point deadline) {
+  if (!request.gate.begin() || (path == nullptr && !request.local_stage))
+    return fail(errc::cancelled, "the transfer was stopped");
+  const auto stopped = [&request, deadline] {
+    return request.gate.stopped() || (deadline != never && steady_clock::now() >= deadline);
+  };
+  return request.stage_ends.empty() && !request.local_stage
+             ? path->transfer(channel, request, stopped)
+             : run_stages(path, channel, request, stopped);
 }
 
 } // namespace
@@ -52,14 +65,11 @@ result<std::shared_ptr<transport>> make_transport(const std::string& name,
 
 result<transfer_report> run_transfer(transport& path, channel_id channel, transfer_request& request,
                                      time_point deadline) {
-  if (!request.gate.begin())
-    return fail(errc::cancelled, "the transfer was stopped");
-  const auto stopped = [&request, deadline] {
-    return request.gate.stopped() || (deadline != never && steady_clock::now() >= deadline);
-  };
-  return request.stage_ends.empty() && !request.local_stage
-             ? path.transfer(channel, request, stopped)
-             : run_stages(path, channel, request, stopped);
+  return run_over(&path, channel, request, deadline);
+}
+
+result<transfer_report> run_local_copy(transfer_request& request, time_point deadline) {
+  return run_over(nullptr, {}, request, deadline);
 }
 
 result<transfer_report> run_transfer(transport& path, channel_id channel, pull_request& request) {

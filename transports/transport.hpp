@@ -126,4 +126,7 @@ result<transfer_report> run_transfer(transport& path, channel_id channel, transf
                                      time_point deadline = never);
 result<transfer_report> run_transfer(transport& path, channel_id channel, pull_request& request);
 
+/// The same for a request that has a `local_stage`.
+result<transfer_report> run_local_copy(transfer_request& request, time_point deadline);
+
 } // namespace towpath

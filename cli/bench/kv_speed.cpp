@@ -86,12 +86,27 @@ public:
                             "kv.store" + suffix, [&] { return store_new_prompts(from); }, copy));
     TOWPATH_TRY(loads, compare(
                            "kv.load" + suffix, [&] { return load_prompts(into); }, copy));
-    std::memset(destination_.data(), 0, working_set);
-    TOWPATH_CHECK(load_prompts(into));
-    if (std::memcmp(destination_.data(), source_.data(), working_set) != 0)
-      return fail(errc::internal, "the benchmark loaded other bytes than it stored");
+    TOWPATH_CHECK(verify([&] { return load_prompts(into); }));
     rows.push_back(stores.as_bandwidth("kv.store" + suffix, "memcpy", working_set));
     rows.push_back(loads.as_bandwidth("kv.load" + suffix, "memcpy", working_set));
+    return {};
+  }
+
+  /// Loads through `remote`, which holds nothing itself.
+  status measure_remote(kv_cache& remote, bench_rows& rows) {
+    constexpr auto layout = paged_layout::kv_page_token_head;
+    TOWPATH_TRY(from, place_prompts(source_, layout));
+    TOWPATH_TRY(into, place_prompts(destination_, layout));
+    TOWPATH_CHECK(store_new_prompts(from));
+    const auto load = [&] {
+      return time_prompts(
+          [&](const kv_keys& keys, std::size_t prompt) { return remote.load(keys, into[prompt]); });
+    };
+    TOWPATH_TRY(times, compare("kv.load.remote", load, [this] {
+                  return time_tcp_stream(destination_.data(), {source_.data(), working_set});
+                }));
+    TOWPATH_CHECK(verify(load));
+    rows.push_back(times.as_bandwidth("kv.load.remote", "a plain loopback socket", working_set));
     return {};
   }
 
@@ -135,6 +150,14 @@ public:
   }
 
 private:
+  status verify(const trial& load) {
+    std::memset(destination_.data(), 0, working_set);
+    TOWPATH_CHECK(load());
+    if (std::memcmp(destination_.data(), source_.data(), working_set) != 0)
+      return fail(errc::internal, "the benchmark loaded other bytes than it stored");
+    return {};
+  }
+
   /// Times `work` on every prompt, with the hashing of its tokens.
   template <class Work>
   result<double> time_prompts(Work work) {
@@ -189,6 +212,25 @@ result<bench_rows> measure_kv_speed(const bench_options&) {
     TOWPATH_CHECK(bench.measure_copies(paged_layout::kv_page_head_token, ".heads_first", rows));
     return bench.measure_lookup(rows);
   });
+}
+
+result<bench_rows> measure_remote_load(const bench_options&) {
+  TOWPATH_CHECK(check_memory(3 * working_set, "the benchmark"));
+  const auto size = std::to_string(working_set);
+  TOWPATH_TRY(holder, child_node::start(
+                          {"--memory", size, "--client-write-limit", size, "--policy", "lru"}));
+  TOWPATH_TRY(other, child_node::start({"--memory", "4MiB", "--join", holder->address()},
+                                       holder->credentials()));
+  kv_cache_options options{.credentials = holder->credentials()};
+  TOWPATH_TRY(local, kv_cache::connect(holder->address(), bench_model(), options));
+  options.require = "tcp";
+  TOWPATH_TRY(remote, kv_cache::connect(other->address(), bench_model(), options));
+  TOWPATH_TRY(source, mapping::anonymous(working_set));
+  TOWPATH_TRY(destination, mapping::anonymous(working_set));
+  bench_rows rows;
+  TOWPATH_CHECK(
+      speed_bench{local, std::move(source), std::move(destination)}.measure_remote(remote, rows));
+  return rows;
 }
 
 result<bench_rows> measure_layout_change(const bench_options&) {

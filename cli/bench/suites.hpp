@@ -16,6 +16,7 @@ result<bench_rows> measure_disk(const bench_options& options);
 result<bench_rows> measure_s3(const bench_options& options);
 
 /// A worker's load into another layout than the blocks were stored from.
+result<bench_rows> measure_remote_load(const bench_options& options);
 result<bench_rows> measure_layout_change(const bench_options& options);
 
 result<bench_rows> measure_experts(const bench_options& options);

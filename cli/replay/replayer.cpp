@@ -12,20 +12,19 @@ namespace {
 /// Stands in for an engine: one page for each block of the longest request.
 class replayer {
 public:
-  replayer(kv_cache& cache, mapping pages, kv_tensors tensors)
-      : cache_(cache), block_bytes_(cache.model().block_bytes()), pages_(std::move(pages)),
-        tensors_(std::move(tensors)) {}
+  replayer(std::uint64_t block_bytes, mapping pages, kv_tensors tensors)
+      : block_bytes_(block_bytes), pages_(std::move(pages)), tensors_(std::move(tensors)) {}
 
-  status run(const trace_request& ids, replay_totals& totals) {
+  status run(kv_cache& cache, const trace_request& ids, replay_totals& totals) {
     std::vector<std::string> names;
     names.reserve(ids.size());
     for (const auto id : ids)
       names.push_back(std::to_string(id));
-    TOWPATH_TRY(keys, cache_.engine_keys(names));
+    TOWPATH_TRY(keys, cache.engine_keys(names));
     spoil_leftovers(ids);
 
-    const auto trips_before = cache_.round_trips();
-    TOWPATH_TRY(hits, cache_.load(keys, tensors_));
+    const auto trips_before = cache.round_trips();
+    TOWPATH_TRY(hits, cache.load(keys, tensors_));
     for (std::size_t at = 0; at < ids.size(); ++at) {
       const pattern expected{ids[at]};
       if (at < hits && expected.matches(page(at)))
@@ -33,14 +32,14 @@ public:
       totals.mismatches += at < hits ? 1 : 0;
       expected.fill(page(at));
     }
-    TOWPATH_TRY(counts, cache_.store(keys, tensors_));
+    TOWPATH_TRY(counts, cache.store(keys, tensors_));
 
     ++totals.requests;
     totals.blocks += ids.size();
     totals.hit_blocks += hits;
     totals.loaded_bytes += hits * block_bytes_;
     totals.stored_bytes += counts.stored * block_bytes_;
-    totals.max_round_trips = std::max(totals.max_round_trips, cache_.round_trips() - trips_before);
+    totals.max_round_trips = std::max(totals.max_round_trips, cache.round_trips() - trips_before);
     return {};
   }
 
@@ -59,7 +58,6 @@ private:
     std::ranges::copy(ids, in_pages_.begin());
   }
 
-  kv_cache& cache_;
   std::uint64_t block_bytes_;
   mapping pages_;
   kv_tensors tensors_;
@@ -72,8 +70,9 @@ kv_model replay_model(std::uint32_t bytes_per_token) {
   return {"towpath/replay", "1", dtype::u8, trace_block_tokens, {{1, bytes_per_token, 0}}};
 }
 
-result<replay_totals> run_requests(kv_cache& cache, const std::vector<trace_request>& requests) {
-  const auto model = cache.model();
+result<replay_totals> run_requests(const std::vector<kv_cache*>& caches,
+                                   const std::vector<trace_request>& requests) {
+  const auto model = caches[0]->model();
   std::size_t longest = 0;
   for (const auto& request : requests)
     longest = std::max(longest, request.size());
@@ -84,12 +83,13 @@ result<replay_totals> run_requests(kv_cache& cache, const std::vector<trace_requ
       {static_cast<std::int64_t>(longest), model.block_tokens, model.layers[0].key_size})};
   TOWPATH_TRY(tensors, kv_tensors::paged(layers, paged_layout::page_token_latent));
 
-  replayer engine{cache, std::move(pages), tensors};
+  replayer engine{model.block_bytes(), std::move(pages), tensors};
   replay_totals totals;
   progress_bar progress{"replay", requests.size()};
   const auto start = steady_clock::now();
   for (const auto& request : requests) {
-    if (const auto ran = engine.run(request, totals); !ran)
+    if (const auto ran = engine.run(*caches[totals.requests % caches.size()], request, totals);
+        !ran)
       return about(fmt::format("request {}", totals.requests + 1), ran.error());
     progress.step();
   }

@@ -19,7 +19,9 @@ struct replay_totals {
 
 kv_model replay_model(std::uint32_t bytes_per_token);
 
-/// For each request in turn, loads and verifies its cached prefix, and stores the rest.
-result<replay_totals> run_requests(kv_cache& cache, const std::vector<trace_request>& requests);
+/// For each request in turn, loads and verifies its cached prefix, and stores the rest. The caches
+/// take turns.
+result<replay_totals> run_requests(const std::vector<kv_cache*>& caches,
+                                   const std::vector<trace_request>& requests);
 
 } // namespace towpath::cli

@@ -30,7 +30,7 @@ public:
   host(caf::actor_config& config, host_environment environment)
       : service_actor(config, "expert host"), world_(std::move(environment)),
         state_(std::in_place, world_.model.identity, world_.model.numerics,
-               world_.model.source->shape().bytes()),
+               world_.model.source->shape().bytes(), world_.path_names),
         engine_(std::make_shared<engine>(world_.model.source->shape(), world_.model.kernel,
                                          world_.threads)) {
     state_->add(std::move(world_.experts));
@@ -57,8 +57,12 @@ public:
             make_changes();
           return reply;
         },
+        [this](const msg::set_expert_peers& peers) {
+          state_->set_peers(peers.addresses);
+          settle();
+        },
         [this](const batch_computed& done) {
-          state_->on_computed(*done.batch);
+          state_->on_computed(*done.batch, now());
           settle();
         },
         [this](const experts_loaded& done) {
@@ -84,17 +88,16 @@ public:
 private:
   using promise = caf::typed_response_promise<msg::experts_changed>;
 
-  client_id client_of(channel_id channel) {
-    const auto sender = current_sender() ? current_sender()->id() : 0;
-    const auto is_sender = [sender](const transport_actor& each) { return each.id() == sender; };
-    return {std::ranges::find_if(world_.paths, is_sender) - world_.paths.begin(), channel};
-  }
+  client_id client_of(channel_id channel) { return {position_of_sender(world_.paths), channel}; }
 
   /// One at a time and in order, so that an unload cannot overtake a load.
   void make_changes() {
     while (!changes_.empty()) {
       const auto& wanted = changes_.front().first;
-      auto ids = world_.model.choose({wanted.layers, wanted.ids});
+      auto ids = wanted.exactly.empty() ? world_.model.choose({wanted.layers, wanted.ids})
+                                        : std::vector<expert_id>{};
+      for (const auto& each : wanted.exactly)
+        ids->push_back({each.layer, each.index});
       if (ids && wanted.load) {
         std::erase_if(*ids, [this](expert_id id) { return state_->has(id); });
         return world_.loading->post([model = world_.model, ids = std::move(*ids),

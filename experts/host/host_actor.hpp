@@ -16,6 +16,7 @@ struct host_environment {
   std::shared_ptr<executor> computing;
   std::shared_ptr<executor> loading;
   event_delivery delivery = event_delivery::inline_on_poller;
+  std::vector<std::string> path_names{"shm"};
 };
 
 expert_host_actor spawn_host(caf::actor_system& system, host_environment environment);

@@ -1,6 +1,8 @@
 #include <towpath/experts/host/host_state.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/log.hpp>
+#include <towpath/core/request_id.hpp>
 #include <towpath/experts/limits.hpp>
 
 namespace towpath::moe {
@@ -30,6 +32,13 @@ void host_state::batch::compute(engine& cores) {
   outcome = cores.run(type, tokens, std::move(rows));
 }
 
+host_state::host_state(model_identity model, std::string numerics, std::size_t expert_bytes,
+                       const std::vector<std::string>& paths)
+    : model_(std::move(model)), numerics_(std::move(numerics)), expert_bytes_(expert_bytes) {
+  for (const auto& path : paths)
+    traffic_.push_back({path, "experts"});
+}
+
 void host_state::on_opened(client_id client) {
   clients_.insert(client);
   announce({client});
@@ -54,6 +63,8 @@ void host_state::on_frame(client_id client, frame received, time_point now) {
 status host_state::admit(call& fresh, time_point now) {
   TOWPATH_TRY(wanted, decode_request(fresh.payload));
   const auto rows = wanted.experts.size();
+  const scoped_request_id named{wanted.request_id};
+  log(log_level::debug, "{} rows for layer {}", rows, wanted.layer);
   if (wanted.hidden != model_.hidden)
     return fail(errc::invalid_argument, "the hidden size is {}, but the model's is {}",
                 wanted.hidden, model_.hidden);
@@ -73,6 +84,7 @@ status host_state::admit(call& fresh, time_point now) {
     return fail(errc::stale_handle, "it has other weights than the call expects");
   fresh.cost = cost_of(distinct, rows);
   fresh.reply_bytes = reply_header_bytes + rows * wanted.hidden * size_of(row_type(wanted.type));
+  fresh.arrived = now;
   fresh.deadline = now + std::chrono::milliseconds{wanted.timeout_ms};
   fresh.wanted = std::move(wanted);
   drop_expired(now);
@@ -125,12 +137,18 @@ std::size_t host_state::remove(std::span<const expert_id> ids) {
   std::size_t count = 0;
   for (const auto id : ids)
     count += experts_.erase(id);
+  std::erase_if(rows_, [this](const auto& each) { return !has(each.first); });
   announce(clients_);
   return count;
 }
 
+void host_state::set_peers(std::vector<std::string> addresses) {
+  peers_ = std::move(addresses);
+  announce(clients_);
+}
+
 void host_state::announce(const std::set<client_id>& clients) {
-  catalogue all{model_, numerics_};
+  catalogue all{model_, numerics_, {}, peers_};
   for (const auto& [id, weights] : experts_)
     all.experts.push_back({id, weights->fingerprint});
   const auto payload = encode(all);
@@ -156,7 +174,7 @@ std::shared_ptr<host_state::batch> host_state::take_batch(time_point now) {
   return next;
 }
 
-void host_state::on_computed(batch& done) {
+void host_state::on_computed(batch& done, time_point now) {
   running_ = false;
   ++counters_.batches;
   for (const auto& each : done.calls)
@@ -164,6 +182,11 @@ void host_state::on_computed(batch& done) {
   for (auto& each : std::exchange(done.calls, {})) {
     ++counters_.calls;
     counters_.rows += each.weights.size();
+    for (const auto index : each.wanted.experts)
+      ++rows_[{each.wanted.layer, index}];
+    auto& traffic = traffic_.at(each.client.first);
+    traffic.bytes += each.payload.size() + each.reply_bytes;
+    traffic.latency.add(now - each.arrived);
     if (done.outcome)
       seal_reply(each.reply, backlog());
     else
@@ -173,8 +196,21 @@ void host_state::on_computed(batch& done) {
 }
 
 expert_stats host_state::stats() const {
-  return {model_.name,     numerics_,     experts_.size(), experts_.size() * expert_bytes_,
-          clients_.size(), queue_.size(), bytes_,          counters_};
+  expert_stats totals{model_.name,
+                      numerics_,
+                      experts_.size(),
+                      experts_.size() * expert_bytes_,
+                      clients_.size(),
+                      queue_.size(),
+                      bytes_,
+                      counters_,
+                      {},
+                      traffic_};
+  for (const auto& [id, weights] : experts_) {
+    const auto used = rows_.find(id);
+    totals.held.push_back({id.layer, id.index, used == rows_.end() ? 0 : used->second});
+  }
+  return totals;
 }
 
 } // namespace towpath::moe

@@ -32,6 +32,7 @@ public:
     std::uint64_t cost = 0;
     std::size_t reply_bytes = 0;
     byte_buffer reply;
+    time_point arrived;
   };
 
   struct batch {
@@ -47,8 +48,9 @@ public:
     frame content;
   };
 
-  host_state(model_identity model, std::string numerics, std::size_t expert_bytes)
-      : model_(std::move(model)), numerics_(std::move(numerics)), expert_bytes_(expert_bytes) {}
+  /// `paths` names the transports, by their numbers.
+  host_state(model_identity model, std::string numerics, std::size_t expert_bytes,
+             const std::vector<std::string>& paths);
 
   void on_opened(client_id client);
   void on_frame(client_id client, frame received, time_point now);
@@ -60,9 +62,11 @@ public:
   /// Returns how many it had.
   std::size_t remove(std::span<const expert_id> ids);
 
+  void set_peers(std::vector<std::string> addresses);
+
   /// Null while one is running, or if nothing waits.
   std::shared_ptr<batch> take_batch(time_point now);
-  void on_computed(batch& done);
+  void on_computed(batch& done, time_point now);
 
   std::vector<outgoing> take_outgoing() { return std::exchange(outgoing_, {}); }
 
@@ -87,6 +91,9 @@ private:
   std::uint64_t bytes_ = 0;
   std::uint64_t cost_ = 0;
   expert_counters counters_;
+  std::map<expert_id, std::uint64_t> rows_;
+  std::vector<traffic_stats> traffic_;
+  std::vector<std::string> peers_;
   std::vector<outgoing> outgoing_;
 };
 

@@ -21,15 +21,15 @@ using number_range = std::pair<std::uint64_t, std::uint64_t>;
 
 result<std::vector<number_range>> parse_ranges(std::string_view what, std::string_view text) {
   std::vector<number_range> ranges;
-  for (std::size_t at = 0; at <= text.size() && !text.empty() && text != "none";) {
-    const auto part = text.substr(at, text.find(',', at) - at);
+  if (text.empty() || text == "none")
+    return ranges;
+  for (const auto& part : split(text, ',')) {
     const auto dash = part.find('-');
     const auto first = parse_count(trim(part.substr(0, dash)), 0, max_experts);
     const auto last = parse_count(trim(part.substr(dash + 1)), first ? *first : 0, max_experts);
     if (!first || !last)
       return fail(errc::invalid_argument, "{} is no list of {} like 0-11,20", quote(text), what);
     ranges.emplace_back(*first, *last);
-    at += part.size() + 1;
   }
   return ranges;
 }
@@ -81,6 +81,12 @@ status check_settings(const expert_settings& settings) {
   if (settings.threads > most_threads)
     return fail(errc::invalid_argument, "{} threads are over the limit of {}", settings.threads,
                 most_threads);
+  if (settings.replicas == 0 || settings.replicas > max_replicas)
+    return fail(errc::invalid_argument, "the replicas must be from 1 to {}", max_replicas);
+  if (settings.memory != 0 && !(settings.selection.layers + settings.selection.ids).empty())
+    return fail(
+        errc::invalid_argument,
+        "with experts_memory the cluster picks the experts, so no layers or ids can be given");
   TOWPATH_CHECK(parse_ranges("layers", settings.selection.layers));
   TOWPATH_CHECK(parse_ranges("expert ids", settings.selection.ids));
   TOWPATH_CHECK(parse_quantisation(settings.quantize));

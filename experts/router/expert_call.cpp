@@ -1,6 +1,7 @@
 #include <towpath/experts/router/expert_call.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/request_id.hpp>
 #include <towpath/experts/host/engine.hpp>
 #include <towpath/experts/limits.hpp>
 
@@ -234,7 +235,8 @@ void expert_call::send(request next, time_point now) {
                           .hidden = static_cast<std::uint32_t>(batch_.x.shape[1]),
                           .timeout_ms = static_cast<std::uint32_t>(
                               std::min<std::int64_t>((deadline_ - now) / 1ms + 1, UINT32_MAX)),
-                          .weights = next.fingerprints};
+                          .weights = next.fingerprints,
+                          .request_id = scoped_request_id::current()};
   constexpr auto unused = UINT32_MAX;
   std::vector<std::uint32_t> position(round_tokens_, unused);
   std::uint32_t tokens = 0;

@@ -15,6 +15,11 @@ constexpr duration longest_opening = 5s;
 constexpr std::size_t most_hosts = 1024;
 constexpr std::size_t most_problem_bytes = 1024;
 
+/// A host may have been added under another name.
+std::string own_address_in(const std::shared_ptr<const catalogue>& offer) {
+  return offer && !offer->peers.empty() ? offer->peers[0] : "";
+}
+
 } // namespace
 
 result<std::list<router::host>::iterator> router::find(const std::string& address) {
@@ -27,6 +32,12 @@ result<std::list<router::host>::iterator> router::find(const std::string& addres
 
 status router::add(const expert_host& host) {
   const std::lock_guard lock{mutex_};
+  removed_.erase(host.address);
+  if (const auto known = find(host.address); known && (*known)->found) {
+    restart(**known);
+    hosts_.erase(*known);
+    rebuild();
+  }
   if (find(host.address))
     return fail(errc::invalid_argument, "{} is one of the hosts already", quote(host.address));
   if (hosts_.size() == most_hosts)
@@ -42,6 +53,7 @@ status router::remove(const std::string& address) {
   TOWPATH_TRY(found, find(address));
   restart(*found);
   hosts_.erase(found);
+  removed_.insert(address);
   rebuild();
   return {};
 }
@@ -80,7 +92,7 @@ void router::close() {
 void router::restart(host& each) {
   if (each.link)
     world_.connector->post([link = each.link] { link->stop(); });
-  each = {each.wanted};
+  each = {each.wanted, each.found};
   world_.wake();
 }
 
@@ -102,8 +114,9 @@ time_point router::maintain() {
     if (each.due <= now()) {
       each.due = never;
       world_.connector->post([self = shared_from_this(), attempt = each.attempt = ++last_attempt_,
-                              address = each.wanted.address, name = transport_of(each)] {
-        self->connect(attempt, address, name);
+                              address = each.wanted.address, name = transport_of(each),
+                              surveys = world_.survey && !each.found && each.transport == 0] {
+        self->connect(attempt, address, name, surveys);
       });
     }
     next = std::min(next, each.due);
@@ -112,11 +125,22 @@ time_point router::maintain() {
 }
 
 void router::connect(std::uint64_t attempt, const std::string& address,
-                     const std::string& transport) {
+                     const std::string& transport, bool surveys) {
   const auto find_attempt = [&] { return std::ranges::find(hosts_, attempt, &host::attempt); };
   if (const std::lock_guard lock{mutex_}; find_attempt() == hosts_.end())
     return;
-  const auto ticket = world_.attach(address, transport);
+  const auto survey = surveys ? world_.survey(address) : host_survey{};
+  if (const std::lock_guard lock{mutex_}; survey && find_attempt() != hosts_.end()) {
+    add_found(survey->others);
+    if (!survey->is_host) {
+      auto& contact = *find_attempt();
+      restart(contact);
+      contact.tried = contact.only_contact = true;
+      contact.due = table()->links.empty() ? now() + most_backoff : never;
+      return;
+    }
+  }
+  const auto ticket = survey ? world_.attach(address, transport) : survey.error();
   const auto path = ticket ? world_.make_transport(transport) : ticket.error();
   std::shared_ptr<host_link> link;
   if (path) {
@@ -133,6 +157,7 @@ void router::connect(std::uint64_t attempt, const std::string& address,
     return link ? link->stop() : void();
   }
   if (link) {
+    each->only_contact = false;
     each->link = link;
     each->due = now() + longest_opening;
   } else {
@@ -180,9 +205,51 @@ void router::on_change() {
     each.backoff = {};
     each.tried = true;
   }
-  if (changed)
+  if (changed) {
     rebuild();
+    follow_catalogues();
+  }
   world_.wake();
+}
+
+void router::add_found(std::span<const std::string> addresses) {
+  for (const auto& address : addresses) {
+    const auto is_it = [&address](const host& each) {
+      return each.wanted.address == address || own_address_in(each.offer) == address;
+    };
+    if (hosts_.size() < most_hosts && !removed_.contains(address) &&
+        std::ranges::none_of(hosts_, is_it))
+      hosts_.push_back({{address, world_.found_transport}, true});
+  }
+  world_.wake();
+}
+
+void router::follow_catalogues() {
+  if (!world_.survey)
+    return;
+  std::set<std::string> listed;
+  std::set<std::string> added;
+  for (const auto& each : hosts_) {
+    if (each.offer && !each.problem)
+      listed.insert(each.offer->peers.begin(), each.offer->peers.end());
+    if (!each.found)
+      added.insert(own_address_in(each.offer));
+  }
+  const auto dropped = hosts_.remove_if([&](host& each) {
+    const auto& address = each.wanted.address;
+    // With no host left to ask, those that were lost are the best hope.
+    const bool gone = each.tried && !each.offer && !listed.empty() && !listed.contains(address);
+    if (!each.found || !(gone || added.contains(address)))
+      return false;
+    restart(each);
+    return true;
+  });
+  if (dropped != 0)
+    rebuild();
+  add_found(std::vector(listed.begin(), listed.end()));
+  for (auto& each : hosts_)
+    if (each.only_contact && each.attempt == 0 && table()->links.empty())
+      each.due = std::min(each.due, now() + most_backoff);
 }
 
 void router::rebuild() {
@@ -212,8 +279,11 @@ bool router::has_tried_all() const {
 
 error router::why_unusable() const {
   const std::lock_guard lock{mutex_};
-  const auto code = hosts_.size() == 1 && hosts_.front().problem ? hosts_.front().problem->code
-                                                                 : errc::unreachable;
+  std::set<errc> codes;
+  for (const auto& each : hosts_)
+    if (!each.only_contact)
+      codes.insert(each.problem ? each.problem->code : errc::unreachable);
+  const auto code = codes.size() == 1 ? *codes.begin() : errc::unreachable;
   const auto problems = table()->problems;
   return fail(code, "no expert host can be used: {}",
               problems.empty() ? "none has answered" : problems);
@@ -223,6 +293,8 @@ std::vector<expert_host_status> router::hosts() const {
   const std::lock_guard lock{mutex_};
   std::vector<expert_host_status> all;
   for (const auto& each : hosts_) {
+    if (each.only_contact)
+      continue;
     all.push_back({each.wanted.address, transport_of(each),
                    each.problem ? each.problem->message
                    : each.offer ? ""

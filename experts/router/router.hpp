@@ -5,8 +5,16 @@
 #include <towpath/experts/router/route_table.hpp>
 
 #include <list>
+#include <set>
 
 namespace towpath::moe {
+
+/// What a node knows of a model's hosts.
+struct host_survey {
+  /// Whether it is worth asking for experts itself.
+  bool is_host = true;
+  std::vector<std::string> others;
+};
 
 /// What a router takes from the world. The simulator replaces all of it.
 struct router_environment {
@@ -20,6 +28,10 @@ struct router_environment {
   std::vector<std::string> transports;
   /// Asks for a call of `maintain` soon. It may run on any thread.
   std::function<void()> wake;
+  /// If set, it also uses the hosts that those which were added know of. It blocks.
+  std::function<result<host_survey>(const std::string& address)> survey;
+  /// For such hosts. Empty means the best.
+  std::string found_transport;
 };
 
 /// Keeps one connection to each host, and the table of who serves what. Thread-safe. Its lock is
@@ -68,6 +80,8 @@ public:
 private:
   struct host {
     expert_host wanted;
+    /// Whether it was found, and not added.
+    bool found = false;
     /// Names the present try, so that the result of an abandoned one is dropped.
     std::uint64_t attempt = 0;
     std::size_t transport = 0;
@@ -78,11 +92,16 @@ private:
     duration backoff{};
     bool tried = false;
     std::optional<error> problem;
+    /// It hosts nothing, and is asked for others again only when all are gone.
+    bool only_contact = false;
   };
 
   std::string transport_of(const host& each) const;
   result<std::list<host>::iterator> find(const std::string& address);
-  void connect(std::uint64_t attempt, const std::string& address, const std::string& transport);
+  void connect(std::uint64_t attempt, const std::string& address, const std::string& transport,
+               bool surveys);
+  void add_found(std::span<const std::string> addresses);
+  void follow_catalogues();
   void on_failed(host& each, const error& reason, bool try_next_transport);
   void restart(host& each);
   void on_change();
@@ -93,6 +112,7 @@ private:
 
   mutable std::mutex mutex_;
   std::list<host> hosts_;
+  std::set<std::string> removed_;
   weight_ledger ledger_;
   bool settled_ = false;
   std::uint64_t last_attempt_ = 0;

@@ -9,9 +9,9 @@ namespace {
 class leader final : public service_actor<leader_actor> {
 public:
   leader(caf::actor_config& config, std::shared_ptr<leader_state> state, tier_actor memory,
-         std::vector<storage_actor> slow, transport_actor io)
+         std::vector<storage_actor> slow, std::vector<transport_actor> paths)
       : service_actor(config, "KV leader"), state_(std::move(state)), memory_(std::move(memory)),
-        slow_(std::move(slow)), io_(std::move(io)) {}
+        slow_(std::move(slow)), paths_(std::move(paths)) {}
 
   behavior_type make_behavior() override {
     set_exit_handler([this](const caf::exit_msg& exit) {
@@ -22,19 +22,24 @@ public:
     });
     wake_by(state_->next_wakeup() == never ? never : now());
     return {
-        [this](const msg::channel_opened& event) { state_->on_opened(event.channel); },
+        [this](const msg::channel_opened& event) {
+          const auto client = client_of(event.channel);
+          state_->on_opened(client);
+          send_members(*clients_.insert(client).first);
+        },
         [this](const msg::frame_received& event) {
-          if (const auto handled = state_->on_frame(event.channel, event.content, now());
-              !handled) {
+          const auto client = client_of(event.channel);
+          if (const auto handled = state_->on_frame(client, event.content, now()); !handled) {
             log(log_level::warning, "dropping a client: {}", handled.error().message);
-            send(io_, msg::close_channel{event.channel});
+            send(paths_[path_and_channel_of(client).first], msg::close_channel{event.channel});
           }
           settle();
         },
         // The leader sends no requests.
         [](const msg::frame_refused&) {},
         [this](const msg::channel_closed& event) {
-          state_->on_closed(event.channel, now());
+          clients_.erase(client_of(event.channel));
+          state_->on_closed(client_of(event.channel), now());
           settle();
         },
         [this](msg::get_cache_stats) { return state_->stats(); },
@@ -47,6 +52,24 @@ public:
           settle();
           return reply;
         },
+        [this](const msg::catch_up& missed) {
+          state_->catch_up(missed.purges, now());
+          settle();
+        },
+        [this](const msg::members_changed& event) {
+          cluster_ = event.cluster;
+          members_.resize(event.members.size());
+          std::ranges::transform(event.members, members_.begin(), &member::id);
+          for (const auto client : clients_)
+            send_members(client);
+          state_->set_members(event.members, now());
+          settle();
+        },
+        [this](const msg::from_leader& event) {
+          state_->on_peer_message(event.content, now());
+          settle();
+        },
+        [this](msg::drain) { state_->begin_drain(); },
         [this](msg::wakeup) {
           state_->advance(now());
           settle();
@@ -58,11 +81,27 @@ public:
     state_ = nullptr;
     memory_ = nullptr;
     slow_.clear();
-    io_ = nullptr;
+    paths_.clear();
+    cluster_ = nullptr;
   }
 
 private:
+  channel_id client_of(channel_id channel) {
+    return client_on(position_of_sender(paths_), channel);
+  }
+
+  void send_frame(channel_id client, frame content) {
+    const auto [path, channel] = path_and_channel_of(client);
+    send(paths_[path], msg::send_frame{channel, std::move(content)});
+  }
+
+  void send_members(channel_id client) {
+    send_frame(client, {frame_kind::notice, 0, encode(reply{.holders = members_})});
+  }
+
   void settle() {
+    for (auto& next : state_->take_peer_messages())
+      send(cluster_, msg::send_to_leader{std::move(next)});
     for (auto& next : state_->take_outgoing()) {
       if (!next.order) {
         send_reply(next);
@@ -102,20 +141,25 @@ private:
     if (payload.size() > max_frame_bytes)
       payload =
           encode(reply{fail(errc::overloaded, "the blocks lie in too many pieces for one call")});
-    send(io_, msg::send_frame{next.client, {frame_kind::reply, next.call, std::move(payload)}});
+    send_frame(next.client, {frame_kind::reply, next.call, std::move(payload)});
   }
 
   std::shared_ptr<leader_state> state_;
   tier_actor memory_;
   std::vector<storage_actor> slow_;
-  transport_actor io_;
+  std::vector<transport_actor> paths_;
+  std::set<channel_id> clients_;
+  cluster_actor cluster_;
+  std::vector<incarnation> members_;
 };
 
 } // namespace
 
 leader_actor spawn_leader(caf::actor_system& system, std::shared_ptr<leader_state> state,
-                          tier_actor memory, std::vector<storage_actor> slow, transport_actor io) {
-  return system.spawn<leader>(std::move(state), std::move(memory), std::move(slow), std::move(io));
+                          tier_actor memory, std::vector<storage_actor> slow,
+                          std::vector<transport_actor> paths) {
+  return system.spawn<leader>(std::move(state), std::move(memory), std::move(slow),
+                              std::move(paths));
 }
 
 } // namespace towpath::kv

@@ -7,10 +7,11 @@
 
 namespace towpath::kv {
 
-/// Starts the leader. It answers the frames of `io`'s channels, and keeps blocks in `memory` and in
-/// `slow`, which are in the order of the state's tiers. Asked to shut down, it first writes out
+/// Starts the leader. It answers the frames of `paths`' channels, and keeps blocks in `memory` and
+/// in `slow`, which are in the order of the state's tiers. Asked to shut down, it first writes out
 /// what is only in memory. Only the simulator may keep `state`, to check it between steps.
 leader_actor spawn_leader(caf::actor_system& system, std::shared_ptr<leader_state> state,
-                          tier_actor memory, std::vector<storage_actor> slow, transport_actor io);
+                          tier_actor memory, std::vector<storage_actor> slow,
+                          std::vector<transport_actor> paths);
 
 } // namespace towpath::kv

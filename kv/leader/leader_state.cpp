@@ -4,6 +4,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/request_id.hpp>
 #include <towpath/kv/limits.hpp>
 
 namespace towpath::kv {
@@ -40,9 +41,14 @@ use_kind kind_of_use(const request& wanted) {
 
 leader_state::leader_state(leader_config config, std::unique_ptr<eviction_policy> policy)
     : config_(std::move(config)), index_(config_.capacity, std::move(policy)),
-      liveness_(config_.lease_timeout) {}
+      liveness_(config_.lease_timeout) {
+  for (const auto& path : config_.paths)
+    traffic_.insert(traffic_.end(), {{path, "load"}, {path, "store"}});
+}
 
 void leader_state::add_tier(slow_tier_config config, std::unique_ptr<eviction_policy> policy) {
+  config.wall_clock = config_.wall_clock;
+  hits_a_tier_.push_back(0);
   tiers_.emplace_back(std::move(config), std::move(policy), index_);
   sweep_at_ = config_.ttl != duration{} ? time_point{} : never;
 }
@@ -50,6 +56,7 @@ void leader_state::add_tier(slow_tier_config config, std::unique_ptr<eviction_po
 status leader_state::on_frame(channel_id client, const frame& received, time_point now) {
   if (!clients_.contains(client))
     return {};
+  now_ = now;
   liveness_.heard_from(holder_of(client));
   auto wanted = decode_request(received.payload);
   if (!wanted && received.kind == frame_kind::request) {
@@ -60,6 +67,10 @@ status leader_state::on_frame(channel_id client, const frame& received, time_poi
   if (received.kind !=
       (wanted->verb >= wire_verb::release ? frame_kind::notice : frame_kind::request))
     return fail(errc::protocol, "a KV frame is of the wrong kind for its verb");
+  const scoped_request_id named{wanted->request_id};
+  if (!wanted->keys.empty())
+    log(log_level::debug, "{} of {} blocks over {}", to_string(wanted->verb), wanted->keys.size(),
+        config_.paths[path_and_channel_of(client).first]);
   auto handled = dispatch(client, received.call, std::move(*wanted), now);
   settle(now);
   return handled;
@@ -91,6 +102,9 @@ status leader_state::dispatch(channel_id client, std::uint64_t call, request wan
     break;
   case wire_verb::allocate:
     allocate({client, call, std::move(wanted), deadline}, now);
+    break;
+  case wire_verb::locate:
+    locate(client, call, std::move(wanted), now);
     break;
   case wire_verb::commit:
     return commit(client, call, wanted);
@@ -128,7 +142,7 @@ bool leader_state::is_in_use(channel_id client, lease_id id) const {
 }
 
 status leader_state::admit_call(const client_state& holder, const request& wanted) const {
-  if (stopping_)
+  if (stopping_ || (draining_ && wanted.verb != wire_verb::flush))
     return fail(errc::peer_lost, "the node is stopping");
   TOWPATH_CHECK(check_tier(wanted.from_tier));
   TOWPATH_CHECK(check_tier(wanted.to_tier));
@@ -182,6 +196,7 @@ void leader_state::on_closed(channel_id client, time_point now) {
   const auto gone = clients_.find(client);
   if (gone == clients_.end())
     return;
+  now_ = now;
   cancel_waiting(client, std::nullopt);
   groups_.leave(client);
   while (!gone->second.leases.empty())
@@ -200,9 +215,11 @@ void leader_state::on_report(std::size_t tier, std::uint64_t order, storage_repo
 }
 
 void leader_state::advance(time_point now) {
+  now_ = now;
   stores_.remove_if([&](const pending_store& store) {
     if (store.deadline > now)
       return false;
+    credit_waits_.add(now - store.arrived);
     refuse(store.client, store.call,
            fail(errc::timeout, "no room for the store in time: leases hold {} of the {} tier's {}",
                 format_size(index_.held_bytes()), config_.tier_name,
@@ -241,10 +258,13 @@ void leader_state::settle(time_point now) {
                            .tier = at});
   }
   end_flushes();
+  announce_changes(now);
+  directory_.advance(now);
 }
 
 time_point leader_state::next_wakeup() const {
-  auto next = std::min({liveness_.next_check(), groups_.next_wakeup(), sweep_at_});
+  auto next = std::min(
+      {liveness_.next_check(), groups_.next_wakeup(), directory_.next_wakeup(), sweep_at_});
   for (const auto& store : stores_)
     next = std::min({next, store.deadline, store.patient_until});
   for (const auto& load : loads_)
@@ -285,6 +305,11 @@ void leader_state::end_lease(channel_id client, lease_id id, bool committed) {
     if (!committed && !lent.part.empty())
       index_.abandon(block, lent.part);
     index_.drop(block);
+  }
+  if (committed || lent.part.empty()) {
+    auto& traffic = traffic_[2 * path_and_channel_of(client).first + (committed ? 1 : 0)];
+    traffic.bytes += lent.moved_bytes;
+    traffic.latency.add(now_ - lent.granted);
   }
   holder.write_bytes -= lent.write_bytes;
   holder.leased_blocks -= lent.blocks.size();
@@ -330,7 +355,12 @@ cache_stats leader_state::stats() const {
       .waiting_stores = stores_.size(),
       .tiers = {{config_.tier_name, index_.capacity(), index_.used_bytes(), index_.whole_blocks()}},
       .groups = groups_.stats(),
-      .counters = counters_};
+      .counters = counters_,
+      .traffic = traffic_,
+      .credit_waits = credit_waits_,
+      .directory_entries = directory_.entries(),
+      .members = directory_.members()};
+  totals.tiers[0].age_at_eviction = age_at_eviction_;
   const auto add_namespaces = [&totals](const std::string& tier, const prefix_index& index) {
     for (auto& each : index.namespaces().largest(namespaces_in_stats)) {
       each.tier = tier;
@@ -343,6 +373,8 @@ cache_stats leader_state::stats() const {
     totals.counters.checksum_failures += totals.tiers.back().counters->checksum_failures;
     add_namespaces(tier.name(), tier.index());
   }
+  for (std::size_t at = 0; at < totals.tiers.size(); ++at)
+    totals.tiers[at].hit_blocks = hits_a_tier_[at];
   for (const auto& [client, holder] : clients_) {
     totals.leases += holder.leases.size();
     if (const auto quarantined = held_by(client).quarantined_bytes; quarantined != 0)

@@ -3,6 +3,7 @@
 #include <towpath/actors/liveness.hpp>
 #include <towpath/kv/leader/slow_tier.hpp>
 #include <towpath/kv/leader/worker_groups.hpp>
+#include <towpath/kv/pool/directory.hpp>
 #include <towpath/messages/frame.hpp>
 
 #include <list>
@@ -20,13 +21,28 @@ struct leader_config {
   };
   /// Zero means that blocks never expire.
   duration ttl{};
+  incarnation self{};
+  std::string address;
+  /// The transports that clients come by.
+  std::vector<std::string> paths{"shm"};
 };
+
+/// The leader tells its transports' channels apart by the top byte.
+constexpr channel_id client_on(std::size_t path, channel_id channel) {
+  return channel_id{path << 56U | static_cast<std::uint64_t>(channel)};
+}
+
+constexpr std::pair<std::size_t, channel_id> path_and_channel_of(channel_id client) {
+  const auto bits = static_cast<std::uint64_t>(client);
+  return {bits >> 56U, channel_id{bits << 8U >> 8U}};
+}
 
 /// The leader's logic: clients' frames and tiers' reports in, replies and orders out. It keeps the
 /// clients' leases, a fair queue of the stores that wait for room, and the loads that wait for a
 /// slow tier. Clients reach the memory tier alone, so all blocks pass through it.
 ///
-/// Its members are in leader_state.cpp (clients and leases), stores.cpp, loads.cpp and upkeep.cpp.
+/// Its members are in leader_state.cpp (clients and leases), stores.cpp, loads.cpp, pooling.cpp and
+/// upkeep.cpp.
 class leader_state {
 public:
   /// A reply to send. With an order, the memory tier carries that out first and supplies the
@@ -42,6 +58,8 @@ public:
   };
 
   leader_state(leader_config config, std::unique_ptr<eviction_policy> policy);
+  leader_state(const leader_state&) = delete;
+  leader_state& operator=(const leader_state&) = delete;
 
   /// Before anything else, and the fastest first.
   void add_tier(slow_tier_config config, std::unique_ptr<eviction_policy> policy);
@@ -60,6 +78,16 @@ public:
 
   /// Hides the blocks now, and calls `done` once every tier has erased them or failed to.
   void purge(const purge_filter& filter, purge_callback done, time_point now);
+
+  /// Applies the purges that the node has missed.
+  void catch_up(std::span<const purge_record> purges, time_point now);
+
+  void set_members(const std::vector<member>& others, time_point now);
+  void on_peer_message(const peer_message& received, time_point now);
+  std::vector<peer_message> take_peer_messages() { return directory_.take_outgoing(); }
+
+  /// Refuses new calls but `flush`, and lets those under way end.
+  void begin_drain() { draining_ = true; }
 
   /// Refuses new work, and writes out what is only in memory.
   void begin_stop(time_point now);
@@ -98,6 +126,8 @@ private:
     time_point granted;
     /// The store that it is for, if there are slow tiers to tell.
     std::unique_ptr<request> store;
+    /// Of the holder's part of the blocks.
+    std::uint64_t moved_bytes = 0;
   };
 
   struct client_state {
@@ -117,6 +147,7 @@ private:
     /// Until then it waits for blocks to be written, and does not evict them unwritten. `never`
     /// once that time has passed.
     time_point patient_until;
+    time_point arrived;
   };
 
   enum class room { made, held, unwritten };
@@ -190,10 +221,17 @@ private:
   bool is_filling(block_id block) const;
   void report_damage(const client_state& holder, const request& report);
 
+  directory::holdings own_holdings();
+  bool holds(const block_key& key) const;
+  void locate(channel_id client, std::uint64_t call, request wanted, time_point now);
+  void observe(locate_purpose purpose, std::span<const block_key> keys);
+  void announce_changes(time_point now);
+
   slow_tier* tier_named(std::string_view name);
   status check_tier(const std::string& name) const;
   bool is_in(const std::string& tier, const block_key& key);
   void remove_everywhere(const block_key& key);
+  purge_counts remove_purged(std::span<const purge_record> purges);
   bool was_purged(const request& wanted) const;
   void begin_flush(bool writes, pending_flush flush);
   void end_flushes();
@@ -213,7 +251,12 @@ private:
   bool queue_waits_for_room_ = false;
   bool queue_waits_for_writes_ = false;
   bool queue_may_move_ = false;
+  bool draining_ = false;
   bool stopping_ = false;
+
+  directory directory_{config_.self, config_.address, own_holdings()};
+  /// The keys that may have to be announced.
+  std::vector<block_key> journal_;
 
   /// For a tier that takes only reused blocks: tags of stored keys, and which blocks came again.
   flat_table<std::uint32_t> stored_tags_;
@@ -223,8 +266,22 @@ private:
   std::uint64_t purges_ = 0;
   time_point sweep_at_ = never;
   cache_counters counters_;
+  /// Of the event in hand.
+  time_point now_;
+  /// For each block of memory, which tier its next hit counts for. Zero is memory.
+  flat_table<std::uint8_t> came_from_;
+  std::vector<std::uint64_t> hits_a_tier_{0};
+  histogram age_at_eviction_;
+  histogram credit_waits_;
+  /// Loads and then stores, for each path.
+  std::vector<traffic_stats> traffic_;
   std::vector<outgoing> outgoing_;
 };
+
+/// The bytes of a request's part of some blocks, if all cells had one size.
+inline std::uint64_t part_bytes(const request& wanted, std::size_t blocks) {
+  return blocks * wanted.space.block_bytes * wanted.part.size() / wanted.space.cells;
+}
 
 /// A request shows reuse only once: in its first round, and for the rank that has the first cell.
 use_kind kind_of_use(const request& wanted);

@@ -141,6 +141,7 @@ void leader_state::extend(pending_load& load, std::uint64_t most_bytes) {
       index_.namespaces().leave(name);
       mark_reused(block, true);
       tier.read(own, block);
+      came_from_[block] = static_cast<std::uint8_t>(source + 1);
       most_bytes -= bytes;
     }
     if (!tiers_.empty() && wanted.chained != 0 && !load.blocks.empty())
@@ -210,12 +211,15 @@ void leader_state::answer_pin(pending_load& load, time_point now) {
   reply content{.onward = load.more ? static_cast<std::uint32_t>(load.blocks.size()) : 0};
   content.checksums.reserve(load.blocks.size() * load.wanted.part.size());
   for (const auto block : load.blocks) {
+    ++hits_a_tier_[tiers_.empty() ? 0 : std::exchange(came_from_[block], 0)];
     const auto checksums = index_.checksums(block);
     for (const auto cell : load.wanted.part)
       content.checksums.push_back(checksums[cell]);
   }
   counters_.hit_blocks += load.blocks.size();
-  grant(load.client, load.call, {std::move(load.blocks)}, std::move(content), now);
+  const auto bytes = part_bytes(load.wanted, load.blocks.size());
+  grant(load.client, load.call, {.blocks = std::move(load.blocks), .moved_bytes = bytes},
+        std::move(content), now);
 }
 
 /// The blocks are in memory, and stay there until their target has them too.

@@ -20,7 +20,7 @@ slow_tier::slow_tier(slow_tier_config config, std::unique_ptr<eviction_policy> p
     : traits_(std::move(config.traits)), size_(config.size), only_reused_(config.only_reused),
       memory_(memory), index_(size_, std::move(policy), {traits_.footprint, 1}),
       health_(traits_.name, config.patience), capacity_(config.capacity),
-      working_capacity_(capacity_) {
+      working_capacity_(capacity_), wall_clock_(std::move(config.wall_clock)) {
   if (config.found)
     restore(*config.found);
   else
@@ -33,9 +33,7 @@ void slow_tier::restore(const inventory& found) {
     const auto& space = found.spaces[each.space];
     const auto earlier = index_.find(each.key);
     const bool unwanted = index_.state(earlier) == block_state::being_stored ||
-                          std::ranges::any_of(early_purges_, [&](const auto& purge) {
-                            return matches(purge, space);
-                          });
+                          matches(early_purges_, space, each.written_at);
     if (!unwanted)
       remove_block(earlier);
     const auto block = unwanted ? no_block : insert(each.key, space, each.written_at);
@@ -81,6 +79,7 @@ bool slow_tier::evict_for(std::uint64_t bytes) {
     const auto victim = index_.victim();
     if (!victim)
       return false;
+    age_at_eviction_.add(wall_clock_() - index_.written_at(*victim));
     remove_block(*victim);
     ++counters_.evicted_blocks;
   }
@@ -178,16 +177,15 @@ void slow_tier::read(block_id own, block_id into) {
   reads_.push_back({own, into});
 }
 
-std::size_t slow_tier::purge(const purge_filter& filter) {
-  if (!listed_ && std::ranges::count(early_purges_, filter) == 0)
-    early_purges_.push_back(filter);
+std::size_t slow_tier::purge(std::span<const purge_record> purges) {
+  for (const auto& each : purges)
+    if (!listed_ && std::ranges::count(early_purges_, each) == 0)
+      early_purges_.push_back(each);
   std::size_t count = 0;
-  index_.each_block([&](block_id block) {
-    if (!matches(filter, index_.space_of(block)))
-      return;
+  for (const auto block : index_.find_purged(purges)) {
     count += index_.state(block) == block_state::whole ? 1 : 0;
     remove_block(block);
-  });
+  }
   return count;
 }
 
@@ -209,7 +207,8 @@ tier_stats slow_tier::stats() const {
           .blocks = index_.whole_blocks(),
           .unwritten_blocks = index_.indexed_blocks() - index_.whole_blocks(),
           .problem = health_.failing() ? health_.problem().message : "",
-          .counters = counters_};
+          .counters = counters_,
+          .age_at_eviction = age_at_eviction_};
 }
 
 status slow_tier::audit(std::map<block_id, std::uint32_t>& memory_holds) const {

@@ -17,6 +17,8 @@ struct slow_tier_config {
   result<inventory> found;
   duration patience{};
   bool only_reused = false;
+  /// The leader sets it.
+  std::function<wall_time()> wall_clock;
 };
 
 /// The blocks of one request, as the slow tiers are told of them.
@@ -67,7 +69,9 @@ public:
   void remove(const block_key& key) { remove_block(index_.find(key)); }
 
   /// Also applies to what a tier that is not listed yet turns out to hold.
-  std::size_t purge(const purge_filter& filter);
+  std::size_t purge(std::span<const purge_record> purges);
+
+  void keep_journal(std::vector<block_key>* journal) { index_.keep_journal(journal); }
 
   /// Removes what was written before `cutoff`, and returns the oldest time that is left.
   wall_time expire(wall_time cutoff);
@@ -148,7 +152,7 @@ private:
   prefix_index index_;
   tier_health health_;
   bool listed_ = false;
-  std::vector<purge_filter> early_purges_;
+  std::vector<purge_record> early_purges_;
 
   /// What the tier last said, and the less that it has turned out to hold.
   std::uint64_t capacity_;
@@ -175,6 +179,8 @@ private:
   std::map<std::uint64_t, flush_state> flushes_;
   std::uint64_t last_flush_ = 0;
   tier_counters counters_;
+  std::function<wall_time()> wall_clock_;
+  histogram age_at_eviction_;
 };
 
 } // namespace towpath::kv

@@ -27,7 +27,7 @@ struct leader_state::allocation {
 
 void leader_state::allocate(waiting_call call, time_point now) {
   const auto patient_until = tiers_.empty() ? never : now + (call.deadline - now) / 2;
-  pending_store store{std::move(call), patient_until};
+  pending_store store{std::move(call), patient_until, now};
   const auto outcome = try_allocate(store, !queue_waits_for_room_, now);
   if (outcome == attempt::answered)
     return;
@@ -51,6 +51,8 @@ void leader_state::serve_stores(time_point now) {
     const auto outcome = try_allocate(*store, true, now);
     queue_waits_for_writes_ = outcome == attempt::waits_for_writes;
     queue_waits_for_room_ = queue_waits_for_writes_ || outcome == attempt::waits_for_room;
+    if (outcome == attempt::answered)
+      credit_waits_.add(now - store->arrived);
     store = outcome == attempt::answered ? stores_.erase(store) : std::next(store);
   }
 }
@@ -80,15 +82,16 @@ leader_state::attempt leader_state::try_allocate(const pending_store& store, boo
     write_behind(wanted, kind_of_use(wanted));
   else if (!tiers_.empty())
     made.lent.store = std::make_unique<request>(wanted);
+  made.lent.moved_bytes = part_bytes(wanted, made.lent.blocks.size());
   grant(store.client, store.call, std::move(made.lent), std::move(made.content), now);
   return attempt::answered;
 }
 
-/// How many of the leading keys a load would find, if some only on a slow tier. Those are not
-/// stored again.
+/// How many of the leading keys a load would find, if some only on a slow tier or another node.
+/// Those are not stored again.
 std::size_t leader_state::count_cached(const request& wanted,
                                        std::span<const block_id> found) const {
-  std::size_t count = 0;
+  auto count = std::min<std::size_t>(wanted.cached, found.size());
   while (!tiers_.empty() && count < found.size() &&
          (index_.state(found[count]) == block_state::whole ||
           source_of(wanted.keys[count]) != tiers_.size()))
@@ -196,6 +199,7 @@ leader_state::room leader_state::make_room(std::uint64_t bytes, bool patient) {
     }
     for (auto& tier : tiers_)
       tier.on_evicted(key);
+    age_at_eviction_.add(config_.wall_clock() - index_.written_at(*victim));
     index_.remove(*victim);
     ++counters_.evicted_blocks;
   }
@@ -231,7 +235,8 @@ status leader_state::commit(channel_id client, std::uint64_t call, const request
   counters_.stored_blocks += content.blocks;
   if (lent.store)
     write_behind(*lent.store, kind_of_use(*lent.store));
-  answer(client, call, std::move(content));
+  announce_changes(now_);
+  directory_.when_announced([this, client, call, content] { answer(client, call, content); }, now_);
   end_lease(client, wanted.lease, true);
   return {};
 }
@@ -240,12 +245,17 @@ void leader_state::mark_reused(block_id block, bool reused) {
   if (tiers_.empty())
     return;
   reused_.ensure(block + std::size_t{1});
+  came_from_.ensure(block + std::size_t{1});
   reused_[block] = reused;
 }
 
 void leader_state::note_stored(block_id block) {
+  if (tiers_.empty())
+    return;
+  mark_reused(block, false);
+  came_from_[block] = 0;
   if (std::ranges::none_of(tiers_, &slow_tier::only_reused))
-    return mark_reused(block, false);
+    return;
   std::array<std::uint32_t, 2> bits{};
   std::memcpy(bits.data(), index_.key_of(block).bytes.data(), sizeof bits);
   stored_tags_.ensure(remembered_stores);

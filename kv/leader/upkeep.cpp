@@ -59,15 +59,7 @@ void leader_state::purge(const purge_filter& filter, purge_callback done, time_p
            {.refused = static_cast<std::uint32_t>(store.wanted.keys.size())});
     return true;
   });
-  purge_counts counts{{config_.tier_name}};
-  index_.each_block([&](block_id block) {
-    if (!matches(filter, index_.space_of(block)))
-      return;
-    counts[0].blocks += index_.state(block) == block_state::whole ? 1 : 0;
-    index_.remove(block);
-  });
-  for (auto& tier : tiers_)
-    counts.push_back({tier.name(), tier.purge(filter)});
+  const auto counts = remove_purged(std::array{purge_record{filter}});
   begin_flush(false, {.done = [done = std::move(done), counts](const status& outcome) {
                 if (outcome)
                   return done(counts);
@@ -75,8 +67,26 @@ void leader_state::purge(const purge_filter& filter, purge_callback done, time_p
                           "{}; the blocks are hidden, but purge again once it is back",
                           outcome.error().message));
               }});
-  queue_may_move_ = true;
   settle(now);
+}
+
+void leader_state::catch_up(std::span<const purge_record> purges, time_point now) {
+  for (const auto& [name, blocks] : remove_purged(purges))
+    if (blocks != 0)
+      log(log_level::info, "a purge that this node missed took {} blocks from {}", blocks, name);
+  settle(now);
+}
+
+purge_counts leader_state::remove_purged(std::span<const purge_record> purges) {
+  purge_counts counts{{config_.tier_name}};
+  for (const auto block : index_.find_purged(purges)) {
+    counts[0].blocks += index_.state(block) == block_state::whole ? 1 : 0;
+    index_.remove(block);
+  }
+  for (auto& tier : tiers_)
+    counts.push_back({tier.name(), tier.purge(purges)});
+  queue_may_move_ = true;
+  return counts;
 }
 
 /// Whether a purge has hit this store since its first round.

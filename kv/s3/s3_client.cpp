@@ -1,15 +1,14 @@
 #include <towpath/kv/s3/s3_client.hpp>
 
+#include <towpath/core/fail.hpp>
 #include <towpath/core/random.hpp>
-#include <towpath/core/shared_library.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/transports/net/curl.hpp>
 
 #include <condition_variable>
 #include <cstring>
 #include <mutex>
 
-#define CURL_DISABLE_TYPECHECK
-#include <curl/curl.h>
 #include <pugixml.hpp>
 
 namespace towpath::kv::s3 {
@@ -23,50 +22,6 @@ constexpr long connect_timeout_ms = 3000;
 constexpr long longest_silence_seconds = 15;
 constexpr std::size_t most_error_bytes = 8192;
 constexpr long buffer_bytes = 512L * 1024;
-
-// The first that signs requests which have a body.
-constexpr unsigned least_curl_version = 0x075700;
-
-struct curl_api {
-  decltype(&curl_global_init) global_init;
-  decltype(&curl_version_info) version_info;
-  decltype(&curl_easy_init) init;
-  decltype(&curl_easy_cleanup) cleanup;
-  decltype(&curl_easy_reset) reset;
-  decltype(&curl_easy_setopt) set;
-  decltype(&curl_easy_perform) perform;
-  decltype(&curl_easy_getinfo) get;
-  decltype(&curl_easy_strerror) describe;
-  decltype(&curl_slist_append) append;
-  decltype(&curl_slist_free_all) free_list;
-};
-
-/// On first use, since libcurl and what it needs take longer to load than the rest of a command.
-const result<curl_api>& load_curl() {
-  static const auto loaded = []() -> result<curl_api> {
-    shared_library library{"libcurl.so.4"};
-    curl_api api{};
-    library.bind(api.global_init, "curl_global_init");
-    library.bind(api.version_info, "curl_version_info");
-    library.bind(api.init, "curl_easy_init");
-    library.bind(api.cleanup, "curl_easy_cleanup");
-    library.bind(api.reset, "curl_easy_reset");
-    library.bind(api.set, "curl_easy_setopt");
-    library.bind(api.perform, "curl_easy_perform");
-    library.bind(api.get, "curl_easy_getinfo");
-    library.bind(api.describe, "curl_easy_strerror");
-    library.bind(api.append, "curl_slist_append");
-    library.bind(api.free_list, "curl_slist_free_all");
-    TOWPATH_CHECK(library.check());
-    if (const auto* found = api.version_info(CURLVERSION_FIRST);
-        found->version_num < least_curl_version)
-      return fail(errc::no_capable_backend, "libcurl {} is older than 7.87", found->version);
-    if (api.global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)
-      return fail(errc::no_capable_backend, "libcurl cannot start");
-    return api;
-  }();
-  return loaded;
-}
 
 /// One try of a request, as libcurl's callbacks see it.
 struct exchange {

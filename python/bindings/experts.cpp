@@ -15,8 +15,9 @@ using host_list = std::vector<std::pair<std::string, std::string>>;
 /// With no hosts, it embeds a node that has `settings`.
 bound_experts open_experts(const host_list& hosts, const setting_list& settings,
                            const nb::bytes& model, const std::string& credentials,
-                           const std::string& require, bool tls, double timeout) {
-  const experts_options options{text_of(model), credentials, require, tls, seconds(timeout)};
+                           const std::string& require, bool tls, double timeout, bool discover) {
+  const experts_options options{text_of(model),   credentials, require, tls,
+                                seconds(timeout), discover};
   const auto node = config_of(settings);
   std::vector<expert_host> listed;
   listed.reserve(hosts.size());

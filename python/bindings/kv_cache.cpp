@@ -21,8 +21,10 @@ kv_model make_model(const nb::bytes& name, const nb::bytes& revision, const std:
 /// With no address, it embeds a node that has `settings`.
 bound_cache open_cache(const std::optional<std::string>& address, const setting_list& settings,
                        const kv_model& model, const std::string& credentials,
-                       const std::string& require, std::uint32_t rank, std::uint32_t world_size) {
-  const kv_cache_options options{credentials, require, {rank, world_size}};
+                       const std::string& require, std::uint32_t rank, std::uint32_t world_size,
+                       bool tls) {
+  const kv_cache_options options{
+      .credentials = credentials, .require = require, .rank = {rank, world_size}, .tls = tls};
   const auto node = config_of(settings);
   return bound_cache{std::make_shared<kv_cache>(unwrap(without_gil([&] {
     return address ? kv_cache::connect(*address, model, options)
@@ -86,7 +88,7 @@ void bind_kv_cache(nb::module_& module) {
     return tensors_of(pointers);
   });
   module.def("open_cache", open_cache, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg(), nb::arg());
+             nb::arg(), nb::arg(), nb::arg());
   nb::class_<bound_cache>{module, "Cache"}
       .def("keys", make_keys)
       .def("engine_keys", make_engine_keys, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
@@ -104,6 +106,20 @@ void bind_kv_cache(nb::module_& module) {
              return call(self, [&](kv_cache& cache) {
                return cache.lookup_async(wanted, seconds(timeout));
              });
+           })
+      .def("holders",
+           [](const bound_cache& self, const kv_keys& wanted, double timeout) {
+             const auto started = without_gil([&, cache = self.get()] {
+               return std::make_shared<operation<std::vector<kv_holder>>>(
+                   cache->holders_async(wanted, seconds(timeout)));
+             });
+             const auto outcome = [started] {
+               nb::list rows;
+               for (const auto& [address, blocks] : unwrap(started->wait()))
+                 rows.append(nb::make_tuple(address, blocks));
+               return rows;
+             };
+             return nb::make_tuple(as_call(started), nb::cpp_function(outcome));
            })
       .def("load",
            [](const bound_cache& self, const kv_keys& wanted, const kv_tensors& into,

@@ -16,6 +16,10 @@ inline std::size_t count_of(const store_counts& counts) {
   return counts.stored;
 }
 
+inline std::size_t count_of(const std::vector<kv_holder>& holders) {
+  return holders.size();
+}
+
 /// Takes an `operation` or a `kv_transfer`.
 template <class Started>
 pending_call as_call(const std::shared_ptr<Started>& started) {

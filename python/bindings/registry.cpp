@@ -1,6 +1,7 @@
 #include <towpath/python/bindings/common.hpp>
 
 #include <towpath/client/backends.hpp>
+#include <towpath/core/request_id.hpp>
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/tuple.h>
@@ -64,9 +65,11 @@ std::string select_backend(const std::string& kind, const std::string& name,
   return unwrap(backends().select(call, backend_choice::current_or(kind, name)))->name;
 }
 
-/// Runs `work` under these overrides. Python keeps them itself, by task and not by thread.
+/// Runs `work` under these overrides and this request id. Python keeps them itself, by task and not
+/// by thread.
 nb::object with_overrides(const std::map<std::string, std::string>& names,
-                          const nb::callable& work) {
+                          const nb::bytes& request_id, const nb::callable& work) {
+  const scoped_request_id named{text_of(request_id)};
   auto choice = backend_choice::current();
   for (const auto& [kind, name] : names)
     choice = choice.with(kind, name);

@@ -18,6 +18,7 @@ from towpath._kv_cache import KVCache
 from towpath._kv_worker import KVPool, KVTransfer, KVWorker
 from towpath._relay import Operation, Relay
 from towpath._relay_types import create_relay, register_relay
+from towpath._request_id import request_id
 
 __all__ = [
     "Cancelled",
@@ -43,4 +44,5 @@ __all__ = [
     "backends",
     "create_relay",
     "register_relay",
+    "request_id",
 ]

@@ -41,8 +41,8 @@ class Experts:
     """Runs one model's experts on their hosts. Any number of threads may share it.
 
     `node` is "HOST:PORT" or a list of those, of which one must be up; a dict also gives each its
-    transport. None is a host inside this process, whose `settings` are the keys of a configuration
-    file.
+    transport. With `discover`, the other hosts of their cluster are used too. None is a host inside
+    this process, whose `settings` are the keys of a configuration file.
     """
 
     def __init__(
@@ -55,6 +55,7 @@ class Experts:
         credentials: str | os.PathLike[str] | None = None,
         settings: Mapping[str, Any] | None = None,
         connect_timeout: float = 10.0,
+        discover: bool = True,
     ) -> None:
         listed = [node] if isinstance(node, str) else node
         if listed is not None and (not isinstance(listed, Sequence | Mapping) or not listed):
@@ -80,6 +81,7 @@ class Experts:
                 _arguments.text("require", require or ""),
                 bool(tls),
                 _arguments.amount("connect_timeout", connect_timeout),
+                bool(discover),
             )
         )
 
@@ -90,7 +92,7 @@ class Experts:
 
         `x` and `out` are [tokens, hidden], and the others [tokens, top_k].
         """
-        self._native.forward(
+        given = (
             _arguments.whole("layer", layer),
             _arguments.tensor(x, writable=False),
             _arguments.tensor(expert_ids, writable=False),
@@ -98,6 +100,7 @@ class Experts:
             _arguments.tensor(out, writable=True),
             _arguments.amount("timeout", timeout),
         )
+        _submit(lambda: self._native.forward(*given))
 
     @property
     def model(self) -> ExpertModel:

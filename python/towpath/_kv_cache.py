@@ -1,11 +1,11 @@
 import array
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from towpath import _arguments, _native, _waiting
-from towpath._errors import Error, InvalidArgument, Unreachable
+from towpath._errors import InvalidArgument
 from towpath.backends import _submit
 
 Shape = tuple[int, int]
@@ -78,8 +78,9 @@ def pack_extra(extra: Any) -> list[bytes]:
 class KVCache:
     """A node's KV cache, for one model. Counts are in tokens, and always whole blocks.
 
-    `node` is "HOST:PORT", a list of those to try in turn, or None for a node of `memory` inside
-    this process, whose other `settings` are the keys of a configuration file. Layers that differ
+    `node` is "HOST:PORT" or the path of a node's socket, or a list of those, of which it uses the
+    first that answers; it reconnects by itself. None is a node of `memory` inside this process,
+    whose other `settings` are the keys of a configuration file. Layers that differ
     take `key_shapes` and `value_shapes`: one (heads, size) each, or None for no values.
     """
 
@@ -98,6 +99,7 @@ class KVCache:
         rank: int = 0,
         world_size: int = 1,
         require: str | None = None,
+        tls: bool = False,
         credentials: str | os.PathLike[str] | None = None,
         memory: int | str = "1GiB",
         settings: Mapping[str, Any] | None = None,
@@ -118,28 +120,30 @@ class KVCache:
             _arguments.text("require", require or ""),
             _arguments.whole("rank", rank),
             _arguments.whole("world_size", world_size),
+            bool(tls),
         )
-
-        def connect(address: str | None) -> _native.Cache:
-            return _submit(lambda: _native.open_cache(address, embedded, described, *options))
-
-        if node is None or isinstance(node, str):
-            self._native = connect(node and _arguments.text("node", node))
-            return
-        if not isinstance(node, Sequence) or not node:
+        listed = [node] if isinstance(node, str) else node
+        if listed is not None and (not isinstance(listed, Sequence) or not listed):
             raise InvalidArgument(
                 f'node must be "HOST:PORT", a list of those, or None, not {node!r}'
             )
-        reasons = []
-        for address in node:
-            try:
-                self._native = connect(_arguments.text("node", address))
-                return
-            except Error as problem:
-                if isinstance(problem, ValueError) or len(node) == 1:
-                    raise
-                reasons.append(str(problem))
-        raise Unreachable(f"no node can be used ({'; '.join(reasons)})")
+        addresses = ",".join(_arguments.text("node", each) for each in listed) if listed else None
+        self._native = _submit(lambda: _native.open_cache(addresses, embedded, described, *options))
+
+    def holders(
+        self, tokens: Any, *, salt: str | None = None, extra: Any = None, timeout: float = 30.0
+    ) -> list[tuple[str, int]]:
+        """The nodes that have leading tokens themselves, with how many. The longest is first."""
+        call, outcome = self._start_holders(tokens, salt, extra, timeout)
+        self._finish(call)
+        return [(address, blocks * self.block_tokens) for address, blocks in outcome()]
+
+    async def holders_async(
+        self, tokens: Any, *, salt: str | None = None, extra: Any = None, timeout: float = 30.0
+    ) -> list[tuple[str, int]]:
+        call, outcome = self._start_holders(tokens, salt, extra, timeout)
+        await self._finish_async(call)
+        return [(address, blocks * self.block_tokens) for address, blocks in outcome()]
 
     def lookup(
         self, tokens: Any, *, salt: str | None = None, extra: Any = None, timeout: float = 30.0
@@ -234,9 +238,14 @@ class KVCache:
     def _start_lookup(
         self, tokens: Any, salt: str | None, extra: Any, timeout: float
     ) -> _native.Call:
-        return self._native.lookup(
-            self._keys(tokens, salt, extra), _arguments.amount("timeout", timeout)
-        )
+        keys = self._keys(tokens, salt, extra)
+        return _submit(lambda: self._native.lookup(keys, _arguments.amount("timeout", timeout)))
+
+    def _start_holders(
+        self, tokens: Any, salt: str | None, extra: Any, timeout: float
+    ) -> tuple[_native.Call, Callable[[], list[tuple[str, int]]]]:
+        keys = self._keys(tokens, salt, extra)
+        return _submit(lambda: self._native.holders(keys, _arguments.amount("timeout", timeout)))
 
     def _start_copy(
         self,

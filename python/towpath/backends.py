@@ -1,11 +1,11 @@
-"""The registry of relay types, transports, tiers, eviction policies and copy kernels."""
+"""The registry of relay types, transports, tiers, eviction policies and kernels."""
 
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from towpath import _arguments, _native
+from towpath import _arguments, _native, _request_id
 
 __all__ = [
     "Backend",
@@ -79,5 +79,5 @@ def use(kind: str, name: str) -> Iterator[None]:
 
 
 def _submit(work: Callable[[], _T]) -> _T:
-    names = _overrides.get()
-    return _native.with_overrides(names, work) if names else work()
+    names, request = _overrides.get(), _request_id.current.get()
+    return _native.with_overrides(names or {}, request, work) if names or request else work()

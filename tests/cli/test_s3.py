@@ -6,8 +6,8 @@ import os
 import threading
 
 import pytest
-from minio import KEY_ID, PROGRAM, SECRET, Minio, free_port
-from processes import ROOT, assert_refused, towpath, towpath_json, wait_until
+from minio import KEY_ID, PROGRAM, SECRET, Minio
+from processes import ROOT, assert_refused, free_port, towpath, towpath_json, wait_until
 
 pytestmark = pytest.mark.skipif(PROGRAM is None, reason="MinIO is not installed")
 

@@ -31,9 +31,9 @@ def test_status_has_the_documented_keys(start_node, connect):
     status = node.status()
     assert status["leases"] == 0
     assert [member["address"] for member in status["members"]] == [node.address]
-    assert status["tiers"] == [
-        {"name": "memory", "capacity_bytes": 262144, "used_bytes": 32768, "blocks": 8}
-    ]
+    (tier,) = status["tiers"]
+    wanted = {"name": "memory", "capacity_bytes": 262144, "used_bytes": 32768, "blocks": 8}
+    assert tier.items() >= wanted.items()
     assert "test/small  r1" in towpath("status", "--node", node.address).stdout
 
 

@@ -248,9 +248,8 @@ BOOST_AUTO_TEST_CASE(an_override_is_captured_when_work_is_submitted) {
   BOOST_CHECK_GT(calls, 0);
   BOOST_CHECK(fails(kv_cache::connect(node->address(), model, {.require = "pigeon"}),
                     errc::not_found, "known: shm"));
-  BOOST_CHECK(fails(
-      kv_cache::connect(node->address(), model, {.credentials = credentials, .require = "tcp"}),
-      errc::no_capable_backend, "offers the transport \"shm\""));
+  BOOST_CHECK(fails(kv_cache::embed({.memory = 4096}, model, {.require = "tcp"}),
+                    errc::no_capable_backend, "does not offer the transport \"tcp\""));
 }
 
 BOOST_AUTO_TEST_CASE(a_store_over_the_write_limit_takes_several_rounds) {

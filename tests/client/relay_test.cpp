@@ -203,7 +203,7 @@ BOOST_AUTO_TEST_CASE(auto_takes_the_best_path_that_the_sender_offers_and_says_wh
                                                            : "tcp");
   BOOST_CHECK_EQUAL(
       std::ranges::count(route.reasons, "shm: " + sender->put_async({}, {}).metadata().address +
-                                            ": the sender does not offer this transport"),
+                                            R"(: it does not offer the transport "shm")"),
       shares_memory() ? 0 : 1);
 }
 

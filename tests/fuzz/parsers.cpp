@@ -3,7 +3,7 @@
 
 #include <towpath/core/checksum.hpp>
 #include <towpath/experts/protocol.hpp>
-#include <towpath/kv/protocol.hpp>
+#include <towpath/kv/pool/directory_protocol.hpp>
 #include <towpath/transports/frame_stream.hpp>
 #include <towpath/transports/relay/protocol.hpp>
 #include <towpath/transports/relay_metadata.hpp>
@@ -71,6 +71,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const auto bytes = std::as_bytes(std::span{data, size});
   expect_same(kv::decode_request(bytes), bytes);
   expect_same(kv::decode_reply(bytes), bytes);
+  expect_same(kv::decode_directory_message(bytes), bytes);
   expect_same(relaying::decode_request(bytes), bytes);
   expect_same(relaying::decode_reply(bytes), bytes);
   expect_same(moe::decode_catalogue(bytes), bytes);

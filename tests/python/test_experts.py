@@ -1,24 +1,17 @@
 """`towpath.Experts` against plain arithmetic, and against hosts that die and freeze."""
 
-import contextlib
 import os
 import shutil
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
 import pytest
 import towpath
 from checkpoints import Checkpoint, relative_error
+from expert_load import forward, load_on
 from processes import Node, wait_until
-
-
-def forward(experts, layer, x, ids, weights, **options):
-    out = np.full(x.shape, np.nan, x.dtype)
-    experts.forward(layer, x, ids, weights, out, **options)
-    return out
 
 
 @pytest.fixture
@@ -113,33 +106,6 @@ def test_a_batch_of_64_mib_goes_in_rounds(tmp_path, start_node, transport):
     batch = model.batch(8192)
     with towpath.Experts(host.address, require=transport) as experts:
         assert relative_error(forward(experts, 0, *batch), model.expected(0, *batch)) < 1e-5
-
-
-@contextlib.contextmanager
-def load_on(experts, model):
-    """Three threads make calls that must all give the same bits. Yields a wait for more calls."""
-    batches = [model.batch(tokens) for tokens in (1, 7, 60)]
-    stop = threading.Event()
-
-    def repeat(batch, expected):
-        while not stop.is_set():
-            assert np.array_equal(forward(experts, 0, *batch), expected)
-
-    def go_on():
-        enough = experts.counters().calls + 100
-        wait_until(lambda: experts.counters().calls > enough or any(x.done() for x in callers))
-
-    with ThreadPoolExecutor(3) as pool:
-        answers = [forward(experts, 0, *batch) for batch in batches]
-        callers = [pool.submit(repeat, *pair) for pair in zip(batches, answers, strict=True)]
-        try:
-            go_on()
-            yield go_on
-            go_on()
-        finally:
-            stop.set()
-        for caller in callers:
-            caller.result()
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])

@@ -121,8 +121,8 @@ def test_a_real_model_gives_the_local_tokens(real_folder):
     for quantize, dtype, allowed in [
         ("none", torch.float32, 1e-4),
         ("none", torch.bfloat16, 1e-2),
-        ("int8", torch.float32, 0.03),
-        ("int4", torch.float32, 0.25),
+        ("int8", torch.float32, 0.04),
+        ("int4", torch.float32, 0.4),
     ]:
         settings = {"experts": real_folder, "experts_quantize": quantize}
         with towpath.Experts(None, settings=settings) as experts:

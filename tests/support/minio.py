@@ -2,19 +2,13 @@
 
 import os
 import shutil
-import socket
 
 import boto3
 import botocore.config
-from processes import ROOT, Process, wait_until
+from processes import ROOT, Process, free_port, wait_until
 
 PROGRAM = shutil.which("minio", path=f"{ROOT}/build/minio/bin:{os.environ['PATH']}")
 KEY_ID, SECRET = "towpath-test-id", "hunter2/secret+key"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Minio(Process):

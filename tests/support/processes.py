@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -39,6 +40,11 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def state_of(pid):
@@ -114,8 +120,11 @@ class Node(Process):
             self.process.terminate()
             assert self.process.wait() == 0, self.log()
 
-    def status(self):
-        return towpath_json("status", "--node", self.address)
+    def status(self, *flags):
+        return towpath_json("status", "--node", self.address, *flags)
+
+    def members(self):
+        return sorted(each["address"] for each in self.status()["members"])
 
 
 class Peer(Process):

@@ -34,4 +34,14 @@ result<host_port> parse_address(std::string_view text) {
   return host_port{std::string{host}, static_cast<std::uint16_t>(*port)};
 }
 
+result<host_port> parse_advertised(const std::string& text, std::uint16_t port) {
+  auto address = parse_address(text);
+  address = address ? address : parse_address(text + ":0");
+  if (!address || address->is_wildcard())
+    return fail(errc::invalid_argument, "advertise: {} is neither a HOST nor a HOST:PORT to reach",
+                quote(text));
+  address->port = address->port != 0 ? address->port : port;
+  return address;
+}
+
 } // namespace towpath

@@ -12,9 +12,13 @@ struct host_port {
   std::uint16_t port = 0;
 
   std::string to_string() const;
+  bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
 };
 
 /// Reads "HOST:PORT", with an IPv6 host in brackets.
 result<host_port> parse_address(std::string_view text);
+
+/// Reads "HOST:PORT", or "HOST" for one with `port`.
+result<host_port> parse_advertised(const std::string& text, std::uint16_t port);
 
 } // namespace towpath

@@ -11,6 +11,7 @@
 
 #include <array>
 #include <filesystem>
+#include <fstream>
 
 #include <fcntl.h>
 #include <pwd.h>
@@ -103,6 +104,38 @@ status generate(const credentials& files) {
   return {};
 }
 
+bool exists(const std::string& path) {
+  return ::access(path.c_str(), F_OK) == 0;
+}
+
+result<unique_fd> lock_folder(const std::string& folder) {
+  unique_fd lock{::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+  if (!lock || ::flock(lock.get(), LOCK_EX) != 0)
+    return fail_errno(errc::io, "cannot lock the credentials folder {}", folder);
+  return lock;
+}
+
+result<std::string> read_file(const std::string& path) {
+  std::ifstream file{path};
+  if (!file)
+    return fail_errno(errc::invalid_argument, "cannot read the credentials file {}", path);
+  return std::string{std::istreambuf_iterator{file}, {}};
+}
+
+/// It keeps the file's owner and mode, by which other users may have been admitted.
+status replace_file(const std::string& path, const std::string& text) {
+  TOWPATH_CHECK(write_draft(path, [&text](BIO* sink) {
+    return BIO_puts(sink, text.c_str()) == std::ssize(text) ? 1 : 0;
+  }));
+  const auto draft = path + ".new";
+  struct stat facts {};
+  if (::stat(path.c_str(), &facts) != 0 ||
+      ::chown(draft.c_str(), facts.st_uid, facts.st_gid) != 0 ||
+      ::chmod(draft.c_str(), facts.st_mode) != 0 || ::rename(draft.c_str(), path.c_str()) != 0)
+    return fail_errno(errc::io, "cannot write {}", path);
+  return {};
+}
+
 } // namespace
 
 result<credentials> credentials::locate(const std::string& given) {
@@ -119,7 +152,6 @@ result<credentials> credentials::locate(const std::string& given) {
 }
 
 status credentials::create_if_missing() const {
-  const auto exists = [](const std::string& path) { return ::access(path.c_str(), F_OK) == 0; };
   if (exists(authority_file()))
     return {};
   std::error_code problem;
@@ -127,12 +159,39 @@ status credentials::create_if_missing() const {
     ::chmod(folder.c_str(), 0700);
   if (problem)
     return fail(errc::io, "cannot make the credentials folder {}: {}", folder, problem.message());
-  const unique_fd lock{::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
-  if (!lock || ::flock(lock.get(), LOCK_EX) != 0)
-    return fail_errno(errc::io, "cannot lock the credentials folder {}", folder);
+  const auto lock = lock_folder(folder);
+  TOWPATH_CHECK(lock);
   if (exists(authority_file()) || exists(certificate_file()) || exists(key_file()))
     return {};
   return generate(*this);
+}
+
+/// The files alone say which step is next, so one that was cut short is simply taken again.
+result<credentials::rotation> credentials::rotate() const {
+  TOWPATH_TRY(trusted, read_file(authority_file()));
+  const auto lock = lock_folder(folder);
+  TOWPATH_CHECK(lock);
+  const credentials next{folder + "/next"};
+  TOWPATH_CHECK(next.create_if_missing());
+  TOWPATH_TRY(authority, read_file(next.authority_file()));
+  TOWPATH_TRY(certificate, read_file(next.certificate_file()));
+  TOWPATH_TRY(key, read_file(next.key_file()));
+  TOWPATH_TRY(present, read_file(certificate_file()));
+  if (trusted.find(authority) == std::string::npos) {
+    TOWPATH_CHECK(replace_file(authority_file(), trusted + '\n' + authority));
+    return rotation::trusts_both;
+  }
+  if (present != certificate) {
+    TOWPATH_CHECK(replace_file(key_file(), key));
+    TOWPATH_CHECK(replace_file(certificate_file(), certificate));
+    return rotation::uses_new;
+  }
+  TOWPATH_CHECK(replace_file(authority_file(), authority));
+  std::error_code problem;
+  std::filesystem::remove_all(next.folder, problem);
+  if (problem)
+    return fail(errc::io, "cannot remove {}: {}", next.folder, problem.message());
+  return rotation::done;
 }
 
 } // namespace towpath

@@ -20,6 +20,12 @@ struct credentials {
   /// Makes a new authority and one member's key, unless the folder has any of the files. Safe when
   /// several processes do it at once.
   status create_if_missing() const;
+
+  enum class rotation { trusts_both, uses_new, done };
+
+  /// Takes the next of the three steps to new credentials. Holders of the files from two steps in a
+  /// row accept each other.
+  result<rotation> rotate() const;
 };
 
 } // namespace towpath

@@ -4,9 +4,12 @@
 #include <towpath/core/thread.hpp>
 
 #include <array>
+#include <cstring>
 #include <future>
 #include <memory>
 
+#include <ifaddrs.h>
+#include <net/if.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -68,7 +71,7 @@ host_port address_by(int (*ask)(int, sockaddr*, socklen_t*), int socket) {
   socklen_t size = sizeof storage;
   std::array<char, NI_MAXHOST> host{};
   std::array<char, NI_MAXSERV> port{};
-  if (ask(socket, address, &size) != 0 ||
+  if (ask(socket, address, &size) != 0 || storage.ss_family == AF_UNIX ||
       ::getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
                     NI_NUMERICHOST | NI_NUMERICSERV) != 0)
     return {"unknown"};
@@ -105,6 +108,24 @@ result<unique_fd> tcp_connect(const host_port& address, time_point deadline,
   }
   return fail(failure == ETIMEDOUT ? errc::timeout : errc::unreachable, "cannot connect to {}: {}",
               address.to_string(), describe_errno(failure));
+}
+
+std::string outward_host() {
+  ifaddrs* listed = nullptr;
+  if (::getifaddrs(&listed) != 0)
+    return "127.0.0.1";
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> interfaces{listed, ::freeifaddrs};
+  std::array<char, NI_MAXHOST> host{};
+  for (const int family : {AF_INET, AF_INET6})
+    for (const auto* each = listed; each != nullptr; each = each->ifa_next)
+      if (each->ifa_addr != nullptr && each->ifa_addr->sa_family == family &&
+          (each->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP &&
+          ::getnameinfo(each->ifa_addr,
+                        family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6), host.data(),
+                        host.size(), nullptr, 0, NI_NUMERICHOST) == 0 &&
+          std::strchr(host.data(), '%') == nullptr)
+        return host.data();
+  return "127.0.0.1";
 }
 
 host_port local_address(int socket) {

@@ -15,6 +15,9 @@ result<unique_fd> tcp_listen(const host_port& address);
 result<unique_fd> tcp_connect(const host_port& address, time_point deadline,
                               const std::function<bool()>& stopped = {});
 
+/// The address of the first interface that leads off the machine, or else of loopback.
+std::string outward_host();
+
 host_port local_address(int socket);
 host_port peer_address(int socket);
 

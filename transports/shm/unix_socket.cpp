@@ -39,20 +39,20 @@ result<socket_name> name_of(const std::string& address) {
   return name;
 }
 
-result<unique_fd> new_socket() {
-  unique_fd socket{::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
+result<unique_fd> new_socket(int type) {
+  unique_fd socket{::socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
   if (!socket)
     return fail_errno(errc::io, "cannot create a socket");
   return socket;
 }
 
-status remove_if_abandoned(const std::string& path, const socket_name& name) {
+status remove_if_abandoned(const std::string& path, const socket_name& name, int type) {
   struct stat facts {};
   if (::lstat(path.c_str(), &facts) != 0)
     return {};
   if (!S_ISSOCK(facts.st_mode))
     return fail(errc::invalid_argument, "{} exists and is not a socket", quote(path));
-  TOWPATH_TRY(probe, new_socket());
+  TOWPATH_TRY(probe, new_socket(type));
   if (::connect(probe.get(), name.get(), name.size) == 0 || errno != ECONNREFUSED)
     return fail(errc::io, "another process listens on the socket {}", quote(path));
   ::unlink(path.c_str());
@@ -61,21 +61,21 @@ status remove_if_abandoned(const std::string& path, const socket_name& name) {
 
 } // namespace
 
-result<unique_fd> listen_at(const std::string& address, unsigned mode) {
+result<unique_fd> listen_at(const std::string& address, unsigned mode, int type) {
   TOWPATH_TRY(name, name_of(address));
   const bool is_file = address[0] != '@';
   if (is_file)
-    TOWPATH_CHECK(remove_if_abandoned(address, name));
-  TOWPATH_TRY(socket, new_socket());
+    TOWPATH_CHECK(remove_if_abandoned(address, name, type));
+  TOWPATH_TRY(socket, new_socket(type));
   if (::bind(socket.get(), name.get(), name.size) != 0 ||
       (is_file && ::chmod(address.c_str(), mode) != 0) || ::listen(socket.get(), SOMAXCONN) != 0)
     return fail_errno(errc::io, "cannot listen on the socket {}", quote(address));
   return std::move(socket);
 }
 
-result<unique_fd> connect_to(const std::string& address) {
+result<unique_fd> connect_to(const std::string& address, int type) {
   TOWPATH_TRY(name, name_of(address));
-  TOWPATH_TRY(socket, new_socket());
+  TOWPATH_TRY(socket, new_socket(type));
   if (::connect(socket.get(), name.get(), name.size) != 0)
     return fail_errno(errc::unreachable,
                       "shared memory needs the peer's socket {}, which cannot be reached from here",

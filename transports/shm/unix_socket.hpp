@@ -6,13 +6,15 @@
 
 #include <optional>
 
-// Non-blocking packet sockets. An address is a path, or "@name" for an abstract socket.
+#include <sys/socket.h>
+
+// Non-blocking Unix sockets. An address is a path, or "@name" for an abstract socket.
 namespace towpath::shm {
 
 /// Takes over the file of a listener that has died, and refuses that of a live one.
-result<unique_fd> listen_at(const std::string& address, unsigned mode);
+result<unique_fd> listen_at(const std::string& address, unsigned mode, int type = SOCK_SEQPACKET);
 
-result<unique_fd> connect_to(const std::string& address);
+result<unique_fd> connect_to(const std::string& address, int type = SOCK_SEQPACKET);
 
 struct packet {
   byte_buffer bytes;

@@ -12,7 +12,7 @@ constexpr std::uint64_t piece_bytes = 256 * kib;
 
 constexpr std::uint64_t max_ranges = std::uint64_t{1} << 20U;
 
-enum class verb : std::uint64_t { pull = 1, read = 2, write = 3 };
+enum class verb : std::uint64_t { pull = 1, read_guards = 2, write = 3, read_records = 4 };
 
 /// A pull has a region and a range. The others are followed by `region` remote ranges.
 struct request_header {
@@ -46,36 +46,22 @@ status receive_checked(stream& connection, const std::vector<iovec>& pieces,
   return expect_checksum(connection, sum, stopped);
 }
 
-/// The owner may reuse a record, and advance its guard, while it is read. Sending a snapshot keeps
-/// that a stale generation, and not a failed checksum.
-status send_snapshot(stream& connection, const arena& exported,
-                     std::span<const remote_range> ranges) {
-  running_checksum sum;
-  byte_buffer snapshot;
-  const auto flush = [&] {
-    const std::vector<iovec> pieces{{snapshot.data(), snapshot.size()}};
-    sum.add(pieces);
-    auto written = connection.write_all(pieces);
-    snapshot.clear();
-    return written;
-  };
-  for (const auto& range : ranges) {
-    const bool guards = range.part == arena_part::guards;
-    const auto step = guards ? sizeof(std::uint64_t) : piece_bytes;
-    const byte_range whole{range.offset, range.offset + range.size};
-    for (std::size_t index = 0; index < whole.pieces(step); ++index) {
-      const auto piece = whole.piece(index, step);
-      const auto generation =
-          guards ? exported.generation(static_cast<std::uint32_t>(piece.begin / step)) : 0;
-      const auto* from = guards ? reinterpret_cast<const std::byte*>(&generation)
-                                : exported.bytes().data() + piece.begin;
-      snapshot.insert(snapshot.end(), from, from + piece.size());
-      if (snapshot.size() >= piece_bytes)
-        TOWPATH_CHECK(flush());
-    }
-  }
-  TOWPATH_CHECK(flush());
-  return connection.write_value(sum.value());
+/// The owner may advance a guard while it is sent, which must not fail the checksum.
+status send_guards(stream& connection, const arena& exported,
+                   std::span<const remote_range> ranges) {
+  std::vector<std::uint64_t> generations;
+  for (const auto& range : ranges)
+    generations.push_back(
+        exported.generation(static_cast<std::uint32_t>(range.offset / sizeof(std::uint64_t))));
+  return send_checked(connection, {{generations.data(), std::span{generations}.size_bytes()}}, {});
+}
+
+status send_ranges(stream& connection, verb wanted, std::span<const remote_range> ranges,
+                   const stop_check& stopped) {
+  request_header header{wanted, ranges.size()};
+  TOWPATH_CHECK(send_checked(connection, {{&header, sizeof header}}, stopped));
+  return send_checked(connection, {{const_cast<remote_range*>(ranges.data()), ranges.size_bytes()}},
+                      stopped);
 }
 
 status serve_ranges(stream& connection, const request_header& header, const arena* exported) {
@@ -87,13 +73,16 @@ status serve_ranges(stream& connection, const request_header& header, const aren
   for (const auto& range : ranges) {
     const bool guards = range.part == arena_part::guards;
     const auto& file = guards ? exported->guards() : exported->bytes();
-    if ((guards && header.wanted == verb::write) || range.offset > file.size() ||
+    if (guards != (header.wanted == verb::read_guards) ||
+        (guards && range.size != sizeof(std::uint64_t)) || range.offset > file.size() ||
         range.size > file.size() - range.offset)
       return fail(errc::protocol, "the peer asked for a range outside the arena");
     pieces.push_back({file.data() + range.offset, range.size});
   }
-  if (header.wanted == verb::read)
-    return send_snapshot(connection, *exported, ranges);
+  if (header.wanted == verb::read_guards)
+    return send_guards(connection, *exported, ranges);
+  if (header.wanted == verb::read_records)
+    return connection.write_all(pieces);
   TOWPATH_CHECK(receive_checked(connection, pieces, {}));
   return connection.write_value(std::byte{1});
 }
@@ -130,7 +119,7 @@ status exposed_tensor::send(stream& connection, byte_range range) {
 status serve_request(stream& connection, const arena* exported, const tensor_finder& find) {
   request_header header;
   TOWPATH_CHECK(receive_checked(connection, {{&header, sizeof header}}, {}));
-  if (header.wanted == verb::read || header.wanted == verb::write)
+  if (header.wanted >= verb::read_guards && header.wanted <= verb::read_records)
     return serve_ranges(connection, header, exported);
   const auto tensor = header.wanted == verb::pull ? find(header.region) : nullptr;
   if (!tensor)
@@ -159,15 +148,22 @@ status request_ranges(stream& connection, transfer_direction direction,
                       std::span<const remote_range> ranges, std::span<std::byte> local,
                       const stop_check& stopped) {
   const bool writing = direction == transfer_direction::write;
-  request_header header{writing ? verb::write : verb::read, ranges.size()};
-  TOWPATH_CHECK(send_checked(connection, {{&header, sizeof header}}, stopped));
-  TOWPATH_CHECK(send_checked(
-      connection, {{const_cast<remote_range*>(ranges.data()), ranges.size_bytes()}}, stopped));
+  TOWPATH_CHECK(
+      send_ranges(connection, writing ? verb::write : verb::read_guards, ranges, stopped));
   if (!writing)
     return receive_checked(connection, {{local.data(), local.size()}}, stopped);
   TOWPATH_CHECK(send_checked(connection, {{local.data(), local.size()}}, stopped));
   std::byte acknowledged{};
   return connection.read_value(acknowledged, stopped);
+}
+
+status stream_records(stream& connection, std::span<const remote_range> ranges,
+                      const std::function<status(const byte_source&)>& consume,
+                      const stop_check& stopped) {
+  TOWPATH_CHECK(send_ranges(connection, verb::read_records, ranges, stopped));
+  return consume([&](std::span<std::byte> into) {
+    return connection.read_all({{into.data(), into.size()}}, stopped);
+  });
 }
 
 } // namespace towpath::tcp

@@ -33,8 +33,15 @@ status serve_request(stream& connection, const arena* exported, const tensor_fin
 
 status request_pull(stream& connection, const pull_request& request, const stop_check& stopped);
 
+/// Writes records, or reads guards.
 status request_ranges(stream& connection, transfer_direction direction,
                       std::span<const remote_range> ranges, std::span<std::byte> local,
+                      const stop_check& stopped);
+
+/// No checksum follows these bytes, since the reader compares those that the records were stored
+/// with.
+status stream_records(stream& connection, std::span<const remote_range> ranges,
+                      const std::function<status(const byte_source&)>& consume,
                       const stop_check& stopped);
 
 } // namespace towpath::tcp

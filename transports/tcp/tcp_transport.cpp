@@ -126,7 +126,12 @@ public:
         close(channel, fail(errc::io, "a write was cut short: {}", moved.error().message));
       return moved;
     };
-    return ranged_transfer(open->remote, request, move, stopped);
+    const auto read = [&](std::span<const remote_range> ranges, const auto& consume) {
+      return with_data_connection(*open, stopped, [&](stream& connection) {
+        return stream_records(connection, ranges, consume, stopped);
+      });
+    };
+    return ranged_transfer(open->remote, request, move, stopped, read);
   }
 
   result<exposure> expose(channel_id channel, const tensor_view& tensor) override {

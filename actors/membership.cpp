@@ -1,0 +1,235 @@
+#include <towpath/actors/membership.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/log.hpp>
+#include <towpath/core/units.hpp>
+
+namespace towpath {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::uint64_t hello_topic = 1;
+constexpr std::uint64_t heartbeat_topic = 2;
+
+constexpr duration least_backoff = 100ms;
+constexpr duration most_backoff = 1s;
+constexpr duration longest_absence = 10min;
+constexpr std::size_t most_contacts = 1024;
+constexpr std::size_t most_address_bytes = 300;
+
+// Hellos spread addresses at once. Some heartbeats do too, for two nodes that missed each other.
+constexpr std::uint64_t heartbeats_a_list = 8;
+
+} // namespace
+
+status check_peer_version(std::uint16_t version, std::uint16_t oldest) {
+  if (version >= oldest_peer_version && peer_version >= oldest)
+    return {};
+  return fail(errc::protocol, "cluster protocol versions {} and {} cannot talk to each other",
+              version, peer_version);
+}
+
+void membership::set_seeds(const std::set<std::string>& addresses, time_point now) {
+  for (const auto& address : addresses)
+    learn(address, now);
+  for (auto& [address, each] : contacts_)
+    each.is_seed = addresses.contains(address);
+}
+
+void membership::learn(const std::string& address, time_point now) {
+  if (address == address_ || address.size() > most_address_bytes ||
+      (contacts_.size() >= most_contacts && !contacts_.contains(address)))
+    return;
+  contacts_[address].forget_at = now + longest_absence;
+}
+
+bool membership::is_present(const contact& each) const {
+  return each.id == self_ || links_.contains(each.id);
+}
+
+bool membership::on_reached(const std::string& address, incarnation found) {
+  auto& each = contacts_.at(address);
+  each.id = found;
+  each.dialing = !is_present(each);
+  return each.dialing;
+}
+
+void membership::on_dialed(const std::string& address, const result<channel_id>& channel,
+                           time_point now) {
+  if (channel)
+    channels_[*channel] = {address, now};
+  else
+    on_failed(address, channel.error(), now);
+}
+
+void membership::on_failed(const std::string& address, const error& reason, time_point now) {
+  auto& each = contacts_.at(address);
+  each.dialing = false;
+  if (is_present(each))
+    return;
+  if (std::exchange(each.problem, reason.message) != reason.message)
+    log(log_level::warning, "cannot join {}: {}", address, reason.message);
+  each.tried = true;
+  each.backoff = std::clamp(each.backoff * 2, least_backoff, most_backoff);
+  each.due = now + each.backoff;
+}
+
+void membership::on_opened(channel_id channel, time_point now) {
+  auto& state = channels_[channel];
+  state.heard = now;
+  wire_writer write;
+  write(peer_version, oldest_peer_version, self_, channel, address_, member_addresses(),
+        greeting_());
+  effects_.frames.push_back({channel, {frame_kind::notice, hello_topic, write.take()}});
+}
+
+bool membership::on_frame(channel_id channel, const frame& received, time_point now) {
+  const auto found = channels_.find(channel);
+  if (found == channels_.end())
+    return false;
+  found->second.heard = now;
+  if (!found->second.peer) {
+    if (const auto greeted = on_hello(channel, received, now); !greeted)
+      drop(channel, greeted.error(), now);
+  } else if (received.call == heartbeat_topic) {
+    std::vector<std::string> addresses;
+    wire_reader{received.payload}(addresses);
+    for (const auto& address : addresses)
+      learn(address, now);
+  } else {
+    return received.call >= first_service_topic;
+  }
+  return false;
+}
+
+status membership::on_hello(channel_id channel, const frame& received, time_point now) {
+  wire_reader read{received.payload};
+  std::uint16_t version = 0;
+  std::uint16_t oldest = 0;
+  read(version, oldest);
+  TOWPATH_CHECK(check_peer_version(version, oldest));
+  member peer{channel};
+  channel_id their_number{};
+  std::vector<std::string> addresses;
+  byte_buffer greeting;
+  read(peer.id, their_number, peer.address, addresses, greeting);
+  if (received.call != hello_topic || !read.ok() || peer.id == self_ || peer.id == incarnation{})
+    return fail(errc::protocol, "its hello is malformed");
+
+  auto& state = channels_.at(channel);
+  state.rank = state.dialed.empty() ? std::pair{peer.id, their_number} : std::pair{self_, channel};
+  addresses.push_back(peer.address);
+  for (const auto& address : addresses)
+    learn(address, now);
+  for (auto& [address, each] : contacts_)
+    if (address == peer.address || address == state.dialed) {
+      each.id = peer.id;
+      each.tried = true;
+      each.backoff = {};
+      each.problem.clear();
+    }
+  const auto earlier = links_.find(peer.id);
+  if (earlier == links_.end()) {
+    log(log_level::info, "{} has joined", peer.address);
+  } else if (auto& other = channels_.at(earlier->second); other.rank < state.rank) {
+    return fail(errc::cancelled, "it has a channel already");
+  } else {
+    other.peer.reset();
+    drop(earlier->second, {}, now);
+  }
+  if (!state.dialed.empty())
+    contacts_.at(std::exchange(state.dialed, {})).dialing = false;
+  links_[peer.id] = channel;
+  state.peer = std::move(peer);
+  effects_.greetings.push_back({channel, std::move(greeting)});
+  effects_.members_changed = true;
+  return {};
+}
+
+void membership::on_closed(channel_id channel, const error& reason, time_point now) {
+  if (channels_.contains(channel))
+    drop(channel, reason, now);
+}
+
+void membership::drop(channel_id channel, const error& reason, time_point now) {
+  const auto state = std::move(channels_.extract(channel).mapped());
+  effects_.closes.push_back(channel);
+  if (!state.dialed.empty())
+    on_failed(state.dialed, reason, now);
+  if (!state.peer)
+    return;
+  log(log_level::warning, "lost {}: {}", state.peer->address, reason.message);
+  links_.erase(state.peer->id);
+  effects_.members_changed = true;
+  for (auto& [address, each] : contacts_)
+    if (each.id == state.peer->id) {
+      each.due = now + least_backoff;
+      each.forget_at = now + longest_absence;
+      each.problem = reason.message;
+    }
+}
+
+void membership::advance(time_point now) {
+  for (auto next = channels_.begin(); next != channels_.end();)
+    if (const auto each = next++; now >= each->second.heard + longest_silence)
+      drop(each->first,
+           fail(errc::timeout, "it has been silent for {}", format_duration(longest_silence)), now);
+  if (now >= next_heartbeat_) {
+    next_heartbeat_ = now + heartbeat_interval;
+    wire_writer write;
+    write(++heartbeats_ % heartbeats_a_list == 0 ? member_addresses() : std::vector<std::string>{});
+    const frame heartbeat{frame_kind::notice, heartbeat_topic, write.take()};
+    for (const auto& [id, channel] : links_)
+      effects_.frames.emplace_back(channel, heartbeat);
+  }
+  std::erase_if(contacts_, [&](const auto& entry) {
+    const auto& each = entry.second;
+    return now >= each.forget_at && !each.is_seed && !each.dialing && !is_present(each);
+  });
+  for (auto& [address, each] : contacts_)
+    if (now >= each.due && !each.dialing && !is_present(each)) {
+      each.dialing = true;
+      effects_.dials.push_back(address);
+    }
+}
+
+time_point membership::next_wakeup() const {
+  auto next = links_.empty() ? never : next_heartbeat_;
+  for (const auto& [channel, state] : channels_)
+    next = std::min(next, state.heard + longest_silence);
+  for (const auto& [address, each] : contacts_)
+    if (!each.dialing && !is_present(each))
+      next = std::min(next, each.due);
+  return next;
+}
+
+std::vector<member> membership::members() const {
+  std::vector<member> all;
+  all.reserve(links_.size());
+  for (const auto& [id, channel] : links_)
+    all.push_back(*channels_.at(channel).peer);
+  return all;
+}
+
+std::vector<std::string> membership::member_addresses() const {
+  std::vector<std::string> addresses;
+  for (auto& each : members())
+    addresses.push_back(std::move(each.address));
+  return addresses;
+}
+
+std::vector<std::pair<std::string, std::string>> membership::absent() const {
+  std::vector<std::pair<std::string, std::string>> all;
+  for (const auto& [address, each] : contacts_)
+    if (!is_present(each) && !each.problem.empty())
+      all.emplace_back(address, each.problem);
+  return all;
+}
+
+bool membership::has_tried_all() const {
+  return std::ranges::all_of(
+      contacts_, [this](const auto& each) { return each.second.tried || is_present(each.second); });
+}
+
+} // namespace towpath

@@ -1,0 +1,25 @@
+#include <towpath/core/request_id.hpp>
+
+#include <utility>
+
+namespace towpath {
+namespace {
+
+constexpr std::size_t most_bytes = 128;
+
+thread_local std::string current_id;
+
+} // namespace
+
+scoped_request_id::scoped_request_id(std::string_view id)
+    : previous_(std::exchange(current_id, std::string{id.substr(0, most_bytes)})) {}
+
+scoped_request_id::~scoped_request_id() {
+  current_id = std::move(previous_);
+}
+
+const std::string& scoped_request_id::current() {
+  return current_id;
+}
+
+} // namespace towpath

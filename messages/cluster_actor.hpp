@@ -1,0 +1,41 @@
+#pragma once
+
+#include <towpath/messages/members.hpp>
+#include <towpath/messages/purge_record.hpp>
+#include <towpath/messages/transport_actor.hpp>
+
+namespace towpath {
+namespace msg {
+
+/// From the KV leader, for its peer's.
+struct send_to_leader {
+  peer_message content;
+};
+
+/// Makes a control call on every other member.
+struct ask_members {
+  std::string verb;
+  std::string body;
+  duration timeout{};
+};
+
+/// Keeps a purge for the nodes that are away.
+struct note_purge {
+  purge_record record;
+  /// Whether it was asked of this node, and has reached the members.
+  bool publish = false;
+};
+
+} // namespace msg
+
+/// The membership. Its channels lead to the other nodes.
+using cluster_actor =
+    transport_user::extend<msg::event<msg::send_to_leader>, msg::event<msg::note_purge>,
+                           msg::call<msg::ask_members, member_answers>>;
+
+} // namespace towpath
+
+TOWPATH_LOCAL_MESSAGE(msg::send_to_leader)
+TOWPATH_LOCAL_MESSAGE(msg::ask_members)
+TOWPATH_LOCAL_MESSAGE(member_answers)
+TOWPATH_LOCAL_MESSAGE(msg::note_purge)

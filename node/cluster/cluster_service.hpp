@@ -1,0 +1,43 @@
+#pragma once
+
+#include <towpath/messages/gateway_actor.hpp>
+#include <towpath/messages/leader_actor.hpp>
+#include <towpath/node/cluster/etcd_registry.hpp>
+#include <towpath/node/cluster/purge_log.hpp>
+#include <towpath/node/expert_service.hpp>
+#include <towpath/node/life_cycle.hpp>
+
+namespace towpath {
+
+/// A node's membership actor, and the I/O actor of its channels to the others.
+struct cluster_service {
+  cluster_actor actor;
+  transport_actor io;
+
+  /// Has other hosts take over the node's experts.
+  void begin_drain() const;
+};
+
+/// The node's other actors.
+struct cluster_neighbours {
+  leader_actor leader;
+  expert_service experts;
+  std::function<gateway_actor()> gateway;
+  std::shared_ptr<life_cycle> life;
+};
+
+/// All that can fail about joining, done before any actor exists.
+class prepared_cluster {
+public:
+  static result<prepared_cluster> create(const node_config& config, const network_identity& network,
+                                         incarnation self);
+
+  cluster_service spawn(caf::actor_system& system, cluster_neighbours neighbours) &&;
+
+  struct parts;
+
+private:
+  std::shared_ptr<parts> parts_;
+};
+
+} // namespace towpath

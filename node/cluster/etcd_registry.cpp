@@ -1,0 +1,150 @@
+#include <towpath/node/cluster/etcd_registry.hpp>
+
+#include <towpath/actors/membership.hpp>
+#include <towpath/core/fail.hpp>
+#include <towpath/core/log.hpp>
+#include <towpath/core/thread.hpp>
+#include <towpath/node/cluster/etcd_client.hpp>
+
+#include <atomic>
+#include <condition_variable>
+
+#include <unistd.h>
+
+namespace towpath {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Heartbeats find a dead node, so the lease only keeps the list from growing.
+constexpr duration lease_time = 10s;
+constexpr duration renewal_interval = 3s;
+constexpr duration retry_interval = 300ms;
+
+constexpr std::string_view members_folder = "members/";
+constexpr const char* purges_key = "purges";
+
+class registry final : public etcd_registry {
+public:
+  registry(const curl_api& api, etcd_target target, const std::string& address,
+           std::function<void(std::optional<etcd_view>)> on_view)
+      : api_(api), target_(std::move(target)), key_(std::string{members_folder} + address),
+        on_view_(std::move(on_view)), keeper_(start_thread("towpath-etcd", [this] { keep(); })),
+        watcher_(start_thread("towpath-etcd", [this] { follow(); })) {}
+
+  registry(const registry&) = delete;
+  registry& operator=(const registry&) = delete;
+
+  ~registry() override {
+    wake([this] { stopping_ = true; });
+    finish_thread(keeper_);
+    finish_thread(watcher_);
+  }
+
+  void publish_purges(std::string encoded) override {
+    wake([&] { unpublished_ = std::move(encoded); });
+  }
+
+private:
+  template <class Change>
+  void wake(Change change) {
+    const std::lock_guard lock{mutex_};
+    change();
+    changed_.notify_all();
+  }
+
+  void keep() {
+    etcd_client etcd{api_, target_, [] { return false; }};
+    std::string lease;
+    for (bool was_up = true; !stopping_;) {
+      const auto kept = keep_once(etcd, lease);
+      if (std::exchange(was_up, static_cast<bool>(kept)) != static_cast<bool>(kept))
+        log(kept ? log_level::info : log_level::warning, "{}",
+            kept ? "etcd is back"
+                 : "cannot use etcd, and will keep trying: " + kept.error().message);
+      std::unique_lock lock{mutex_};
+      changed_.wait_for(lock, kept ? renewal_interval : retry_interval, [&] {
+        return stopping_ || (kept && (unlisted_ || !unpublished_.empty()));
+      });
+    }
+    if (!lease.empty())
+      static_cast<void>(etcd.revoke_lease(lease));
+  }
+
+  status keep_once(etcd_client& etcd, std::string& lease) {
+    TOWPATH_TRY(alive, lease.empty() ? false : etcd.renew_lease(lease));
+    if (!alive) {
+      unlisted_ = true;
+      TOWPATH_TRY(granted, etcd.grant_lease(lease_time));
+      lease = granted;
+    }
+    if (unlisted_) {
+      TOWPATH_CHECK(etcd.put(key_, fmt::format(R"({{"protocol":{}}})", peer_version), lease));
+      unlisted_ = false;
+    }
+    std::unique_lock lock{mutex_};
+    const auto purges = unpublished_;
+    lock.unlock();
+    if (purges.empty())
+      return {};
+    TOWPATH_CHECK(etcd.put(purges_key, purges));
+    wake([&] { unpublished_ = unpublished_ == purges ? "" : unpublished_; });
+    return {};
+  }
+
+  void follow() {
+    etcd_client etcd{api_, target_, [this] { return stopping_.load(); }};
+    for (std::size_t tries = 1; !stopping_; ++tries) {
+      if (auto known = etcd.list()) {
+        report(*known);
+        static_cast<void>(etcd.watch(*known, [&] { report(*known); }));
+      } else if (tries == target_.endpoints.size()) {
+        on_view_(std::nullopt);
+      }
+      std::unique_lock lock{mutex_};
+      changed_.wait_for(lock, retry_interval, [this] { return stopping_.load(); });
+    }
+  }
+
+  void report(const etcd_client::listing& known) {
+    etcd_view view;
+    for (const auto& [key, value] : known.values)
+      if (key.starts_with(members_folder))
+        view.addresses.insert(key.substr(members_folder.size()));
+      else if (key == purges_key)
+        view.purges = value;
+    if (!known.values.contains(key_))
+      wake([this] { unlisted_ = true; });
+    on_view_(std::move(view));
+  }
+
+  const curl_api& api_;
+  etcd_target target_;
+  std::string key_;
+  std::function<void(std::optional<etcd_view>)> on_view_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<bool> stopping_{false};
+  std::atomic<bool> unlisted_{true};
+  std::string unpublished_;
+  std::thread keeper_;
+  std::thread watcher_;
+};
+
+} // namespace
+
+status etcd_registry::check(const etcd_target& target) {
+  for (const auto& file : {target.ca_file, target.certificate_file, target.key_file})
+    if (!file.empty() && ::access(file.c_str(), R_OK) != 0)
+      return fail_errno(errc::invalid_argument, "cannot read {} for etcd", file);
+  const auto& api = load_curl();
+  return api ? status{} : about("joining through etcd", api.error());
+}
+
+std::unique_ptr<etcd_registry>
+etcd_registry::start(const etcd_target& target, const std::string& address,
+                     std::function<void(std::optional<etcd_view>)> on_view) {
+  return std::make_unique<registry>(*load_curl(), target, address, std::move(on_view));
+}
+
+} // namespace towpath

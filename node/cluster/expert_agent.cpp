@@ -1,0 +1,87 @@
+#include <towpath/node/cluster/expert_agent.hpp>
+
+#include <towpath/core/checksum.hpp>
+#include <towpath/core/units.hpp>
+#include <towpath/experts/limits.hpp>
+
+namespace towpath {
+namespace {
+
+// Small enough that the first experts of a long load are soon in use.
+constexpr std::uint64_t bytes_a_change = gib;
+
+template <class Visitor, class Report>
+void visit_fields(Visitor& visit, Report& r) {
+  visit(r.model, r.fingerprint, r.seed, r.slots, r.replicas, r.draining, r.plan, r.held, r.load);
+}
+
+moe::placer make_placer(const moe::model_identity& model, std::size_t expert_bytes,
+                        const std::string& address, std::uint64_t offered, std::uint32_t replicas) {
+  const auto slots = std::min<std::uint64_t>(offered / expert_bytes, moe::max_experts);
+  return {{model.name, model.fingerprint, checksum_of(std::as_bytes(std::span{address})),
+           static_cast<std::uint32_t>(slots), replicas},
+          static_cast<std::uint32_t>(model.layers.size() * model.experts_a_layer),
+          divide_up(bytes_a_change, expert_bytes)};
+}
+
+} // namespace
+
+expert_agent::expert_agent(moe::model_identity model, std::size_t expert_bytes, std::string address,
+                           std::uint64_t offered, std::uint32_t replicas)
+    : model_(std::move(model)), address_(std::move(address)),
+      placer_(make_placer(model_, expert_bytes, address_, offered, replicas)) {}
+
+byte_buffer expert_agent::report() const {
+  wire_writer write;
+  visit_fields(write, placer_.report());
+  return write.take();
+}
+
+void expert_agent::on_report(const peer_message& received) {
+  wire_reader read{received.payload};
+  moe::host_report report;
+  visit_fields(read, report);
+  if (read.ok() && report.model == model_.name && report.fingerprint == model_.fingerprint &&
+      report.replicas <= moe::max_replicas && std::ranges::is_sorted(report.held))
+    reports_[received.link] = std::move(report);
+}
+
+void expert_agent::set_members(const std::vector<member>& members) {
+  members_ = members;
+  std::erase_if(reports_, [&](const auto& each) {
+    return std::ranges::count(members, each.first, &member::link) == 0;
+  });
+}
+
+std::vector<std::string> expert_agent::addresses() const {
+  std::vector all{address_};
+  for (const auto& each : members_)
+    if (reports_.contains(each.link))
+      all.push_back(each.address);
+  return all;
+}
+
+void expert_agent::measure(const expert_stats& stats, time_point now) {
+  std::map<std::uint32_t, std::uint64_t> rows;
+  for (const auto& each : stats.held) {
+    const auto position =
+        std::ranges::lower_bound(model_.layers, each.layer) - model_.layers.begin();
+    rows[static_cast<std::uint32_t>(position) * model_.experts_a_layer + each.index] = each.rows;
+  }
+  placer_.measure(rows, now);
+}
+
+expert_agent::change expert_agent::step(time_point now) {
+  std::vector<const moe::host_report*> others;
+  others.reserve(reports_.size());
+  for (const auto& [link, report] : reports_)
+    others.push_back(&report);
+  const auto [load, numbers] = placer_.step(std::move(others), now);
+  change next{load};
+  for (const auto number : numbers)
+    next.experts.push_back(
+        {model_.layers[number / model_.experts_a_layer], number % model_.experts_a_layer});
+  return next;
+}
+
+} // namespace towpath
