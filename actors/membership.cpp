@@ -21,6 +21,10 @@ constexpr std::size_t most_address_bytes = 300;
 // Hellos spread addresses at once. Some heartbeats do too, for two nodes that missed each other.
 constexpr std::uint64_t heartbeats_a_list = 8;
 
+bool is_loopback(std::string_view address) {
+  return address.starts_with("127.") || address.starts_with("[::1]");
+}
+
 } // namespace
 
 status check_peer_version(std::uint16_t version, std::uint16_t oldest) {
@@ -132,6 +136,11 @@ status membership::on_hello(channel_id channel, const frame& received, time_poin
   const auto earlier = links_.find(peer.id);
   if (earlier == links_.end()) {
     log(log_level::info, "{} has joined", peer.address);
+    if (is_loopback(address_) != is_loopback(peer.address))
+      log(log_level::warning,
+          "of {} and {}, one is on loopback, where other machines cannot read its blocks; see "
+          "--listen",
+          address_, peer.address);
   } else if (auto& other = channels_.at(earlier->second); other.rank < state.rank) {
     return fail(errc::cancelled, "it has a channel already");
   } else {

@@ -43,9 +43,10 @@ result<std::unique_ptr<child_node>> child_node::start(std::vector<std::string> f
   auto node = std::make_unique<child_node>();
   if (node->credentials().empty())
     return fail_errno(errc::io, "cannot make a temporary folder");
-  flags.insert(flags.begin(),
-               {"towpath", "serve", "--listen", "127.0.0.1:0", "--credentials",
-                shared.empty() ? node->credentials() : shared, "--log-level", "warning"});
+  flags.insert(flags.begin(), {"towpath", "serve", "--listen", "127.0.0.1:0", "--credentials",
+                               shared.empty() ? node->credentials() : shared});
+  if (std::ranges::count(flags, "--log-level") == 0)
+    flags.insert(flags.end(), {"--log-level", "warning"});
   TOWPATH_TRY(address, node->launch(std::move(flags)));
   node->address_ = address;
   return node;

@@ -6,7 +6,8 @@ towpath_add_layer(node
           node_actors.cpp node_config.cpp relay_stage.cpp server.cpp settings.cpp slow_tiers.cpp
           status_document.cpp
           cluster/cluster_service.cpp cluster/etcd_client.cpp cluster/etcd_registry.cpp
-          cluster/expert_agent.cpp cluster/join_target.cpp cluster/purge_log.cpp
+          cluster/expert_agent.cpp cluster/join_target.cpp cluster/member_calls.cpp
+          cluster/purge_log.cpp
           http/metrics.cpp http/routes.cpp http/server.cpp
   API local_node.hpp node_config.hpp relay_options.hpp
   USES towpath::kv towpath::experts

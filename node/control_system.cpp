@@ -149,6 +149,7 @@ void control_system::publish(secure_connection connection, const gateway_actor& 
 
 result<gateway_actor> control_system::connect(secure_connection connection, time_point deadline) {
   result<gateway_actor> gateway = fail(errc::protocol, "it is no Towpath node");
+  const leaves_no_hold scope;
   const caf::scoped_actor self{*system_};
   self->request(network_broker(*system_), time_until(deadline), caf::connect_atom_v,
                 caf::io::scribe_ptr{
@@ -167,6 +168,7 @@ result<gateway_actor> control_system::connect(secure_connection connection, time
 result<std::string> control_system::call(const gateway_actor& gateway, const std::string& verb,
                                          time_point deadline, const std::string& request) {
   result<std::string> body;
+  const leaves_no_hold scope;
   const caf::scoped_actor self{*system_};
   self->request(gateway, time_until(deadline),
                 msg::control_request{control::version, verb, request})

@@ -10,6 +10,15 @@
 
 namespace towpath {
 
+/// CAF gives a thread that starts a system or an actor a hold on that system's logger, and the
+/// system cannot end while another thread has one. This gives the hold up at the end of a scope.
+struct leaves_no_hold {
+  leaves_no_hold() = default;
+  leaves_no_hold(const leaves_no_hold&) = delete;
+  leaves_no_hold& operator=(const leaves_no_hold&) = delete;
+  ~leaves_no_hold() { caf::logger::set_current_actor_system(nullptr); }
+};
+
 /// An actor system of Towpath's own, which speaks CAF's network protocol over connections that are
 /// already authenticated. CAF's own TLS is not used: it spins on a connection that stays silent,
 /// and blocks while it connects.

@@ -178,6 +178,7 @@ private:
 
 result<std::unique_ptr<relay_stage>> relay_stage::start(const relay_options& options,
                                                         const std::vector<path_wish>& wishes) {
+  const leaves_no_hold scope;
   auto made = std::make_unique<running_stage>();
   TOWPATH_CHECK(made->start(options, wishes));
   return std::unique_ptr<relay_stage>{std::move(made)};

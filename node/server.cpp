@@ -105,6 +105,7 @@ public:
 private:
   bool is_busy() {
     bool busy = false;
+    const leaves_no_hold scope;
     const caf::scoped_actor self{system_.get()};
     const auto ignore = [](const caf::error&) {};
     self->request(node_->leader, longest_last_call, msg::get_cache_stats{})
@@ -130,6 +131,7 @@ private:
 result<std::unique_ptr<server>> server::start(const node_config& config, reach who,
                                               std::function<void(const error&)> on_failure) {
   TOWPATH_CHECK(config.validate());
+  const leaves_no_hold scope;
   auto made = std::make_unique<running_server>(who);
   // The ports first, since taking the memory can last a while.
   if (who == reach::control_port)

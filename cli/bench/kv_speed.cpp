@@ -217,8 +217,8 @@ result<bench_rows> measure_kv_speed(const bench_options&) {
 result<bench_rows> measure_remote_load(const bench_options&) {
   TOWPATH_CHECK(check_memory(3 * working_set, "the benchmark"));
   const auto size = std::to_string(working_set);
-  TOWPATH_TRY(holder, child_node::start(
-                          {"--memory", size, "--client-write-limit", size, "--policy", "lru"}));
+  TOWPATH_TRY(holder, child_node::start({"--memory", size, "--client-write-limit", size, "--policy",
+                                         "lru", "--log-level", "error"}));
   TOWPATH_TRY(other, child_node::start({"--memory", "4MiB", "--join", holder->address()},
                                        holder->credentials()));
   kv_cache_options options{.credentials = holder->credentials()};

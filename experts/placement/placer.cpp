@@ -52,9 +52,12 @@ placer::change placer::step(std::vector<const host_report*> hosts, time_point no
     for (const auto expert : cluster.hosts[host]->held)
       if (host != own && cluster.hosts[host]->draining == 0 && expert < experts_)
         cluster.others[expert].push_back(host);
-  handed_over_ = std::ranges::all_of(self_.held, [&](std::uint32_t expert) {
-    return !cluster.others[expert].empty() || plan_[expert].empty();
-  });
+  const bool nobody_has_room =
+      std::ranges::any_of(plan_, [](const auto& replicas) { return replicas.empty(); }) &&
+      std::ranges::none_of(cluster.hosts, &host_report::has_room);
+  handed_over_ = nobody_has_room || std::ranges::none_of(self_.held, [&](std::uint32_t expert) {
+                   return cluster.others[expert].empty();
+                 });
   if (!self_.takes_experts())
     return {};
 
@@ -131,8 +134,7 @@ std::vector<std::uint32_t> placer::orphans(const survey& cluster) const {
   for (std::uint32_t expert = 0; expert < experts_; ++expert)
     if (cluster.others[expert].empty() && !self_.holds(expert) &&
         std::ranges::none_of(cluster.hosts, [&](const host_report* other) {
-          return other->takes_experts() && other->held.size() < other->slots &&
-                 other->affinity(expert) > self_.affinity(expert);
+          return other->has_room() && other->affinity(expert) > self_.affinity(expert);
         }))
       found.push_back(expert);
   return found;

@@ -34,7 +34,7 @@ public:
   /// it unloads leaves the report at once.
   change step(std::vector<const host_report*> hosts, time_point now);
 
-  /// As of the last step: whether a host that stays has each of our experts that any will take.
+  /// As of the last step: whether hosts that stay have all of our experts, or all that fit.
   bool is_handed_over() const { return handed_over_; }
 
 private:

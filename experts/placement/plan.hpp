@@ -27,6 +27,7 @@ struct host_report {
 
   bool holds(std::uint32_t expert) const;
   bool takes_experts() const { return slots != 0 && draining == 0; }
+  bool has_room() const { return takes_experts() && held.size() < slots; }
 
   /// Of two hosts, the one with the higher affinity is the first to get an expert. It wins as
   /// often as its share of the slots.

@@ -4,6 +4,7 @@
 #include <towpath/actors/service_actor.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/node/cluster/expert_agent.hpp>
+#include <towpath/node/cluster/member_calls.hpp>
 #include <towpath/node/control_client.hpp>
 #include <towpath/node/control_protocol.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
@@ -118,19 +119,11 @@ public:
     dialer_ = saver_ = nullptr;
     io_ = nullptr;
     node_ = {};
-    rounds_.clear();
+    calls_ = {};
     parts_ = nullptr;
   }
 
 private:
-  /// One `ask_members`.
-  struct round {
-    std::map<channel_id, member> awaited;
-    member_answers gathered;
-    time_point deadline;
-    caf::typed_response_promise<member_answers> reply;
-  };
-
   cluster_interface handle() { return caf::actor_cast<cluster_interface>(this); }
 
   void begin() {
@@ -170,7 +163,7 @@ private:
     }
     if (now() >= place_at_)
       place_experts();
-    wake_by(std::min({members_.next_wakeup(), joined_by_, place_at_, end_rounds()}));
+    wake_by(std::min({members_.next_wakeup(), joined_by_, place_at_, calls_.advance(now())}));
   }
 
   void dial(const std::string& address) {
@@ -203,10 +196,7 @@ private:
   void on_members_changed() {
     const auto members = members_.members();
     send(node_.leader, msg::members_changed{caf::actor_cast<cluster_actor>(this), members});
-    for (auto& [number, each] : rounds_)
-      std::erase_if(each.awaited, [&](const auto& asked) {
-        return std::ranges::count(members, asked.first, &member::link) == 0;
-      });
+    calls_.set_members(members);
     if (!experts_)
       return;
     experts_->set_members(members);
@@ -231,7 +221,7 @@ private:
     else if (about == topic::call)
       serve_call(message);
     else if (about == topic::answer)
-      on_answer(message);
+      calls_.on_answer(message);
     else if (about == topic::purges)
       catch_up(message.payload);
     else if (about == topic::host_report && experts_)
@@ -254,59 +244,26 @@ private:
 
   caf::typed_response_promise<member_answers> ask_all(const msg::ask_members& question) {
     auto reply = make_response_promise<caf::typed_response_promise<member_answers>>();
-    round asked{{}, {{}, members_.absent()}, deadline_after(now(), question.timeout), reply};
-    for (const auto& each : members_.members())
-      asked.awaited.emplace(each.link, each);
-    rounds_.emplace(++last_round_, std::move(asked));
-    wire_writer write;
-    write(last_round_, question.verb, question.body);
-    tell_all(topic::call, write.take());
+    tell_all(topic::call,
+             calls_.begin(question.verb, question.body, members_.members(), {{}, members_.absent()},
+                          deadline_after(now(), question.timeout),
+                          [reply](member_answers all) mutable { reply.deliver(std::move(all)); }));
     settle();
     return reply;
   }
 
   void serve_call(const peer_message& received) {
-    std::uint64_t number = 0;
-    msg::control_request wanted{control::version};
-    wire_reader{received.payload}(number, wanted.verb, wanted.body);
-    const auto gateway = node_.gateway();
-    if (!gateway)
-      return;
-    request(gateway, caf::infinite, std::move(wanted))
-        .then(
-            [this, number, link = received.link](const msg::control_reply& answer) {
-              wire_writer write;
-              write(number, answer.code, answer.body);
-              tell(topic::answer, {link, write.take()});
-            },
-            [](const caf::error&) {});
-  }
-
-  void on_answer(const peer_message& received) {
-    std::uint64_t number = 0;
-    error answer;
-    wire_reader{received.payload}(number, answer.code, answer.message);
-    if (const auto found = rounds_.find(number); found != rounds_.end())
-      if (const auto from = found->second.awaited.extract(received.link))
-        found->second.gathered.answers.emplace_back(
-            from.mapped(), answer.code == errc{} ? result<std::string>{answer.message} : answer);
-  }
-
-  /// Returns the next deadline.
-  time_point end_rounds() {
-    auto next = never;
-    for (auto each = rounds_.begin(); each != rounds_.end();) {
-      auto& [awaited, gathered, deadline, reply] = each->second;
-      if (!awaited.empty() && now() < deadline) {
-        next = std::min(next, each++->second.deadline);
-        continue;
-      }
-      for (const auto& [link, silent] : awaited)
-        gathered.answers.emplace_back(silent, fail(errc::timeout, "it does not answer"));
-      reply.deliver(std::move(gathered));
-      each = rounds_.erase(each);
-    }
-    return next;
+    const auto wanted = member_calls::decode_call(received.payload);
+    if (const auto gateway = node_.gateway())
+      request(gateway, caf::infinite,
+              msg::control_request{control::version, wanted.verb, wanted.body})
+          .then(
+              [this, number = wanted.number,
+               link = received.link](const msg::control_reply& answer) {
+                tell(topic::answer,
+                     {link, member_calls::encode_answer(number, answer.code, answer.body)});
+              },
+              [](const caf::error&) {});
   }
 
   /// Returns whether we know of purges that these lack.
@@ -401,8 +358,7 @@ private:
   bool awaits_etcd_ = false;
   /// `never` once it has joined.
   time_point joined_by_;
-  std::map<std::uint64_t, round> rounds_;
-  std::uint64_t last_round_ = 0;
+  member_calls calls_;
 
   std::optional<expert_agent> experts_;
   time_point place_at_ = never;

@@ -8,6 +8,9 @@
 #include <towpath/client/node_admin.hpp>
 #include <towpath/node/server.hpp>
 
+#include <future>
+#include <random>
+
 namespace towpath::test {
 namespace {
 
@@ -163,6 +166,38 @@ BOOST_AUTO_TEST_CASE(a_worker_hears_of_a_layer_once_every_holder_has_sent_it) {
     BOOST_TEST(std::count(&pages[page * pages.size() / 9], &pages[page * pages.size() / 9 + 1024],
                           0) < 100);
   BOOST_TEST(must(load.wait()) == 9);
+}
+
+BOOST_AUTO_TEST_CASE(calls_end_with_the_right_bytes_while_they_are_cancelled_and_nodes_restart) {
+  auto cache = connect(nodes[1]->address() + ',' + nodes[2]->address() + ',' + nodes[0]->address());
+  std::mt19937 random{1};
+  std::size_t hits = 0;
+  for (std::size_t round = 0; round < 6; ++round) {
+    auto restart = std::async(std::launch::async, [this, &node = nodes.at(1 + round % 2)] {
+      const auto address = node->address();
+      node = nullptr;
+      node = start(address);
+    });
+    for (std::size_t step = 0; step < 20 || restart.wait_for(0s) != std::future_status::ready;
+         ++step) {
+      static_cast<void>(caches[step % 3].store(keys_of(1 + random() % 12), source.tensors()));
+      const kv_data loaded{small_model(), 12 * block_tokens};
+      auto load = cache.load_async(keys_of(12), loaded.tensors(), random() % 2 == 0 ? 300us : 20s);
+      auto pin = cache.pin_async(keys_of(12));
+      auto flush = cache.flush_async();
+      std::this_thread::sleep_for(random() % 500 * 1us);
+      if (random() % 3 == 0)
+        load.cancel();
+      const auto blocks = load.wait();
+      BOOST_REQUIRE(!blocks || loaded.equals(source, *blocks * block_tokens));
+      hits += blocks ? *blocks : 0;
+      if (step % 8 == 7)
+        static_cast<void>(caches[0].remove(keys_of(1 + random() % 12)));
+    }
+    restart.get();
+  }
+  BOOST_TEST(hits > 0);
+  BOOST_CHECK(all_report("\"leases\":0"));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -159,6 +159,16 @@ BOOST_AUTO_TEST_CASE(a_draining_host_waits_until_others_have_its_experts) {
   BOOST_CHECK(leaving.state.is_handed_over() && staying.rows.size() == experts);
 }
 
+BOOST_AUTO_TEST_CASE(a_draining_host_does_not_wait_for_hosts_that_are_full) {
+  cluster all{1};
+  auto& leaving = all.add(30, 1);
+  all.add(15, 1);
+  all.run_for(20s);
+  leaving.state.begin_drain();
+  all.run_for(5s);
+  BOOST_CHECK(leaving.state.is_handed_over());
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 } // namespace towpath::test

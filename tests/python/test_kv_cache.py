@@ -1,9 +1,11 @@
 import asyncio
+import threading
 
 import ml_dtypes
 import numpy as np
 import pytest
 import towpath
+from checkpoints import Checkpoint
 
 MODEL = {"model": "org/name@main", "layers": 2, "kv_heads": 4, "head_size": 8, "block_tokens": 4}
 
@@ -96,3 +98,16 @@ def test_a_frozen_node_is_a_timeout_error(start_node):
     node.freeze()
     with pytest.raises(TimeoutError):
         cache.load(range(8), layers(8), timeout=0.05)
+
+
+def test_what_one_thread_opens_another_can_close(tmp_path):
+    settings = {"experts": Checkpoint().save(tmp_path / "m")}
+    for make in (
+        lambda: towpath.KVCache(None, memory="1MiB", **MODEL),
+        lambda: towpath.Experts(None, settings=settings),
+        lambda: towpath.create_relay(slot_size_mb=1),
+    ):
+        closer = threading.Thread(target=make().close, daemon=True)
+        closer.start()
+        closer.join(30)
+        assert not closer.is_alive()

@@ -99,6 +99,7 @@ def test_no_fault_gives_a_wrong_byte_a_late_call_or_a_failed_expert_call(tmp_pat
     def heal():
         seconds_until_only(0, 1, 2)
         wait_until(lambda: [host.problem or host.late for host in experts.hosts()] == [False] * 3)
+        time.sleep(1)
         go_on()
 
     nodes = [start(at) for at in range(3)]

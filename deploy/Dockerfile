@@ -1,0 +1,22 @@
+# This file has never been built or run.
+#
+#   docker build -f deploy/Dockerfile -t towpath .
+#   docker run --network host -v CREDENTIALS:/credentials:ro towpath serve --listen 0.0.0.0:7411
+#
+# Data paths pick free ports, so a node needs the host's network or an address of its own.
+
+FROM debian:12-slim AS build
+COPY . /src
+RUN /src/scripts/run --version
+
+FROM debian:12-slim
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends ca-certificates ibverbs-providers libcaf-core0.17 \
+      libcaf-io0.17 libcurl4 libfmt9 libprometheus-cpp-core1.0 libpugixml1v5 libsodium23 \
+      libspdlog1.10 libssl3 liburing2 libxxhash0 \
+ && rm -rf /var/lib/apt/lists/*
+COPY --from=build /src/build/release/bin/towpath /usr/local/bin/
+ENV TOWPATH_CREDENTIALS=/credentials
+USER 7411:7411
+ENTRYPOINT ["towpath"]
+CMD ["serve"]

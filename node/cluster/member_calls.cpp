@@ -1,0 +1,64 @@
+#include <towpath/node/cluster/member_calls.hpp>
+
+#include <towpath/core/fail.hpp>
+
+namespace towpath {
+
+byte_buffer member_calls::begin(const std::string& verb, const std::string& body,
+                                const std::vector<member>& members, member_answers absent,
+                                time_point deadline, std::function<void(member_answers)> done) {
+  auto& asked = rounds_[++last_number_] = {{}, std::move(absent), deadline, std::move(done)};
+  for (const auto& each : members)
+    asked.awaited.emplace(each.link, each);
+  wire_writer write;
+  write(last_number_, verb, body);
+  return write.take();
+}
+
+member_calls::call member_calls::decode_call(const byte_buffer& payload) {
+  call wanted;
+  wire_reader{payload}(wanted.number, wanted.verb, wanted.body);
+  return wanted;
+}
+
+byte_buffer member_calls::encode_answer(std::uint64_t number, std::uint16_t code,
+                                        const std::string& body) {
+  wire_writer write;
+  write(number, code, body);
+  return write.take();
+}
+
+void member_calls::on_answer(const peer_message& received) {
+  std::uint64_t number = 0;
+  error answer;
+  wire_reader{received.payload}(number, answer.code, answer.message);
+  if (const auto found = rounds_.find(number); found != rounds_.end())
+    if (const auto from = found->second.awaited.extract(received.link))
+      found->second.gathered.answers.emplace_back(
+          from.mapped(), answer.code == errc{} ? result<std::string>{answer.message} : answer);
+}
+
+void member_calls::set_members(const std::vector<member>& members) {
+  for (auto& [number, each] : rounds_)
+    std::erase_if(each.awaited, [&](const auto& asked) {
+      return std::ranges::count(members, asked.first, &member::link) == 0;
+    });
+}
+
+time_point member_calls::advance(time_point now) {
+  auto next = never;
+  for (auto each = rounds_.begin(); each != rounds_.end();) {
+    auto& [awaited, gathered, deadline, done] = each->second;
+    if (!awaited.empty() && now < deadline) {
+      next = std::min(next, each++->second.deadline);
+      continue;
+    }
+    for (const auto& [link, silent] : awaited)
+      gathered.answers.emplace_back(silent, fail(errc::timeout, "it does not answer"));
+    done(std::move(gathered));
+    each = rounds_.erase(each);
+  }
+  return next;
+}
+
+} // namespace towpath
