@@ -90,7 +90,7 @@ void membership::on_opened(channel_id channel, time_point now) {
 
 bool membership::on_frame(channel_id channel, const frame& received, time_point now) {
   const auto found = channels_.find(channel);
-  if (found == channels_.end())
+  if (found == channels_.end() || found->second.spare)
     return false;
   found->second.heard = now;
   if (!found->second.peer) {
@@ -133,6 +133,8 @@ status membership::on_hello(channel_id channel, const frame& received, time_poin
       each.backoff = {};
       each.problem.clear();
     }
+  if (!state.dialed.empty())
+    contacts_.at(std::exchange(state.dialed, {})).dialing = false;
   const auto earlier = links_.find(peer.id);
   if (earlier == links_.end()) {
     log(log_level::info, "{} has joined", peer.address);
@@ -141,14 +143,14 @@ status membership::on_hello(channel_id channel, const frame& received, time_poin
           "of {} and {}, one is on loopback, where other machines cannot read its blocks; see "
           "--listen",
           address_, peer.address);
-  } else if (auto& other = channels_.at(earlier->second); other.rank < state.rank) {
-    return fail(errc::cancelled, "it has a channel already");
   } else {
-    other.peer.reset();
-    drop(earlier->second, {}, now);
+    auto& other = channels_.at(earlier->second);
+    // It closes a little later, so that the peer does not lose us before it has seen both.
+    (other.rank < state.rank ? state : other) = {
+        .heard = now - longest_silence + heartbeat_interval, .spare = true};
+    if (state.spare)
+      return {};
   }
-  if (!state.dialed.empty())
-    contacts_.at(std::exchange(state.dialed, {})).dialing = false;
   links_[peer.id] = channel;
   state.peer = std::move(peer);
   effects_.greetings.push_back({channel, std::move(greeting)});

@@ -89,6 +89,8 @@ private:
     std::optional<member> peer;
     /// Of two channels to one peer, both sides keep the lower: the dialer, and its number for it.
     std::pair<incarnation, channel_id> rank;
+    /// Whether it is the other of two.
+    bool spare = false;
   };
 
   bool is_present(const contact& each) const;

@@ -10,6 +10,7 @@
 #include <csignal>
 #include <future>
 
+#include <malloc.h>
 #include <sys/resource.h>
 
 namespace towpath::cli {
@@ -42,6 +43,9 @@ status serve(const serve_options& options) {
   set_json_logs(settings.json_logs);
   raise_descriptor_limit();
   static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
+  // Left to adapt, each thread's heap would keep the largest batches that it has seen.
+  if (!settings.node.experts.checkpoint.empty())
+    ::mallopt(M_MMAP_THRESHOLD, mib); // NOLINT(concurrency-mt-unsafe): no thread has started
 
   std::promise<error> failure;
   auto failed = failure.get_future();

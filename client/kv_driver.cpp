@@ -271,6 +271,11 @@ void kv_driver::copy(const connection& over, const kv::pooled_session::transfer_
   auto& request = *order.part.request;
   auto report = over.path ? run_transfer(*over.path, over.channel, request, order.part.deadline)
                           : run_local_copy(request, order.part.deadline);
+  // A data connection can show that the node has gone before its channel does.
+  if (const auto code = report.error().code;
+      !report && (code == errc::unreachable || code == errc::io || code == errc::timeout ||
+                  code == errc::unauthenticated))
+    report = error{errc::peer_lost, report.error().message};
   guard lock{mutex_};
   if (auto* session = session_.links().session(order.link))
     session->on_transferred(order.part.operation, std::move(report), steady_clock::now());

@@ -39,8 +39,10 @@ result<std::string> node_dialer::call(const std::string& address, const char* ve
 result<channel_ticket> node_dialer::attach(const std::string& address, const char* verb,
                                            const std::string& transport, time_point deadline,
                                            incarnation expected) const {
+  // Some containers have a machine id of their own, which must not overrule the user.
+  const auto machine = required_ == "shm" && expected == incarnation{} ? "" : machine_id();
   TOWPATH_TRY(body, call(address, verb, deadline,
-                         control::encode_ticket_wish({expected, transport, machine_id()})));
+                         control::encode_ticket_wish({expected, transport, machine})));
   TOWPATH_TRY(ticket, control::decode_ticket(body));
   point_at(address, ticket);
   return ticket;

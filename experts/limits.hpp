@@ -2,6 +2,8 @@
 
 #include <towpath/core/units.hpp>
 
+#include <algorithm>
+
 namespace towpath::moe {
 
 inline constexpr std::uint32_t max_layers = 4096;
@@ -15,9 +17,14 @@ inline constexpr std::uint32_t max_replicas = 16;
 /// Of one call's activations.
 inline constexpr std::uint64_t max_batch_bytes = gib;
 
-/// The rows of one frame, and of one batch on a host. A larger call goes in several rounds.
-constexpr std::size_t max_rows(std::uint32_t hidden) {
-  return 32 * mib / (std::max<std::uint64_t>(hidden, 512) * sizeof(float));
+/// The rows and the tokens of one frame, which bound a host's memory. A larger call goes in several
+/// rounds. The rows are also those of one batch on a host.
+constexpr std::size_t max_rows(std::uint32_t hidden, std::size_t value_bytes) {
+  return std::max<std::size_t>(16 * mib / (std::max(hidden, 512U) * value_bytes), max_top_k);
+}
+
+constexpr std::size_t max_tokens(std::uint32_t hidden) {
+  return 4 * mib / (std::max(hidden, 512U) * sizeof(float));
 }
 
 } // namespace towpath::moe

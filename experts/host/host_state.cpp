@@ -9,7 +9,7 @@ namespace towpath::moe {
 namespace {
 
 // Requests and their replies together. One call alone is always taken.
-constexpr std::uint64_t most_queued_bytes = 48 * mib;
+constexpr std::uint64_t most_queued_bytes = 40 * mib;
 constexpr std::size_t most_queued_calls = 1024;
 
 } // namespace
@@ -68,9 +68,8 @@ status host_state::admit(call& fresh, time_point now) {
   if (wanted.hidden != model_.hidden)
     return fail(errc::invalid_argument, "the hidden size is {}, but the model's is {}",
                 wanted.hidden, model_.hidden);
-  if (rows > max_rows(model_.hidden))
-    return fail(errc::invalid_argument, "a frame has {} rows; the limit is {}", rows,
-                max_rows(model_.hidden));
+  if (const auto most = max_rows(model_.hidden, size_of(row_type(wanted.type))); rows > most)
+    return fail(errc::invalid_argument, "a frame has {} rows; the limit is {}", rows, most);
   std::uint64_t fingerprints = 0;
   std::size_t distinct = 0;
   for (const auto index : wanted.experts) {
@@ -164,7 +163,7 @@ std::shared_ptr<host_state::batch> host_state::take_batch(time_point now) {
     return nullptr;
   auto next = std::make_shared<batch>();
   const auto type = queue_.front().wanted.type;
-  auto room = max_rows(model_.hidden);
+  auto room = max_rows(model_.hidden, size_of(row_type(type)));
   for (auto each = queue_.begin(); each != queue_.end();)
     if (const auto taken = each++; taken->wanted.type == type && taken->weights.size() <= room) {
       room -= taken->weights.size();

@@ -92,8 +92,9 @@ status expert_call::step(time_point now) {
 
 void expert_call::begin_round() {
   const auto top_k = batch_.top_k();
-  const auto most =
-      max_rows(static_cast<std::uint32_t>(batch_.x.shape[1])) / std::max<std::size_t>(top_k, 1);
+  const auto hidden = static_cast<std::uint32_t>(batch_.x.shape[1]);
+  const auto rows = max_rows(hidden, size_of(row_type(batch_.x.type)));
+  const auto most = std::min(rows / std::max<std::size_t>(top_k, 1), max_tokens(hidden));
   const auto left = batch_.tokens() - first_token_;
   round_tokens_ = left == 0 ? 0 : divide_up(left, divide_up(left, most));
   rows_.assign(round_tokens_ * top_k, nullptr);

@@ -91,6 +91,12 @@ def test_a_config_that_cannot_be_served_is_named(tmp_path, change, words):
     assert_refused(serve(model.save(tmp_path / "m")), "config.json", words)
 
 
+def test_a_config_that_is_no_json_is_refused_with_its_line(tmp_path):
+    config = Checkpoint().save(tmp_path / "m") / "config.json"
+    config.write_text('{\n"hidden_size": 64,\n}')
+    assert_refused(serve(config.parent), "config.json: not valid JSON", "line 3")
+
+
 def test_an_index_cannot_point_outside_its_folder(tmp_path):
     index = Checkpoint().save(tmp_path / "m") / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": {DOWN: "../other.safetensors"}}))

@@ -85,13 +85,13 @@ BOOST_AUTO_TEST_CASE(work_past_its_deadline_is_dropped) {
 }
 
 BOOST_AUTO_TEST_CASE(the_queue_is_bounded_in_calls_and_in_bytes) {
-  for (const std::uint32_t rows : {1, 16'384}) {
+  for (const std::uint32_t rows : {1, 8'192}) {
     while (state.take_outgoing().empty())
       send(ann, request(0, rows));
     send(bob, request(0, rows));
     BOOST_TEST(fails(reply_to(bob), errc::overloaded, "queue is full"));
     BOOST_TEST(state.stats().queued_calls <= 1024);
-    BOOST_TEST(state.stats().queued_bytes <= 48 * mib);
+    BOOST_TEST(state.stats().queued_bytes <= 40 * mib);
     state.on_closed(ann);
     BOOST_TEST(state.stats().queued_bytes == 0);
   }
@@ -136,7 +136,7 @@ BOOST_AUTO_TEST_CASE(a_bad_frame_is_an_error_for_its_sender_alone) {
   BOOST_TEST(fails(reply_to(bob), errc::stale_handle, "other weights"));
   send(bob, request(UINT32_MAX));
   BOOST_TEST(fails(reply_to(bob), errc::not_found));
-  send(bob, request(0, max_rows(hidden) + 1));
+  send(bob, request(0, max_rows(hidden, 4) + 1));
   BOOST_TEST(fails(reply_to(bob), errc::invalid_argument, "the limit"));
   compute(state.take_batch(now));
   must(reply_to(ann));

@@ -1,9 +1,11 @@
 """`towpath.Experts` against plain arithmetic, and against hosts that die and freeze."""
 
 import os
+import re
 import shutil
 import signal
 import threading
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -106,6 +108,8 @@ def test_a_batch_of_64_mib_goes_in_rounds(tmp_path, start_node, transport):
     batch = model.batch(8192)
     with towpath.Experts(host.address, require=transport) as experts:
         assert relative_error(forward(experts, 0, *batch), model.expected(0, *batch)) < 1e-5
+    peak = re.search(r"VmHWM:\s+(\d+) kB", Path(f"/proc/{host.pid}/status").read_text())
+    assert int(peak[1]) < 128 << 10
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])

@@ -50,7 +50,7 @@ def run_chats(addresses, seed, stop):
                 started = time.monotonic()
                 try:
                     count = call(tokens, tensors, timeout=TIMEOUT)
-                except (ConnectionError, TimeoutError):
+                except (ConnectionError, TimeoutError, towpath.StaleHandle):
                     count = 0
                     seen["failures"] += 1
                 assert time.monotonic() - started < TIMEOUT + 1
@@ -73,7 +73,8 @@ def chats_on(addresses):
             stop.set()
         for client in clients:
             print(seen := client.result())
-            assert seen["load"] > 0 and seen["store"] > 0 and seen["failures"] == 0
+            # A store whose lease ends during a freeze or a partition is told so.
+            assert seen["load"] > 0 and seen["store"] > 0 and seen["failures"] <= 3
 
 
 @pytest.mark.skipif(etcd.MISSING, reason="it needs Debian's etcd-server and etcd-client")

@@ -45,11 +45,12 @@ def test_routers_follow_hosts_as_replicas_are_placed_and_rebuilt(seed, offer):
     with towpath.Experts(seed.address) as experts, load_on(experts, MODEL) as go_on:
         hosts += [offer(6), offer(6)]
         wait_until(lambda: len(replicas(seed)) == 8 and min(replicas(seed).values()) >= 2)
-        wait_until(lambda: sum(host.answered > 0 for host in experts.hosts()) == 4)
+        wait_until(lambda: [host.problem for host in experts.hosts()] == [""] * 4)
         hosts[0].kill()
         wait_until(lambda: {x.address for x in experts.hosts()} == {x.address for x in hosts[1:]})
+        wait_until(lambda: min(replicas(seed).values()) >= 2)
+        wait_until(lambda: all(host.answered for host in experts.hosts()))
         go_on()
-    wait_for_replicas(seed, 2)
     assert_refused(
         processes.towpath("experts", "unload", "--node", hosts[1].address), "the cluster picks"
     )

@@ -20,16 +20,19 @@ def load_on(experts, model):
     batches = [model.batch(tokens) for tokens in (1, 7, 60)]
     stop = threading.Event()
 
+    def through_all(batch):
+        return [forward(experts, layer, *batch) for layer in model.layers]
+
     def repeat(batch, expected):
         while not stop.is_set():
-            assert np.array_equal(forward(experts, 0, *batch), expected)
+            assert np.array_equal(through_all(batch), expected)
 
     def go_on():
         enough = experts.counters().calls + 100
         wait_until(lambda: experts.counters().calls > enough or any(x.done() for x in callers))
 
     with ThreadPoolExecutor(3) as pool:
-        answers = [forward(experts, 0, *batch) for batch in batches]
+        answers = [through_all(batch) for batch in batches]
         callers = [pool.submit(repeat, *pair) for pair in zip(batches, answers, strict=True)]
         try:
             go_on()
