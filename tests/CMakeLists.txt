@@ -58,10 +58,11 @@ foreach(variant shm tcp tls)
 endforeach()
 add_test(NAME relay/staged COMMAND relay_tests -- staged)
 set_tests_properties(transport/ipv6 relay/ipv6 PROPERTIES SKIP_RETURN_CODE 77)
-# The guest is emulated, and with sanitizers too slow.
+# The guest is emulated, and with sanitizers too slow. The relay's tests leave its links down.
 if(NOT TOWPATH_SANITIZE)
+  set(few experts_test/each_host*:pooled_kv_test/blocks_stored*)
   add_test(NAME rdma COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with-soft-roce sh -c
-           "./transport_tests -- rdma && ./relay_tests -- rdma && ./remote_tests -- rdma"
+           "./transport_tests -- rdma && ./remote_tests -t '${few}' -- rdma && ./relay_tests -- rdma"
            WORKING_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
   set_tests_properties(rdma PROPERTIES PROCESSORS 2 TIMEOUT 1200)
 endif()

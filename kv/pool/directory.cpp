@@ -13,6 +13,9 @@ constexpr channel_id own_link{};
 constexpr std::size_t tags_a_message = std::size_t{1} << 18U;
 constexpr std::size_t most_searches = 4096;
 
+// Each may take a quarter of the call's time.
+constexpr int most_rounds = 3;
+
 // A policy learns from whole conversations, whose turns may come to any node. Up to this size all
 // nodes are told of each load; beyond it, only those that hold some of it.
 constexpr std::size_t most_observers = 8;
@@ -73,6 +76,7 @@ void directory::set_members(const std::vector<member>& others, time_point now) {
   for (auto& [number, work] : searches_) {
     std::erase_if(work.asked, [this](const auto& each) { return !peers_.contains(each.first); });
     work.complete = false;
+    work.outdated = true;
   }
 }
 
@@ -141,6 +145,8 @@ void directory::ask(std::uint64_t number, search& work, time_point now) {
   const auto& keys = work.wanted.keys;
   const auto silent = std::exchange(work.asked, {});
   work.complete = silent.empty();
+  work.outdated = false;
+  ++work.rounds;
   work.deadline =
       now + std::min<duration>(patience, std::chrono::milliseconds{work.wanted.timeout_ms} / 4);
   for (std::uint32_t at = 0; !work.asks_holders && at < keys.size(); ++at)
@@ -228,7 +234,8 @@ void directory::advance(time_point now) {
     if (!work.asked.empty() && now < work.deadline)
       continue;
     trusts_shards_ = work.complete && work.asked.empty();
-    if (!trusts_shards_ && !std::exchange(work.asks_holders, true)) {
+    if (!trusts_shards_ && (!work.asks_holders || work.outdated) && work.rounds < most_rounds) {
+      work.asks_holders = true;
       ask(each->first, work, now);
       if (!work.asked.empty())
         continue;

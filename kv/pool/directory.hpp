@@ -78,6 +78,9 @@ private:
     std::map<channel_id, std::vector<std::uint32_t>> asked;
     bool asks_holders = false;
     bool complete = true;
+    /// Whether the members changed during the round.
+    bool outdated = false;
+    int rounds = 0;
     time_point deadline;
   };
 

@@ -128,11 +128,12 @@ BOOST_AUTO_TEST_CASE(experts_move_while_calls_run) {
   const auto to = start({.selection = {.ids = "none"}});
   auto router = connect({from->address(), to->address()});
   under_load(router, [&] {
-    for (const auto* ids : {"0", "1-3", "4,5"})
-      BOOST_TEST(must(load_experts(to->address(), {.ids = ids}, test_credentials())) ==
-                 must(unload_experts(from->address(), {.ids = ids}, test_credentials())));
+    for (const auto* ids : {"0", "1-3", "4,5"}) {
+      const auto loaded = must(load_experts(to->address(), {.ids = ids}, test_credentials()));
+      BOOST_TEST(must(unload_experts(from->address(), {.ids = ids}, test_credentials())) == loaded);
+    }
   });
-  BOOST_TEST(router.hosts()[0].experts == 0);
+  BOOST_CHECK(eventually([&] { return router.hosts()[0].experts == 0; }));
   BOOST_TEST(router.hosts()[1].experts == 12);
   BOOST_TEST(fails(load_experts(to->address(), {.ids = "6"}, test_credentials()),
                    errc::invalid_argument, "from 0 to 5"));

@@ -84,11 +84,13 @@ struct cluster {
   }
 
   /// Whether a node's answer has exactly the keys of itself and of its members that run.
-  bool locates_rightly(std::size_t at) {
+  bool locates_rightly(
+      std::size_t at, const std::function<void()>& meanwhile = [] {}) {
     std::optional<reply> found;
     nodes[at].state->locate(
         {.timeout_ms = 30'000, .keys = keys},
         [&found](reply content) { found = std::move(content); }, now);
+    meanwhile();
     for (settle(); !found; settle())
       now = nodes[at].state->next_wakeup();
     std::map<std::size_t, std::set<block_key>> named;
@@ -145,6 +147,12 @@ BOOST_AUTO_TEST_CASE(a_frozen_shard_costs_one_wait_and_only_its_own_blocks) {
   all.nodes[2].frozen = true;
   BOOST_CHECK(all.locates_rightly(0) && all.locates_rightly(0));
   BOOST_CHECK(all.now == time_point{directory::patience});
+}
+
+BOOST_AUTO_TEST_CASE(a_link_that_is_replaced_during_a_lookup_costs_nothing) {
+  cluster all{3, 3};
+  all.toggle(1, all.keys[0]);
+  BOOST_CHECK(all.locates_rightly(0, [&all] { all.set_link(0, 1, true); }));
 }
 
 BOOST_AUTO_TEST_CASE(answers_are_right_while_links_come_and_go) {
