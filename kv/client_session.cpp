@@ -283,7 +283,8 @@ status client_session::on_reply(operation_id id, operation& work, reply answer, 
         work.outcome.holders.push_back({answer.addresses[run.holder], run.end});
     std::ranges::stable_sort(work.outcome.holders, std::greater{}, &kv_holder::blocks);
     work.located = std::move(answer);
-    break;
+    succeed(id);
+    return {};
   }
   case wire_verb::join:
     ask(id, work, wire_verb::acknowledge, now);

@@ -60,9 +60,8 @@ struct vector_loops {
 
   /// By integer, since the address may lie outside any object.
   static void prefetch(const std::byte* start, std::size_t offset) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(start) + offset));
+    const auto address = reinterpret_cast<std::uintptr_t>(start) + offset;
+    __builtin_prefetch(reinterpret_cast<const void*>(address)); // NOLINT(performance-no-int-to-ptr)
   }
 
   /// The weights of one input, for the outputs of a panel from `lane` on.
