@@ -65,7 +65,7 @@ void widen(const std::byte* from, dtype type, std::span<float> to) {
     widen_halves(from, to, [](std::uint16_t bits) { return from_bf16(bits); });
   else if (type == dtype::f16)
     widen_halves(from, to, [](std::uint16_t bits) { return from_f16(bits); });
-  else
+  else if (!to.empty())
     std::memcpy(to.data(), from, to.size_bytes());
 }
 
@@ -74,7 +74,7 @@ void narrow(std::span<const float> from, dtype type, std::byte* to) {
     narrow_halves(from, to, [](float value) { return to_bf16(value); });
   else if (type == dtype::f16)
     narrow_halves(from, to, [](float value) { return to_f16(value); });
-  else
+  else if (!from.empty())
     std::memcpy(to, from.data(), from.size_bytes());
 }
 

@@ -33,6 +33,7 @@ def replay(tmp_path, content, *arguments):
     return totals
 
 
+@pytest.mark.skipif(SANITIZED, reason="the whole traces take minutes with sanitizers")
 @pytest.mark.parametrize(
     ("trace", "tokens", "hits"),
     [
@@ -59,6 +60,7 @@ def test_lru_gets_exactly_the_reference_hits(trace, tokens, hits):
     assert totals["max_round_trips"] == 3
 
 
+@pytest.mark.skipif(SANITIZED, reason="the whole traces take minutes with sanitizers")
 @pytest.mark.parametrize(
     ("trace", "tokens", "least_hits"),
     [

@@ -13,6 +13,13 @@
 namespace towpath::test {
 namespace {
 
+// Under the sanitizers a seed takes forty times as long.
+#if defined(__SANITIZE_ADDRESS__)
+constexpr std::size_t slowness = 4;
+#else
+constexpr std::size_t slowness = 1;
+#endif
+
 using namespace simulator;
 
 enum class bug {
@@ -120,7 +127,7 @@ BOOST_AUTO_TEST_SUITE(simulation_test)
 
 BOOST_AUTO_TEST_CASE(the_production_actors_keep_every_promise) {
   kv_scenario_counts total;
-  must(for_each_seed(100, [&total](simulation& run) -> status {
+  must(for_each_seed(100 / slowness, [&total](simulation& run) -> status {
     TOWPATH_TRY(counts, play(run));
     total.verified_blocks += counts.verified_blocks;
     total.timeouts += counts.timeouts;
@@ -139,7 +146,7 @@ BOOST_AUTO_TEST_CASE(the_production_actors_keep_every_promise) {
 BOOST_AUTO_TEST_CASE(tiers_that_tear_stall_and_lose_power_keep_every_promise) {
   kv_scenario_counts total;
   set_log_level(log_level::off);
-  must(for_each_seed(25, [&total](simulation& run) -> status {
+  must(for_each_seed(25 / slowness, [&total](simulation& run) -> status {
     run.draw_faults();
     auto config = kv_scenario_config(run);
     while (config.disk.directories.empty())
@@ -162,7 +169,7 @@ BOOST_AUTO_TEST_CASE(tiers_that_tear_stall_and_lose_power_keep_every_promise) {
 BOOST_AUTO_TEST_CASE(the_relay_keeps_every_promise) {
   relay_scenario_counts total;
   set_log_level(log_level::off);
-  must(for_each_seed(60, [&total](simulation& run) -> status {
+  must(for_each_seed(60 / slowness, [&total](simulation& run) -> status {
     run.draw_faults();
     TOWPATH_TRY(counts, run_relay_scenario(run));
     total.verified_gets += counts.verified_gets;
@@ -176,7 +183,7 @@ BOOST_AUTO_TEST_CASE(the_relay_keeps_every_promise) {
 BOOST_AUTO_TEST_CASE(the_expert_router_and_its_hosts_keep_every_promise) {
   expert_scenario_counts total;
   set_log_level(log_level::off);
-  must(for_each_seed(40, [&total](simulation& run) -> status {
+  must(for_each_seed(40 / slowness, [&total](simulation& run) -> status {
     run.draw_faults();
     TOWPATH_TRY(counts, run_expert_scenario(run));
     total = {total.verified_calls + counts.verified_calls, total.timeouts + counts.timeouts,
