@@ -146,8 +146,10 @@ status membership::on_hello(channel_id channel, const frame& received, time_poin
   } else {
     auto& other = channels_.at(earlier->second);
     // It closes a little later, so that the peer does not lose us before it has seen both.
-    (other.rank < state.rank ? state : other) = {
-        .heard = now - longest_silence + heartbeat_interval, .spare = true};
+    auto& loser = other.rank < state.rank ? state : other;
+    loser.peer.reset();
+    loser.spare = true;
+    loser.heard = now - longest_silence + heartbeat_interval;
     if (state.spare)
       return {};
   }
