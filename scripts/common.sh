@@ -64,6 +64,21 @@ install_wheel() {
   "$venv/bin/pip" install -q --disable-pip-version-check --force-reinstall "$root"/build/dist/*.whl >&2
 }
 
+# Usage: install_environment FOLDER NAME
+# Makes build/engines/NAME, with the wheel, pytest and FOLDER/requirements.txt. The packages in
+# FOLDER/without-dependencies.txt come alone, since theirs are for GPUs.
+install_environment() {
+  local folder=$1 target=$root/build/engines/$2
+  local install=("$venv/bin/uv" pip install -q --python "$target")
+  say "Installing with uv into build/engines/$2: $(sed '/^#/d' "$folder"/*.txt | tr '\n' ' ')"
+  "$venv/bin/uv" venv -q --allow-existing --python "$venv/bin/python" "$target" >&2
+  "${install[@]}" pytest pytest-timeout numpy -r "$folder/requirements.txt" >&2
+  if [[ -f $folder/without-dependencies.txt ]]; then
+    "${install[@]}" --no-deps -r "$folder/without-dependencies.txt" >&2
+  fi
+  "${install[@]}" --reinstall "${TOWPATH_WHEELS:-$root/build/dist}"/*.whl >&2
+}
+
 # Usage: build PRESET [ARGS for cmake --build]
 build() (
   local preset=$1
