@@ -1,0 +1,1 @@
+"""Towpath beside its peers. `bench/peers` installs them and runs this."""

@@ -1,0 +1,71 @@
+import argparse
+import json
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from peer_bench import report, rounds
+from peer_bench.contests import CONTESTS, ROOT
+
+
+def parse_arguments() -> argparse.Namespace:
+    known = [row.name for contest in CONTESTS for row in contest.rows]
+    parser = argparse.ArgumentParser(
+        prog="bench/peers",
+        description="Installs Towpath's peers, and measures them beside it.",
+        epilog="TOWPATH_WHEELS names a folder with a wheel to measure, instead of building one.",
+    )
+    parser.add_argument(
+        "rows", nargs="*", metavar="ROW", help=f"{', '.join(known)}, or their first part"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument(
+        "--docs", action="store_true", help="write docs/peers.svg and docs/performance.md's table"
+    )
+    parser.add_argument(
+        "--disk", default="/var/tmp", metavar="DIR", help="where to put 5 GB (default: /var/tmp)"
+    )
+    parser.add_argument("--plan", action="store_true", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if given.docs and given.rows:
+        parser.error("--docs writes all rows, so name none")
+    if not Path(given.disk).is_dir():
+        parser.error(f"--disk: {given.disk!r} is not a directory")
+    chosen = set() if given.rows else set(known)
+    for wanted in given.rows:
+        matches = [name for name in known if wanted in (name, name.partition(".")[0])]
+        if not matches:
+            parser.error(f"no row is named {wanted!r}; known: {', '.join(known)}")
+        chosen.update(matches)
+    given.rows = chosen
+    return given
+
+
+def main() -> None:
+    given = parse_arguments()
+    contests = [each for each in CONTESTS if any(row.name in given.rows for row in each.rows)]
+    if given.plan:
+        names = {each.environment for contest in contests for each in contest.entrants}
+        print("environments:", *sorted(names))
+        return
+    # The first process of a namespace ignores the signals that it does not handle.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: terminated"))
+    results = []
+    for contest in contests:
+        with tempfile.TemporaryDirectory(prefix="towpath-peers-", dir=given.disk) as scratch:
+            results += report.summarize(contest, rounds.run(contest, Path(scratch)), given.rows)
+    print(json.dumps(results, indent=2) if given.json else report.as_text(results))
+    if given.docs:
+        from peer_bench import docs
+
+        docs.write(results, ROOT / "docs", given.disk)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except rounds.Failure as failure:
+        sys.exit(f"error: {failure}")
+    except KeyboardInterrupt:
+        sys.exit("error: interrupted")

@@ -1,0 +1,145 @@
+"""Who does which work, and with what settings."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+THREADS = len(os.sched_getaffinity(0))
+TOWPATH = "Towpath"
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """One system with one choice of settings."""
+
+    system: str
+    settings: str
+    #: The MODULE.CLASS that does the work, in a process of its own.
+    worker: str
+    options: dict[str, Any] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
+    environment: str = "peers"
+    #: For Towpath's further settings, which get rows of their own.
+    suffix: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    #: What the workers call this part of a trial.
+    part: str
+    #: "GB/s", or a time for each operation.
+    unit: str
+    #: The least ratio to each system; "" stands for the others.
+    targets: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Contest:
+    rows: list[Row]
+    work: dict[str, Any]
+    entrants: list[Entrant]
+
+
+MOONCAKE_TCP = {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
+
+
+def _nixl(transports: str) -> list[Entrant]:
+    variables = {"UCX_TLS": transports, "UCX_NET_DEVICES": "lo"}
+    large = {"UCX_TCP_TX_SEG_SIZE": "1m", "UCX_TCP_RX_SEG_SIZE": "1m", "UCX_MM_SEG_SIZE": "256k"}
+    large |= variables
+    worker, pushing = "relay_peers.Nixl", {"push": True, "threads": THREADS}
+    return [
+        Entrant("NIXL", "read", worker, {}, variables),
+        Entrant("NIXL", "write", worker, {"push": True}, variables),
+        Entrant("NIXL", "read, large segments", worker, {}, large),
+        Entrant("NIXL", "write, large segments, threads", worker, pushing, large),
+    ]
+
+
+def _mooncake() -> list[Entrant]:
+    large = MOONCAKE_TCP | {"MC_TCP_SLICE_SIZE": str(4 * MIB)}
+    return [
+        Entrant("Mooncake", "read", "relay_peers.Mooncake", {}, MOONCAKE_TCP),
+        Entrant("Mooncake", "read, 4 MiB slices", "relay_peers.Mooncake", {}, large),
+        Entrant("Mooncake", "write, 4 MiB slices", "relay_peers.Mooncake", {"push": True}, large),
+    ]
+
+
+def _relay(name: str, size: int, count: int, unit: str, target: float) -> Contest:
+    return Contest(
+        [Row(name, "relay", unit, {"": target})],
+        {"size": size, "count": count},
+        [
+            Entrant(TOWPATH, "source in its pool", "relay.Towpath", {"pooled": True}),
+            Entrant(TOWPATH, "ordinary memory", "relay.Towpath", suffix=".ordinary"),
+            Entrant("sglang-omni", "shm", "relay_peers.SglangOmni", environment="sglang_omni"),
+            *_nixl("all"),
+            *_mooncake(),
+        ],
+    )
+
+
+def _moe(name: str, tokens: int, calls: int) -> Contest:
+    huge_pages = {"THP_MEM_ALLOC_ENABLE": "1"}
+    intel_openmp = {"LD_PRELOAD": str(ROOT / "build/engines/vllm/lib/libiomp5.so")}
+    return Contest(
+        [Row(name, "forward", "ms", {"PyTorch": 1.5, "": 1.0})],
+        {"tokens": tokens, "calls": calls},
+        [
+            Entrant(TOWPATH, "BF16, in process", "moe.Towpath"),
+            Entrant("PyTorch", "BF16", "moe.PyTorch", {"dtype": "bfloat16"}, huge_pages),
+            Entrant("PyTorch", "FP32", "moe.PyTorch", {"dtype": "float32"}, huge_pages),
+            Entrant("vLLM", "BF16", "moe.Vllm", {}, huge_pages | intel_openmp, "vllm"),
+            Entrant("kt-kernel", "BF16", "moe.KtKernel"),
+        ],
+    )
+
+
+CONTESTS = [
+    _relay("relay.4k", 4 * KIB, 1024, "µs", 1.0),
+    _relay("relay.1m", MIB, 256, "GB/s", 1.0),
+    _relay("relay.64m", 64 * MIB, 4, "GB/s", 1.5),
+    Contest(
+        [Row("relay.tcp", "relay", "GB/s", {"": 1.1})],
+        {"size": 64 * MIB, "count": 4},
+        [
+            Entrant(TOWPATH, "ordinary memory", "relay.Towpath", {"transport": "tcp"}),
+            *_nixl("tcp"),
+            *_mooncake(),
+        ],
+    ),
+    Contest(
+        [Row("kv.store", "store", "GB/s", {"": 2.0}), Row("kv.load", "load", "GB/s", {"": 2.0})],
+        {"blocks": 128},
+        [
+            Entrant(TOWPATH, "shm", "kv.Towpath"),
+            Entrant(
+                "Mooncake Store", "shared memory", "kv.Mooncake", {"shared": True}, MOONCAKE_TCP
+            ),
+            Entrant(
+                "Mooncake Store",
+                "TCP",
+                "kv.Mooncake",
+                {"shared": False},
+                MOONCAKE_TCP | {"MC_TCP_SLICE_SIZE": str(4 * MIB)},
+            ),
+            Entrant("Redis", "Unix socket", "kv.Redis", {"unix": True}),
+            Entrant("Redis", "TCP", "kv.Redis", {"unix": False}),
+        ],
+    ),
+    Contest(
+        [Row("disk.read", "read", "GB/s", {"": 1.2}), Row("disk.load", "load", "GB/s", {})],
+        {"blocks": 256},
+        [
+            Entrant(TOWPATH, "direct I/O", "disk.Towpath"),
+            Entrant("LMCache", "local disk, direct I/O", "disk.LocalDisk", environment="lmcache"),
+            Entrant("LMCache", "fs_native, direct I/O", "disk.NativeFiles", environment="lmcache"),
+        ],
+    ),
+    _moe("moe.decode", 1, 16),
+    _moe("moe.prefill", 512, 1),
+]

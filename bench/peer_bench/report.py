@@ -1,0 +1,92 @@
+"""Turns timings into the rows of `towpath bench`, with the best peer as the baseline."""
+
+import statistics
+from collections.abc import Container
+from typing import Any
+
+from peer_bench.contests import TOWPATH, Contest, Row
+from peer_bench.rounds import ROUNDS, Failure, Record
+
+Result = dict[str, Any]
+_PER_SECOND = {"µs": 1e6, "ms": 1e3}
+
+
+def _figures(record: Record, row: Row) -> Result:
+    timings = record.timings[row.part]
+    seconds, first = record.seconds(row.part), timings[0]
+    return {
+        "value": first.size / seconds / 1e9
+        if row.unit == "GB/s"
+        else seconds / first.operations * _PER_SECOND[row.unit],
+        "cpu_seconds": statistics.median(each.cpu_seconds / each.operations for each in timings),
+        "rounds": len(timings),
+    }
+
+
+def _peer(ours: Record, theirs: Record, row: Row) -> Result:
+    entrant = theirs.entrant
+    peer: Result = {"name": entrant.system, "version": theirs.version, "settings": entrant.settings}
+    if theirs.problem:
+        return peer | {"problem": theirs.problem}
+    peer |= _figures(theirs, row)
+    if peer["rounds"] == ROUNDS:
+        pairs = zip(ours.timings[row.part], theirs.timings[row.part], strict=True)
+        peer["ratio"] = statistics.median(other.seconds / own.seconds for own, other in pairs)
+        peer["target"] = row.targets.get(entrant.system, row.targets.get(""))
+    return peer
+
+
+def _result(ours: Record, records: list[Record], row: Row) -> Result:
+    peers = [_peer(ours, each, row) for each in records if each.entrant.system != TOWPATH]
+    finalists = [each for each in peers if "ratio" in each]
+    if not finalists:
+        raise Failure(f"no peer of {row.name} could run: {peers[0]['problem']}")
+    best = min(finalists, key=lambda each: each["ratio"])
+    return {
+        "name": row.name + ours.entrant.suffix,
+        **_figures(ours, row),
+        "unit": row.unit,
+        "baseline": best["name"],
+        "baseline_value": best["value"],
+        "ratio": best["ratio"],
+        "settings": ours.entrant.settings,
+        "peers": peers,
+    }
+
+
+def summarize(contest: Contest, records: list[Record], wanted: Container[str]) -> list[Result]:
+    return [
+        _result(ours, records, row)
+        for row in contest.rows
+        for ours in records
+        if row.name in wanted and ours.entrant.system == TOWPATH
+    ]
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def misses(peer: Result) -> bool:
+    return bool(peer.get("target") and peer["ratio"] < peer["target"])
+
+
+def as_text(results: list[Result]) -> str:
+    lines = []
+    for result in results:
+        lines.append(f"{result['name']}: {result['ratio']:.2f} times {result['baseline']}")
+        ours: Result = result | {"name": TOWPATH, "ratio": None}
+        for each in [ours, *result["peers"]]:
+            line = f"  {each['name'] + ', ' + each['settings']:<42}"
+            if "problem" in each:
+                lines.append(f"{line}did not run: {each['problem']}")
+                continue
+            line += f"{amount(each['value']):>7} {result['unit']:<5}"
+            line += f"{amount(each['cpu_seconds'] * 1e6):>10} µs of CPU"
+            if "ratio" not in each:
+                line += "   left after the warm-up"
+            elif each["ratio"]:
+                line += f"   ratio {each['ratio']:.2f}"
+                line += f", under the target of {each['target']}" if misses(each) else ""
+            lines.append(line)
+    return "\n".join(lines)
