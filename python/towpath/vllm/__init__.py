@@ -1,0 +1,5 @@
+"""A KV connector for vLLM, which loads it by configuration. See docs/engines.md."""
+
+from towpath.vllm._connector import TowpathConnector
+
+__all__ = ["TowpathConnector"]

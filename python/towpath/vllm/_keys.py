@@ -1,0 +1,139 @@
+"""A block's key, from all that shapes its bytes.
+
+vLLM's own block hashes will not do: they can depend on the process, and know an adapter only by its
+name and path.
+"""
+
+import array
+import functools
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import vllm
+from vllm.lora.utils import get_adapter_absolute_path
+
+# Where the model was loaded from, and by what, does not shape its keys and values.
+_IRRELEVANT_CONFIG = {"_name_or_path", "transformers_version", "_commit_hash"}
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.*", "new_embeddings.*", "*.tensors")
+
+
+def _plain(value: Any) -> Any:
+    """The value without what differs between processes or machines."""
+    if isinstance(value, dict):
+        return {str(k): _plain(v) for k, v in value.items() if k not in _IRRELEVANT_CONFIG}
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _text(value: Any) -> str:
+    return json.dumps(_plain(value), sort_keys=True, default=str)
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(_text(values).encode()).hexdigest()[:32]
+
+
+def tensor_bytes(tensor: Any) -> Any:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+
+
+def engine_identity(config: Any, name: str, page_format: str) -> str:
+    """Everything but the weights and the request."""
+    model, media, draft = (
+        config.model_config,
+        config.model_config.multimodal_config,
+        config.speculative_config,
+    )
+    architecture = _text(model.hf_config.to_dict())
+    # vLLM picks these frequencies once, by the longest request that it allows.
+    by_length = re.search(r'"(rope_)?type": "(longrope|su|dynamic)"', architecture)
+    return digest(
+        name,
+        vllm.__version__,
+        page_format,
+        architecture,
+        model.max_model_len if by_length else None,
+        [model.dtype, model.quantization, getattr(model, "quantization_config", None)],
+        [model.model_impl, model.disable_sliding_window, config.cache_config.cache_dtype],
+        media and [media.mm_processor_kwargs, media.media_io_kwargs, media.video_pruning_rate],
+        draft and [draft.method, draft.model],
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _adapter_folder(path: str) -> Path:
+    """Asks the hub only once."""
+    return Path(get_adapter_absolute_path(path))
+
+
+@functools.lru_cache(maxsize=1024)
+def _file_digest(path: Path, _version: tuple[int, ...]) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def adapter_digest(config: Any, lora: Any) -> str | None:
+    """Of the adapter's files as they are now, or None if they cannot be read."""
+    files = {}
+    try:
+        for pattern in _ADAPTER_FILES:
+            for path in _adapter_folder(lora.lora_path).glob(pattern):
+                now = path.stat()
+                files[path.name] = _file_digest(path, (now.st_ino, now.st_size, now.st_ctime_ns))
+    except (OSError, ValueError):
+        return None
+    used = config.lora_config
+    if len(files) < 2 or used is None:
+        return None
+    return digest(
+        files,
+        lora.is_3d_lora_weight,
+        [used.lora_dtype, used.target_modules, used.enable_tower_connector_lora],
+    )
+
+
+def has_stable_media_ids(config: Any) -> bool:
+    """With both its caches off, vLLM names an image by a counter instead of by its content."""
+    media = config.model_config.multimodal_config
+    return bool(
+        not media or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
+    )
+
+
+class KeyChain:
+    """One request's keys. Each covers `root` and all input up to the end of its block."""
+
+    def __init__(self, request: Any, block_size: int, root: str) -> None:
+        self._request, self._block_size = request, block_size
+        self._root = root.encode()
+        self._keys: list[bytes] = []
+
+    def between(self, first: int, end: int) -> list[bytes]:
+        while len(self._keys) < end:
+            self._keys.append(self._key_of(len(self._keys)))
+        return self._keys[first:end]
+
+    def _key_of(self, block: int) -> bytes:
+        request = self._request
+        start, end = block * self._block_size, (block + 1) * self._block_size
+        key = hashlib.sha256(self._keys[-1] if block else self._root)
+        key.update(array.array("q", request.all_token_ids[start:end]))
+        media = [
+            (item.identifier, place.offset, place.length)
+            for item in request.mm_features
+            if (place := item.mm_position).offset < end and start < place.offset + place.length
+        ]
+        if media:
+            key.update(f"media {media!r}".encode())
+        if request.prompt_embeds is not None:
+            rows = request.prompt_embeds[start:end]
+            is_token = (request.prompt_is_token_ids or [])[start:end]
+            key.update(f"embeddings {rows.dtype} {list(rows.shape)} {is_token}".encode())
+            if len(rows):
+                key.update(tensor_bytes(rows))
+        return key.digest()[:16]
