@@ -100,6 +100,17 @@ void drop_spawn_helpers(caf::actor_system& system) {
   });
 }
 
+/// CAF never closes a broker's mailbox, so a heartbeat that came as it ended would keep it for ever.
+void end_broker(caf::actor_system& system) {
+  system.middleman().backend().post([broker = network_broker(system)] {
+    auto* self = static_cast<caf::io::basp_broker*>(caf::actor_cast<caf::abstract_actor*>(broker));
+    self->context(&self->system().middleman().backend());
+    self->quit();
+    self->finalize();
+    self->scheduled_actor::cleanup({}, self->context()); // NOLINT(bugprone-parent-virtual-call)
+  });
+}
+
 /// CAF takes a zero timeout for none at all.
 caf::timespan time_until(time_point deadline) {
   return std::max<caf::timespan>(deadline - steady_clock::now(), 1ms);
@@ -134,7 +145,12 @@ control_system::control_system(role which) {
   system_->registry().erase(caf::atom("ConfigServ"));
 }
 
-control_system::~control_system() = default;
+control_system::~control_system() {
+  if (!system_->has_middleman())
+    return;
+  system_->await_all_actors_done();
+  end_broker(*system_);
+}
 
 void control_system::publish(secure_connection connection, const gateway_actor& gateway) {
   if (connections_ >= most_connections)

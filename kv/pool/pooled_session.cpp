@@ -94,6 +94,9 @@ void pooled_session::start_leased(operation_id id, operation& work, time_point n
   const auto has_session = [this](const part& each) { return links_.session(each.link); };
   if (found == leases_.end())
     return end(id, unknown_lease());
+  // A pin whose holders all failed has no blocks.
+  if (found->second.empty())
+    return end(id, kv_outcome{});
   auto parts = found->second;
   parts.erase(std::ranges::find_if_not(parts, has_session), parts.end());
   if (parts.empty())
@@ -114,10 +117,8 @@ void pooled_session::add_part(operation_id id, operation& work, part next, call_
   auto call = work.call;
   call.lease = next.lease;
   // Another node's silence must leave the time to answer with a miss.
-  if (next.run.holder != 0)
-    call.timeout = (work.deadline - now) * 3 / 4;
-  else if (now + call.timeout > work.deadline)
-    call.timeout = work.deadline - now;
+  const auto left = work.deadline - now;
+  call.timeout = next.run.holder != 0 ? left - left / 4 : std::min(call.timeout, left);
   share.request_id = work.request_id;
   next.outcome.reset();
   next.number = links_.session(next.link)->submit(call, now, std::move(share));
