@@ -1,0 +1,245 @@
+"""Opaque blocks under an engine's own keys, for engines that treat any failure as a miss."""
+
+import collections
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from towpath import _arguments, _native, _waiting
+from towpath._errors import Error, InvalidArgument
+from towpath._kv_cache import KVCache, pack_extra
+from towpath.backends import _submit
+
+# For each block, where each of its pieces starts.
+Addresses = Sequence[Sequence[int]]
+
+OPTIONS = ("node", "salt", "revision", "timeout", "credentials", "require", "tls")
+DEFAULT_NODE = "127.0.0.1:7411"
+
+_LOOKUP_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 10.0
+_CALLS_IN_FLIGHT = 64
+
+_log = logging.getLogger("towpath")
+
+
+def _runs(addresses: Addresses, sizes: Sequence[int]) -> Iterator[tuple[int, int, Sequence[int]]]:
+    """(start, end, strides) of the blocks that lie evenly spaced, and so fit one call."""
+
+    def steps(at: int) -> list[int]:
+        return [b - a for a, b in zip(addresses[at - 1], addresses[at], strict=True)]
+
+    start = 0
+    while start < len(addresses):
+        end = start + 1
+        strides = steps(end) if end < len(addresses) else sizes
+        if all(abs(stride) >= size for stride, size in zip(strides, sizes, strict=True)):
+            while end < len(addresses) and steps(end) == strides:
+                end += 1
+        yield start, end, strides if end > start + 1 else sizes
+        start = end
+
+
+def _view(address: int, blocks: int, size: int, stride: int) -> _native.Tensor:
+    described = {
+        "version": 3,
+        "typestr": "|u1",
+        "data": (address, False),
+        "shape": (1, blocks, size),
+        "strides": (0, stride, 1),
+    }
+    array = np.asarray(SimpleNamespace(__array_interface__=described))
+    return _arguments.tensor(array, writable=True)
+
+
+def _counts(starts: Iterable[Callable[[], _native.Call]]) -> Generator[int, None, None]:
+    """Runs calls side by side. Once this is closed, none of them touches memory any more."""
+    calls: collections.deque[_native.Call] = collections.deque()
+
+    def finish_oldest() -> int:
+        _waiting.block(calls[0])
+        return calls.popleft().count()
+
+    try:
+        for start in starts:
+            calls.append(_submit(start))
+            if len(calls) == _CALLS_IN_FLIGHT:
+                yield finish_oldest()
+        while calls:
+            yield finish_oldest()
+    finally:
+        for call in calls:
+            call.cancel()
+        for call in calls:
+            with contextlib.suppress(Error):
+                _waiting.block(call)
+
+
+class BlockStore:
+    """Blocks that each consist of pieces of `sizes` bytes, copied in place. Keys form a chain.
+
+    `scope` returns all else that shapes the bytes. With `settings`, the node is in this process.
+    Only the constructor raises, and not for a node that is away.
+    """
+
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        model: str,
+        sizes: Sequence[int],
+        scope: Callable[[], object],
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.sizes = list(sizes)
+        self._name = [model, str(options.get("revision") or "")]
+        self._scope = scope
+        self._salt = _arguments.raw("salt", options.get("salt"))
+        self._timeout = _arguments.amount("timeout", options.get("timeout", 30.0))
+        if not self._timeout:
+            raise InvalidArgument("timeout must be above 0")
+        self._open: Callable[[], KVCache] = lambda: KVCache(
+            options.get("node", DEFAULT_NODE) if settings is None else None,
+            model=f"{model}@{options['revision']}" if options.get("revision") else model,
+            key_shapes=[(1, size) for size in sizes],
+            value_shapes=[None] * len(sizes),
+            dtype="uint8",
+            block_tokens=1,
+            settings=settings,
+            **{
+                name: options[name] for name in ("credentials", "require", "tls") if name in options
+            },
+        )
+        self._opening = threading.Lock()
+        self._cache: KVCache | None = None
+        self._closed = False
+        self._paused_until = 0.0
+        self._problem: str | None = None
+        began = time.monotonic()
+        try:
+            self._cache = self._open()
+        except Error as problem:
+            if settings is not None or not isinstance(problem, ConnectionError | TimeoutError):
+                raise
+            self._note(problem, began)
+
+    def lookup(self, keys: Sequence[str]) -> int:
+        """How many leading blocks are cached."""
+        with self._attempt() as cache:
+            if cache and keys:
+                return sum(_counts([self._lookup(cache, keys)]))
+        return 0
+
+    def lookup_each(self, keys: Sequence[str]) -> list[bool]:
+        with self._attempt() as cache:
+            if cache:
+                return [bool(n) for n in _counts(self._lookup(cache, [key]) for key in keys)]
+        return [False] * len(keys)
+
+    def load(self, keys: Sequence[str], addresses: Addresses) -> int:
+        """How many leading blocks it filled. The others' contents are unspecified."""
+        loaded = 0
+        with self._attempt() as cache:
+            if cache:
+                runs = list(_runs(addresses, self.sizes))
+                starts = (
+                    self._copy(cache, cache.load, keys[start:end], None, addresses[start], strides)
+                    for start, end, strides in runs
+                )
+                with contextlib.closing(_counts(starts)) as counts:
+                    for (_, end, _), count in zip(runs, counts, strict=True):
+                        loaded += count
+                        if loaded < end:
+                            break
+        return loaded
+
+    def store(self, keys: Sequence[str], addresses: Addresses, parent: str | None = None) -> int:
+        """How many leading blocks the cache now has."""
+        stored = 0
+        with self._attempt() as cache:
+            if not cache:
+                return 0
+            # One after another, since a parent counts only if it is cached.
+            for start, end, strides in _runs(addresses, self.sizes):
+                run, before = keys[start:end], keys[start - 1] if start else parent
+                copy = self._copy(cache, cache.store, run, before, addresses[start], strides)
+                count = sum(_counts([copy]))
+                # A store counts neither the blocks that were there nor those that found no room.
+                stored += count if count == len(run) else sum(_counts([self._lookup(cache, run)]))
+                if stored < end:
+                    break
+        return stored
+
+    def close(self) -> None:
+        with self._opening:
+            self._closed = True
+            if self._cache is not None:
+                self._cache.close()
+
+    def _keys(self, cache: _native.Cache, keys: Sequence[str], parent: str | None) -> _native.Keys:
+        return cache.engine_keys(
+            [_arguments.raw("a key", key) for key in keys],
+            None if parent is None else _arguments.raw("a key", parent),
+            self._salt,
+            pack_extra([self._name, self._scope()]),
+        )
+
+    def _lookup(self, cache: _native.Cache, keys: Sequence[str]) -> Callable[[], _native.Call]:
+        made = self._keys(cache, keys, None)
+        return lambda: cache.lookup(made, min(self._timeout, _LOOKUP_SECONDS))
+
+    def _copy(
+        self,
+        cache: _native.Cache,
+        start: Callable[[_native.Keys, _native.KVTensors, float], _native.Call],
+        keys: Sequence[str],
+        parent: str | None,
+        first: Sequence[int],
+        strides: Sequence[int],
+    ) -> Callable[[], _native.Call]:
+        made = self._keys(cache, keys, parent)
+        halves = [
+            half
+            for address, size, stride in zip(first, self.sizes, strides, strict=True)
+            for half in (_view(address, len(keys), size, stride), None)
+        ]
+        return lambda: start(made, _native.kv_tensors(halves), self._timeout)
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[_native.Cache | None]:
+        """Gives the cache unless the node is away, and turns a failure into a warning."""
+        began = time.monotonic()
+        cache = None if self._closed or began < self._paused_until else self._connected(began)
+        try:
+            yield cache
+        except Error as problem:
+            self._note(problem, began)
+        else:
+            if cache and self._problem:
+                self._problem = None
+                _log.warning("Towpath's cache works again")
+
+    def _connected(self, began: float) -> _native.Cache | None:
+        # Once connected, a cache reconnects by itself.
+        if self._cache is None and self._opening.acquire(blocking=False):
+            try:
+                if self._cache is None and not self._closed:
+                    self._cache = self._open()
+            except Error as problem:
+                self._note(problem, began)
+            finally:
+                self._opening.release()
+        return self._cache._native if self._cache else None
+
+    def _note(self, problem: Error, began: float) -> None:
+        # A node that hangs costs each call its whole timeout, so it is left alone for a while.
+        now = time.monotonic()
+        self._paused_until = now + min(5 * (now - began), _LONGEST_PAUSE_SECONDS)
+        if problem.code != self._problem and not self._closed:
+            _log.warning("Towpath's cache fails, which counts as a miss: %s", problem)
+        self._problem = problem.code
