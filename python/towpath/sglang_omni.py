@@ -1,0 +1,177 @@
+"""Towpath's relay inside sglang-omni.
+
+`python -m towpath.sglang_omni ARGUMENTS` is `sgl-omni ARGUMENTS` with this relay.
+"""
+
+import asyncio
+import contextlib
+import importlib
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sglang_omni.relay.base import RELAY_REGISTRY, Relay, RelayOperation
+
+import towpath
+
+__all__ = ["TowpathRelay", "install"]
+
+# Newer stages read even what was aborted, and acknowledge every put. They stop for good if a put
+# or a read fails, so an abort must leave those alone.
+_STAGES_ACKNOWLEDGE = hasattr(RelayOperation, "mark_receiver_done")
+_CHUNK_ID = re.compile(r"(.*):stream:.+:\d+", re.DOTALL)
+_ABORTS_REMEMBERED = 4096
+_REPLACEABLE = ("shm", "nixl", "mooncake", "nccl")
+
+
+def _request_of(name: str | None) -> str | None:
+    """The request that a put belongs to. A chunk's name is REQUEST:stream:FROM:TO:NUMBER..."""
+    chunk = _CHUNK_ID.fullmatch(name or "")
+    return chunk[1] if chunk else name
+
+
+def _current_task() -> object:
+    with contextlib.suppress(RuntimeError):
+        return asyncio.current_task()
+    return None
+
+
+class _Operation(RelayOperation):
+    def __init__(self, operation: towpath.Operation, on_success: Callable[[], None]) -> None:
+        self._operation = operation
+        self._on_success = on_success
+        self._metadata = operation.metadata
+        self._acknowledged = False
+        self._failure: BaseException | None = None
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._metadata
+
+    async def wait_for_completion(self, timeout: float = 30.0) -> None:
+        try:
+            await self._operation.wait_for_completion(timeout)
+        except towpath.Error:
+            if not self._acknowledged:
+                raise
+        if self._failure is not None:
+            raise self._failure
+        self._on_success()
+
+    def mark_receiver_done(self) -> None:
+        self._acknowledge(None)
+
+    def mark_receiver_failed(self, exc: BaseException) -> None:
+        self._acknowledge(exc)
+
+    def _acknowledge(self, failure: BaseException | None) -> None:
+        """The receiver's word is the outcome, and it will not read after giving it."""
+        if not self._acknowledged:
+            self._acknowledged, self._failure = True, failure
+            self._operation.cancel()
+
+
+class TowpathRelay(Relay):
+    """For `Stage(relay=...)`. `options` are those of `towpath.create_relay`."""
+
+    def __init__(
+        self,
+        engine_id: str,
+        slot_size_mb: float = 64,
+        credits: int = 2,
+        device: str = "cpu",
+        **options: Any,
+    ) -> None:
+        self.engine_id = engine_id
+        self.device = str(device)
+        self._relay = towpath.create_relay(
+            "auto",
+            engine_id=engine_id,
+            slot_size_mb=slot_size_mb,
+            credits=credits,
+            device=self.device,
+            **options,
+        )
+        self._aborted: dict[str | None, None] = {}
+        self._just_completed: tuple[object, str | None] | None = None
+
+    async def put_async(
+        self,
+        tensor: Any,
+        request_id: str | None = None,
+        dst_rank: int | None = None,
+        receiver_id: str | None = None,
+    ) -> Any:
+        request = _request_of(request_id)
+        if request in self._aborted:
+            raise towpath.Cancelled(f"the request {request!r} was aborted")
+        # A payload is packed for this put alone, but a chunk is still the model's own tensor.
+        is_chunk = request != request_id
+        source = tensor.detach().to(self.device, copy=is_chunk)
+        return self._wrap(await self._relay.put_async(source, request), request_id)
+
+    async def get_async(
+        self, metadata: Mapping[str, Any], dest_tensor: Any, request_id: str | None = None
+    ) -> Any:
+        get = await self._relay.get_async(metadata, dest_tensor, _request_of(request_id))
+        return self._wrap(get, request_id)
+
+    def cleanup(self, request_id: str) -> None:
+        """Frees what an aborted request's receivers will never read, its chunks included."""
+        # Stages also call this straight after a transfer, while the request has others under way.
+        if self._just_completed == (_current_task(), request_id):
+            self._just_completed = None
+        elif not _STAGES_ACKNOWLEDGE:
+            self._aborted[request_id] = None
+            if len(self._aborted) > _ABORTS_REMEMBERED:
+                del self._aborted[next(iter(self._aborted))]
+            self._relay.cleanup(request_id)
+
+    def health(self) -> dict[str, Any]:
+        try:
+            return {"status": "ok", **self._relay.stats()}
+        except towpath.Error as problem:
+            return {"status": "error", "error": str(problem)}
+
+    def close(self) -> None:
+        self._relay.close(timeout=1.0)
+
+    def _wrap(self, operation: towpath.Operation, request_id: str | None) -> _Operation:
+        def note_success() -> None:
+            self._just_completed = (_current_task(), request_id)
+
+        return _Operation(operation, note_success)
+
+
+def install(*names: str, **options: Any) -> None:
+    """Takes the place of sglang-omni's relays of these `names`, or else of "shm".
+
+    Its configuration accepts no other names. Every stage's process must have called this.
+    `options` are those of `towpath.create_relay`.
+    """
+
+    class Installed(TowpathRelay):
+        def __init__(
+            self, engine_id: str, slot_size_mb: float = 64, credits: int = 2, device: str = "cpu"
+        ) -> None:
+            sizes: dict[str, Any] = {
+                "slot_size_mb": slot_size_mb,
+                "credits": credits,
+                "device": device,
+            }
+            super().__init__(engine_id, **(sizes | options))
+
+    for name in names:
+        if name not in _REPLACEABLE:
+            raise towpath.InvalidArgument(f"the relay must be one of {_REPLACEABLE}, not {name!r}")
+    for name in names or ["shm"]:
+        # Imported later, it would take its name back.
+        importlib.import_module(f"sglang_omni.relay.{name}")
+        RELAY_REGISTRY[name] = Installed
+
+
+# Stages are spawned processes, which run the main module again under the second name.
+if __name__ in ("__main__", "__mp_main__"):
+    install()
+if __name__ == "__main__":
+    importlib.import_module("sglang_omni.cli").app(prog_name="sgl-omni")
