@@ -3,7 +3,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-from towpath import _arguments, _native
+from towpath import _arguments, _foreign_relays, _native
 from towpath._errors import InvalidArgument
 from towpath._relay import Relay
 from towpath.backends import _submit
@@ -44,6 +44,7 @@ def register_relay(name: str, *, priority: int = 0) -> Callable[[_Factory], _Fac
     """
 
     def register(factory: _Factory) -> _Factory:
+        _foreign_relays.register()
         _native.add_relay_type(_arguments.text("name", name), priority)
         _factories[name] = factory
         return factory
@@ -67,11 +68,14 @@ def create_relay(name: str = "auto", **options: Any) -> Any:
     device = str(options.get("device") or "cpu")
     kind = device.partition(":")[0]
     name = _arguments.text("name", name)
+    _foreign_relays.register()
     chosen = _submit(lambda: _native.select_backend("relay", name, "create", {}, kind == "cuda"))
     if chosen in _factories:
         return _factories[chosen](**_accepted_by(_factories[chosen], options))
-    if kind != "cpu":
+    if kind not in ("cpu", "cuda"):
         raise InvalidArgument(f'device must be "cpu" or "cuda", not {device!r}')
+    if chosen in _foreign_relays.PACKAGES:
+        return _foreign_relays.create(chosen, options)
     native = _native.RelayOptions()
     for key, convert in _NATIVE_OPTIONS.items():
         if options.get(key) is not None:

@@ -5,7 +5,7 @@ import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from towpath import _arguments, _native, _request_id
+from towpath import _arguments, _foreign_relays, _native, _request_id
 
 __all__ = [
     "Backend",
@@ -37,34 +37,41 @@ class Backend(NamedTuple):
 
 def list_backends(kind: str | None = None) -> list[Backend]:
     """By kind, and then in order of priority."""
+    _foreign_relays.register()
     return [Backend(*row) for row in _native.list_backends() if kind in (None, row[0])]
 
 
 def enable(kind: str, name: str) -> None:
+    _foreign_relays.register()
     _native.set_enabled(kind, name, True)
 
 
 def disable(kind: str, name: str) -> None:
+    _foreign_relays.register()
     _native.set_enabled(kind, name, False)
 
 
 def mark_unavailable(kind: str, name: str, reason: str) -> None:
     """An empty reason makes it available again."""
+    _foreign_relays.register()
     _native.set_unavailable(kind, name, reason)
 
 
 def set_priority(kind: str, names: Sequence[str]) -> None:
     """Puts `names` ahead of the other backends of `kind`, in this order."""
+    _foreign_relays.register()
     _native.set_priority(kind, names)
 
 
 def constraints(kind: str, name: str, operation: str) -> dict[str, Any]:
+    _foreign_relays.register()
     return _native.constraints(kind, name, operation)
 
 
 def select(kind: str, operation: str, *, name: str = "", **tensors: Any) -> str:
     """The backend that would serve a call, which is not made. With `name`, validates that one."""
     views = {key: _arguments.tensor(value, writable=False) for key, value in tensors.items()}
+    _foreign_relays.register()
     return _submit(lambda: _native.select_backend(kind, name, operation, views, False))
 
 
