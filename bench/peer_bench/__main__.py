@@ -54,8 +54,11 @@ def main() -> None:
     results = []
     for contest in contests:
         with tempfile.TemporaryDirectory(prefix="towpath-peers-", dir=given.disk) as scratch:
-            results += report.summarize(contest, rounds.run(contest, Path(scratch)), given.rows)
-    print(json.dumps(results, indent=2) if given.json else report.as_text(results))
+            rows = report.summarize(contest, rounds.run(contest, Path(scratch)), given.rows)
+        print(report.as_text(rows), file=sys.stderr if given.json else sys.stdout, flush=True)
+        results += rows
+    if given.json:
+        print(json.dumps(results, indent=2))
     if given.docs:
         from peer_bench import docs
 

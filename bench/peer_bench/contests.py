@@ -93,6 +93,13 @@ def _moe(name: str, tokens: int, calls: int) -> Contest:
             Entrant(TOWPATH, "BF16, in process", "moe.Towpath"),
             Entrant("PyTorch", "BF16", "moe.PyTorch", {"dtype": "bfloat16"}, huge_pages),
             Entrant("PyTorch", "FP32", "moe.PyTorch", {"dtype": "float32"}, huge_pages),
+            Entrant(
+                "PyTorch",
+                "FP32, tokens as columns",
+                "moe.PyTorchColumns",
+                {"dtype": "float32"},
+                huge_pages,
+            ),
             Entrant("vLLM", "BF16", "moe.Vllm", {}, huge_pages | intel_openmp, "vllm"),
             Entrant("kt-kernel", "BF16", "moe.KtKernel"),
         ],

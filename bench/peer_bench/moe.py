@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import linear, silu
 
 from peer_bench.contests import THREADS
 from peer_bench.measuring import Versioned, require, timed
@@ -39,7 +40,7 @@ def _write_case(tokens: int) -> None:
         tensors[_name(expert, "down")] = down
         rows, places = torch.where(ids == expert)
         given = x[rows].float()
-        inner = torch.nn.functional.silu(given @ gate.float().T) * (given @ up.float().T)
+        inner = silu(given @ gate.float().T) * (given @ up.float().T)
         expected[rows] += inner @ down.float().T * weights[rows, places, None]
     config = {
         "model_type": "qwen3_moe",
@@ -124,18 +125,26 @@ class PyTorch(Layer):
         self.dtype = getattr(torch, options["dtype"])
         self.gate_up, self.down = map(list, _stacked(self.dtype))
 
+    def expert(self, index: int, batch: Any) -> Any:
+        gate, up = linear(batch, self.gate_up[index]).chunk(2, -1)
+        return linear(silu(gate) * up, self.down[index])
+
     def forward(self, x: Any, ids: Any, weights: Any, out: Any) -> None:
-        linear = torch.nn.functional.linear
         in_order, order = ids.flatten().sort()
         experts, counts = in_order.unique_consecutive(return_counts=True)
         rows = order // TOP_K
         batches = x.to(self.dtype)[rows].split(counts.tolist())
-        results = []
-        for expert, batch in zip(experts.tolist(), batches, strict=True):
-            gate, up = linear(batch, self.gate_up[expert]).chunk(2, -1)
-            results.append(linear(torch.nn.functional.silu(gate) * up, self.down[expert]))
+        results = list(map(self.expert, experts.tolist(), batches))
         weighted = torch.cat(results) * weights.flatten()[order, None]
         out.copy_(torch.zeros(x.shape).index_add_(0, rows, weighted))
+
+
+class PyTorchColumns(PyTorch):
+    """With the weights on the left, which some processors multiply faster."""
+
+    def expert(self, index: int, batch: Any) -> Any:
+        gate, up = (self.gate_up[index] @ batch.T).chunk(2)
+        return (self.down[index] @ (silu(gate) * up)).T
 
 
 class Vllm(Layer):

@@ -84,7 +84,7 @@ class Nixl(OneSided):
 
         config = nixl_agent_config(enable_prog_thread=False, backends=[])
         self.agent = nixl_agent("sender" if self.sending else "receiver", config)
-        # UCX passes over its shared memory transports while it must report failed peers.
+        # UCX passes over its shared memory queues while it must report failed peers.
         settings = {"ucx_error_handling_mode": "none"}
         self.pieces = options.get("threads", 1)
         if self.pieces > 1:
