@@ -14,23 +14,31 @@ from towpath import _native
 _SLICE_SECONDS = 0.05
 
 
+def _end(call: _native.Call) -> None:
+    call.cancel()
+    while not call.wait(True, _SLICE_SECONDS):
+        pass
+
+
 @contextlib.contextmanager
 def ending_if_interrupted(call: _native.Call) -> Iterator[None]:
     """Ctrl-C and a cancelled task end the call too, so its tensors are the caller's again."""
     try:
         yield
     except BaseException:
-        call.cancel()
-        while not call.wait(True, _SLICE_SECONDS):
-            pass
+        _end(call)
         raise
 
 
 def block(call: _native.Call, *, ended: bool = True) -> None:
     """Returns when the call has ended, or else has been admitted. Raises its error."""
-    with ending_if_interrupted(call):
+    # Not `ending_if_interrupted`, which would cost a small transfer several microseconds.
+    try:
         while not call.wait(ended, _SLICE_SECONDS):
             pass
+    except BaseException:
+        _end(call)
+        raise
     call.check()
 
 
