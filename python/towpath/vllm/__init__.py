@@ -1,4 +1,4 @@
-"""A KV connector for vLLM, which loads it by configuration. See docs/engines.md."""
+"""A KV connector for vLLM, which loads it by configuration."""
 
 from towpath.vllm._connector import TowpathConnector
 

@@ -8,8 +8,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-#: How often the weights, and a request's adapter, may have changed since the engine started.
-Stamp = tuple[int, int]
+#: How often the weights may have changed; a request's adapter, and how often that has changed.
+Stamp = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ class Weights(KVConnectorWorkerMetadata):
         return replace(self, fingerprints=self.fingerprints | other.fingerprints)
 
     def stamp(self, adapter: tuple[int, str] | None) -> Stamp:
-        return self.updates, self.adapter_updates.get(adapter[0], 0) if adapter else 0
+        number = adapter[0] if adapter else 0
+        return self.updates, number, self.adapter_updates.get(number, 0)
 
 
 @dataclass(frozen=True)

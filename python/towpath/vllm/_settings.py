@@ -87,4 +87,10 @@ def layer_specs(config: Any, cache_config: Any) -> dict[str, Any]:
                 raise refuse("a model whose tokens attend to later ones")
     if len(cache_config.kv_cache_groups) != 1:
         raise refuse(f"a model with {len(cache_config.kv_cache_groups)} groups of KV cache")
+    if not config.model_config.is_prefix_caching_supported:
+        raise refuse("a model for which vLLM supports no prefix caching")
+    # Only workers have the layers. This backend's output changes if it continues from a prefix.
+    for name, layer in config.compilation_config.static_forward_context.items():
+        if name in found and layer.get_attn_backend().get_name() == "CPU_MLA":
+            raise refuse("MLA on a CPU without AMX, for which vLLM supports no prefix caching")
     return found

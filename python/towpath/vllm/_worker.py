@@ -1,5 +1,6 @@
 """The connector's half in each worker, which moves the blocks."""
 
+import atexit
 import time
 from typing import Any
 
@@ -65,6 +66,8 @@ class Worker:
         self._link = Link(connect, settings.lookup_timeout)
         # Sleep unmaps the pages.
         call_before(engine, "sleep", self._end_all_saves)
+        # A script with the engine in its own process may exit right after its last request.
+        atexit.register(self.close)
 
     def before_step(self, step: Step) -> None:
         self._weights.refresh(step.resets)
@@ -112,6 +115,7 @@ class Worker:
         return self._reported
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         self._end_all_saves()
         self._link.close()
 
