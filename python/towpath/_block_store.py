@@ -115,6 +115,7 @@ class BlockStore:
                 name: options[name] for name in ("credentials", "require", "tls") if name in options
             },
         )
+        self._has_disk = bool(settings and settings.get("disk"))
         self._opening = threading.Lock()
         self._cache: KVCache | None = None
         self._closed = False
@@ -167,10 +168,11 @@ class BlockStore:
             # One after another, since a parent counts only if it is cached.
             for start, end, strides in _runs(addresses, self.sizes):
                 run, before = keys[start:end], keys[start - 1] if start else parent
-                copy = self._copy(cache, cache.store, run, before, addresses[start], strides)
-                count = sum(_counts([copy]))
-                # A store counts neither the blocks that were there nor those that found no room.
-                stored += count if count == len(run) else sum(_counts([self._lookup(cache, run)]))
+                count = self._store_run(cache, run, before, addresses[start], strides)
+                # A parent stays in memory for its children. With a disk, it need not.
+                if count < len(run) and before is not None and self._has_disk:
+                    count = self._store_run(cache, run, None, addresses[start], strides)
+                stored += count
                 if stored < end:
                     break
         return stored
@@ -180,6 +182,18 @@ class BlockStore:
             self._closed = True
             if self._cache is not None:
                 self._cache.close()
+
+    def _store_run(
+        self,
+        cache: _native.Cache,
+        keys: Sequence[str],
+        parent: str | None,
+        first: Sequence[int],
+        strides: Sequence[int],
+    ) -> int:
+        count = sum(_counts([self._copy(cache, cache.store, keys, parent, first, strides)]))
+        # A store counts neither the blocks that were there nor those that found no room.
+        return count if count == len(keys) else sum(_counts([self._lookup(cache, keys)]))
 
     def _keys(self, cache: _native.Cache, keys: Sequence[str], parent: str | None) -> _native.Keys:
         return cache.engine_keys(

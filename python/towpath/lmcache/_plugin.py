@@ -6,12 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from lmcache.inprocess.v1.storage_backend.abstract_backend import StoragePluginInterface
-
 from towpath._block_store import OPTIONS
 from towpath._errors import Error, InvalidArgument, Unsupported
 from towpath.lmcache import _nixl_settings
 from towpath.lmcache._chunks import Chunks, block_sizes, layout_of
+
+try:
+    from lmcache.inprocess.v1.storage_backend.abstract_backend import StoragePluginInterface
+except ImportError:  # Before LMCache 0.5.7.
+    from lmcache.v1.storage_backend.abstract_backend import StoragePluginInterface
 
 _PREFIX = "towpath."
 _MOST_REPLICAS = 64

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import random
 
 import pytest
 import torch
@@ -63,6 +64,23 @@ def test_posix_keeps_a_pool_of_chunks_on_disk_across_a_restart(tmp_path, folders
     assert all(sizes) and 32 * CHUNK_BYTES < sum(sizes) < 48 * CHUNK_BYTES
     with Engine(extra, **SMALL) as engine:
         assert torch.equal(engine.retrieve(TOKENS), kv)
+
+
+def test_scattered_chunks_pass_through_a_smaller_buffer(tmp_path):
+    with Engine(on_disk(str(tmp_path)), **SMALL) as engine:
+        keys, layout = engine.keys(TOKENS), (engine.metadata.get_shapes(), [torch.bfloat16])
+        chunks = [engine.cpu.allocate(*layout) for _ in keys]
+        random.Random(1).shuffle(chunks)
+        kv = torch.cat([chunk.tensor.normal_() for chunk in chunks], dim=2)
+        engine.plugin.batched_submit_put_task(keys, chunks)[0].result()
+        # Every other one, so that the loads are scattered too.
+        for chunk in sorted(chunks, key=lambda each: each.data_ptr)[::2]:
+            chunks.remove(chunk)
+            chunk.ref_count_down()
+        loaded = engine.plugin.batched_get_blocking(keys)
+        assert torch.equal(torch.cat([chunk.tensor for chunk in loaded], dim=2), kv)
+        for chunk in chunks + loaded:
+            chunk.ref_count_down()
 
 
 def test_workers_and_replicas_share_one_nixl_path(tmp_path, cleanup):
