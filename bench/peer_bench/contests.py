@@ -144,7 +144,7 @@ CONTESTS = [
         [
             Entrant(TOWPATH, "direct I/O", "disk.Towpath"),
             Entrant("LMCache", "local disk, direct I/O", "disk.LocalDisk", environment="lmcache"),
-            Entrant("LMCache", "fs_native, direct I/O", "disk.NativeFiles", environment="lmcache"),
+            Entrant("LMCache fs_native", "direct I/O", "disk.NativeFiles", environment="lmcache"),
         ],
     ),
     _moe("moe.decode", 1, 16),

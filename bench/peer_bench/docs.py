@@ -128,4 +128,4 @@ def write(results: list[Result], folder: Path, disk: str) -> None:
         text += f"\n## Beside its peers\n\n{START}\n{END}\n"
     before, after = text.partition(START)[0], text.partition(END)[2]
     page.write_text(before + "\n\n".join(parts) + after, encoding="utf-8")
-    _draw(results, folder / "peers.svg")
+    _draw([each for each in results if each["baseline"]], folder / "peers.svg")

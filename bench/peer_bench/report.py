@@ -5,7 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 from peer_bench.contests import TOWPATH, Contest, Row
-from peer_bench.rounds import ROUNDS, Failure, Record
+from peer_bench.rounds import ROUNDS, Record
 
 Result = dict[str, Any]
 _PER_SECOND = {"µs": 1e6, "ms": 1e3}
@@ -39,9 +39,8 @@ def _peer(ours: Record, theirs: Record, row: Row) -> Result:
 def _result(ours: Record, records: list[Record], row: Row) -> Result:
     peers = [_peer(ours, each, row) for each in records if each.entrant.system != TOWPATH]
     finalists = [each for each in peers if "ratio" in each]
-    if not finalists:
-        raise Failure(f"no peer of {row.name} could run: {peers[0]['problem']}")
-    best = min(finalists, key=lambda each: each["ratio"])
+    nobody: Result = {"name": None, "value": None, "ratio": None}
+    best = min(finalists, key=lambda each: each["ratio"], default=nobody)
     return {
         "name": row.name + ours.entrant.suffix,
         **_figures(ours, row),
@@ -74,7 +73,8 @@ def misses(peer: Result) -> bool:
 def as_text(results: list[Result]) -> str:
     lines = []
     for result in results:
-        lines.append(f"{result['name']}: {result['ratio']:.2f} times {result['baseline']}")
+        lead = result["baseline"] and f"{result['ratio']:.2f} times {result['baseline']}"
+        lines.append(f"{result['name']}: {lead or 'no peer could run'}")
         ours: Result = result | {"name": TOWPATH, "ratio": None}
         for each in [ours, *result["peers"]]:
             line = f"  {each['name'] + ', ' + each['settings']:<42}"
