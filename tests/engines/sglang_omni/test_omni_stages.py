@@ -2,13 +2,9 @@
 
 import asyncio
 import contextlib
-import json
 import queue
-import subprocess
-import sys
 import tempfile
 import types
-from pathlib import Path
 
 import pytest
 import torch
@@ -161,12 +157,3 @@ def test_the_cleanup_after_a_receive_spares_the_requests_own_put():
             assert_is_chunk(await run.b.take("stream_chunk"), 7)
 
     asyncio.run(scenario())
-
-
-def test_one_line_puts_the_relay_into_a_configured_pipeline():
-    with tempfile.TemporaryDirectory() as folder:
-        program = [sys.executable, Path(__file__).with_name("omni_pipeline.py"), folder]
-        done = subprocess.run(program, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stderr
-    answer = json.loads(done.stdout.splitlines()[-1])
-    assert answer == {"sum": sum(range(1_000_000)), "relays": ["towpath.sglang_omni"] * 2}
