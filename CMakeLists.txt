@@ -1,13 +1,15 @@
 cmake_minimum_required(VERSION 3.25)
-project(towpath VERSION 0.1.0 LANGUAGES CXX)
+project(towpath VERSION 0.1.0 LANGUAGES CXX ASM)
 
 option(TOWPATH_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(TOWPATH_WERROR "Treat compiler warnings as errors" OFF)
+option(TOWPATH_CUDA "Build for NVIDIA GPUs, if the CUDA toolkit is found" ON)
 set(TOWPATH_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(GNUInstallDirs)
 include(compiler)
+include(cuda)
 include(dependencies)
 include(layers)
 

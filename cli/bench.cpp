@@ -17,6 +17,7 @@ result<bench_rows> run_suite(const bench_options& options) {
   const std::map<std::string, std::vector<measurement>> suites{
       {"disk", {measure_disk, measure_s3, measure_layout_change}},
       {"experts", {measure_experts}},
+      {"gpu", {measure_gpu}},
       {"kv", {measure_kv_speed, measure_remote_load, measure_kv_scale}},
       {"relay", {measure_relay}},
   };

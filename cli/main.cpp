@@ -133,7 +133,7 @@ action add_backends(CLI::App& command) {
 
 action add_bench(CLI::App& command) {
   auto options = std::make_shared<bench_options>();
-  command.add_option("suite", options->suite, "What to measure: kv, relay, disk or experts")
+  command.add_option("suite", options->suite, "What to measure: kv, relay, disk, experts or gpu")
       ->required();
   command.add_option("--disk", options->disk, "Where disk and experts put their files (/var/tmp)")
       ->type_name("DIR");

@@ -6,6 +6,7 @@
 #include <towpath/core/text.hpp>
 #include <towpath/core/thread.hpp>
 #include <towpath/experts/router/expert_call.hpp>
+#include <towpath/experts/router/gpu_batch.hpp>
 #include <towpath/node/control_protocol.hpp>
 #include <towpath/node/server.hpp>
 
@@ -49,6 +50,29 @@ private:
 
 status check_transport(const std::string& name) {
   return name.empty() ? status{} : backends().validate(name, {"transport", "frames"});
+}
+
+/// Takes the time that it needs off `timeout`.
+result<std::unique_ptr<moe::gpu_batch>> stage(moe::router& routes, const moe::token_batch& batch,
+                                              const forward_options& options, duration& timeout) {
+  const auto table = routes.table();
+  if (table->model.hidden == 0)
+    return routes.why_unusable();
+  TOWPATH_CHECK(batch.validate_tensors(table->model));
+  const auto deadline = deadline_after(steady_clock::now(), timeout);
+  auto ask_at = steady_clock::now() + interrupt_interval;
+  auto staged = moe::gpu_batch::stage(batch, [&] {
+    const auto now = steady_clock::now();
+    if (now >= deadline || !options.interrupted || now < ask_at)
+      return now >= deadline;
+    ask_at = now + interrupt_interval;
+    return options.interrupted();
+  });
+  timeout = deadline - steady_clock::now();
+  if (!staged && timeout <= duration{})
+    return fail(errc::timeout, "the work on the batch's stream did not end within {}",
+                format_duration(options.timeout));
+  return staged;
 }
 
 } // namespace
@@ -183,11 +207,16 @@ experts::~experts() = default;
 status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_view& expert_ids,
                         const tensor_view& weights, const tensor_view& out,
                         const forward_options& options) {
+  moe::token_batch batch{layer, x, expert_ids, weights, out};
+  auto timeout = options.timeout;
+  std::unique_ptr<moe::gpu_batch> staged;
+  if (moe::is_on_gpu(batch)) {
+    TOWPATH_TRY(copied, stage(*state_->routes, batch, options, timeout));
+    staged = std::move(copied);
+    batch = staged->on_cpu();
+  }
   const auto replied = std::make_shared<doorbell>();
-  moe::expert_call call{state_->routes,
-                        {layer, x, expert_ids, weights, out},
-                        options.timeout,
-                        [replied] { replied->ring(); }};
+  moe::expert_call call{state_->routes, std::move(batch), timeout, [replied] { replied->ring(); }};
   auto ask_at = options.interrupted ? steady_clock::now() + interrupt_interval : never;
   for (std::uint64_t seen = 0;; replied->wait(seen, std::min(call.next_wakeup(), ask_at))) {
     if (auto outcome = call.advance())

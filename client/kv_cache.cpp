@@ -107,8 +107,7 @@ kv_lease::~kv_lease() {
 
 status kv_lease::release() {
   if (!driver_)
-    return fail(errc::stale_handle,
-                "the lease is not held: it was released, or used up by a store");
+    return kv::unknown_lease();
   blocks_ = 0;
   return std::exchange(driver_, nullptr)->release(id_);
 }

@@ -48,17 +48,23 @@ std::shared_ptr<relay_completion> entrust(const std::shared_ptr<relay_completion
           }};
 }
 
-/// Checks the tensors of one operation, and selects its kernels.
-result<copy_kernels> check_tensors(const std::vector<tensor_view>& tensors, bool written) {
+/// What moves an operation's tensors.
+struct movers {
+  copy_kernels kernels{};
+  gpu::access gpu;
+};
+
+result<movers> check_tensors(const std::vector<tensor_view>& tensors, bool written) {
   if (tensors.size() > max_tensors)
     return fail(errc::invalid_argument, "{} tensors are over the limit of {} an operation",
                 tensors.size(), max_tensors);
-  device_id device;
+  TOWPATH_TRY(kernels, select_copy_kernels());
+  movers found{kernels};
   for (const auto& each : tensors) {
     TOWPATH_CHECK(written ? each.validate_writable() : each.validate());
-    device = each.device.kind == device_kind::cpu ? device : each.device;
+    TOWPATH_CHECK(found.gpu.add(each));
   }
-  return select_copy_kernels(device);
+  return found;
 }
 
 status check_destinations(const relay_metadata& metadata,
@@ -88,8 +94,8 @@ public:
   ~native_relay() override { native_relay::close({}); }
 
   relay_operation put_async(std::vector<tensor_view> tensors, const put_options& options) override {
-    const auto kernels = check_tensors(tensors, false);
-    if (const auto valid = kernels ? check_receivers(options) : kernels.error(); !valid)
+    const auto means = check_tensors(tensors, false);
+    if (const auto valid = means ? check_receivers(options) : means.error(); !valid)
       return failed_operation(valid.error());
     auto metadata = identity_;
     metadata.put = ++last_id_;
@@ -103,20 +109,24 @@ public:
                     options.dst_ranks,
                     receivers,
                     options.stage,
-                    *kernels};
+                    means->kernels,
+                    means->gpu};
     return start(std::move(order), options.timeout, std::move(metadata));
   }
 
   relay_operation get_async(const relay_metadata& metadata, std::vector<tensor_view> destinations,
                             const get_options& options) override {
-    const auto kernels = check_tensors(destinations, true);
-    if (const auto valid = kernels ? check_destinations(metadata, destinations) : kernels.error();
+    const auto means = check_tensors(destinations, true);
+    if (const auto valid = means ? check_destinations(metadata, destinations) : means.error();
         !valid)
       return failed_operation(valid.error());
-    return start(
-        get_order{
-            {++last_id_, options.request_id}, metadata, std::move(destinations), false, *kernels},
-        options.timeout);
+    return start(get_order{{++last_id_, options.request_id},
+                           metadata,
+                           std::move(destinations),
+                           false,
+                           means->kernels,
+                           means->gpu},
+                 options.timeout);
   }
 
   relay_operation borrow_async(const relay_metadata& metadata,
@@ -211,14 +221,16 @@ private:
 
 using wish_list = std::vector<relay_stage::path_wish>;
 
-/// Every transport by priority, or the one that this thread has asked for.
-wish_list all_paths() {
+/// Every transport by priority, or the one that this thread has asked for. NCCL's own sockets take
+/// no credentials, so it is used only by name.
+wish_list all_paths(const relay_options& options) {
   if (auto wanted = backend_choice::current().name_for("transport"); !wanted.empty())
     return {{std::move(wanted)}};
   wish_list wishes;
-  for (const auto& each : backend_registry::global().list())
-    if (each.kind == "transport")
-      wishes.push_back({each.name, false});
+  for (const auto& name : backend_registry::global().names(
+           "transport", options.device.kind == device_kind::cpu ? "transfer" : "pull"))
+    if (name != "nccl")
+      wishes.push_back({name, false});
   return wishes;
 }
 
@@ -229,13 +241,12 @@ void add_type(const std::string& name, int priority, const wish_list& wishes) {
     if (options.world_size != 0 && options.rank >= options.world_size)
       return fail(errc::invalid_argument, "rank {} is not in a world of {}", options.rank,
                   options.world_size);
-    TOWPATH_TRY(stage, relay_stage::start(options, wishes.empty() ? all_paths() : wishes));
+    TOWPATH_TRY(stage, relay_stage::start(options, wishes.empty() ? all_paths(options) : wishes));
     return std::unique_ptr<relay>{
         std::make_unique<native_relay>(std::move(stage), options.world_size)};
   };
-  auto needs = backend_constraints::on_devices({device_kind::cpu}, "device");
-  if (const auto path = backend_registry::global().constraints("transport", name, "transfer"))
-    needs.probe = path->probe;
+  const auto path = backend_registry::global().constraints("transport", name, "pull");
+  const auto needs = path ? *path : backend_constraints{};
   static_cast<void>(backend_registry::global().add({.kind = "relay",
                                                     .name = name,
                                                     .priority = priority,
@@ -247,8 +258,10 @@ void add_type(const std::string& name, int priority, const wish_list& wishes) {
 
 void register_relay_types() {
   add_type("auto", 200, {});
+  add_type("cuda", 150, {{"cuda"}, {"shm", false}});
   add_type("shm", 100, {{"shm"}});
   add_type("rdma", 50, {{"rdma"}, {"tcp", false}});
+  add_type("nccl", 20, {{"nccl"}, {"tcp", false}});
   add_type("tcp", 10, {{"tcp"}});
 }
 

@@ -14,14 +14,33 @@ set_source_files_properties(kernels/portable.cpp PROPERTIES COMPILE_OPTIONS "-O2
 set_source_files_properties(kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-O2;-mavx2")
 set_source_files_properties(kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "-O2;-mavx512f")
 
+set(gpu gpu/paged_copy.cpp gpu/port.cpp gpu/range_copy.cpp)
+if(TOWPATH_CUDA)
+  set(image ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
+  towpath_compile_kernels(gpu/cuda/kernels.cu ${image})
+  set_source_files_properties(gpu/cuda/kernel_image.s PROPERTIES
+    OBJECT_DEPENDS ${image} COMPILE_OPTIONS "-Wa,-I${CMAKE_CURRENT_BINARY_DIR}")
+  set(cuda gpu/cuda/cublas.cpp gpu/cuda/cufile.cpp gpu/cuda/driver.cpp gpu/cuda/nccl.cpp
+           gpu/cuda/platform.cpp gpu/cuda/stream.cpp)
+  # scripts/common.sh puts cuFile there, for a toolkit that has none.
+  set(headers ${CUDAToolkit_INCLUDE_DIRS})
+  file(GLOB cufile CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/build/cufile/targets/*/include)
+  list(APPEND headers ${cufile})
+  list(TRANSFORM headers PREPEND -isystem)
+  set_source_files_properties(${cuda} PROPERTIES COMPILE_OPTIONS "${headers}")
+  list(APPEND gpu ${cuda} gpu/cuda/kernel_image.s)
+else()
+  list(APPEND gpu gpu/no_cuda.cpp)
+endif()
+
 towpath_add_layer(core
   SOURCES backend_constraints.cpp backend_registry.cpp byte_stream.cpp checksum.cpp
           copy_plan.cpp cpu.cpp dtype.cpp error.cpp
           executor.cpp log.cpp mapping.cpp packed_copy.cpp poller.cpp random.cpp request_id.cpp
           resources.cpp
           strided_copy.cpp tensor_view.cpp text.cpp text_file.cpp thread_pool.cpp units.cpp
-          ${kernels}
+          ${gpu} ${kernels}
   API backend_constraints.hpp backend_registry.hpp cpu.hpp dtype.hpp error.hpp executor.hpp
       ids.hpp log_level.hpp request_id.hpp result.hpp strided_copy.hpp tensor_view.hpp time.hpp
   USES Threads::Threads
-  PRIVATE spdlog::spdlog sodium::sodium xxhash::xxhash)
+  PRIVATE spdlog::spdlog sodium::sodium xxhash::xxhash ${CMAKE_DL_LIBS})

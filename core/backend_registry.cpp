@@ -2,6 +2,7 @@
 
 #include <towpath/core/copy_plan.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/port.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/text.hpp>
 
@@ -96,6 +97,7 @@ backend_registry& backend_registry::global() {
     auto* made = new backend_registry;
     for (auto& kernel : copy_backends())
       static_cast<void>(made->add(std::move(kernel)));
+    static_cast<void>(made->add(gpu::cuda_backend()));
     return made;
   }();
   return *registry;
@@ -190,6 +192,16 @@ std::vector<backend_status> backend_registry::list() const {
       row.operations.push_back(name);
   }
   return rows;
+}
+
+std::vector<std::string> backend_registry::names(const std::string& kind,
+                                                 const std::string& operation) const {
+  std::vector<std::string> found;
+  const auto entries = snapshot();
+  for (const auto& each : *entries)
+    if (each.self->kind == kind && each.self->operations.contains(operation))
+      found.push_back(each.self->name);
+  return found;
 }
 
 result<backend_constraints> backend_registry::constraints(const std::string& kind,

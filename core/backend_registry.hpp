@@ -95,6 +95,9 @@ public:
   /// Every backend, by kind and then in order of priority.
   std::vector<backend_status> list() const;
 
+  /// Those that implement `operation`, in order of priority. Unlike `list`, it loads no driver.
+  std::vector<std::string> names(const std::string& kind, const std::string& operation) const;
+
   /// Fails with `not_found` or `not_implemented`.
   result<backend_constraints> constraints(const std::string& kind, const std::string& name,
                                           const std::string& operation) const;

@@ -55,9 +55,8 @@ std::vector<backend> copy_backends() {
   return all;
 }
 
-result<copy_kernels> select_copy_kernels(device_id device) {
-  return backend_registry::global().implementation<copy_kernels>(
-      {"copy", "copy", {{"tensor", tensor_view{.device = device}}}});
+result<copy_kernels> select_copy_kernels() {
+  return backend_registry::global().implementation<copy_kernels>({"copy", "copy"});
 }
 
 copy_plan plan_copy(const copy_kernels& kernels, std::size_t bytes, const copy_options& options) {

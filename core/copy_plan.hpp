@@ -18,8 +18,8 @@ struct copy_plan {
   unsigned threads;
 };
 
-/// The kernels of the "copy" backend that this thread's choice and the device lead to.
-result<copy_kernels> select_copy_kernels(device_id device);
+/// The kernels of the "copy" backend that this thread's choice leads to.
+result<copy_kernels> select_copy_kernels();
 
 copy_plan plan_copy(const copy_kernels& kernels, std::size_t bytes,
                     const copy_options& options = {});

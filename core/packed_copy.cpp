@@ -136,6 +136,22 @@ private:
   std::uint64_t run_bytes_;
 };
 
+std::uint64_t checksum_of_tile(const copy_kernel& kernel, record_cursor& record,
+                               std::uint64_t begin, std::uint64_t bytes) {
+  std::uint64_t sum = 0;
+  alignas(cache_line) std::array<std::byte, checksum_chunk> chunk;
+  for (auto position = begin; position < begin + bytes; position += checksum_chunk) {
+    const auto size = std::min<std::uint64_t>(checksum_chunk, begin + bytes - position);
+    for (std::uint64_t at = 0; at < size;) {
+      const auto stretch = record.at(position + at);
+      const auto count = std::min(stretch.size(), size - at);
+      std::memcpy(&chunk[std::exchange(at, at + count)], stretch.data(), count);
+    }
+    sum += kernel.checksum(chunk.data(), size, position);
+  }
+  return sum;
+}
+
 /// Whether the tiles' rows take turns in one piece of memory, which is small enough for a cache.
 bool interleaves(const tile_group& group) {
   const std::int64_t row_bytes = std::int64_t{group.columns} * group.element_bytes;
@@ -230,6 +246,22 @@ packed_copy(copy_direction direction, const packed_layout& layout,
   });
   if (cut_short)
     return std::nullopt;
+  return checksums;
+}
+
+std::vector<std::uint64_t> packed_checksums(const packed_layout& layout,
+                                            const packed_records& records,
+                                            const copy_kernels& kernels) {
+  const auto count = records.first_span.size();
+  std::vector<std::uint64_t> checksums(count * layout.checksums);
+  parallel_for(count, plan_copy(kernels, count * layout.record_bytes).threads, [&](auto record) {
+    record_cursor cursor{&records.spans[records.first_span[record]]};
+    for (const auto& group : layout.groups)
+      for (std::uint32_t tile = 0; tile < group.tiles; ++tile)
+        checksums[record * layout.checksums + group.first_checksum + tile] +=
+            checksum_of_tile(kernels.cached, cursor,
+                             group.packed_offset + tile * group.tile_bytes(), group.tile_bytes());
+  });
   return checksums;
 }
 

@@ -57,4 +57,9 @@ packed_copy(copy_direction direction, const packed_layout& layout,
             const copy_kernels& kernels, const std::function<bool()>& stopped,
             const copy_options& options = {});
 
+/// The checksums alone, from the packed bytes.
+std::vector<std::uint64_t> packed_checksums(const packed_layout& layout,
+                                            const packed_records& records,
+                                            const copy_kernels& kernels);
+
 } // namespace towpath

@@ -18,6 +18,13 @@ public:
     missing_ = pointer == nullptr ? name : missing_;
   }
 
+  template <class Function>
+  Function find(const char* name) {
+    Function pointer = nullptr;
+    bind(pointer, name);
+    return pointer;
+  }
+
   /// Whether the library and all that was bound exist.
   status check() const {
     const auto name = file_.substr(0, file_.find('.'));

@@ -2,6 +2,7 @@
 
 #include <towpath/core/copy_plan.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/range_copy.hpp>
 #include <towpath/core/thread_pool.hpp>
 #include <towpath/core/units.hpp>
 
@@ -174,9 +175,9 @@ status strided_copy(const tensor_view& destination, const tensor_view& source,
     return fail(errc::invalid_argument, "cannot copy {} {} into {} {}", to_string(source.type),
                 format_shape(source.shape), to_string(destination.type),
                 format_shape(destination.shape));
-  TOWPATH_TRY(kernels,
-              select_copy_kernels(source.device.kind == device_kind::cpu ? destination.device
-                                                                         : source.device));
+  TOWPATH_TRY(kernels, select_copy_kernels());
+  if (gpu::holds(destination) || gpu::holds(source))
+    return gpu::copy_tensor(destination, source, kernels);
   run_strided_copy(destination, source, plan_copy(kernels, source.bytes(), options));
   return {};
 }

@@ -20,7 +20,8 @@ struct copy_options {
 };
 
 /// Copies between two tensors of one shape and dtype, with any strides, using the "copy" backend
-/// that the registry selects. The two must share no elements.
+/// that the registry selects. The two must share no elements. A tensor on a GPU is copied after the
+/// work on its stream.
 status strided_copy(const tensor_view& destination, const tensor_view& source,
                     const copy_options& options = {});
 

@@ -34,6 +34,8 @@ struct tensor_view {
   std::vector<std::int64_t> shape;
   std::vector<std::int64_t> strides;
   device_id device;
+  /// On a GPU, the `cudaStream_t` whose work so far comes before a call's. Zero is the default one.
+  std::uintptr_t stream = 0;
 
   /// A view of row-major memory with no gaps.
   static tensor_view contiguous(void* data, dtype type, std::vector<std::int64_t> shape,

@@ -18,10 +18,10 @@ towpath_add_layer(experts
   SOURCES protocol.cpp ${kernels}
           checkpoint/checkpoint.cpp checkpoint/matrix_source.cpp checkpoint/model_config.cpp
           checkpoint/random_checkpoint.cpp checkpoint/safetensors.cpp
-          host/engine.cpp host/host_actor.cpp host/host_state.cpp host/loader.cpp
+          host/engine.cpp host/gpu_engine.cpp host/host_actor.cpp host/host_state.cpp host/loader.cpp
           placement/placer.cpp placement/plan.cpp
           router/batch.cpp router/expert_call.cpp router/host_link.cpp router/route_table.cpp
-          router/router.cpp
+          router/gpu_batch.cpp router/router.cpp
           weights/expert.cpp weights/floats.cpp weights/packing.cpp
   API expert_hosts.hpp expert_settings.hpp
   USES towpath::transports

@@ -1,11 +1,11 @@
 find_path(ROBIN_MAP_INCLUDE_DIR tsl/robin_set.h REQUIRED)
 
 towpath_add_layer(kv
-  SOURCES block_geometry.cpp client_actor.cpp client_session.cpp key_table.cpp kv_keys.cpp
+  SOURCES block_geometry.cpp call_gpus.cpp client_actor.cpp client_session.cpp key_table.cpp kv_keys.cpp
           kv_model.cpp kv_pools.cpp kv_tensors.cpp namespace_table.cpp page_copy.cpp
           prefix_index.cpp protocol.cpp
           disk/disk_file.cpp disk/disk_format.cpp disk/disk_medium.cpp disk/disk_tier.cpp
-          disk/pool_file.cpp
+          disk/direct_read.cpp disk/gds_file.cpp disk/pool_file.cpp
           leader/leader.cpp leader/leader_state.cpp leader/loads.cpp leader/slow_tier.cpp
           leader/slow_tier_orders.cpp leader/stores.cpp leader/tier_health.cpp leader/upkeep.cpp
           leader/pooling.cpp leader/worker_groups.cpp

@@ -133,7 +133,7 @@ result<block_geometry::binding> block_geometry::bind(const kv_tensors& tensors, 
   auto layout = std::make_shared<packed_layout>(packed_layout{
       .record_bytes = block_bytes_, .checksums = static_cast<std::uint32_t>(mine.cells.size())});
   layout->groups.reserve(2 * layers.size());
-  device_id device;
+  std::optional<device_id> device;
   auto available = INT64_MAX;
   std::uint64_t offset = 0;
   std::vector<std::uint32_t> layer_ends(layers.size());
@@ -153,8 +153,10 @@ result<block_geometry::binding> block_geometry::bind(const kv_tensors& tensors, 
     group.packed_offset = offset + held.first_head * group.tile_bytes();
     offset += shape.kv_heads * group.tile_bytes();
     available = std::min(available, tiles->pages);
-    if (tensor.device.kind != device_kind::cpu)
-      device = tensor.device;
+    if (tensor.device != device.value_or(tensor.device))
+      return fail(errc::invalid_argument,
+                  "the tensors of layer {} are on another device than the rest", index);
+    device = tensor.device;
     if (held.first_checksum) {
       group.first_checksum = *held.first_checksum;
       layout->groups.push_back(group);
@@ -162,7 +164,7 @@ result<block_geometry::binding> block_geometry::bind(const kv_tensors& tensors, 
     layer_ends[index] = static_cast<std::uint32_t>(layout->groups.size());
   }
   TOWPATH_TRY(pages, choose_pages(tensors, blocks, available, direction));
-  return binding{std::move(layout), std::move(pages), device, std::move(layer_ends)};
+  return binding{std::move(layout), std::move(pages), std::move(layer_ends)};
 }
 
 } // namespace towpath::kv

@@ -30,7 +30,6 @@ public:
   struct binding {
     std::shared_ptr<const packed_layout> layout;
     std::vector<std::int64_t> pages;
-    device_id device;
     /// How many of the layout's groups belong to each layer and those before it.
     std::vector<std::uint32_t> layer_ends;
   };

@@ -1,6 +1,9 @@
 #include <towpath/kv/client_session.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/log.hpp>
+#include <towpath/kv/call_gpus.hpp>
+#include <towpath/kv/disk/direct_read.hpp>
 #include <towpath/kv/key_contents.hpp>
 #include <towpath/kv/limits.hpp>
 #include <towpath/kv/page_copy.hpp>
@@ -118,9 +121,14 @@ status client_session::start(operation_id id, operation& work, const kv_call& ca
   if (moves_bytes(work.verb)) {
     TOWPATH_TRY(binding, geometry_.bind(call.tensors, work.keys.size(), direction));
     const scoped_backend chosen{call.backends};
-    TOWPATH_TRY(kernels, select_copy_kernels(binding.device));
+    TOWPATH_TRY(kernels, select_copy_kernels());
     work.binding = std::move(binding);
     work.kernels = kernels;
+    work.gpu = call.gpus ? call.gpus->tensors : gpu::access{};
+    // Ranks would each read all of a block, where the node reads it once for all of them.
+    work.reads_files = work.verb == kv_verb::load && work.gpu && !files_have_failed_ &&
+                       geometry_.rank().world_size == 1 &&
+                       disk::can_read_directly(*work.binding.layout);
   }
   if (work.granted)
     use_lease(id, work, now);
@@ -170,6 +178,7 @@ void client_session::ask(operation_id id, operation& work, wire_verb verb, time_
     message.purges = work.purges;
     // Layer by layer, nothing is ready until all blocks have been read.
     message.streaming = work.verb == kv_verb::load && !work.on_layer ? 1 : 0;
+    message.reads_files = work.reads_files ? 1 : 0;
     message.from_tier = work.from_tier;
     message.to_tier = work.to_tier;
     message.group = work.group;
@@ -320,14 +329,16 @@ status client_session::on_grant(operation_id id, operation& work, reply grant, t
   const bool writable = writes(work.verb);
   const auto width = geometry_.part(direction_of(work.verb)).size();
   const auto in_request = [&work](std::uint32_t at) { return work.offset + at < work.keys.size(); };
-  if (grant.locations.locations.size() != grant.blocks ||
+  const bool in_files = !grant.files.blocks.empty();
+  if ((in_files ? !work.reads_files || grant.files.blocks.size() != grant.blocks
+                : grant.locations.locations.size() != grant.blocks) ||
       (writable
            ? grant.leased.size() != grant.blocks || !std::ranges::all_of(grant.leased, in_request)
            : grant.checksums.size() != grant.blocks * width))
     return unfitting_reply();
   if (work.lease == lease_id{})
     work.lease = lease_id{++last_number_};
-  if (grant.blocks != 0) {
+  if (grant.blocks != 0 && !in_files) {
     const auto interval = std::chrono::milliseconds{std::max(grant.heartbeat_ms, 1U)};
     if (leases_.empty() || next_heartbeat_ == never)
       next_heartbeat_ = now + interval;
@@ -367,11 +378,14 @@ void client_session::use_lease(operation_id id, operation& work, time_point now)
   transfer.remote = grant.locations;
   transfer.layout = work.binding.layout;
   transfer.kernels = work.kernels;
+  transfer.gpu = work.gpu;
   transfer.pages.reserve(grant.blocks);
   for (std::size_t at = 0; at < grant.blocks; ++at)
     transfer.pages.push_back(
         work.binding.pages[work.offset + (writes(work.verb) ? grant.leased[at] : at)]);
-  if (work.on_layer && !work.another_round) {
+  if (!grant.files.blocks.empty()) {
+    transfer.local_work = std::bind_front(disk::read_directly, grant.files);
+  } else if (work.on_layer && !work.another_round) {
     transfer.stage_ends = work.binding.layer_ends;
     transfer.on_stage = work.on_layer;
   }
@@ -414,6 +428,8 @@ void client_session::on_transferred(operation_id id, result<transfer_report> rep
   work.transfer = nullptr;
   if (work.stopping)
     return end(id, *work.stopping);
+  if (work.granted && !work.granted->grant.files.blocks.empty() && now < work.deadline)
+    return end_direct_round(id, work, report, now);
   if (!report)
     return end(id,
                now >= work.deadline ? timed_out(work.verb, work.timeout, true) : report.error());
@@ -430,23 +446,48 @@ void client_session::on_transferred(operation_id id, result<transfer_report> rep
   end_round(id, work, now);
 }
 
+/// No lease keeps a block in its file, so what was not read right is asked of the node, which knows
+/// whether it is damaged or gone.
+void client_session::end_direct_round(operation_id id, operation& work,
+                                      const result<transfer_report>& report, time_point now) {
+  const auto& grant = work.granted->grant;
+  const auto wrong = report ? damaged_blocks(work, *report) : std::vector<std::uint32_t>{0};
+  const auto right = wrong.empty() ? grant.blocks : wrong.front();
+  work.outcome.blocks += right;
+  if (wrong.empty())
+    return end_round(id, work, now);
+  if (!report && !std::exchange(files_have_failed_, true))
+    log(log_level::warning, "loads from disk will pass through the node: {}",
+        report.error().message);
+  give_back(work);
+  work.reads_files = false;
+  work.offset += right;
+  work.round = work.offset != 0 ? call_round::onward : call_round::again;
+  ask(id, work, wire_verb::pin, now);
+}
+
 /// Returns how many leading blocks are right.
 std::size_t client_session::verify_load(const operation& work, const transfer_report& report) {
+  const auto wrong = damaged_blocks(work, report);
+  for (const auto block : wrong)
+    send_notice({.verb = wire_verb::report_damage, .lease = work.lease, .damaged = block});
+  return wrong.empty() ? report.current : wrong.front();
+}
+
+std::vector<std::uint32_t> client_session::damaged_blocks(const operation& work,
+                                                          const transfer_report& report) {
   const auto width = work.binding.layout->checksums;
   const auto& expected = work.granted->grant.checksums;
-  auto right = report.current;
-  for (auto block = report.current; block-- > 0;) {
-    const auto first = static_cast<std::ptrdiff_t>(block * width);
-    if (std::equal(expected.begin() + first, expected.begin() + first + width,
-                   report.checksums.begin() + first,
-                   [](std::uint64_t sealed, std::uint64_t found) { return sealed == seal(found); }))
-      continue;
-    right = block;
-    send_notice({.verb = wire_verb::report_damage,
-                 .lease = work.lease,
-                 .damaged = static_cast<std::uint32_t>(block)});
+  std::vector<std::uint32_t> wrong;
+  for (std::uint32_t block = 0; block < report.current; ++block) {
+    const auto first = static_cast<std::ptrdiff_t>(std::size_t{block} * width);
+    if (!std::equal(
+            expected.begin() + first, expected.begin() + first + width,
+            report.checksums.begin() + first,
+            [](std::uint64_t sealed, std::uint64_t found) { return sealed == seal(found); }))
+      wrong.push_back(block);
   }
-  return right;
+  return wrong;
 }
 
 void client_session::on_lost(const error& reason) {

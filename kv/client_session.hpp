@@ -106,6 +106,9 @@ private:
     time_point deadline;
     block_geometry::binding binding;
     copy_kernels kernels{};
+    gpu::access gpu;
+    /// Whether it would read blocks from the disk tier's files itself.
+    bool reads_files = false;
     /// The request that it awaits a reply to, if any.
     std::uint64_t call = 0;
     wire_verb asked{};
@@ -145,6 +148,10 @@ private:
   status on_grant(operation_id id, operation& work, reply grant, time_point now);
   void use_lease(operation_id id, operation& work, time_point now);
   void end_round(operation_id id, operation& work, time_point now);
+  void end_direct_round(operation_id id, operation& work, const result<transfer_report>& report,
+                        time_point now);
+  static std::vector<std::uint32_t> damaged_blocks(const operation& work,
+                                                   const transfer_report& report);
   std::size_t verify_load(const operation& work, const transfer_report& report);
   void give_back(operation& work);
   void stop(operation_id id, const error& reason);
@@ -154,6 +161,7 @@ private:
   block_geometry geometry_;
   block_key shape_;
   std::optional<error> lost_;
+  bool files_have_failed_ = false;
   std::uint64_t last_number_ = 0;
   std::uint64_t round_trips_ = 0;
   std::map<operation_id, operation> operations_;

@@ -8,6 +8,10 @@
 
 namespace towpath {
 
+namespace kv {
+struct call_gpus;
+} // namespace kv
+
 /// The calls of `kv_cache`, which documents each, and those that `kv_pools` makes of transfers.
 enum class kv_verb {
   lookup,
@@ -46,6 +50,10 @@ struct kv_call {
   std::string group;
   /// If set, bytes move layer by layer, and this runs after each on the thread that copies.
   std::function<void(std::size_t layer)> on_layer;
+  /// If set, it stands for the `stream` of every tensor on a GPU.
+  std::optional<std::uintptr_t> stream;
+  /// Internal.
+  std::shared_ptr<const kv::call_gpus> gpus;
 };
 
 /// A node that has a request's leading blocks.

@@ -118,7 +118,8 @@ result<kv_call> kv_pools::call_for(const kv_transfer_order& order) const {
   TOWPATH_CHECK(check_ids("source block ids", order.from_blocks.size(), from != nullptr, blocks));
   TOWPATH_CHECK(check_ids("destination block ids", order.to_blocks.size(), to != nullptr, blocks));
 
-  kv_call call{.verb = kv_verb::place, .keys = order.keys, .timeout = order.timeout};
+  kv_call call{
+      .verb = kv_verb::place, .keys = order.keys, .timeout = order.timeout, .stream = order.stream};
   if (to != nullptr) {
     call.verb = local ? kv_verb::copy : kv_verb::load;
     call.tensors = to->at_pages(order.to_blocks);

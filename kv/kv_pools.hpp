@@ -33,6 +33,8 @@ struct kv_transfer_order {
   duration timeout = default_timeout;
   /// If false, it copies block by block, and all layers are done together.
   bool by_layer = true;
+  /// For a pool on a GPU: the stream to follow, if it is not the one that its tensors name.
+  std::optional<std::uintptr_t> stream;
 };
 
 /// One rank's registered pools. It turns transfers into calls for a `kv_client_actor`.

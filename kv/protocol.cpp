@@ -16,11 +16,12 @@ void visit_fields(Visitor& visit, Message& m) {
     visit(m.verb, m.chained, m.timeout_ms, m.lease, m.space.model, m.space.revision, m.space.tenant,
           m.space.block_bytes, m.space.cells, m.part, m.keys, m.parent, m.checksums, m.damaged,
           m.round, m.purges, m.streaming, m.from_tier, m.to_tier, m.group, m.rank, m.purpose,
-          m.cached, m.request_id);
+          m.cached, m.request_id, m.reads_files);
   else
     visit(m.failure.code, m.failure.message, m.blocks, m.refused, m.limited, m.onward, m.purges,
           m.heartbeat_ms, m.states, m.leased, m.checksums, m.locations.owner, m.locations.locations,
-          m.locations.extents, m.holders, m.addresses, m.runs);
+          m.locations.extents, m.holders, m.addresses, m.runs, m.files.paths, m.files.blocks,
+          m.files.runs, m.files.threads);
 }
 
 template <class Message>

@@ -112,6 +112,29 @@ struct request {
   /// For `allocate`: how many leading blocks the cluster has, which need not be stored again.
   std::uint32_t cached = 0;
   std::string request_id;
+  /// For `pin`: whether the client would read from the disk tier's files into its GPU itself.
+  std::uint8_t reads_files = 0;
+};
+
+/// Whole pages of a file.
+struct page_run {
+  std::uint32_t first = 0;
+  std::uint32_t count = 0;
+};
+
+/// Where blocks lie on disk. They may be overwritten at any time, which their checksums show.
+struct file_locations {
+  struct block {
+    /// An index into `paths`, and how many of `runs` are this block's.
+    std::uint32_t file = 0;
+    std::uint32_t runs = 0;
+  };
+
+  std::vector<std::string> paths;
+  std::vector<block> blocks;
+  std::vector<page_run> runs;
+  /// How many reads should be under way at once.
+  std::uint32_t threads = 0;
 };
 
 enum class block_state : std::uint8_t { absent = 0, being_stored = 1, whole = 2 };
@@ -142,6 +165,8 @@ struct reply {
   std::vector<incarnation> holders;
   std::vector<std::string> addresses;
   std::vector<holder_run> runs;
+  /// For `pin` with `reads_files`: instead of `locations`, and with no lease.
+  file_locations files;
 };
 
 /// A checksum as the leader keeps it. The values 0 and 1 stay free for cells that have none.

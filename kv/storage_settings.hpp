@@ -23,6 +23,8 @@ struct disk_settings {
   /// Each is also given up by itself where the system lacks it.
   bool io_uring = true;
   bool direct = true;
+  /// "auto", or "gds" or "gds_mt" for GPUDirect Storage on one thread or several.
+  std::string io = "auto";
 };
 
 struct s3_settings {

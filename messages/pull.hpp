@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/core/byte_stream.hpp>
+#include <towpath/core/gpu/access.hpp>
 #include <towpath/core/stop_gate.hpp>
 
 namespace towpath {
@@ -13,6 +14,8 @@ struct remote_tensor {
   dtype type = dtype::u8;
   std::vector<std::int64_t> shape;
   std::vector<std::int64_t> strides;
+  /// For a transport that needs more than the numbers to find the memory.
+  std::vector<std::byte> key;
 
   tensor_view view_at(void* data) const { return {data, type, shape, strides}; }
 };
@@ -23,6 +26,8 @@ struct pull_request {
   tensor_view destination;
   byte_range range;
   copy_kernels kernels{};
+  /// For a destination on a GPU.
+  gpu::access gpu;
   stop_gate gate;
 };
 

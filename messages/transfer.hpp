@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/core/gpu/access.hpp>
 #include <towpath/core/packed_copy.hpp>
 #include <towpath/core/stop_gate.hpp>
 #include <towpath/messages/location.hpp>
@@ -10,6 +11,13 @@ namespace towpath {
 
 enum class transfer_direction { read, write };
 
+struct transfer_report {
+  /// `layout.checksums` values for each location, of the bytes that were moved.
+  std::vector<std::uint64_t> checksums;
+  /// How many leading locations still had their generation afterwards.
+  std::size_t current = 0;
+};
+
 /// A one-sided transfer between local tensors and a peer's arena.
 struct transfer_request {
   transfer_direction direction = transfer_direction::read;
@@ -19,22 +27,16 @@ struct transfer_request {
   std::vector<std::int64_t> pages;
   /// Selected on the thread that submitted the work.
   copy_kernels kernels{};
+  /// Set if the local tensors are on a GPU.
+  gpu::access gpu;
   stop_gate gate;
   /// If not empty, it goes in stages, each up to this many of the layout's groups.
   std::vector<std::uint32_t> stage_ends;
   /// Runs after each stage that found all records current.
   std::function<void(std::size_t stage)> on_stage;
-  /// If set, this is a stage's work, and no peer is involved.
-  std::function<void(std::size_t stage)> local_stage;
-};
-
-struct transfer_report {
-  /// `layout.checksums` values for each location, of the bytes that were moved.
-  std::vector<std::uint64_t> checksums;
-  /// How many leading locations still had their generation afterwards.
-  std::size_t current = 0;
-  /// Set by a device transport whose work is queued but not yet done, such as a `cudaEvent_t`.
-  std::shared_ptr<void> device_event;
+  /// If set, this does all the work, and no peer is involved.
+  std::function<result<transfer_report>(const transfer_request&, const gpu::stop_check&)>
+      local_work;
 };
 
 } // namespace towpath

@@ -9,10 +9,11 @@
 namespace towpath {
 
 std::vector<std::string> usable_transports(bool encrypted) {
-  std::vector<std::string> names;
-  for (const auto& each : backend_registry::global().list())
-    if (each.kind == "transport" && each.available && !(encrypted && each.name == "rdma"))
-      names.push_back(each.name);
+  const auto& registry = backend_registry::global();
+  auto names = registry.names("transport", "transfer");
+  std::erase_if(names, [&](const std::string& name) {
+    return (encrypted && name == "rdma") || !registry.validate(name, {"transport", "transfer"});
+  });
   return names;
 }
 

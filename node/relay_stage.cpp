@@ -3,6 +3,7 @@
 #include <towpath/actors/service_actor.hpp>
 #include <towpath/actors/supervisor.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/port.hpp>
 #include <towpath/core/random.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/node/control_client.hpp>
@@ -26,6 +27,8 @@ using namespace relaying;
 constexpr unsigned pull_threads = 16;
 constexpr unsigned connect_threads = 16;
 constexpr unsigned copy_threads = 2;
+// A put that waits for its caller's stream takes one.
+constexpr unsigned copy_threads_with_gpu = 16;
 
 result<std::uint64_t> pool_bytes(const relay_options& options) {
   const auto bytes = options.credits * options.slot_size_mb * mib;
@@ -59,6 +62,12 @@ public:
 
   status start(const relay_options& options, const std::vector<path_wish>& wishes) {
     TOWPATH_TRY(size, pool_bytes(options));
+    std::shared_ptr<gpu::port> own_gpu;
+    if (options.device.kind != device_kind::cpu) {
+      TOWPATH_TRY(opened, gpu::open(options.device));
+      own_gpu = opened;
+    }
+    copier_ = make_thread_executor(own_gpu ? copy_threads_with_gpu : copy_threads);
     TOWPATH_TRY(listen, parse_address(options.listen));
     TOWPATH_TRY(files, credentials::locate(options.credentials));
     TOWPATH_CHECK(files.create_if_missing());
@@ -77,7 +86,8 @@ public:
                                          .require_tls = options.tls,
                                          .rdma_device = options.rdma_device,
                                          .rdma_port = options.rdma_port,
-                                         .rdma_gid_index = options.rdma_gid_index}));
+                                         .rdma_gid_index = options.rdma_gid_index,
+                                         .gpu = own_gpu}));
     const auto gateway = spawn_actors(memory, options.rank, {files.folder, context});
     port_ = std::move(port);
     port_->serve([this, gateway](secure_connection connection) {
@@ -168,7 +178,7 @@ private:
   std::vector<std::shared_ptr<transport>> carriers_;
   std::shared_ptr<relay_mailbox> mailbox_ =
       std::make_shared<relay_mailbox>(event_delivery::inline_on_poller);
-  std::shared_ptr<executor> copier_ = make_thread_executor(copy_threads);
+  std::shared_ptr<executor> copier_;
   std::shared_ptr<executor> connector_ = make_thread_executor(connect_threads);
   caf::actor supervisor_;
   std::unique_ptr<control_port> port_;

@@ -134,7 +134,7 @@ void set_endpoints(serve_settings& into, const std::vector<std::string>& items) 
     all.clear();
 }
 
-constexpr std::array<setting, 42> settings{{
+constexpr std::array<setting, 43> settings{{
     {"listen", "HOST:PORT", "The control port; port 0 picks a free one (127.0.0.1:7411)",
      set<&node_config::listen, parse_text>},
     {"join", "ADDRESSES", "Nodes to join, as HOST:PORT,..., or etcd as etcd://HOST:PORT,.../PREFIX",
@@ -165,6 +165,8 @@ constexpr std::array<setting, 42> settings{{
      set_disk<&disk_settings::io_uring, parse_switch>},
     {"disk_direct", "BOOL", "Use O_DIRECT where the file system has it (true)",
      set_disk<&disk_settings::direct, parse_switch>},
+    {"disk_io", "NAME", "auto, or gds or gds_mt for GPUDirect Storage on one thread or several",
+     set_disk<&disk_settings::io, parse_text>},
     {"s3", "URL", "The S3 tier: s3://BUCKET/PREFIX or http(s)://HOST:PORT/BUCKET/PREFIX",
      set_s3<&s3_settings::url, parse_url>},
     {"s3_size", "SIZE", "The most that the S3 tier holds (100GiB)",

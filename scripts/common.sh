@@ -29,7 +29,21 @@ install_packages() {
     apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2 </dev/null
 }
 
-install_build_packages() { install_packages "${build_packages[@]}"; }
+install_build_packages() {
+  install_packages "${build_packages[@]}"
+  install_cufile
+}
+
+# For GPUDirect Storage, where a CUDA toolkit came without it. It is optional, so it may fail.
+install_cufile() {
+  local nvcc version
+  nvcc=$(command -v nvcc) && command -v micromamba >/dev/null || return 0
+  [[ -f $(dirname "$(readlink -f "$nvcc")")/../include/cufile.h || -d $root/build/cufile ]] && return
+  version=$("$nvcc" --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
+  say "Installing with micromamba into build/cufile: libcufile-dev"
+  micromamba create -q -y -p "$root/build/cufile" -c conda-forge libcufile-dev \
+    "cuda-version=$version" >&2 </dev/null || say "Building without GPUDirect Storage"
+}
 
 # Keeps build/venv in step with tests/requirements.txt.
 install_python_tools() {

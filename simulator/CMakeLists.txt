@@ -1,6 +1,10 @@
+# It runs kernels a lane at a time, and must fuse no more operations than nvcc does.
+set_source_files_properties(simulated_gpu.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off")
+
 towpath_add_layer(simulator
   SOURCES block_buffer.cpp expert_scenario.cpp kv_scenario.cpp relay_scenario.cpp rogue_frame.cpp
-          seeds.cpp simulated_network.cpp simulated_node.cpp simulated_storage.cpp simulation.cpp
+          seeds.cpp simulated_gpu.cpp simulated_network.cpp simulated_node.cpp
+          simulated_storage.cpp simulation.cpp
   API expert_scenario.hpp kv_scenario.hpp relay_scenario.hpp seeds.hpp
       simulated_node.hpp simulation.hpp
   USES towpath::node)

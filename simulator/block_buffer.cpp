@@ -22,7 +22,7 @@ kv_tensors block_buffer::tensors() {
         {static_cast<std::int64_t>(keys_.size()), heads, model_.block_tokens, size});
     view.strides[0] = page_stride;
     next += std::size_t{heads} * model_.block_tokens * size;
-    return view;
+    return written_ ? simulated_gpus::on_gpu(view) : view;
   };
   std::vector<kv_layer> layers;
   for (const auto& layer : model_.layers) {
@@ -63,7 +63,14 @@ bool block_buffer::has_blocks(std::size_t blocks) const {
   return std::equal(wanted.begin(), wanted.end(), bytes_.begin());
 }
 
+gpu::access block_buffer::move_to(scenario_gpu& holder) {
+  written_ = holder.write_late(bytes_);
+  return written_->after;
+}
+
 void block_buffer::poison() {
+  if (written_)
+    static_cast<void>(written_->queue->drain());
   std::ranges::fill(bytes_, poison_byte);
 }
 

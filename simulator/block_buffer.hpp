@@ -2,6 +2,7 @@
 
 #include <towpath/kv/kv_keys.hpp>
 #include <towpath/kv/kv_tensors.hpp>
+#include <towpath/simulator/scenario_gpu.hpp>
 
 namespace towpath::simulator {
 
@@ -13,6 +14,9 @@ public:
   kv_tensors tensors();
 
   void fill();
+
+  /// From here on its tensors are on the GPU, where what it holds now has yet to be written.
+  gpu::access move_to(scenario_gpu& holder);
 
   /// Whether the first `blocks` are as `fill` would leave them.
   bool has_blocks(std::size_t blocks) const;
@@ -29,6 +33,7 @@ private:
   kv_keys keys_;
   /// [block][layer][keys, values][head][token][size]
   std::vector<std::uint8_t> bytes_;
+  std::shared_ptr<scenario_gpu::late_write> written_;
 };
 
 } // namespace towpath::simulator

@@ -1,6 +1,7 @@
 #include <towpath/simulator/kv_scenario.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/kv/call_gpus.hpp>
 #include <towpath/simulator/block_buffer.hpp>
 #include <towpath/simulator/node_parts.hpp>
 #include <towpath/simulator/rogue_frame.hpp>
@@ -55,7 +56,11 @@ public:
 
 class scenario : public std::enable_shared_from_this<scenario> {
 public:
-  scenario(simulation& run, simulated_node node) : run_(run), node_(std::move(node)) {}
+  scenario(simulation& run, simulated_node node, bool with_gpus)
+      : run_(run), node_(std::move(node)) {
+    if (with_gpus)
+      gpu_.emplace(run);
+  }
 
   result<kv_scenario_counts> play() {
     const auto self = shared_from_this();
@@ -208,6 +213,8 @@ private:
     auto buffer = std::make_shared<block_buffer>(owner->model, owner->rank, call.keys);
     if (call.verb == kv_verb::store)
       buffer->fill();
+    if (gpu_ && run_.chance(0.75))
+      call.gpus = std::make_shared<kv::call_gpus>(kv::call_gpus{buffer->move_to(*gpu_)});
     call.tensors = buffer->tensors();
     const auto tag = ++last_tag_;
     calls_.emplace(tag, call_in_flight{owner, call, tag, run_.now(), buffer});
@@ -316,6 +323,7 @@ private:
 
   simulation& run_;
   simulated_node node_;
+  std::optional<scenario_gpu> gpu_;
   std::vector<std::shared_ptr<client>> clients_;
   std::map<std::uint64_t, call_in_flight> calls_;
   std::uint64_t last_tag_ = 0;
@@ -347,8 +355,8 @@ node_config kv_scenario_config(simulation& run) {
   return config;
 }
 
-result<kv_scenario_counts> run_kv_scenario(simulation& run, simulated_node& node) {
-  return std::make_shared<scenario>(run, node)->play();
+result<kv_scenario_counts> run_kv_scenario(simulation& run, simulated_node& node, bool with_gpus) {
+  return std::make_shared<scenario>(run, node, with_gpus)->play();
 }
 
 } // namespace towpath::simulator

@@ -23,6 +23,8 @@ node_config kv_scenario_config(simulation& run);
 /// die, bits flip, tiers stall, writes tear, and a rogue peer sends garbage. Beside the node's own
 /// checks, it checks after every step that operations end once and by their deadlines, that ended
 /// means untouched, and that loads give the right bytes or none. In the end no lease may be left.
-result<kv_scenario_counts> run_kv_scenario(simulation& run, simulated_node& node);
+/// With `with_gpus`, most tensors are on a simulated GPU.
+result<kv_scenario_counts> run_kv_scenario(simulation& run, simulated_node& node,
+                                           bool with_gpus = false);
 
 } // namespace towpath::simulator

@@ -1,7 +1,9 @@
 #include <towpath/simulator/relay_scenario.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/simulator/scenario_gpu.hpp>
 #include <towpath/simulator/simulated_network.hpp>
+#include <towpath/transports/cuda/cuda_transport.hpp>
 #include <towpath/transports/relay/relay_actor.hpp>
 
 #include <caf/event_based_actor.hpp>
@@ -39,6 +41,10 @@ struct watched {
   std::vector<std::uint8_t> bytes;
   /// For a get, what every byte should be.
   std::optional<std::uint8_t> expected;
+  /// Set if the bytes are on the GPU.
+  std::shared_ptr<scenario_gpu::late_write> written;
+
+  gpu::access way() const { return written ? written->after : gpu::access{}; }
 
   bool is_all(std::uint8_t value) const {
     return bytes.empty() ||
@@ -58,8 +64,11 @@ void stock_tickets(caf::event_based_actor* self, const transport_actor& io,
 
 class scenario : public std::enable_shared_from_this<scenario> {
 public:
-  explicit scenario(simulation& run)
-      : run_(run), network_(std::make_shared<simulated_network>(run)) {}
+  scenario(simulation& run, bool with_gpus)
+      : run_(run), network_(std::make_shared<simulated_network>(run)) {
+    if (with_gpus)
+      gpu_.emplace(run);
+  }
 
   ~scenario() {
     for (const auto& [id, each] : *directory_)
@@ -102,7 +111,9 @@ private:
       return ticket;
     };
     for (const auto* name : {"fast", "slow"}) {
-      const auto carrier = network_->make_transport(made->process, {.exported = world.memory});
+      auto carrier = network_->make_transport(made->process, {.exported = world.memory});
+      if (gpu_ && world.paths.empty())
+        carrier = cuda::over_channels(carrier, gpu_->port(), {});
       world.paths.push_back(
           {name, carrier,
            spawn_io_actor(run_.system(), carrier, run_.make_executor(made->process),
@@ -147,18 +158,24 @@ private:
   std::shared_ptr<watched> watch(const std::shared_ptr<stage>& owner, std::size_t size,
                                  std::uint8_t fill) {
     const auto timeout = run_.random_time(run_.chance(0.2) ? duration{50ms} : longest_timeout);
-    return live_.emplace_back(std::make_shared<watched>(watched{
+    auto made = live_.emplace_back(std::make_shared<watched>(watched{
         owner,
         {++last_id_, std::to_string(run_.random(4)), timeout, std::make_shared<relay_completion>()},
         run_.now(),
         std::vector<std::uint8_t>(size, fill)}));
+    if (gpu_ && run_.chance(0.75))
+      made->written = gpu_->write_late(made->bytes);
+    return made;
   }
 
   /// Two tensors, so that one can end after the other has.
   static std::vector<tensor_view> halves_of(watched& work) {
     const auto half = std::ssize(work.bytes) / 2;
-    return {tensor_view::contiguous(work.bytes.data(), dtype::u8, {half}),
-            tensor_view::contiguous(work.bytes.data() + half, dtype::u8, {half})};
+    std::vector halves{tensor_view::contiguous(work.bytes.data(), dtype::u8, {half}),
+                       tensor_view::contiguous(work.bytes.data() + half, dtype::u8, {half})};
+    for (auto& each : halves)
+      each = work.written ? simulated_gpus::on_gpu(each) : each;
+    return halves;
   }
 
   void put(const std::shared_ptr<stage>& sender) {
@@ -176,7 +193,8 @@ private:
                                     {},
                                     run_.chance(0.8) ? 1U : 2U,
                                     run_.chance(0.25),
-                                    portable_copy_kernels});
+                                    portable_copy_kernels,
+                                    work->way()});
   }
 
   void get(const std::shared_ptr<stage>& receiver) {
@@ -184,8 +202,8 @@ private:
         offers_[offers_.size() - 1 - run_.random(std::min<std::size_t>(offers_.size(), 2))];
     const auto work = watch(receiver, metadata.bytes(), 0);
     work->expected = fill;
-    receiver->mailbox->post(
-        get_order{work->facts, metadata, halves_of(*work), false, portable_copy_kernels});
+    receiver->mailbox->post(get_order{work->facts, metadata, halves_of(*work), false,
+                                      portable_copy_kernels, work->way()});
   }
 
   void audit(const stage& audited, bool at_rest) {
@@ -220,6 +238,8 @@ private:
 
   status on_ended(watched& work) {
     const auto outcome = work.facts.completion->outcome();
+    if (work.written)
+      static_cast<void>(work.written->queue->drain());
     run_.note(fmt::format("operation {} ends: {}", work.facts.id,
                           outcome ? "ok" : outcome.error().message));
     if (outcome && work.expected && !work.is_all(*work.expected))
@@ -240,6 +260,7 @@ private:
 
   simulation& run_;
   std::shared_ptr<simulated_network> network_;
+  std::optional<scenario_gpu> gpu_;
   std::shared_ptr<std::map<incarnation, std::shared_ptr<stage>>> directory_ =
       std::make_shared<std::map<incarnation, std::shared_ptr<stage>>>();
   std::vector<std::shared_ptr<stage>> stages_;
@@ -252,8 +273,8 @@ private:
 
 } // namespace
 
-result<relay_scenario_counts> run_relay_scenario(simulation& run) {
-  return std::make_shared<scenario>(run)->play();
+result<relay_scenario_counts> run_relay_scenario(simulation& run, bool with_gpus) {
+  return std::make_shared<scenario>(run, with_gpus)->play();
 }
 
 } // namespace towpath::simulator

@@ -84,6 +84,8 @@ public:
   }
 
   result<exposure> expose(channel_id, const tensor_view& tensor) override {
+    if (gpu::holds(tensor))
+      return needs_staging();
     if (!(exported_ && exported_->offset_of(tensor)) && net_->run_.chance(0.3))
       return fail(errc::not_implemented, "this tensor must be staged");
     const auto hold = std::make_shared<tensor_view>(tensor);
@@ -106,6 +108,8 @@ public:
     return net_->run_.injected_error() ? fail(errc::io, "an injected error failed the transfer")
                                        : status{};
   }
+
+  bool maps_arenas() const override { return true; }
 
 private:
   channel_id add_end(bool inviter) {

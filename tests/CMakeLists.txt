@@ -1,6 +1,11 @@
 find_package(Boost 1.74 REQUIRED COMPONENTS unit_test_framework)
 
-add_library(test_support STATIC support/main.cpp support/kv_data.cpp support/variant.cpp)
+# It has the GPU's double as its own source, so that TSan compiles no more of the simulator.
+set(double ${PROJECT_SOURCE_DIR}/simulator/simulated_gpu.cpp)
+set_source_files_properties(${double} PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off")
+add_library(test_support STATIC support/gpus.cpp support/main.cpp support/kv_data.cpp
+                                support/variant.cpp ${double})
+target_include_directories(test_support PUBLIC ${PROJECT_BINARY_DIR}/include/simulator)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(test_support PUBLIC BOOST_TEST_DYN_LINK)
 target_link_libraries(test_support PUBLIC Boost::unit_test_framework towpath::kv fmt::fmt)
@@ -56,6 +61,29 @@ target_link_libraries(remote_tests PRIVATE test_support towpath::client)
 foreach(variant shm tcp tls)
   add_test(NAME remote/${variant} COMMAND remote_tests -- ${variant})
 endforeach()
+add_executable(gpu_tests gpu/gpu_copy_test.cpp gpu/gpu_experts_test.cpp gpu/gpu_kv_test.cpp
+                         gpu/gpu_relay_test.cpp)
+target_link_libraries(gpu_tests PRIVATE test_support towpath::client)
+foreach(suite copy experts kv path)
+  add_test(NAME gpu/${suite} COMMAND gpu_tests -t gpu_${suite}_test)
+endforeach()
+foreach(variant cuda nccl shm tcp)
+  add_test(NAME gpu/relay/${variant} COMMAND gpu_tests -t gpu_relay_test -- ${variant})
+endforeach()
+foreach(variant cuda nccl)
+  add_test(NAME transport/${variant} COMMAND transport_tests -- ${variant})
+endforeach()
+# The presets hide any GPU, so this only says that it has not run.
+add_test(NAME gpu/real COMMAND gpu_tests)
+set_tests_properties(gpu/real PROPERTIES ENVIRONMENT TOWPATH_TEST_GPU=1 SKIP_RETURN_CODE 77)
+if(TOWPATH_CUDA)
+  towpath_add_tests(cuda SOURCES gpu/cuda_libraries_test.cpp USES ${CMAKE_DL_LIBS})
+  target_include_directories(cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_definitions(cuda_tests PRIVATE TOWPATH_CUDA_STUB="${CUDA_cuda_driver_LIBRARY}")
+  file(GLOB cufile CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/build/cufile/targets/*/lib)
+  set_tests_properties(cuda/cuda_libraries_test PROPERTIES
+    ENVIRONMENT_MODIFICATION "LD_LIBRARY_PATH=path_list_append:${cufile}")
+endif()
 add_test(NAME relay/staged COMMAND relay_tests -- staged)
 set_tests_properties(transport/ipv6 relay/ipv6 PROPERTIES SKIP_RETURN_CODE 77)
 # The guest is emulated, and with sanitizers too slow. The relay's tests leave its links down.

@@ -3,6 +3,8 @@ find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
 
 towpath_add_layer(transports
   SOURCES arena.cpp frame_stream.cpp io_actor.cpp ranged_transfer.cpp shared_file.cpp transport.cpp
+          cuda/cuda_transport.cpp cuda/mapping_cache.cpp
+          nccl/gpu_pair.cpp nccl/link.cpp nccl/nccl_transport.cpp
           net/address.cpp net/credentials.cpp net/curl.cpp net/tcp_socket.cpp net/tls.cpp
           rdma/device.cpp rdma/queue_pair.cpp rdma/rdma_transport.cpp rdma/session.cpp
           rdma/verbs.cpp

@@ -1,7 +1,11 @@
 #include <towpath/transports/arena.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/paged_copy.hpp>
+#include <towpath/core/gpu/port.hpp>
+#include <towpath/core/log.hpp>
 #include <towpath/core/resources.hpp>
+#include <towpath/transports/ranged_transfer.hpp>
 
 #include <atomic>
 
@@ -87,6 +91,10 @@ result<tensor_view> arena::view_of(const remote_tensor& tensor) const {
 }
 
 std::size_t arena::count_current(const location_list& remote) const {
+#if !defined(__SANITIZE_THREAD__)
+  // Keeps a copy's loads ahead of the guards'. TSan has no model for a fence.
+  std::atomic_thread_fence(std::memory_order_acquire);
+#endif
   const auto stale = std::ranges::find_if(remote.locations, [this](const location& place) {
     return generation(place.guard) != place.generation;
   });
@@ -107,15 +115,68 @@ result<transfer_report> arena::transfer(const transfer_request& request,
   const bool writing = request.direction == transfer_direction::write;
   if (writing && count_current(remote) != remote.locations.size())
     return fail(errc::stale_handle, "the space to write to is no longer leased");
+  if (request.gpu)
+    return transfer_with_gpu(request, records, stopped);
   auto checksums = packed_copy(writing ? copy_direction::pack : copy_direction::unpack,
                                *request.layout, request.pages, records, request.kernels, stopped);
   if (!checksums)
     return fail(errc::cancelled, "the transfer was stopped");
-#if !defined(__SANITIZE_THREAD__)
-  // Keeps the copy's loads ahead of the guards'. TSan has no model for a fence.
-  std::atomic_thread_fence(std::memory_order_acquire);
-#endif
   return transfer_report{std::move(*checksums), count_current(remote)};
+}
+
+bool arena::pin(gpu::port& way, std::uint64_t offset) const {
+  const std::lock_guard lock{pinning_};
+  const auto [entry, fresh] = pins_.try_emplace(offset / segment_bytes);
+  if (!fresh)
+    return entry->second.has_value();
+  const auto begin = entry->first * segment_bytes;
+  const auto pinned = way.hardware().pin(
+      {bytes_.data() + begin, round_up(std::min(segment_bytes, bytes_.size() - begin), page_size)});
+  if (pinned)
+    entry->second = pinned->owner;
+  else
+    log(log_level::info, "a GPU's transfers are staged: {}", pinned.error().message);
+  return bool{pinned};
+}
+
+result<transfer_report> arena::transfer_with_gpu(const transfer_request& request,
+                                                 const packed_records& records,
+                                                 const std::function<bool()>& stopped) const {
+  const bool writing = request.direction == transfer_direction::write;
+  auto& way = *request.gpu.way;
+  const auto is_pinned = [&](std::span<std::byte> piece) {
+    // Pinning a segment takes a while.
+    return piece.empty() || (!(stopped && stopped()) && pin(way, piece.data() - bytes_.data()) &&
+                             pin(way, &piece.back() - bytes_.data()));
+  };
+  if (!std::ranges::all_of(records.spans, is_pinned)) {
+    const auto copy = [this](transfer_direction direction, std::span<const remote_range> ranges,
+                             std::span<std::byte> local) {
+      for (const auto& [part, offset, size] : ranges) {
+        if (auto* there = bytes_.data() + offset; direction == transfer_direction::write) {
+          std::memcpy(there, local.data(), size);
+        } else if (part == arena_part::bytes) {
+          std::memcpy(local.data(), there, size);
+        } else {
+          const auto value = generation(static_cast<std::uint32_t>(offset / size));
+          std::memcpy(local.data(), &value, size);
+        }
+        local = local.subspan(size);
+      }
+      return status{};
+    };
+    return ranged_transfer(shape(), request, copy, stopped);
+  }
+  const auto report_stage = [&](std::size_t stage) {
+    if (request.on_stage && count_current(request.remote) == request.pages.size())
+      request.on_stage(stage);
+  };
+  TOWPATH_TRY(mine, way.take_lane());
+  TOWPATH_TRY(checksums,
+              gpu::paged_copy(*mine, writing ? copy_direction::pack : copy_direction::unpack,
+                              *request.layout, request.pages, records, request.kernels,
+                              {request.stage_ends, report_stage}));
+  return transfer_report{std::move(checksums), count_current(request.remote)};
 }
 
 } // namespace towpath

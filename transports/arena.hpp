@@ -6,6 +6,7 @@
 #include <towpath/transports/shared_file.hpp>
 
 #include <memory>
+#include <mutex>
 
 namespace towpath {
 
@@ -56,6 +57,9 @@ public:
   result<transfer_report> transfer(const transfer_request& request,
                                    const std::function<bool()>& stopped) const;
 
+  /// Has GPUs reach the segment with this offset, on first use. False if they cannot.
+  bool pin(gpu::port& way, std::uint64_t offset) const;
+
   /// The offset of a tensor that has elements and lies wholly in the arena.
   std::optional<std::uint64_t> offset_of(const tensor_view& tensor) const;
 
@@ -64,10 +68,16 @@ public:
 
 private:
   std::size_t count_current(const location_list& remote) const;
+  result<transfer_report> transfer_with_gpu(const transfer_request& request,
+                                            const packed_records& records,
+                                            const std::function<bool()>& stopped) const;
 
   incarnation id_;
   shared_file bytes_;
   shared_file guards_;
+  mutable std::mutex pinning_;
+  /// By segment, with nothing for one that could not be pinned. They end before the mapping.
+  mutable std::map<std::uint64_t, std::optional<std::shared_ptr<void>>> pins_;
 };
 
 } // namespace towpath

@@ -1,6 +1,8 @@
 #include <towpath/transports/ranged_transfer.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/paged_copy.hpp>
+#include <towpath/core/gpu/port.hpp>
 #include <towpath/core/wire.hpp>
 
 namespace towpath {
@@ -56,6 +58,43 @@ void add_spans(const packed_layout& layout, std::byte*& buffer, packed_records& 
   }
 }
 
+/// The buffer that records pass through, and what packs them: the CPU, or the request's GPU.
+class batch_buffer {
+public:
+  explicit batch_buffer(const transfer_request& request) : request_(request) {}
+
+  result<std::byte*> reserve(std::size_t size) {
+    if (!request_.gpu) {
+      bytes_.resize(size);
+      return bytes_.data();
+    }
+    TOWPATH_TRY(mine, request_.gpu.way->take_lane());
+    lane_ = mine;
+    TOWPATH_TRY(pinned, lane_->staging.of_size(size));
+    return gpu::pointer_to(pinned);
+  }
+
+  result<std::vector<std::uint64_t>> copy(std::span<const std::int64_t> pages,
+                                          const packed_records& records,
+                                          const std::function<bool()>& stopped) const {
+    const auto direction = request_.direction == transfer_direction::write ? copy_direction::pack
+                                                                           : copy_direction::unpack;
+    if (lane_ && !(stopped && stopped()))
+      return gpu::paged_copy(*lane_, direction, *request_.layout, pages, records, request_.kernels);
+    // The other cores are better left to the network.
+    if (auto checksums = lane_ ? std::nullopt
+                               : packed_copy(direction, *request_.layout, pages, records,
+                                             request_.kernels, stopped, {.threads = 1}))
+      return std::move(*checksums);
+    return fail(errc::cancelled, "the transfer was stopped");
+  }
+
+private:
+  const transfer_request& request_;
+  byte_buffer bytes_;
+  std::shared_ptr<gpu::lane> lane_;
+};
+
 } // namespace
 
 result<transfer_report> ranged_transfer(const arena_shape& remote, const transfer_request& request,
@@ -73,25 +112,21 @@ result<transfer_report> ranged_transfer(const arena_shape& remote, const transfe
   }
   const auto batch =
       std::max<std::uint64_t>(batch_bytes / std::max<std::uint64_t>(layout.record_bytes, 1), 1);
-  byte_buffer buffer(std::min(batch, count) * layout.record_bytes);
+  batch_buffer packer{request};
+  TOWPATH_TRY(buffer, packer.reserve(std::min(batch, count) * layout.record_bytes));
   transfer_report report;
-  // The other cores are better left to the network.
-  const copy_options alone{.threads = 1};
   const auto copy_batch = [&](std::size_t first, std::size_t end,
                               const byte_source& carry) -> status {
     packed_records records;
-    auto* filled = buffer.data();
+    auto* filled = buffer;
     for (auto at = first; at < end; ++at)
       add_spans(layout, filled, records);
     if (!writing)
-      TOWPATH_CHECK(carry({buffer.data(), filled}));
-    const auto checksums = packed_copy(writing ? copy_direction::pack : copy_direction::unpack,
-                                       layout, std::span{request.pages}.first(end).subspan(first),
-                                       records, request.kernels, stopped, alone);
-    if (!checksums)
-      return fail(errc::cancelled, "the transfer was stopped");
-    report.checksums.insert(report.checksums.end(), checksums->begin(), checksums->end());
-    return writing ? carry({buffer.data(), filled}) : status{};
+      TOWPATH_CHECK(carry({buffer, filled}));
+    TOWPATH_TRY(checksums,
+                packer.copy(std::span{request.pages}.first(end).subspan(first), records, stopped));
+    report.checksums.insert(report.checksums.end(), checksums.begin(), checksums.end());
+    return writing ? carry({buffer, filled}) : status{};
   };
   const bool streams = stream && !writing;
   std::span extents{request.remote.extents};

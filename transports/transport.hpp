@@ -46,6 +46,8 @@ struct transport_config {
   std::string rdma_device;
   int rdma_port = 0;
   int rdma_gid_index = -1;
+  /// The GPU whose memory cuda, nccl and rdma move without staging. May be null.
+  std::shared_ptr<gpu::port> gpu;
 };
 
 struct invitation {
@@ -100,6 +102,14 @@ public:
   virtual status pull(channel_id channel, const pull_request& request,
                       const std::function<bool()>& stopped) = 0;
 
+  /// The same into a tensor on a GPU. Unless a transport knows better, it pulls one piece into
+  /// pinned memory while the GPU fetches the one before.
+  virtual status pull_to_gpu(channel_id channel, const pull_request& request,
+                             const std::function<bool()>& stopped);
+
+  /// Whether `transfer` copies to and from the arena itself, and so runs a GPU's stages too.
+  virtual bool maps_arenas() const { return false; }
+
   /// A view of a tensor in the peer's arena, with no copy.
   virtual result<mapped_tensor> map(channel_id /*channel*/, const remote_tensor& /*tensor*/) {
     return error{errc::not_implemented, "only shared memory can lend a view"};
@@ -114,19 +124,26 @@ public:
 using transport_factory =
     std::function<result<std::shared_ptr<transport>>(const transport_config&)>;
 
-/// Describes a transport of CPU memory to the registry.
+/// Describes a transport that serves nodes and relays, and stages what is on a GPU.
 backend cpu_transport_backend(std::string name, int priority, transport_factory make);
+
+/// Describes one that only a relay with a GPU uses.
+backend gpu_transport_backend(std::string name, int priority, transport_factory make,
+                              std::function<std::optional<std::string>()> probe);
 
 /// Makes the transport that the registry selects. `name` may be empty.
 result<std::shared_ptr<transport>> make_transport(const std::string& name,
                                                   const transport_config& config);
+
+/// What `expose` says of a tensor on a GPU that it cannot read.
+error needs_staging();
 
 /// Runs a transfer unless its gate was stopped first. Stops at `deadline`, by the real clock.
 result<transfer_report> run_transfer(transport& path, channel_id channel, transfer_request& request,
                                      time_point deadline = never);
 result<transfer_report> run_transfer(transport& path, channel_id channel, pull_request& request);
 
-/// The same for a request that has a `local_stage`.
+/// The same for a request that has a `local_work`.
 result<transfer_report> run_local_copy(transfer_request& request, time_point deadline);
 
 } // namespace towpath

@@ -28,9 +28,9 @@ public:
   expert_bench(moe::hosted_model model, moe::expert_map weights)
       : model_(std::move(model)), weights_(std::move(weights)),
         engine_(model_.source->shape(), model_.kernel, usable_cores()) {
-    for (const auto& each : backends().list())
-      if (const auto kernel = moe::select_kernel(moe::weight_format::bf16, each.name);
-          each.kind == "experts" && kernel)
+    for (const auto& name : backends().names("experts", "forward"))
+      if (const auto kernel = moe::select_kernel(moe::weight_format::bf16, name);
+          kernel && !kernel->functions.on_gpu)
         all_kernels_.push_back(kernel->functions);
   }
 

@@ -3,6 +3,7 @@
 #include <towpath/cli/pattern.hpp>
 #include <towpath/core/byte_stream.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/port.hpp>
 #include <towpath/transports/transport.hpp>
 
 #include <csignal>
@@ -97,6 +98,8 @@ private:
     constexpr std::int64_t run = 512;
     TOWPATH_TRY(made, create_relay("auto", options));
     relay_ = std::move(made);
+    if (options.device.kind != device_kind::cpu)
+      return fill_gpu(options.device);
     TOWPATH_TRY(memory, mapping::anonymous(3 * relay_tensor_count * relay_tensor_bytes));
     memory_ = std::move(memory);
     for (std::size_t index = 0; index < relay_tensor_count; ++index) {
@@ -117,6 +120,18 @@ private:
     echo_ = std::move(path);
     echo_->start(std::make_shared<echo>(*echo_));
     return {};
+  }
+
+  status fill_gpu(device_id where) {
+    TOWPATH_TRY(way, gpu::open(where));
+    TOWPATH_TRY(memory, way->hardware().allocate(relay_gpu_bytes));
+    on_gpu_ = memory;
+    std::vector<std::uint64_t> words(relay_gpu_bytes / 8);
+    pattern{0}.fill(words);
+    const auto whole = tensor_view::contiguous(gpu::pointer_to(memory.start), dtype::u64,
+                                               {std::ssize(words)}, where);
+    sources_ = {whole, *whole.slice(0, 0, relay_tensor_bytes / 8)};
+    return strided_copy(whole, tensor_view::contiguous(words.data(), dtype::u64, whole.shape));
   }
 
   void obey(int order) {
@@ -147,6 +162,7 @@ private:
   relay_sender::mailbox& box_;
   std::unique_ptr<relay> relay_;
   mapping memory_;
+  gpu::memory on_gpu_;
   std::vector<pooled_tensors> pooled_;
   std::vector<tensor_view> sources_;
   std::shared_ptr<transport> echo_;
@@ -182,6 +198,11 @@ relay_sender::~relay_sender() {
 
 result<relay_metadata> relay_sender::put(source_kind kind, std::size_t index) {
   TOWPATH_TRY(text, ask(static_cast<int>(index) * 4 + static_cast<int>(kind)));
+  return relay_metadata::parse(text);
+}
+
+result<relay_metadata> relay_sender::put_from_gpu(bool whole) {
+  TOWPATH_TRY(text, ask(whole ? 0 : 1));
   return relay_metadata::parse(text);
 }
 

@@ -15,6 +15,9 @@ inline constexpr std::uint64_t relay_small_bytes = 4 * kib;
 /// Enough that no tensor is still in a cache when its turn comes again.
 inline constexpr std::size_t relay_tensor_count = 8;
 
+/// What a sender whose device is a GPU has there.
+inline constexpr std::uint64_t relay_gpu_bytes = gib;
+
 enum class source_kind { arena, ordinary, strided, small };
 
 /// The sending stage of `bench relay`, in a second process. It is told what to do through shared
@@ -32,6 +35,9 @@ public:
 
   /// Tensor `index` holds `pattern{index}`, or the start of it.
   result<relay_metadata> put(source_kind kind, std::size_t index);
+
+  /// All of its tensor on the GPU, which holds `pattern{0}`, or the first `relay_tensor_bytes`.
+  result<relay_metadata> put_from_gpu(bool whole);
 
   /// Waits until the last put has completed.
   status completion();

@@ -24,4 +24,7 @@ result<bench_rows> measure_experts(const bench_options& options);
 /// Forks, so it must run before this process has any thread.
 result<bench_rows> measure_relay(const bench_options& options);
 
+/// Forks too. Without a GPU it names the rows that it skips, and has none.
+result<bench_rows> measure_gpu(const bench_options& options);
+
 } // namespace towpath::cli

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/experts/host/gpu_engine.hpp>
 #include <towpath/experts/weights/floats.hpp>
 #include <towpath/experts/weights/packing.hpp>
 
@@ -69,6 +70,8 @@ struct engine::wave {
 
 status engine::run(dtype type, std::span<const std::byte* const> tokens,
                    std::vector<row_order> rows) {
+  if (kernel_.on_gpu)
+    return run_on_gpu(shape_, type, tokens, std::move(rows));
   wave work{type, operand_for(kernel_, shape_.format, type)};
   const auto input_bytes = row_bytes(shape_.hidden, work.operand);
   const auto middle_bytes = row_bytes(shape_.intermediate, work.operand);

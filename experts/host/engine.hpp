@@ -27,7 +27,7 @@ constexpr dtype row_type(dtype type) {
 class engine {
 public:
   engine(const expert_shape& shape, const expert_kernel& kernel, unsigned threads)
-      : shape_(shape), kernel_(kernel), pool_(threads) {}
+      : shape_(shape), kernel_(kernel), pool_(kernel.on_gpu ? 1 : threads) {}
 
   /// Each token is `hidden` values of `type`.
   status run(dtype type, std::span<const std::byte* const> tokens, std::vector<row_order> rows);

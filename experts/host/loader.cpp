@@ -4,6 +4,7 @@
 #include <towpath/core/log.hpp>
 #include <towpath/core/resources.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/experts/host/gpu_engine.hpp>
 #include <towpath/experts/limits.hpp>
 
 #include <filesystem>
@@ -91,7 +92,7 @@ status check_settings(const expert_settings& settings) {
   TOWPATH_CHECK(parse_ranges("expert ids", settings.selection.ids));
   TOWPATH_CHECK(parse_quantisation(settings.quantize));
   if (!settings.kernel.empty())
-    TOWPATH_CHECK(select_kernel(weight_format::f32, settings.kernel));
+    TOWPATH_CHECK(select_kernel(std::nullopt, settings.kernel));
   return {};
 }
 
@@ -125,8 +126,9 @@ result<std::vector<expert_id>> hosted_model::choose(const expert_selection& sele
 result<expert_map> hosted_model::load(std::span<const expert_id> ids,
                                       const std::atomic<bool>& stopped) const {
   const auto each_bytes = source->shape().bytes();
-  TOWPATH_CHECK(
-      check_memory(ids.size() * each_bytes, fmt::format("hosting {} more experts", ids.size())));
+  if (!kernel.on_gpu)
+    TOWPATH_CHECK(
+        check_memory(ids.size() * each_bytes, fmt::format("hosting {} more experts", ids.size())));
   expert_map loaded;
   std::mutex mutex;
   auto next_report = steady_clock::now();
@@ -134,6 +136,10 @@ result<expert_map> hosted_model::load(std::span<const expert_id> ids,
     if (stopped)
       return fail(errc::cancelled, "the host is stopping");
     TOWPATH_TRY(weights, source->load(ids[at]));
+    if (kernel.on_gpu) {
+      TOWPATH_TRY(moved, move_to_gpu(source->shape(), *weights));
+      weights = moved;
+    }
     const std::lock_guard lock{mutex};
     loaded.emplace(ids[at], weights);
     if (const auto now = steady_clock::now(); now >= next_report || loaded.size() == ids.size()) {

@@ -10,8 +10,9 @@ struct chosen_kernel {
   expert_kernel functions{};
 };
 
-/// The kernel that the registry selects for such weights. `name` may be empty.
-result<chosen_kernel> select_kernel(weight_format format, const std::string& name = {});
+/// The kernel that the registry selects for such weights, or for any. `name` may be empty.
+result<chosen_kernel> select_kernel(std::optional<weight_format> format,
+                                    const std::string& name = {});
 
 /// The built-in backends of the kind "experts".
 std::vector<backend> kernel_backends();

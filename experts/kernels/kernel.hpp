@@ -89,6 +89,8 @@ struct expert_kernel {
   /// bfloat16 weights, and a sum of the bytes.
   double (*peak_operations)(std::size_t rounds);
   std::uint32_t (*read_memory)(const std::byte* bytes, std::size_t size);
+  /// If set, `gpu_engine` does the work, and there are no functions.
+  bool on_gpu = false;
 };
 
 extern const expert_kernel reference_kernel;

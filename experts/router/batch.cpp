@@ -22,22 +22,10 @@ T read(const std::byte* from) {
   return value;
 }
 
-float weight_at(const tensor_view& weights, std::size_t token, std::size_t choice) {
-  const auto* from = address_of(weights, token, choice);
-  if (weights.type == dtype::f64)
-    return static_cast<float>(read<double>(from));
-  float weight = 0;
-  widen(from, weights.type, {&weight, 1});
-  return weight;
-}
-
 status check_matrix(std::string_view name, const tensor_view& tensor, std::string_view axes,
                     bool right_type, std::string_view types) {
   if (const auto valid = name == "out" ? tensor.validate_writable() : tensor.validate(); !valid)
     return about(name, valid.error());
-  if (tensor.device.kind != device_kind::cpu)
-    return fail(errc::no_capable_backend, "{} is on {}, and must be on the cpu", name,
-                to_string(tensor.device.kind));
   if (tensor.shape.size() != 2 || !right_type)
     return fail(errc::invalid_argument, "{} is {} {}, and must be {} {}", name,
                 to_string(tensor.type), format_shape(tensor.shape), types, axes);
@@ -46,7 +34,7 @@ status check_matrix(std::string_view name, const tensor_view& tensor, std::strin
 
 } // namespace
 
-status token_batch::validate(const model_identity& model) const {
+status token_batch::validate_tensors(const model_identity& model) const {
   constexpr auto floats = "float32, float16 or bfloat16";
   const bool integers = expert_ids.type >= dtype::i8 && expert_ids.type <= dtype::u64;
   TOWPATH_CHECK(check_matrix("x", x, "[tokens, hidden]", is_plain_float(x.type), floats));
@@ -70,6 +58,11 @@ status token_batch::validate(const model_identity& model) const {
     return fail(errc::invalid_argument,
                 "layer {} has no experts; the model's are in layers {} to {}", layer,
                 model.layers.front(), model.layers.back());
+  return {};
+}
+
+status token_batch::validate(const model_identity& model) const {
+  TOWPATH_CHECK(validate_tensors(model));
   for (std::size_t token = 0; token < tokens(); ++token)
     for (std::size_t choice = 0; choice < top_k(); ++choice)
       if (const auto index = expert_at(token, choice); index < 0 || index >= model.experts_a_layer)
@@ -85,6 +78,15 @@ std::int64_t token_batch::expert_at(std::size_t token, std::size_t choice) const
   std::memcpy(&bits, address_of(expert_ids, token, choice), size);
   const auto unused = expert_ids.type <= dtype::i64 ? 64 - 8 * size : 0;
   return static_cast<std::int64_t>(bits << unused) >> unused;
+}
+
+float token_batch::weight_at(std::size_t token, std::size_t choice) const {
+  const auto* from = address_of(weights, token, choice);
+  if (weights.type == dtype::f64)
+    return static_cast<float>(read<double>(from));
+  float weight = 0;
+  widen(from, weights.type, {&weight, 1});
+  return weight;
 }
 
 void token_batch::copy_token(std::size_t token, std::byte* into) const {
@@ -103,7 +105,7 @@ void token_batch::combine(std::size_t first_token, std::size_t count,
   for (std::size_t token = 0; token < count; ++token) {
     std::ranges::fill(sum, 0.0F);
     for (std::size_t choice = 0; choice < top_k(); ++choice) {
-      const auto weight = weight_at(weights, first_token + token, choice);
+      const auto weight = weight_at(first_token + token, choice);
       widen(rows[token * top_k() + choice], row_type(x.type), row);
       for (std::size_t at = 0; at < hidden; ++at)
         sum[at] += weight * row[at];

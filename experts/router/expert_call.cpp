@@ -81,7 +81,10 @@ status expert_call::step(time_point now) {
   take_replies();
   while (first_token_ < batch_.tokens() && std::ranges::all_of(groups_, &group::done)) {
     withdraw_all();
-    batch_.combine(first_token_, round_tokens_, rows_);
+    if (batch_.combine_elsewhere)
+      TOWPATH_CHECK(batch_.combine_elsewhere(first_token_, round_tokens_, rows_));
+    else
+      batch_.combine(first_token_, round_tokens_, rows_);
     first_token_ += round_tokens_;
     begin_round();
   }

@@ -8,6 +8,8 @@
 
 namespace towpath::moe {
 
+struct gpu_expert;
+
 struct expert_id {
   std::uint32_t layer = 0;
   std::uint32_t index = 0;
@@ -43,6 +45,8 @@ struct expert {
   /// Of its values in the checkpoint, before any quantising.
   std::uint64_t fingerprint = 0;
   mapping memory;
+  /// For the cuda kernel, instead of all the above but the fingerprint.
+  std::shared_ptr<const gpu_expert> on_gpu;
 };
 
 using expert_ptr = std::shared_ptr<const expert>;

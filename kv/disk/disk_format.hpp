@@ -28,11 +28,6 @@ page_image make_label();
 /// The version that a label states, or nothing if it is no label.
 std::optional<std::uint32_t> version_in(std::span<const std::byte> label);
 
-struct page_run {
-  std::uint32_t first = 0;
-  std::uint32_t count = 0;
-};
-
 struct block_header {
   /// Of two headers that claim one page, the higher is right.
   std::uint64_t sequence = 0;

@@ -104,17 +104,24 @@ private:
   std::uint64_t bytes_ = 0;
 };
 
-class disk_medium final : public medium {
+class disk_medium final : public medium, public std::enable_shared_from_this<disk_medium> {
 public:
-  disk_medium(std::vector<std::unique_ptr<pool_file>> files, std::vector<unique_fd> locks)
-      : locks_(std::move(locks)), files_(std::move(files)) {}
+  disk_medium(std::vector<std::unique_ptr<pool_file>> files, std::vector<unique_fd> locks,
+              unsigned direct_threads)
+      : locks_(std::move(locks)), files_(std::move(files)), direct_threads_(direct_threads) {}
 
   medium_traits traits() const override {
-    return {.name = "disk",
-            .footprint = disk_footprint,
-            .bytes_an_order = 4 * mib,
-            .blocks_an_order = 256,
-            .orders_in_flight = 16 * devices()};
+    medium_traits made{.name = "disk",
+                       .footprint = disk_footprint,
+                       .bytes_an_order = 4 * mib,
+                       .blocks_an_order = 256,
+                       .orders_in_flight = 16 * devices()};
+    if (direct_threads_ != 0)
+      made.locate = [self = weak_from_this()](record_id record, auto& places, auto& checksums) {
+        const auto alive = self.lock();
+        return alive && alive->locate(record, places, checksums);
+      };
+    return made;
   }
 
   std::uint64_t capacity() const override {
@@ -208,6 +215,23 @@ public:
   }
 
 private:
+  bool locate(record_id record, file_locations& places,
+              std::vector<std::uint64_t>& checksums) const {
+    auto& file = *files_[file_of(record)];
+    const auto header = file.header_at(position_of(record));
+    if (!header)
+      return false;
+    const auto path = std::ranges::find(places.paths, file.file().name());
+    places.blocks.push_back({static_cast<std::uint32_t>(path - places.paths.begin()),
+                             static_cast<std::uint32_t>(header->runs.size())});
+    if (path == places.paths.end())
+      places.paths.push_back(file.file().name());
+    places.runs.insert(places.runs.end(), header->runs.begin(), header->runs.end());
+    places.threads = direct_threads_;
+    checksums.insert(checksums.end(), header->cell_checksums.begin(), header->cell_checksums.end());
+    return true;
+  }
+
   unsigned devices() const {
     return static_cast<unsigned>(std::clamp<std::size_t>(locks_.size(), 1, 4));
   }
@@ -299,6 +323,7 @@ private:
 
   std::vector<unique_fd> locks_;
   std::vector<std::unique_ptr<pool_file>> files_;
+  unsigned direct_threads_;
   /// For reads, and for writes.
   std::array<device_window, 2> windows_;
   std::atomic<std::size_t> next_file_{0};
@@ -309,8 +334,8 @@ private:
 } // namespace
 
 std::shared_ptr<medium> make_disk_medium(std::vector<std::unique_ptr<pool_file>> files,
-                                         std::vector<unique_fd> locks) {
-  return std::make_shared<disk_medium>(std::move(files), std::move(locks));
+                                         std::vector<unique_fd> locks, unsigned direct_threads) {
+  return std::make_shared<disk_medium>(std::move(files), std::move(locks), direct_threads);
 }
 
 } // namespace towpath::kv::disk

@@ -1,8 +1,10 @@
 #include <towpath/kv/disk/disk_tier.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/port.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/kv/disk/disk_medium.hpp>
+#include <towpath/kv/disk/gds_file.hpp>
 
 #include <charconv>
 #include <filesystem>
@@ -24,6 +26,18 @@ constexpr std::size_t most_directories = 64;
 
 // The kernel may still be finishing the writes of a node that was killed.
 constexpr auto wait_for_old_writes = 5s;
+
+unsigned direct_threads_of(const disk_settings& settings) {
+  return settings.io == "gds_mt" ? 8 : settings.io == "gds" ? 1 : 0;
+}
+
+backend gds_backend_named(const std::string& name) {
+  const auto open = [name](medium_settings settings) {
+    settings.disk.io = name;
+    return open_disk(settings.disk);
+  };
+  return slow_tier_backend(name, 40, open, gpu::probe_for(gpu::library::cufile));
+}
 
 std::string file_name(std::uint64_t number) {
   return fmt::format("towpath-{}.pool", number);
@@ -99,6 +113,11 @@ result<std::unique_ptr<disk_file>> open_file(const fs::path& path, const disk_se
        std::this_thread::sleep_for(1ms))
     if (steady_clock::now() > deadline)
       return fail(errc::io, "{} is in use by another node", quote(path.string()));
+  if (const auto threads = direct_threads_of(settings); threads != 0) {
+    // Clients open it by this name.
+    std::error_code ignored;
+    return make_gds_file(fs::absolute(path, ignored), std::move(file), settings.direct, threads);
+  }
   return make_disk_file(path, std::move(file), settings.io_uring, settings.direct);
 }
 
@@ -106,6 +125,11 @@ result<std::unique_ptr<disk_file>> open_file(const fs::path& path, const disk_se
 
 status check_settings(const disk_settings& settings) {
   const auto& directories = settings.directories;
+  if (direct_threads_of(settings) != 0)
+    TOWPATH_CHECK(backend_registry::global().validate(settings.io, {"tier", "store"}));
+  else if (settings.io != "auto")
+    return fail(errc::invalid_argument, "disk_io is {}, not auto, gds or gds_mt",
+                quote(settings.io));
   if (directories.empty())
     return settings.size == 0
                ? status{}
@@ -158,12 +182,20 @@ result<std::shared_ptr<medium>> open_disk(const disk_settings& settings) {
   locks.reserve(places.size());
   for (auto& place : places)
     locks.push_back(std::move(place.lock));
-  return make_disk_medium(std::move(files), std::move(locks));
+  return make_disk_medium(std::move(files), std::move(locks), direct_threads_of(settings));
 }
 
 backend disk_backend() {
   return slow_tier_backend(
       "disk", 50, [](const medium_settings& settings) { return open_disk(settings.disk); });
+}
+
+backend gds_backend() {
+  return gds_backend_named("gds");
+}
+
+backend gds_threads_backend() {
+  return gds_backend_named("gds_mt");
 }
 
 } // namespace towpath::kv::disk

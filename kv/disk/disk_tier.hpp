@@ -12,4 +12,8 @@ result<std::shared_ptr<medium>> open_disk(const disk_settings& settings);
 
 backend disk_backend();
 
+/// The same tier and format, on GPUDirect Storage.
+backend gds_backend();
+backend gds_threads_backend();
+
 } // namespace towpath::kv::disk

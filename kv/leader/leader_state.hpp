@@ -161,6 +161,8 @@ private:
     room stopped_by = room::made;
     /// Whether an onward round would find more.
     bool more = false;
+    /// Whether its keys were cut short before one that the client will read from a file.
+    bool files_follow = false;
     /// For `place`: the keys that needed nothing, and whether the rest are queued for writing.
     std::uint32_t placed = 0;
     bool writing = false;
@@ -211,6 +213,9 @@ private:
   reply probe(const request& wanted);
   void prefetch(const request& wanted);
   void start_load(waiting_call call, time_point now);
+  /// The tier whose file the client should read this block from, if any.
+  const slow_tier* direct_source(const request& wanted, const block_key& key) const;
+  bool answer_with_files(pending_load& load);
   /// Returns whether the load has been answered.
   bool advance_load(pending_load& load, time_point now);
   bool advance_placing(pending_load& load, time_point now);

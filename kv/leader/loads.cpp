@@ -38,7 +38,8 @@ reply leader_state::probe(const request& wanted) {
     auto state = index_.state(blocks[at]);
     if (state != block_state::whole && source_of(key) != tiers_.size()) {
       state = block_state::whole;
-      below_memory = true;
+      // What a GPU will read from a file is better left there.
+      below_memory = below_memory || !tiers_[source_of(key)].is_read_directly();
     }
     if (wanted.verb == wire_verb::probe) {
       content.states.push_back(state);
@@ -79,6 +80,8 @@ void leader_state::start_load(waiting_call call, time_point now) {
   } else if (wanted.round == call_round::first) {
     counters_.requested_blocks += wanted.keys.size();
   }
+  if (wanted.verb == wire_verb::pin && wanted.reads_files != 0 && answer_with_files(load))
+    return;
   extend(load);
   note_use(load, kind_of_use(wanted));
   load.room_deadline = now + wait_for_leases;
@@ -90,6 +93,47 @@ void leader_state::start_load(waiting_call call, time_point now) {
     load.deadline = now;
     advance_load(load, now);
   }
+}
+
+const slow_tier* leader_state::direct_source(const request& wanted, const block_key& key) const {
+  const auto source = source_of(key, wanted.from_tier);
+  if (source == tiers_.size() || !tiers_[source].is_read_directly() ||
+      index_.state(index_.find(key)) != block_state::absent)
+    return nullptr;
+  const auto& tier = tiers_[source];
+  return tier.index().fits(tier.index().find(key), wanted.space) ? &tier : nullptr;
+}
+
+/// If the load does not start with such blocks, it is only cut short before the first.
+bool leader_state::answer_with_files(pending_load& load) {
+  auto& wanted = load.wanted;
+  if (config_.paths[path_and_channel_of(load.client).first] != "shm" ||
+      wanted.part.size() != wanted.space.cells)
+    return false;
+  const auto is_direct = [&](const block_key& key) {
+    return direct_source(wanted, key) != nullptr;
+  };
+  if (const auto first = std::ranges::find_if(wanted.keys, is_direct);
+      first != wanted.keys.begin()) {
+    load.files_follow = first != wanted.keys.end();
+    wanted.keys.erase(first, wanted.keys.end());
+    return false;
+  }
+  reply content;
+  for (const auto& key : wanted.keys) {
+    const auto* tier = direct_source(wanted, key);
+    if (tier == nullptr || !tier->locate(key, content))
+      break;
+    ++content.blocks;
+    ++hits_a_tier_[source_of(key, wanted.from_tier) + 1];
+  }
+  if (content.blocks == 0)
+    return false;
+  content.onward = content.blocks < wanted.keys.size() ? content.blocks : 0;
+  counters_.hit_blocks += content.blocks;
+  note_use(load, kind_of_use(wanted));
+  answer(load.client, load.call, std::move(content));
+  return true;
 }
 
 void leader_state::note_use(const pending_load& load, use_kind kind) {
@@ -198,8 +242,9 @@ bool leader_state::advance_load(pending_load& load, time_point now) {
   // A purge may have come since they were found whole.
   const auto whole = static_cast<std::size_t>(std::ranges::find_if_not(load.blocks, is_whole) -
                                               load.blocks.begin());
-  load.more =
-      !late && whole != 0 && whole == load.ready && (reading || load.stopped_by != room::made);
+  load.more = !late && whole != 0 && whole == load.ready &&
+              (reading || load.stopped_by != room::made ||
+               (load.files_follow && whole == wanted.keys.size()));
   shorten(load, whole);
   if (wanted.verb == wire_verb::place)
     return advance_placing(load, now);

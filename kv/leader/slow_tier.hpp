@@ -50,6 +50,13 @@ public:
     return health_.readable() && state(key) == block_state::whole;
   }
 
+  bool is_read_directly() const { return traits_.locate != nullptr; }
+
+  /// For a block that it `can_read`, if it is read directly.
+  bool locate(const block_key& key, reply& into) const {
+    return traits_.locate(records_[index_.find(key)], into.files, into.checksums);
+  }
+
   /// Notes the use, and queues those blocks for writing that are whole in memory and `wanted`.
   void admit(const block_chain& chain, const std::function<bool(block_id)>& wanted);
 

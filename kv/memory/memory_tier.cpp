@@ -32,11 +32,11 @@ result<running_tier> spawn_memory_tier(caf::actor_system& system, const tier_con
 } // namespace
 
 backend memory_tier_backend() {
-  const auto cpu_only = backend_constraints::on_devices({device_kind::cpu});
+  const auto buffers = backend_constraints::on_devices({device_kind::cpu, device_kind::cuda});
   return {.kind = "tier",
           .name = "memory",
           .priority = 100,
-          .operations = {{"store", cpu_only}, {"load", cpu_only}},
+          .operations = {{"store", buffers}, {"load", buffers}},
           .implementation = tier_factory{spawn_memory_tier}};
 }
 

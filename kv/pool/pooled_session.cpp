@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/request_id.hpp>
+#include <towpath/kv/call_gpus.hpp>
 #include <towpath/kv/pool/holder_map.hpp>
 
 #include <mutex>
@@ -69,7 +70,9 @@ operation_id pooled_session::submit(kv_call call, time_point now) {
   auto& work = operations_[id] = {std::move(call), scoped_request_id::current(), deadline};
   if (work.request_id.empty())
     work.request_id = request_prefix_ + std::to_string(last_number_);
-  if (work.call.verb == kv_verb::flush)
+  if (const auto marked = mark_streams(work.call); !marked)
+    end(id, marked.error());
+  else if (work.call.verb == kv_verb::flush)
     flushes_.insert(id);
   else if (work.call.lease != lease_id{})
     start_leased(id, work, now);

@@ -3,6 +3,8 @@
 #include <towpath/core/time.hpp>
 #include <towpath/kv/protocol.hpp>
 
+#include <functional>
+
 // What the leader and a slow tier say to each other. Bytes move between that tier and the arena.
 namespace towpath::kv {
 
@@ -85,6 +87,10 @@ struct medium_traits {
   unsigned orders_in_flight = 1;
   /// So that a large purge is not taken for a hang.
   std::size_t erasures_an_order = SIZE_MAX;
+
+  /// Set if clients may read the medium's files themselves. It adds where a block lies, and its
+  /// cells' checksums, and is false if it is gone. It does not block.
+  std::function<bool(record_id, file_locations&, std::vector<std::uint64_t>& checksums)> locate;
 
   /// With one `sync` and one `flush`.
   unsigned most_orders() const { return 2 * orders_in_flight + 2; }

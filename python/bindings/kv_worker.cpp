@@ -75,12 +75,13 @@ void bind_kv_worker(nb::module_& module) {
       .def("transfer",
            [](const bound_worker& self, const std::string& from, const std::string& to,
               const kv_keys& keys, const std::vector<std::int64_t>& from_blocks,
-              const std::vector<std::int64_t>& to_blocks, double timeout, bool by_layer) {
+              const std::vector<std::int64_t>& to_blocks, double timeout, bool by_layer,
+              std::uintptr_t stream) {
              return without_gil([&, worker = self.get()] {
-               return bound_transfer{
-                   process_bound{std::make_shared<kv_transfer>(worker->transfer(
-                       {from, to, keys, from_blocks, to_blocks, seconds(timeout), by_layer}))},
-                   worker->cache().model().layers.size()};
+               return bound_transfer{process_bound{std::make_shared<kv_transfer>(
+                                         worker->transfer({from, to, keys, from_blocks, to_blocks,
+                                                           seconds(timeout), by_layer, stream}))},
+                                     worker->cache().model().layers.size()};
              });
            })
       .def("close", &bound_worker::reset);

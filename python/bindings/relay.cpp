@@ -41,6 +41,10 @@ pending_call get(const bound_relay& self, const relay_metadata& metadata,
 void bind_options(nb::module_& module) {
   nb::class_<relay_options>{module, "RelayOptions"}
       .def(nb::init<>())
+      .def("use_gpu",
+           [](relay_options& self, int index) {
+             self.device = {device_kind::cuda, index};
+           })
       .def_rw("credits", &relay_options::credits)
       .def_rw("slot_size_mb", &relay_options::slot_size_mb)
       .def_rw("rank", &relay_options::rank)

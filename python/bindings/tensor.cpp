@@ -1,6 +1,7 @@
 #include <towpath/python/bindings/common.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/port.hpp>
 
 #include <array>
 
@@ -68,6 +69,20 @@ tensor import_tensor(nb::handle object, bool writable,
   return made;
 }
 
+/// `capsule` is from `__dlpack__(stream=stream)`, and can be taken only once.
+tensor import_gpu_tensor(nb::handle capsule, std::uintptr_t stream) {
+  auto made = import_tensor(capsule, false, std::nullopt);
+  made.view.stream = stream;
+  return made;
+}
+
+std::uintptr_t intake_stream(int index) {
+  return unwrap(without_gil([index]() -> result<std::uintptr_t> {
+    TOWPATH_TRY(way, gpu::open({device_kind::cuda, index}));
+    return way->intake_stream();
+  }));
+}
+
 template <class... Traits>
 nb::object export_as(const tensor_view& view, nb::handle owner) {
   const std::vector<std::size_t> shape(view.shape.begin(), view.shape.end());
@@ -96,6 +111,8 @@ nb::object export_tensor(const tensor_view& view, const std::shared_ptr<void>& l
 void bind_tensor(nb::module_& module) {
   const nb::class_<tensor> type{module, "Tensor"};
   module.def("import_tensor", import_tensor, nb::arg().none(), nb::arg(), nb::arg().none());
+  module.def("import_gpu_tensor", import_gpu_tensor);
+  module.def("intake_stream", intake_stream);
 }
 
 } // namespace towpath::python

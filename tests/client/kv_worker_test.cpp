@@ -233,9 +233,13 @@ BOOST_AUTO_TEST_CASE(a_wrong_pair_of_tier_and_buffer_is_refused_with_the_reason)
                            block_ids target = {}) {
     return worker.transfer({from, to, keys, std::move(source), std::move(target)}).wait();
   };
+  const auto cpu_only = backend_constraints::on_devices({device_kind::cpu});
+  must(backend_registry::global().add({"tier", "zip", -1, {}, {{"store", cpu_only}}}));
+  BOOST_CHECK(fails(outcome("gpu", "zip", {0}), errc::no_capable_backend, "is cuda, not cpu"));
   BOOST_CHECK(fails(outcome("gpu", "disk", {0}), errc::no_capable_backend, "cuda"));
   BOOST_CHECK(fails(outcome("device", "gpu", {0}, {0}), errc::no_capable_backend, "cuda"));
-  BOOST_CHECK(fails(outcome("device", "tape", {0}), errc::not_found, "known: memory, disk, s3"));
+  BOOST_CHECK(fails(outcome("device", "tape", {0}), errc::not_found,
+                    "known: memory, disk, gds, gds_mt, s3"));
   BOOST_CHECK(fails(outcome("device", "s3", {0}), errc::not_found, "it has: memory, disk"));
   BOOST_CHECK(fails(outcome("device", "disk", {pages}), errc::invalid_argument, "no page 6"));
   BOOST_CHECK(

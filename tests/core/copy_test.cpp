@@ -90,7 +90,7 @@ BOOST_AUTO_TEST_CASE(tensors_that_do_not_match_are_refused) {
   BOOST_CHECK(fails(strided_copy(view, with([](auto& v) { v.strides[0] = INT64_MIN; })),
                     errc::invalid_argument, "larger"));
   BOOST_CHECK(fails(strided_copy(view, with([](auto& v) { v.device.kind = device_kind::cuda; })),
-                    errc::no_capable_backend, "is cuda, not cpu"));
+                    errc::no_capable_backend, "cuda: "));
   BOOST_CHECK(fails(view.select(0, 2), errc::invalid_argument, "outside"));
   BOOST_CHECK(view.is_contiguous() && !must(view.transpose(0, 1)).is_contiguous());
 }
@@ -99,7 +99,7 @@ BOOST_AUTO_TEST_CASE(checksums_depend_on_the_packed_bytes_alone) {
   const auto names = usable_kernels();
   const auto any_kernels = [&] {
     const scoped_backend kernel{"copy", names[below(std::ssize(names))]};
-    return must(select_copy_kernels({}));
+    return must(select_copy_kernels());
   };
   for (int round = 0; round < 300; ++round) {
     const std::vector<std::int64_t> shape{1 + below(3), 1 + below(3), 1 + below(24),
@@ -148,7 +148,7 @@ BOOST_AUTO_TEST_CASE(a_stopped_copy_reports_no_checksums) {
       layout_of(tensor_view::contiguous(storage.data(), dtype::u8, {1, 1, 1, 4096}));
   const std::array<std::int64_t, 1> pages{};
   BOOST_CHECK(!packed_copy(copy_direction::pack, layout, pages, {{packed}, {0}},
-                           must(select_copy_kernels({})), [] { return true; }));
+                           must(select_copy_kernels()), [] { return true; }));
   BOOST_CHECK(packed == bytes(4096));
 }
 

@@ -180,6 +180,25 @@ BOOST_AUTO_TEST_CASE(the_relay_keeps_every_promise) {
   BOOST_CHECK(total.verified_gets > 0 && total.failures > 0);
 }
 
+BOOST_AUTO_TEST_CASE(tensors_on_a_gpu_that_is_late_and_fails_keep_every_promise) {
+  std::size_t gets = 0;
+  std::size_t blocks = 0;
+  set_log_level(log_level::off);
+  must(for_each_seed(40 / slowness, [&](simulation& run) -> status {
+    run.draw_faults();
+    if (run.seed() % 2 == 0) {
+      TOWPATH_TRY(relayed, run_relay_scenario(run, true));
+      gets += relayed.verified_gets;
+      return {};
+    }
+    TOWPATH_TRY(node, simulated_node::spawn(run, kv_scenario_config(run)));
+    TOWPATH_TRY(cached, run_kv_scenario(run, node, true));
+    blocks += cached.verified_blocks;
+    return {};
+  }));
+  BOOST_CHECK(gets > 0 && blocks > 0);
+}
+
 BOOST_AUTO_TEST_CASE(the_expert_router_and_its_hosts_keep_every_promise) {
   expert_scenario_counts total;
   set_log_level(log_level::off);

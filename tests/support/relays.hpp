@@ -19,9 +19,11 @@ inline std::unique_ptr<relay> make_relay(const std::string& way, bool sender,
   options.tls = way == "tls";
   options.read_peer_memory = way != "staged";
   options.rdma_device = sender ? "rxe0" : "rxe1";
-  return must(create_relay(way == "shm" || way == "staged" ? "shm"
-                           : way == "rdma"                 ? "rdma"
-                                                           : "tcp",
+  if (way == "cuda" || way == "nccl")
+    options.device = {device_kind::cuda};
+  return must(create_relay(way == "staged"                 ? "shm"
+                           : way == "tls" || way == "ipv6" ? "tcp"
+                                                           : way,
                            options));
 }
 

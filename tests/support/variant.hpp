@@ -6,7 +6,8 @@
 
 namespace towpath::test {
 
-/// The way to carry bytes that the command line names: shm, staged, tcp, tls, ipv6 or rdma.
+/// The way to carry bytes that the command line names: shm, staged, tcp, tls, ipv6, rdma, cuda or
+/// nccl.
 const std::string& variant();
 
 /// A folder that lasts as long as this process.

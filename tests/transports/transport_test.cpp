@@ -1,9 +1,12 @@
 // The conformance suite. It runs once for each transport, which the command line names.
 
 #include <support/checks.hpp>
+#include <support/gpus.hpp>
 #include <support/variant.hpp>
 
+#include <towpath/transports/cuda/cuda_transport.hpp>
 #include <towpath/transports/frame_stream.hpp>
+#include <towpath/transports/nccl/nccl_transport.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 #include <towpath/transports/rdma/rdma_transport.hpp>
 #include <towpath/transports/shm/shm_transport.hpp>
@@ -19,7 +22,12 @@
 namespace towpath::test {
 namespace {
 
+bool is_local() {
+  return variant() == "shm" || variant() == "cuda";
+}
+
 std::shared_ptr<transport> make(transport_config config) {
+  config.gpu = must(gpu::open({device_kind::cuda}));
   config.listen_host = variant() == "ipv6" ? "::1" : "127.0.0.1";
   config.rdma_device = config.listen ? "rxe0" : "rxe1";
   if (variant() == "tls") {
@@ -29,6 +37,8 @@ std::shared_ptr<transport> make(transport_config config) {
     config.require_tls = true;
   }
   const auto factory = variant() == "shm"    ? shm::make_shm_transport
+                       : variant() == "cuda" ? cuda::make_cuda_transport
+                       : variant() == "nccl" ? nccl::make_nccl_transport
                        : variant() == "rdma" ? rdma::make_rdma_transport
                                              : tcp::make_tcp_transport;
   return must(factory(config));
@@ -91,7 +101,7 @@ private:
   std::shared_ptr<recorder> log_ = std::make_shared<recorder>();
 };
 
-struct connected {
+struct connected : with_gpu {
   connected() { BOOST_REQUIRE(host.has_opened(invited.channel) && guest.has_opened(channel)); }
 
   /// Moves `local` as one record that lies in `extents`.
@@ -108,12 +118,20 @@ struct connected {
                                    std::move(remote),
                                    std::make_shared<packed_layout>(packed_layout{{whole}, size, 1}),
                                    {0},
-                                   must(select_copy_kernels({}))};
+                                   must(select_copy_kernels())};
     return guest.path->transfer(channel, request, stopped);
   }
 
   status pull(const remote_tensor& source, const tensor_view& into, byte_range range) const {
-    return guest.path->pull(channel, {source, into, range, must(select_copy_kernels({}))}, {});
+    return guest.path->pull(channel, {source, into, range, must(select_copy_kernels())}, {});
+  }
+
+  /// Into a tensor on any device.
+  status run_pull(const remote_tensor& source, const tensor_view& into, byte_range range) const {
+    pull_request request{source, into, range, must(select_copy_kernels())};
+    must(request.gpu.add(into));
+    const auto report = run_transfer(*guest.path, channel, request);
+    return report ? status{} : report.error();
   }
 
   location_list two_pieces() const {
@@ -199,7 +217,7 @@ BOOST_AUTO_TEST_CASE(a_ticket_works_once_and_cannot_be_guessed) {
   BOOST_CHECK(fails(host.path->invite(), errc::overloaded, "max_clients"));
   const closed_port port;
   const std::string nowhere =
-      variant() == "shm" ? "@towpath-nobody" : (variant() == "tls" ? "tls:" : "") + port.address;
+      is_local() ? "@towpath-nobody" : (variant() == "tls" ? "tls:" : "") + port.address;
   const auto lost = guest.path->dial({"", nowhere, ""});
   BOOST_CHECK(
       fails(lost ? guest.await_close(*lost) : lost.error(), errc::unreachable, nowhere.substr(4)));
@@ -209,9 +227,9 @@ BOOST_AUTO_TEST_CASE(silent_and_garbled_strangers_hold_nobody_up) {
   std::vector<unique_fd> strangers;
   for (int count = 0; count < 100; ++count) {
     const auto address = invited.ticket.address.substr(variant() == "tls" ? 4 : 0);
-    strangers.push_back(must(
-        variant() == "shm" ? shm::connect_to(address)
-                           : tcp_connect(must(parse_address(address)), steady_clock::now() + 20s)));
+    strangers.push_back(
+        must(is_local() ? shm::connect_to(address)
+                        : tcp_connect(must(parse_address(address)), steady_clock::now() + 20s)));
     if (const byte_buffer noise(count + 1, std::byte{0xff}); count % 10 == 0)
       ::send(strangers.back().get(), noise.data(), noise.size(), MSG_NOSIGNAL);
   }
@@ -253,7 +271,7 @@ BOOST_AUTO_TEST_CASE(more_records_than_any_queue_holds_wait_their_turn) {
                            {memory->id()},
                            std::make_shared<packed_layout>(packed_layout{{row}, 128, 1}),
                            {},
-                           must(select_copy_kernels({}))};
+                           must(select_copy_kernels())};
   for (std::uint32_t record = 0; record < count; ++record) {
     request.remote.locations.push_back({0, 0, 1});
     request.remote.extents.push_back({0, record * 128, 128});
@@ -281,6 +299,74 @@ BOOST_AUTO_TEST_CASE(a_range_of_an_exposed_tensor_is_pulled_and_nothing_else) {
       expected[std::size_t{2} * at] = at;
     BOOST_CHECK(every_other == expected);
   }
+}
+
+BOOST_AUTO_TEST_CASE(a_range_is_pulled_into_a_gpu_and_nothing_else) {
+  std::vector<std::uint32_t> own(variant() == "rdma" ? 30'000 : 2'300'000);
+  std::iota(own.begin(), own.end(), 0);
+  const gpu_mirror own_on_gpu{*way, own};
+  const auto source = tensor_view::contiguous(own.data(), dtype::u32, {std::ssize(own)});
+  for (const auto& [from, stride] :
+       {std::pair{source, 1}, {source, 2}, {own_on_gpu.of(source), 2}}) {
+    std::vector<std::uint32_t> got(stride * own.size());
+    const gpu_mirror got_on_gpu{*way, got};
+    const auto exposed = host.path->expose(invited.channel, from);
+    const auto pulled =
+        exposed ? run_pull(exposed->remote,
+                           got_on_gpu.of({got.data(), dtype::u32, from.shape, {stride}}),
+                           {40, from.bytes() - 4})
+                : exposed.error();
+    // A real GPU neither shares memory with its own process, nor has two ranks of a communicator.
+    if (gpu::holds(from) && !pulled && (!gpus || (variant() != "cuda" && variant() != "nccl"))) {
+      BOOST_CHECK(fails(pulled, errc::not_implemented));
+      continue;
+    }
+    must(pulled);
+    got_on_gpu.fetch();
+    std::vector<std::uint32_t> expected(got.size());
+    for (std::uint32_t at = 10; at < own.size() - 1; ++at)
+      expected[std::size_t{at} * stride] = at;
+    BOOST_CHECK(got == expected);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_pull_outside_what_a_gpu_exposed_fails) {
+  const gpu_mirror small{*way, data};
+  auto exposed = host.path->expose(
+      invited.channel, small.of(tensor_view::contiguous(data.data(), dtype::u8, {3000})));
+  auto forged = exposed ? exposed->remote : remote_tensor{.strides = {1}};
+  forged.shape = {9000};
+  std::vector<std::uint8_t> got(9000);
+  BOOST_CHECK(!run_pull(forged, tensor_view::contiguous(got.data(), dtype::u8, {9000}), {0, 9000}));
+}
+
+BOOST_AUTO_TEST_CASE(a_gpu_writes_and_reads_records_with_the_cpus_checksums) {
+  data.resize(3072);
+  std::iota(data.begin(), data.end(), 0);
+  const auto expected = must(move(transfer_direction::write, data, two_pieces())).checksums;
+  const auto original = data;
+  std::ranges::fill(data, 0);
+  const gpu_mirror on_gpu{*way, data};
+  const auto view = on_gpu.of(tensor_view::contiguous(data.data(), dtype::u8, {3072}));
+  const tile_group whole{.data = static_cast<std::byte*>(view.data),
+                         .tiles = 1,
+                         .rows = 1,
+                         .columns = 3072,
+                         .column_stride = 1,
+                         .element_bytes = 1};
+  for (const auto direction : {transfer_direction::read, transfer_direction::write}) {
+    transfer_request request{direction,
+                             two_pieces(),
+                             std::make_shared<packed_layout>(packed_layout{{whole}, 3072, 1}),
+                             {0},
+                             must(select_copy_kernels()),
+                             must(way->after(0))};
+    BOOST_CHECK(must(run_transfer(*guest.path, channel, request)).checksums == expected);
+    if (direction == transfer_direction::read)
+      std::memset(memory->bytes().data(), 0, 64 * kib);
+  }
+  must(move(transfer_direction::read, data, two_pieces()));
+  BOOST_CHECK(data == original);
 }
 
 BOOST_AUTO_TEST_CASE(a_pull_outside_what_was_exposed_fails) {

@@ -1,6 +1,7 @@
 #include <towpath/transports/rdma/device.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/port.hpp>
 #include <towpath/core/text.hpp>
 
 #include <netinet/in.h>
@@ -77,7 +78,7 @@ status device::choose_gid(int wanted) {
   return {};
 }
 
-result<registration> device::cover(void* data, std::size_t size, int access) {
+result<registration> device::cover(void* data, std::size_t size, int access, gpu::port* holder) {
   const auto begin = reinterpret_cast<std::uintptr_t>(data);
   // Declared before the lock: if it is the last owner, letting go takes that lock.
   registration nearest;
@@ -89,7 +90,14 @@ result<registration> device::cover(void* data, std::size_t size, int access) {
       return nearest;
   }
   lock.unlock();
-  auto* region = api->reg_mr(domain.get(), data, size, access);
+  ibv_mr* region = nullptr;
+  if (holder != nullptr)
+    if (const auto buffer = holder->hardware().export_dma_buffer(begin, size))
+      region =
+          api->reg_dmabuf_mr(domain.get(), buffer->offset, size, begin, buffer->file.get(), access);
+  // For a GPU's memory, this needs the nvidia-peermem module.
+  if (region == nullptr)
+    region = api->reg_mr(domain.get(), data, size, access);
   if (region == nullptr)
     return fail_errno(errc::out_of_memory, "cannot register {} with {}; see ulimit -l",
                       format_size(size), name);

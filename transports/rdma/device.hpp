@@ -17,8 +17,9 @@ public:
   static result<std::shared_ptr<device>> open(const transport_config& config);
 
   /// Registers memory, or shares a live registration that covers it. None is kept beyond its
-  /// owners: after a munmap it would lead to the old pages.
-  result<registration> cover(void* data, std::size_t size, int access);
+  /// owners: after a munmap it would lead to the old pages. `holder` is the GPU that has the
+  /// memory, if one does.
+  result<registration> cover(void* data, std::size_t size, int access, gpu::port* holder = nullptr);
 
   const verbs* api = nullptr;
   std::string name;

@@ -1,6 +1,7 @@
 #include <towpath/transports/rdma/rdma_transport.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/port.hpp>
 #include <towpath/core/thread_group.hpp>
 #include <towpath/transports/ranged_transfer.hpp>
 #include <towpath/transports/rdma/session.hpp>
@@ -26,8 +27,9 @@ class rdma_transport final : public transport,
                              public transport_events,
                              public std::enable_shared_from_this<rdma_transport> {
 public:
-  rdma_transport(std::shared_ptr<device> card, std::shared_ptr<transport> side)
-      : card_(std::move(card)), side_(std::move(side)) {}
+  rdma_transport(std::shared_ptr<device> card, std::shared_ptr<transport> side,
+                 std::shared_ptr<gpu::port> gpu)
+      : card_(std::move(card)), side_(std::move(side)), gpu_(std::move(gpu)) {}
 
   status export_arena(std::shared_ptr<arena> memory) {
     TOWPATH_TRY(bytes, card_->cover(memory->bytes().data(), memory->bytes().size(), arena_access));
@@ -107,7 +109,7 @@ public:
       return fail(errc::not_implemented, "only a contiguous tensor is read in place");
     const auto keys = exported_ && exported_->offset_of(tensor)
                           ? arena_registrations_[0]
-                          : card_->cover(tensor.data, tensor.bytes(), IBV_ACCESS_REMOTE_READ);
+                          : cover(tensor, {0, tensor.bytes()}, IBV_ACCESS_REMOTE_READ);
     if (!keys)
       return error{errc::not_implemented, keys.error().message};
     return exposure{{(*keys)->rkey, reinterpret_cast<std::uintptr_t>(tensor.data), tensor.type,
@@ -117,23 +119,11 @@ public:
 
   status pull(channel_id channel, const pull_request& request, const stop_check& stopped) override {
     TOWPATH_TRY(pair, pair_of(channel));
-    const auto read = [&](std::byte* into, const registration& keys, byte_range range) {
-      const std::array pieces{
-          one_sided_piece{into, keys->lkey, request.source.address + range.begin,
-                          static_cast<std::uint32_t>(request.source.region), range.size()}};
-      return pair->move(transfer_direction::read, pieces, stopped);
-    };
-    if (request.destination.is_contiguous()) {
-      auto* into = static_cast<std::byte*>(request.destination.data) + request.range.begin;
-      const bool in_arena = exported_ && exported_->offset_of(request.destination);
-      if (const auto keys = in_arena
-                                ? arena_registrations_[0]
-                                : card_->cover(into, request.range.size(), IBV_ACCESS_LOCAL_WRITE))
-        return read(into, *keys, request.range);
-    }
+    if (const auto keys = cover_destination(request))
+      return read(*pair, request, start_of(request), *keys, request.range, stopped);
     TOWPATH_TRY(buffer, take_bounce());
     auto outcome = for_each_piece(request.range, 1, stopped, [&](byte_range piece) -> status {
-      TOWPATH_CHECK(read(buffer.memory.data(), buffer.keys, piece));
+      TOWPATH_CHECK(read(*pair, request, buffer.memory.data(), buffer.keys, piece, stopped));
       scatter(request.destination, buffer.memory.data(), piece, {request.kernels.cached, 1});
       return {};
     });
@@ -173,7 +163,43 @@ public:
     settle(channel, reason, false);
   }
 
+  status pull_to_gpu(channel_id channel, const pull_request& request,
+                     const stop_check& stopped) override {
+    TOWPATH_TRY(pair, pair_of(channel));
+    if (const auto keys = cover_destination(request))
+      return read(*pair, request, start_of(request), *keys, request.range, stopped);
+    return transport::pull_to_gpu(channel, request, stopped);
+  }
+
 private:
+  static std::byte* start_of(const pull_request& request) {
+    return static_cast<std::byte*>(request.destination.data) + request.range.begin;
+  }
+
+  static status read(queue_pair& pair, const pull_request& request, std::byte* into,
+                     const registration& keys, byte_range range, const stop_check& stopped) {
+    const std::array pieces{one_sided_piece{into, keys->lkey, request.source.address + range.begin,
+                                            static_cast<std::uint32_t>(request.source.region),
+                                            range.size()}};
+    return pair.move(transfer_direction::read, pieces, stopped);
+  }
+
+  /// Part of a contiguous tensor.
+  result<registration> cover(const tensor_view& tensor, byte_range range, int access) {
+    if (gpu::holds(tensor) && !(gpu_ && gpu_->id() == tensor.device))
+      return needs_staging();
+    return card_->cover(static_cast<std::byte*>(tensor.data) + range.begin, range.size(), access,
+                        gpu::holds(tensor) ? gpu_.get() : nullptr);
+  }
+
+  result<registration> cover_destination(const pull_request& request) {
+    if (!request.destination.is_contiguous())
+      return fail(errc::not_implemented, "only a contiguous tensor is written in place");
+    return exported_ && exported_->offset_of(request.destination)
+               ? arena_registrations_[0]
+               : cover(request.destination, request.range, IBV_ACCESS_LOCAL_WRITE);
+  }
+
   std::shared_ptr<session> find(channel_id channel) {
     const std::lock_guard lock{mutex_};
     const auto found = sessions_.find(channel);
@@ -222,6 +248,7 @@ private:
 
   std::shared_ptr<device> card_;
   std::shared_ptr<transport> side_;
+  std::shared_ptr<gpu::port> gpu_;
   std::shared_ptr<arena> exported_;
   std::vector<registration> arena_registrations_;
   arena_keys keys_;
@@ -245,7 +272,7 @@ result<std::shared_ptr<transport>> make_rdma_transport(const transport_config& c
   // Endpoints and keys are control traffic, which is encrypted wherever there are credentials.
   side_config.require_tls = config.credentials.has_value();
   TOWPATH_TRY(side, tcp::make_tcp_transport(side_config));
-  auto made = std::make_shared<rdma_transport>(std::move(card), std::move(side));
+  auto made = std::make_shared<rdma_transport>(std::move(card), std::move(side), config.gpu);
   if (config.exported)
     TOWPATH_CHECK(made->export_arena(config.exported));
   return made;

@@ -19,6 +19,7 @@ result<verbs> open_library() {
   library.bind(api.alloc_pd, "ibv_alloc_pd");
   library.bind(api.dealloc_pd, "ibv_dealloc_pd");
   library.bind(api.reg_mr, "ibv_reg_mr");
+  library.bind(api.reg_dmabuf_mr, "ibv_reg_dmabuf_mr");
   library.bind(api.dereg_mr, "ibv_dereg_mr");
   library.bind(api.create_comp_channel, "ibv_create_comp_channel");
   library.bind(api.destroy_comp_channel, "ibv_destroy_comp_channel");

@@ -166,7 +166,8 @@ request fetcher::request_for(const get& work, verb wanted) const {
           .secret = work.order.metadata.secret,
           .receiver = self_,
           .get = work.order.facts.id,
-          .have = work.granted.ready};
+          .have = work.granted.ready,
+          .takes_bytes = !work.order.gpu};
 }
 
 void fetcher::ask(get& work, request message) {
@@ -209,7 +210,7 @@ status fetcher::on_reply(get& work, reply answer) {
     return offered.type == described.type && offered.shape == described.shape;
   };
   if (!std::ranges::equal(answer.tensors, work.order.metadata.tensors, as_described) ||
-      (answer.has_bytes != 0 && answer.bytes.size() != work.offsets.back()))
+      (answer.has_bytes != 0 && (answer.bytes.size() != work.offsets.back() || work.order.gpu)))
     return fail(errc::invalid_argument, "the metadata does not describe the sender's tensors");
   work.granted = std::move(answer);
   if (work.order.borrow)
@@ -263,6 +264,7 @@ void fetcher::proceed(get& work) {
   pull->destination = into;
   pull->range = {work.position, ready};
   pull->kernels = work.order.kernels;
+  pull->gpu = work.order.gpu;
   host_.pull(*work.link, pull, [this, id = work.order.facts.id, pull](const status& outcome) {
     on_pulled(id, pull, outcome);
   });

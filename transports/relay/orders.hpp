@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/core/gpu/access.hpp>
 #include <towpath/core/kernels/copy_kernel.hpp>
 #include <towpath/transports/relay_completion.hpp>
 #include <towpath/transports/relay_metadata.hpp>
@@ -28,6 +29,7 @@ struct put_order {
   std::size_t receivers = 1;
   bool stage = false;
   copy_kernels kernels{};
+  gpu::access gpu;
 };
 
 struct get_order {
@@ -36,6 +38,7 @@ struct get_order {
   std::vector<tensor_view> destinations;
   bool borrow = false;
   copy_kernels kernels{};
+  gpu::access gpu;
 };
 
 struct allocate_order {

@@ -9,7 +9,7 @@ namespace {
 
 template <class Visitor, class Request>
 void visit_request(Visitor& visit, Request& m) {
-  visit(m.wanted, m.mode, m.rank, m.put, m.secret, m.receiver, m.get, m.have);
+  visit(m.wanted, m.mode, m.rank, m.put, m.secret, m.receiver, m.get, m.have, m.takes_bytes);
 }
 
 template <class Visitor, class Reply, class Count>
@@ -18,7 +18,7 @@ void visit_reply(Visitor& visit, Reply& m, Count& count) {
   if constexpr (!std::is_const_v<Reply>)
     m.tensors.resize(std::min<std::size_t>(count, max_tensors));
   for (auto& each : m.tensors)
-    visit(each.region, each.address, each.type, each.shape, each.strides);
+    visit(each.region, each.address, each.type, each.shape, each.strides, each.key);
 }
 
 status check_version(wire_reader& read) {

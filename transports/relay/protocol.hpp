@@ -39,6 +39,8 @@ struct request {
   incarnation receiver{};
   std::uint64_t get = 0;
   std::uint64_t have = 0;
+  /// Zero from a receiver whose actor cannot write its tensors, since they are on a GPU.
+  std::uint8_t takes_bytes = 1;
 };
 
 struct reply {

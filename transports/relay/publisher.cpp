@@ -1,6 +1,7 @@
 #include <towpath/transports/relay/publisher.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/range_copy.hpp>
 
 namespace towpath::relaying {
 namespace {
@@ -20,6 +21,18 @@ error too_large(std::string_view what, std::uint64_t size, std::uint64_t capacit
               format_size(size), format_size(capacity));
 }
 
+/// Copies part of a GPU's tensor into the pool, which the GPU writes to itself if it can.
+status stage_from_gpu(gpu::port& way, const arena& pool, const tensor_view& into,
+                      const tensor_view& from, byte_range part, const copy_kernels& kernels,
+                      const gpu::stop_check& stopped) {
+  const auto start = *pool.offset_of(into);
+  const bool in_one_segment =
+      (start + part.begin) / arena::segment_bytes == (start + part.end - 1) / arena::segment_bytes;
+  return in_one_segment && pool.pin(way, start + part.begin)
+             ? gpu::copy_directly(way, into, from, part)
+             : gpu::copy_range(way, into, from, part, kernels, stopped);
+}
+
 } // namespace
 
 void publisher::start(put_order order) {
@@ -30,6 +43,7 @@ void publisher::start(put_order order) {
       reason.message += !work.has_room
                             ? fmt::format(": others hold {} of the pool's {}",
                                           format_size(pool_.used()), format_size(pool_.capacity()))
+                        : !work.written        ? ": the work on its stream has not ended"
                         : work.readers.empty() ? ": a receiver never came for it"
                                                : ": a receiver is still reading it";
     close(work, reason);
@@ -42,8 +56,10 @@ void publisher::start(put_order order) {
   work.order = std::move(order);
   work.in_pool = !work.order.stage && find_allocations(work);
   work.has_room = work.in_pool;
+  work.written = work.order.gpu.is_ready();
   if (work.size() > pool_.capacity() && !work.in_pool &&
-      (work.order.stage || !std::ranges::all_of(work.order.tensors, has_long_runs)))
+      (work.order.stage ||
+       (!work.order.gpu && !std::ranges::all_of(work.order.tensors, has_long_runs))))
     close(work, too_large("a tensor that must be staged", work.size(), pool_.capacity()));
   if (work.closing || work.has_room)
     return advance(work);
@@ -146,6 +162,7 @@ status publisher::open(put& work, link_id link, std::uint64_t call, const reques
   work.readers[key] = {.link = link,
                        .rank = wanted.rank,
                        .mode = wanted.mode,
+                       .takes_bytes = wanted.takes_bytes != 0,
                        .staged =
                            !work.in_pool && (work.order.stage || wanted.mode != read_mode::copy),
                        .call = call};
@@ -183,7 +200,9 @@ std::uint64_t publisher::quarantined_bytes() const {
 /// Does all that the put's state allows, and may destroy it.
 void publisher::advance(put& work) {
   const auto id = work.order.facts.id;
-  if (work.has_room && !work.closing) {
+  if (work.has_room && !work.closing && !work.written) {
+    await_caller(work);
+  } else if (work.has_room && !work.closing) {
     if (work.order.stage)
       stage(work);
     std::vector<std::pair<std::uint32_t, status>> refused;
@@ -229,8 +248,10 @@ status publisher::answer(put& work, reader& asking) {
 /// Leaves `asking` ungranted if it has to wait for the staging.
 result<reply> publisher::grant(const put& work, reader& asking) {
   const auto& tensors = work.order.tensors;
-  const bool inlined = work.size() <= inline_bytes && asking.mode != read_mode::borrow;
-  asking.staged = asking.staged && (!inlined || work.order.stage);
+  // This thread reads only what is in the CPU's memory.
+  const bool inlined = work.size() <= inline_bytes && asking.mode != read_mode::borrow &&
+                       asking.takes_bytes && (!work.order.gpu || asking.staged);
+  asking.staged = asking.staged && (!inlined || work.order.stage || work.order.gpu);
   if (asking.staged && work.size() > pool_.capacity())
     return too_large("a tensor that must be staged", work.size(), pool_.capacity());
   if (asking.staged && !work.is_staged() && (inlined || asking.mode == read_mode::borrow))
@@ -284,21 +305,52 @@ void publisher::stage(put& work) {
     if (const byte_range part{clamp(work.staged_bytes), clamp(end)}; part.size() != 0)
       copies.emplace_back(staged_view(work, index), source, part);
   }
-  work.staging = std::make_shared<stop_gate>();
   // A receiver that follows closely needs a core of its own.
   const auto plan = plan_copy(work.order.kernels, work.size(), {.threads = followed ? 1U : 0U});
-  host_.run(
-      [gate = work.staging, copies = std::move(copies), plan, memory = pool_.memory()] {
-        if (gate->begin())
-          for (const auto& [into, from, part] : copies)
+  run_for(
+      work,
+      [copies = std::move(copies), plan, kernels = work.order.kernels, way = work.order.gpu.way,
+       memory = pool_.memory()](const gpu::stop_check& stopped) -> status {
+        for (const auto& [into, from, part] : copies)
+          if (gpu::holds(from))
+            TOWPATH_CHECK(stage_from_gpu(*way, *memory, into, from, part, kernels, stopped));
+          else
             copy_range(into, from, part, plan);
+        return {};
       },
-      [this, id = work.order.facts.id, end] {
+      [end](put& staged) { staged.staged_bytes = end; });
+}
+
+void publisher::await_caller(put& work) {
+  if (!work.order.stage)
+    work.order.facts.completion->admit();
+  if (!work.staging)
+    run_for(
+        work,
+        [caller = work.order.gpu](const gpu::stop_check& stopped) {
+          return caller.wait_until_ready(stopped);
+        },
+        [](put& ready) { ready.written = true; });
+}
+
+void publisher::run_for(put& work, std::function<status(const gpu::stop_check&)> job,
+                        std::function<void(put&)> then) {
+  work.staging = std::make_shared<stop_gate>();
+  const auto outcome = std::make_shared<status>();
+  host_.run(
+      [gate = work.staging, job = std::move(job), outcome] {
+        if (gate->begin())
+          *outcome = job([&gate] { return gate->stopped(); });
+      },
+      [this, id = work.order.facts.id, then = std::move(then), outcome] {
         const auto found = puts_.find(id);
         if (found == puts_.end() || !found->second.staging)
           return;
         found->second.staging = nullptr;
-        found->second.staged_bytes = end;
+        if (*outcome)
+          then(found->second);
+        else
+          close(found->second, *outcome);
         advance(found->second);
       });
 }

@@ -31,6 +31,7 @@ private:
     link_id link;
     std::uint32_t rank = 0;
     read_mode mode{};
+    bool takes_bytes = true;
     bool staged = false;
     bool granted = false;
     /// The request that it awaits a reply to, and how much it had then.
@@ -51,7 +52,10 @@ private:
     pool_share credit;
     bool in_pool = false;
     bool has_room = false;
+    /// Whether the caller's stream has finished with the tensors.
+    bool written = false;
     std::uint64_t staged_bytes = 0;
+    /// The job that waits for the tensors, or stages some of them.
     std::shared_ptr<stop_gate> staging;
     std::map<reader_key, reader> readers;
     std::set<std::uint32_t> settled_ranks;
@@ -73,6 +77,10 @@ private:
   result<reply> grant(const put& work, reader& asking);
   tensor_view staged_view(const put& work, std::size_t index) const;
   void stage(put& work);
+  void await_caller(put& work);
+  /// Runs `job` on an executor, and then `then` if the put is still there.
+  void run_for(put& work, std::function<status(const gpu::stop_check&)> job,
+               std::function<void(put&)> then);
   void settle_receiver(put& work, std::uint32_t rank, const status& outcome);
   void close(put& work, const status& outcome);
   void send_reply(link_id link, std::uint64_t call, const reply& content);

@@ -79,6 +79,8 @@ public:
   }
 
   result<exposure> expose(channel_id, const tensor_view& tensor) override {
+    if (gpu::holds(tensor))
+      return needs_staging();
     TOWPATH_TRY(remote, describe_tensor(tensor, exported_.lock().get()));
     return exposure{std::move(remote)};
   }
@@ -95,6 +97,8 @@ public:
     TOWPATH_TRY(view, view_in_arena(tensor, open->remote()));
     return mapped_tensor{std::move(view), open};
   }
+
+  bool maps_arenas() const override { return true; }
 
   void poll_briefly(const std::function<bool()>& done) override { attend(done); }
 

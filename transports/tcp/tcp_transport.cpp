@@ -135,6 +135,8 @@ public:
   }
 
   result<exposure> expose(channel_id channel, const tensor_view& tensor) override {
+    if (gpu::holds(tensor))
+      return needs_staging();
     if (!has_long_runs(tensor))
       return fail(errc::not_implemented, "the tensor's runs are too short to be sent in place");
     TOWPATH_TRY(open, find(channel));

@@ -1,0 +1,190 @@
+#include <towpath/core/gpu/cuda/libraries.hpp>
+#include <towpath/core/gpu/cuda/stream.hpp>
+#include <towpath/core/mapping.hpp>
+#include <towpath/core/units.hpp>
+
+namespace towpath::gpu::cuda {
+namespace {
+
+class cuda_device final : public device {
+public:
+  cuda_device(const context& gpu, CUdevice number, const kernel_table& kernels)
+      : gpu_(gpu), number_(number), kernels_(kernels) {}
+
+  int compute_capability() const override {
+    return 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+           attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  }
+
+  result<std::unique_ptr<stream>> make_stream() override {
+    return cuda::make_stream(*this, gpu_, kernels_);
+  }
+
+  result<std::shared_ptr<event>> record_on(std::uintptr_t caller_stream) override {
+    const context::entered cuda{gpu_};
+    auto capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    TOWPATH_CHECK(cuda->check(cuda->cuStreamIsCapturing(stream_of(caller_stream), &capture),
+                              "use the tensor's stream"));
+    if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
+      return fail(errc::invalid_argument, "the tensor's stream is capturing a CUDA graph");
+    return record_event(gpu_, stream_of(caller_stream));
+  }
+
+  result<memory> allocate(std::size_t size) override {
+    const context::entered cuda{gpu_};
+    CUdeviceptr start = 0;
+    TOWPATH_CHECK(cuda->check(cuda->cuMemAlloc(&start, size), "allocate GPU memory"));
+    return owned(start, size, [start](const auto& api) { api->cuMemFree(start); });
+  }
+
+  result<memory> allocate_pinned(std::size_t size) override {
+    const context::entered cuda{gpu_};
+    void* start = nullptr;
+    TOWPATH_CHECK(cuda->check(
+        cuda->cuMemHostAlloc(&start, size, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP),
+        "allocate pinned memory"));
+    return owned(address_of(start), size, [start](const auto& api) { api->cuMemFreeHost(start); });
+  }
+
+  result<memory> pin(std::span<std::byte> pages) override {
+    if (attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) == 0)
+      return fail(errc::not_implemented, "this GPU reaches pinned memory at other addresses");
+    const context::entered cuda{gpu_};
+    auto* start = pages.data();
+    TOWPATH_CHECK(cuda->check(
+        cuda->cuMemHostRegister(start, pages.size(),
+                                CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP),
+        "pin memory"));
+    return owned(address_of(start), pages.size(),
+                 [start](const auto& api) { api->cuMemHostUnregister(start); });
+  }
+
+  result<shared_allocation> share(address inside) override {
+    const context::entered cuda{gpu_};
+    CUdeviceptr start = 0;
+    std::size_t size = 0;
+    TOWPATH_CHECK(cuda->check(cuda->cuMemGetAddressRange(&start, &size, inside),
+                              "find the tensor's allocation"));
+    CUipcMemHandle key{};
+    TOWPATH_CHECK(cuda->check(cuda->cuIpcGetMemHandle(&key, start), "share the tensor's memory"));
+    const auto bytes = std::as_bytes(std::span{&key, 1});
+    return shared_allocation{start, size, {bytes.begin(), bytes.end()}};
+  }
+
+  result<memory> open_shared(std::span<const std::byte> bytes) override {
+    CUipcMemHandle key{};
+    if (bytes.size() != sizeof key)
+      return fail(errc::protocol, "the peer's CUDA IPC handle is malformed");
+    std::memcpy(&key, bytes.data(), sizeof key);
+    const context::entered cuda{gpu_};
+    CUdeviceptr start = 0;
+    TOWPATH_CHECK(
+        cuda->check(cuda->cuIpcOpenMemHandle(&start, key, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
+                    "open the sender's memory"));
+    auto opened = owned(start, 0, [start](const auto& api) { api->cuIpcCloseMemHandle(start); });
+    CUdeviceptr base = 0;
+    TOWPATH_CHECK(cuda->check(cuda->cuMemGetAddressRange(&base, &opened.size, start),
+                              "measure the sender's memory"));
+    opened.size -= start - base;
+    return opened;
+  }
+
+  result<dma_buffer> export_dma_buffer(address start, std::size_t size) override {
+    if (attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) == 0)
+      return fail(errc::not_implemented, "this GPU's driver exports no dma-buf");
+    const auto host_page = static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE));
+    const auto offset = start % host_page;
+    const context::entered cuda{gpu_};
+    int descriptor = -1;
+    TOWPATH_CHECK(cuda->check(cuda->cuMemGetHandleForAddressRange(
+                                  &descriptor, start - offset, round_up(offset + size, host_page),
+                                  CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0),
+                              "export a dma-buf"));
+    return dma_buffer{unique_fd{descriptor}, offset};
+  }
+
+  result<std::vector<std::byte>> new_communicator_id() override {
+    const context::entered cuda{gpu_};
+    return new_nccl_id();
+  }
+
+  result<std::unique_ptr<communicator>> connect(std::span<const std::byte> id, int rank) override {
+    return connect_nccl(gpu_, id, rank);
+  }
+
+  result<std::unique_ptr<direct_file>> open_file(int descriptor) override {
+    return open_cufile(gpu_, descriptor);
+  }
+
+private:
+  int attribute(CUdevice_attribute which) const {
+    int value = 0;
+    gpu_.api->cuDeviceGetAttribute(&value, which, number_);
+    return value;
+  }
+
+  template <class Release>
+  memory owned(address start, std::size_t size, Release release) const {
+    return {
+        start, size, {nullptr, [gpu = gpu_, release](void*) { release(context::entered{gpu}); }}};
+  }
+
+  context gpu_;
+  CUdevice number_;
+  kernel_table kernels_;
+};
+
+result<const driver*> start_driver() {
+  const auto api = load_table<driver>();
+  if (!api)
+    return about("no usable NVIDIA driver", api.error());
+  const auto& cuda = **api;
+  if (const auto started = cuda.check(cuda.cuInit(0), "start"); !started)
+    return error{errc::no_capable_backend, started.error().message};
+  // Kernels run on any driver of their toolkit's major version.
+  if (int version = 0;
+      cuda.cuDriverGetVersion(&version) != CUDA_SUCCESS || version / 1000 < CUDA_VERSION / 1000)
+    return fail(errc::no_capable_backend,
+                "the NVIDIA driver is for CUDA {}, and this build needs CUDA {}", version / 1000,
+                CUDA_VERSION / 1000);
+  return *api;
+}
+
+class cuda_platform final : public platform {
+public:
+  status check(library needed) override {
+    if (needed != library::driver)
+      return needed == library::nccl     ? check_nccl()
+             : needed == library::cublas ? check_cublas()
+                                         : check_cufile();
+    TOWPATH_CHECK(started());
+    return {};
+  }
+
+  result<std::shared_ptr<device>> open(int index) override {
+    TOWPATH_TRY(api, started());
+    int count = 0;
+    TOWPATH_CHECK(api->check(api->cuDeviceGetCount(&count), "count the GPUs"));
+    if (index < 0 || index >= count)
+      return fail(errc::invalid_argument, "there is no GPU {}; this process sees {}", index, count);
+    CUdevice number = 0;
+    context gpu{api};
+    TOWPATH_CHECK(api->check(api->cuDeviceGet(&number, index), "find the GPU"));
+    TOWPATH_CHECK(api->check(api->cuDevicePrimaryCtxRetain(&gpu.handle, number), "open the GPU"));
+    TOWPATH_TRY(kernels, load_kernels(gpu));
+    return std::shared_ptr<device>{std::make_shared<cuda_device>(gpu, number, kernels)};
+  }
+
+private:
+  static const result<const driver*>& started() {
+    static const auto api = start_driver();
+    return api;
+  }
+};
+
+} // namespace
+} // namespace towpath::gpu::cuda
+
+std::shared_ptr<towpath::gpu::platform> towpath::gpu::make_cuda_platform() {
+  return std::make_shared<cuda::cuda_platform>();
+}

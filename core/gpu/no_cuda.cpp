@@ -1,0 +1,23 @@
+#include <towpath/core/gpu/device.hpp>
+
+// Stands in for `cuda/` in a build without the toolkit.
+namespace towpath::gpu {
+namespace {
+
+class absent_platform final : public platform {
+public:
+  status check(library) override { return reason_; }
+  result<std::shared_ptr<device>> open(int) override { return reason_; }
+
+private:
+  error reason_{errc::no_capable_backend,
+                "this build has no CUDA: nvcc was not found, or TOWPATH_CUDA was off"};
+};
+
+} // namespace
+
+std::shared_ptr<platform> make_cuda_platform() {
+  return std::make_shared<absent_platform>();
+}
+
+} // namespace towpath::gpu

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <towpath/core/byte_stream.hpp>
+#include <towpath/core/gpu/access.hpp>
+
+// `byte_stream.hpp` for tensors on a GPU. Each call returns only once the GPU has let go, and none
+// waits for the caller's stream.
+namespace towpath::gpu {
+
+/// What is staged at a time, while the piece before it crosses the bus.
+inline constexpr std::uint64_t staged_piece_bytes = std::uint64_t{4} << 20U;
+
+/// Fills or reads one piece of `staged`, a flat tensor on the CPU of which only that piece exists.
+using piece_handler = std::function<status(const tensor_view& staged, byte_range piece)>;
+
+/// A flat tensor as large as `like`, whose bytes from `begin` on are at `start`.
+tensor_view window_on(const tensor_view& like, std::uint64_t begin, std::uint64_t start);
+
+status upload(port& way, const tensor_view& destination, byte_range range,
+              const piece_handler& fill, const stop_check& stopped);
+status download(port& way, const tensor_view& source, byte_range range, const piece_handler& take,
+                const stop_check& stopped);
+
+/// For tensors that this GPU reaches itself: in its memory, a peer's that is mapped, or pinned.
+status copy_directly(port& way, const tensor_view& destination, const tensor_view& source,
+                     byte_range range, const stop_check& stopped = {});
+
+/// For a tensor on this GPU, and another there or anywhere in the CPU's memory.
+status copy_range(port& way, const tensor_view& destination, const tensor_view& source,
+                  byte_range range, const copy_kernels& kernels, const stop_check& stopped = {});
+
+/// `strided_copy` for two tensors that match, on any devices, after the work on their streams.
+status copy_tensor(const tensor_view& destination, const tensor_view& source,
+                   const copy_kernels& kernels, const stop_check& stopped = {});
+
+} // namespace towpath::gpu

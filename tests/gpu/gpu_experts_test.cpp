@@ -1,0 +1,150 @@
+#include <support/gpus.hpp>
+#include <support/temporary_folder.hpp>
+
+#include <towpath/client/backends.hpp>
+#include <towpath/client/experts.hpp>
+#include <towpath/experts/checkpoint/random_checkpoint.hpp>
+#include <towpath/experts/host/gpu_engine.hpp>
+#include <towpath/experts/host/loader.hpp>
+#include <towpath/experts/router/random_batch.hpp>
+#include <towpath/experts/weights/packing.hpp>
+
+namespace towpath::test {
+namespace {
+
+using boost::unit_test::precondition;
+
+constexpr moe::random_model small{.layers = 2, .experts = 6, .hidden = 300, .intermediate = 41};
+
+double relative_error(const byte_buffer& got, const byte_buffer& expected, dtype type) {
+  std::vector<float> left(got.size() / size_of(type));
+  std::vector<float> right(left.size());
+  moe::widen(got.data(), type, left);
+  moe::widen(expected.data(), type, right);
+  double difference = 0;
+  double size = 0;
+  for (std::size_t at = 0; at < left.size(); ++at) {
+    difference += std::pow(left[at] - right[at], 2);
+    size += std::pow(right[at], 2);
+  }
+  return std::sqrt(difference / size);
+}
+
+struct gpu_host : with_gpu {
+  gpu_host() {
+    backends();
+    must(save_checkpoint(random_checkpoint(small), folder.path()));
+  }
+
+  result<experts> embed(const std::string& kernel, const std::string& quantize = {}) const {
+    return experts::embed(
+        {.memory = 1 << 20,
+         .experts = {.checkpoint = folder.path(), .quantize = quantize, .kernel = kernel}});
+  }
+
+  static status forward(experts& router, const moe::token_batch& call, duration timeout = 30s) {
+    return router.forward(call.layer, call.x, call.expert_ids, call.weights, call.out, {timeout});
+  }
+
+  moe::random_batch batch(std::int64_t tokens, dtype type) const {
+    return {identity, tokens, 3, type, static_cast<std::uint64_t>(tokens)};
+  }
+
+  temporary_folder folder;
+  moe::model_identity identity{
+      .hidden = small.hidden, .experts_a_layer = small.experts, .layers = {0, 1}};
+};
+
+} // namespace
+
+BOOST_FIXTURE_TEST_SUITE(gpu_experts_test, gpu_host)
+
+BOOST_AUTO_TEST_CASE(the_cuda_kernel_agrees_with_the_reference) {
+  auto reference = must(embed("reference"));
+  auto cuda = must(embed("cuda"));
+  BOOST_TEST(cuda.hosts()[0].numerics == "cuda/1/bf16");
+  for (const auto type : {dtype::bf16, dtype::f32, dtype::f16})
+    for (const std::int64_t tokens : {1, 5, 40}) {
+      const auto expected = batch(tokens, type);
+      const auto got = batch(tokens, type);
+      must(forward(reference, expected.views));
+      const auto products = gpus ? gpus->count().products : 0;
+      must(forward(cuda, got.views));
+      BOOST_TEST(relative_error(got.out, expected.out, type) < 0.01);
+      BOOST_CHECK(!gpus || (gpus->count().products == products) == (tokens == 1));
+    }
+}
+
+BOOST_AUTO_TEST_CASE(biases_and_clamps_are_applied) {
+  const moe::expert_shape shape{40, 33, {1.702F, 0.5F, 1}, moe::weight_format::bf16, 1, true};
+  const auto weights = must(moe::expert::create(shape));
+  std::mt19937 random{3};
+  const auto noise = [&random](std::size_t count) {
+    std::vector<float> values(count);
+    std::ranges::generate(values, [&] { return static_cast<float>(random() % 64) / 64 - 0.5F; });
+    byte_buffer narrowed(2 * count);
+    moe::narrow(values, dtype::bf16, narrowed.data());
+    return narrowed;
+  };
+  const auto fill = [&](const moe::packed_matrix& matrix, std::size_t output, std::size_t inputs) {
+    pack_row(matrix, output, {shape.format, inputs, noise(inputs).data()});
+    moe::widen(noise(1).data(), dtype::bf16, {&matrix.bias[output], 1});
+  };
+  for (std::size_t row = 0; row < 2 * shape.intermediate; ++row)
+    fill(weights->gate_up, moe::expert::output_of(row / 2, row % 2 != 0), shape.hidden);
+  for (std::size_t row = 0; row < shape.hidden; ++row)
+    fill(weights->down, row, shape.intermediate);
+  const auto token = noise(shape.hidden);
+  const std::array tokens{token.data()};
+  byte_buffer expected(token.size());
+  byte_buffer got(token.size());
+  must(moe::engine{shape, moe::reference_kernel, 1}.run(dtype::bf16, tokens,
+                                                        {{weights.get(), 0, expected.data()}}));
+  const auto moved = must(move_to_gpu(shape, *weights));
+  must(run_on_gpu(shape, dtype::bf16, tokens, {{moved.get(), 0, got.data()}}));
+  BOOST_TEST(relative_error(got, expected, dtype::bf16) < 0.01);
+}
+
+BOOST_AUTO_TEST_CASE(a_batch_on_a_gpu_gets_the_bits_of_one_on_the_cpu) {
+  auto router = must(embed(""));
+  for (const auto type : {dtype::bf16, dtype::f32, dtype::f16})
+    for (const std::int64_t tokens : {0, 1, 37}) {
+      auto expected = batch(tokens, type);
+      auto got = batch(tokens, type);
+      for (auto* each : {&expected, &got})
+        each->views.out.strides = {1, tokens};
+      const gpu_mirror x{*way, got.x};
+      const gpu_mirror ids{*way, got.ids};
+      const gpu_mirror out{*way, got.out};
+      const auto& views = got.views;
+      must(forward(router, expected.views));
+      must(forward(router, {views.layer, x.of(views.x), ids.of(views.expert_ids), views.weights,
+                            out.of(views.out)}));
+      out.fetch();
+      BOOST_CHECK(got.out == expected.out);
+    }
+}
+
+BOOST_AUTO_TEST_CASE(a_batch_whose_stream_is_stuck_ends_at_its_deadline,
+                     *precondition(has_double)) {
+  auto router = must(embed(""));
+  auto given = batch(2, dtype::bf16);
+  const gpu_mirror x{*way, given.x};
+  const auto callers = must(way->hardware().make_stream());
+  gpus->hold(callers->handle(), true);
+  x.update_on(*callers);
+  given.views.x = x.of(given.views.x);
+  given.views.x.stream = callers->handle();
+  BOOST_CHECK(fails(forward(router, given.views, 20ms), errc::timeout, "stream"));
+}
+
+BOOST_AUTO_TEST_CASE(the_kernel_is_refused_with_the_reason, *precondition(has_double)) {
+  BOOST_CHECK(fails(embed("cuda", "int4"), errc::no_capable_backend, "int4"));
+  gpus->set({.compute_capability = 75});
+  BOOST_CHECK(
+      fails(embed("cuda"), errc::no_capable_backend, "needs compute capability 8.0, found 7.5"));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+} // namespace towpath::test

@@ -1,0 +1,241 @@
+// Relays of tensors on a GPU, once for each way to carry them.
+
+#include <support/gpus.hpp>
+#include <support/relays.hpp>
+
+#include <deque>
+
+namespace towpath::test {
+namespace {
+
+using boost::unit_test::precondition;
+
+/// Numbers, and their copy on the GPU.
+struct gpu_numbers {
+  gpu_numbers(gpu::port& way, std::size_t size, std::uint32_t first = 0)
+      : here(size, first), there(way, here.values) {}
+
+  tensor_view view() { return there.of(here.view()); }
+
+  const numbers& fetched() {
+    there.fetch();
+    return here;
+  }
+
+  numbers here;
+  gpu_mirror there;
+};
+
+struct gpu_stages : with_gpu {
+  static std::unique_ptr<relay> stage(const std::string& way, std::uint32_t rank) {
+    return make_relay(way, rank == 0,
+                      {.slot_size_mb = 4,
+                       .device = {device_kind::cuda},
+                       .rank = rank,
+                       .credentials = test_credentials()});
+  }
+
+  explicit gpu_stages(const std::string& way = variant())
+      : sender(stage(way, 0)), receiver(stage(way, 1)) {}
+
+  status get(const relay_operation& put, const tensor_view& into,
+             duration timeout = default_timeout) const {
+    return receiver->get_async(put.metadata(), {into}, {.timeout = timeout}).wait_for_completion();
+  }
+
+  /// Returns why the sender had to stage, if it did.
+  std::string hand_over(std::size_t size) const {
+    gpu_numbers source{*way, size, 5};
+    gpu_numbers got{*way, size};
+    auto put = sender->put_async({source.view()}, {});
+    must(get(put, got.view()));
+    must(put.wait_for_completion());
+    BOOST_CHECK(got.fetched() == source.here);
+    const auto reasons = must(receiver->explain(put.metadata())).reasons;
+    return reasons.empty() ? "" : reasons.back();
+  }
+
+  std::unique_ptr<relay> sender;
+  std::unique_ptr<relay> receiver;
+};
+
+struct over_cuda : gpu_stages {
+  over_cuda() : gpu_stages("cuda") {}
+};
+
+struct over_nccl : gpu_stages {
+  over_nccl() : gpu_stages("nccl") {}
+};
+
+} // namespace
+
+BOOST_FIXTURE_TEST_SUITE(gpu_relay_test, gpu_stages)
+
+BOOST_AUTO_TEST_CASE(tensors_of_any_size_go_between_any_devices) {
+  for (const std::size_t size : {0, 4, 40'000, 9'000'004})
+    for (int sides = 0; sides < 6; ++sides) {
+      gpu_numbers source{*way, size, 5};
+      gpu_numbers got{*way, size};
+      auto put = sender->put_async({sides % 3 == 0 ? source.here.view() : source.view()},
+                                   {.stage = sides >= 3});
+      must(get(put, sides % 3 == 1 ? got.here.view() : got.view()));
+      must(put.wait_for_completion());
+      BOOST_REQUIRE((sides % 3 == 1 ? got.here : got.fetched()) == source.here);
+    }
+  BOOST_CHECK(eventually([this] { return sender->stats().used_bytes == 0; }));
+}
+
+BOOST_AUTO_TEST_CASE(gets_in_another_order_than_the_puts_get_their_own_bytes) {
+  std::deque<gpu_numbers> sources;
+  std::deque<gpu_numbers> results;
+  std::vector<relay_operation> puts;
+  std::vector<relay_operation> gets;
+  const auto transposed = [](tensor_view flat) {
+    return must(
+        tensor_view::contiguous(flat.data, flat.type, {100, 200}, flat.device).transpose(0, 1));
+  };
+  for (std::uint32_t number = 1; number <= 8; ++number)
+    puts.push_back(sender->put_async(
+        {transposed(sources.emplace_back(*way, 80'000, number).view())}, {.dst_ranks = {1}}));
+  for (auto put = puts.rbegin(); put != puts.rend(); ++put)
+    gets.push_back(receiver->get_async(
+        put->metadata(), {transposed(results.emplace_front(*way, 80'000).view())}, {}));
+  for (auto& each : gets)
+    must(each.wait_for_completion());
+  for (std::size_t at = 0; at < puts.size(); ++at) {
+    must(puts[at].wait_for_completion());
+    BOOST_CHECK(results[at].fetched() == sources[at].here);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(both_sides_wait_for_their_streams_but_not_past_a_deadline,
+                     *precondition(has_double)) {
+  for (const bool sender_is_late : {true, false}) {
+    gpu_numbers source{*way, 100'000, 5};
+    gpu_numbers got{*way, 100'000};
+    auto& late = sender_is_late ? source : got;
+    const auto callers = must(way->hardware().make_stream());
+    gpus->hold(callers->handle(), true);
+    late.here.values[7] = 99;
+    late.there.update_on(*callers);
+    auto from = source.view();
+    auto into = got.view();
+    (sender_is_late ? from : into).stream = callers->handle();
+
+    auto doomed = sender->put_async({from}, {.timeout = sender_is_late ? 50ms : 30s});
+    BOOST_CHECK(sender_is_late ? fails(doomed.wait_for_completion(), errc::timeout, "its stream")
+                               : fails(get(doomed, into, 50ms), errc::timeout));
+    auto put = sender->put_async({from}, {});
+    must(put.wait_for_admission());
+    auto getting = receiver->get_async(put.metadata(), {into}, {});
+    BOOST_CHECK(!getting.wait_for(relay_step::ended, 50ms));
+    gpus->hold(callers->handle(), false);
+    must(getting.wait_for_completion());
+    BOOST_CHECK(got.fetched() == source.here);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_failing_gpu_gives_errors_and_never_wrong_bytes, *precondition(has_double)) {
+  hand_over(100'000);
+  int failures = 0;
+  for (std::uint32_t round = 1; round <= 40; ++round) {
+    gpu_numbers source{*way, 100'000, round};
+    gpu_numbers got{*way, 100'000};
+    gpus->set({.error = 0.08});
+    auto put = sender->put_async({source.view()}, {});
+    const auto outcome = put.wait_for_admission() ? get(put, got.view(), 300ms) : error{};
+    put.cancel();
+    static_cast<void>(put.wait_for_completion());
+    gpus->set({});
+    failures += outcome ? 0 : 1;
+    BOOST_REQUIRE(!outcome || got.fetched() == source.here);
+  }
+  BOOST_TEST((failures > 0 && failures < 40));
+  hand_over(100'000);
+  BOOST_CHECK(
+      eventually([this] { return sender->stats().used_bytes + gpus->count().queued == 0; }));
+}
+
+BOOST_AUTO_TEST_CASE(tensors_on_two_gpus_are_refused, *precondition(has_double)) {
+  gpu_numbers source{*way, 400, 5};
+  auto elsewhere = source.view();
+  elsewhere.device.index = 1;
+  BOOST_CHECK(fails(sender->put_async({source.view(), elsewhere}, {}).wait_for_completion(),
+                    errc::invalid_argument, "GPUs 0 and 1"));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+BOOST_AUTO_TEST_SUITE(gpu_path_test)
+
+BOOST_FIXTURE_TEST_CASE(a_senders_memory_is_opened_once_and_closed_when_idle, over_cuda,
+                        *precondition(has_double)) {
+  // More than the pool, so it cannot have been staged.
+  gpu_numbers source{*way, 20 * one_mib, 5};
+  gpu_numbers got{*way, 20 * one_mib};
+  auto put = sender->put_async({source.view()}, {.receivers = 2});
+  auto first = receiver->get_async(put.metadata(), {got.view()}, {});
+  must(get(put, got.view()));
+  must(first.wait_for_completion());
+  BOOST_CHECK(got.fetched() == source.here);
+  BOOST_TEST(gpus->count().shares_opened == 1U);
+  BOOST_CHECK(eventually([this] { return gpus->count().shares_closed == 1; }));
+}
+
+BOOST_FIXTURE_TEST_CASE(memory_that_cannot_be_shared_or_pinned_is_staged, over_cuda,
+                        *precondition(has_double)) {
+  gpus->set({.can_pin = false, .can_share = false});
+  hand_over(5 * one_mib);
+  BOOST_TEST(gpus->count().shares_opened == 0U);
+}
+
+BOOST_FIXTURE_TEST_CASE(nccl_carries_a_large_tensor_in_pieces, over_nccl,
+                        *precondition(has_double)) {
+  BOOST_TEST(hand_over(70 * one_mib) == "");
+  BOOST_TEST(gpus->count().sends == 3U);
+}
+
+BOOST_FIXTURE_TEST_CASE(gpus_that_nccl_cannot_connect_fall_back_with_the_reason, over_nccl,
+                        *precondition(has_double)) {
+  gpus->set({.can_connect = false});
+  BOOST_TEST(hand_over(100'000).find("NCCL cannot connect") != std::string::npos);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_stuck_send_is_aborted_at_the_deadline_and_the_next_works, over_nccl,
+                        *precondition(has_double)) {
+  hand_over(100'000);
+  gpu_numbers source{*way, 100'000, 5};
+  gpu_numbers got{*way, 100'000};
+  gpus->hold(0, true);
+  auto put = sender->put_async({source.view()}, {});
+  BOOST_CHECK(fails(get(put, got.view(), 500ms), errc::timeout));
+  BOOST_CHECK(eventually([this] { return gpus->count().aborts == 2; }));
+  gpus->hold(0, false);
+  BOOST_TEST(hand_over(100'000) == "");
+  BOOST_CHECK(got.fetched() == numbers{100'000});
+}
+
+BOOST_FIXTURE_TEST_CASE(a_sender_that_goes_aborts_the_receive, over_nccl,
+                        *precondition(has_double)) {
+  gpu_numbers source{*way, 100'000, 5};
+  gpu_numbers got{*way, 100'000};
+  gpus->hold(0, true);
+  auto put = sender->put_async({source.view()}, {});
+  auto getting = receiver->get_async(put.metadata(), {got.view()}, {});
+  BOOST_REQUIRE(eventually([this] { return gpus->count().queued == 2; }));
+  sender->close({});
+  BOOST_CHECK(fails(getting.wait_for_completion(), errc::peer_lost));
+  BOOST_TEST(gpus->count().queued == 0U);
+}
+
+BOOST_AUTO_TEST_CASE(auto_takes_cuda_ipc_on_one_machine) {
+  const gpu_stages automatic{"auto"};
+  gpu_numbers source{*automatic.way, 400, 5};
+  auto put = automatic.sender->put_async({source.view()}, {});
+  must(automatic.get(put, source.here.view()));
+  BOOST_TEST(must(automatic.receiver->explain(put.metadata())).transport == "cuda");
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+} // namespace towpath::test
