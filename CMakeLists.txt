@@ -4,6 +4,7 @@ project(towpath VERSION 0.1.0 LANGUAGES CXX ASM)
 option(TOWPATH_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(TOWPATH_WERROR "Treat compiler warnings as errors" OFF)
 option(TOWPATH_CUDA "Build for NVIDIA GPUs, if the CUDA toolkit is found" ON)
+option(TOWPATH_GRPC "Build the gRPC channel for experts" OFF)
 set(TOWPATH_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")

@@ -3,10 +3,13 @@
 #include <towpath/client/backends.hpp>
 #include <towpath/client/node_dialer.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/request_id.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/thread.hpp>
+#include <towpath/experts/grpc/channel.hpp>
 #include <towpath/experts/router/expert_call.hpp>
 #include <towpath/experts/router/gpu_batch.hpp>
+#include <towpath/experts/trace_context.hpp>
 #include <towpath/node/control_protocol.hpp>
 #include <towpath/node/server.hpp>
 
@@ -127,7 +130,18 @@ struct experts::state {
     return settle();
   }
 
+  status add_worker(const expert_host& host) const {
+    if (options.tls || !(host.transport.empty() || host.transport == moe::grpc_name))
+      return fail(errc::invalid_argument, "{} is reached over plain gRPC, which rules out {}",
+                  quote(host.address), options.tls ? "tls" : quote(host.transport));
+    TOWPATH_TRY(channel, moe::grpc_channel());
+    TOWPATH_TRY(worker, channel.make_worker(host.address));
+    return routes->add({host.address, moe::grpc_name}, std::move(worker));
+  }
+
   status add(expert_host host) const {
+    if (host.address.starts_with(moe::grpc_scheme))
+      return add_worker(host);
     TOWPATH_CHECK(dialer.check_address(host.address));
     host.transport = host.transport.empty() ? dialer.required() : host.transport;
     TOWPATH_CHECK(check_transport(host.transport));
@@ -207,6 +221,12 @@ experts::~experts() = default;
 status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_view& expert_ids,
                         const tensor_view& weights, const tensor_view& out,
                         const forward_options& options) {
+  const moe::trace_context trace{options.traceparent, options.tracestate};
+  TOWPATH_CHECK(trace.check());
+  const moe::scoped_trace traced{trace};
+  std::optional<scoped_request_id> named;
+  if (!trace.parent.empty() && scoped_request_id::current().empty())
+    named.emplace(trace.parent);
   moe::token_batch batch{layer, x, expert_ids, weights, out};
   auto timeout = options.timeout;
   std::unique_ptr<moe::gpu_batch> staged;

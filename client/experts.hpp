@@ -27,6 +27,9 @@ struct forward_options {
   duration timeout = default_timeout;
   /// Asked every 50 ms on the calling thread. True ends the call with `cancelled`.
   std::function<bool()> interrupted;
+  /// W3C trace context, for gRPC workers. The first is also the id of a request that has none.
+  std::string traceparent;
+  std::string tracestate;
 };
 
 struct experts_model {

@@ -15,7 +15,7 @@ set_source_files_properties(kernels/avx512.cpp PROPERTIES
   COMPILE_OPTIONS "${unrolled};-mavx512f;-mavx512bw;-mavx512bf16;-mavx512vnni")
 
 towpath_add_layer(experts
-  SOURCES protocol.cpp ${kernels}
+  SOURCES protocol.cpp trace_context.cpp grpc/channel.cpp ${kernels}
           checkpoint/checkpoint.cpp checkpoint/matrix_source.cpp checkpoint/model_config.cpp
           checkpoint/random_checkpoint.cpp checkpoint/safetensors.cpp
           host/engine.cpp host/gpu_engine.cpp host/host_actor.cpp host/host_state.cpp host/loader.cpp
@@ -26,3 +26,24 @@ towpath_add_layer(experts
   API expert_hosts.hpp expert_settings.hpp
   USES towpath::transports
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+
+# libgrpc itself is loaded at run time, under the name of the version whose headers these are.
+if(TOWPATH_GRPC)
+  find_path(GRPC_INCLUDE_DIR grpc/grpc_posix.h REQUIRED)
+  find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
+  find_library(GRPC_LIBRARY grpc REQUIRED)
+  file(REAL_PATH "${GRPC_LIBRARY}" grpc_file)
+  string(REGEX MATCH "libgrpc\\.so(\\.[0-9]+)?" grpc_name "${grpc_file}")
+  if(NOT grpc_name)
+    message(FATAL_ERROR "TOWPATH_GRPC needs gRPC as a shared library, not ${grpc_file}")
+  endif()
+  set(grpc_sources library.cpp messages.cpp port.cpp port_state.cpp rpc_client.cpp rpc_server.cpp
+                   worker.cpp worker_address.cpp worker_channel.cpp)
+  list(TRANSFORM grpc_sources PREPEND grpc/)
+  target_sources(towpath_experts PRIVATE ${grpc_sources})
+  target_include_directories(towpath_experts SYSTEM PRIVATE ${GRPC_INCLUDE_DIR}
+                                                            ${PROTOZERO_INCLUDE_DIR})
+  # For these alone, so that ccache shares the other files between builds with and without it.
+  set_source_files_properties(grpc/channel.cpp grpc/library.cpp PROPERTIES
+    COMPILE_DEFINITIONS TOWPATH_GRPC_LIBRARY="${grpc_name}")
+endif()

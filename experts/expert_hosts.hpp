@@ -6,7 +6,7 @@
 namespace towpath {
 
 struct expert_host {
-  /// The node's HOST:PORT.
+  /// The node's HOST:PORT, or a gRPC worker's grpc://HOST:PORT.
   std::string address;
   /// The transport to use for it. Empty means the best that works.
   std::string transport;

@@ -1,5 +1,6 @@
 #include <towpath/node/builtin_backends.hpp>
 
+#include <towpath/experts/grpc/channel.hpp>
 #include <towpath/experts/kernels/backends.hpp>
 #include <towpath/kv/disk/disk_tier.hpp>
 #include <towpath/kv/memory/memory_tier.hpp>
@@ -29,6 +30,7 @@ void register_builtin_backends() {
              kv::s3::s3_backend,
              kv::learned_backend,
              kv::lru_backend,
+             moe::grpc_backend,
          })
       static_cast<void>(backend_registry::global().add(describe()));
     for (auto& kernel : moe::kernel_backends())

@@ -3,6 +3,9 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/resources.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/experts/grpc/channel.hpp>
+
+#include <caf/send.hpp>
 
 namespace towpath {
 
@@ -26,11 +29,19 @@ result<prepared_experts> prepared_experts::create(const node_config& config,
                                              ? ""
                                              : config.socket + std::string{experts_socket_suffix},
                           .socket_mode = config.socket_mode}));
+  std::shared_ptr<transport> grpc;
+  if (!config.grpc.empty()) {
+    TOWPATH_TRY(channel, moe::grpc_channel());
+    TOWPATH_TRY(port, channel.open_port(config.grpc, config.max_clients));
+    grpc = std::move(port);
+  }
   TOWPATH_TRY(experts, model.load(ids));
   prepared_experts made{std::move(model), std::move(experts)};
   if (network)
     made.paths = listen_on_network(config, *network, nullptr);
   made.paths.emplace("shm", std::move(local));
+  if (grpc)
+    made.paths.emplace(moe::grpc_name, std::move(grpc));
   return made;
 }
 
@@ -46,6 +57,9 @@ expert_service prepared_experts::spawn(caf::actor_system& system, unsigned threa
                                     system, path, make_thread_executor(), environment.delivery));
   }
   service.host = moe::spawn_host(system, std::move(environment));
+  // Its clients ask for no tickets, so its one channel is opened for them.
+  if (const auto grpc = service.paths.find(moe::grpc_name); grpc != service.paths.end())
+    caf::anon_send(grpc->second, msg::invite{service.host});
   return service;
 }
 

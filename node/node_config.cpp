@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/experts/grpc/channel.hpp>
 #include <towpath/experts/host/loader.hpp>
 #include <towpath/kv/disk/disk_tier.hpp>
 #include <towpath/kv/footprint.hpp>
@@ -15,6 +16,21 @@
 #include <sys/un.h>
 
 namespace towpath {
+namespace {
+
+status check_grpc(const node_config& config) {
+  TOWPATH_TRY(address, parse_address(config.grpc));
+  TOWPATH_CHECK(moe::grpc_channel());
+  if (config.experts.checkpoint.empty())
+    return fail(errc::invalid_argument, "grpc serves experts, so it needs the setting experts");
+  if (config.tls && address.host != "127.0.0.1" && address.host != "::1" &&
+      address.host != "localhost")
+    return fail(errc::invalid_argument,
+                "grpc is not encrypted, so with tls it must be on 127.0.0.1, ::1 or localhost");
+  return {};
+}
+
+} // namespace
 
 status node_config::validate() const {
   using namespace std::chrono_literals;
@@ -43,6 +59,8 @@ status node_config::validate() const {
     return fail(errc::invalid_argument, "no time can be negative, nor disk_wait over 24h");
   if (!http.empty())
     TOWPATH_CHECK(parse_address(http));
+  if (!grpc.empty())
+    TOWPATH_CHECK(check_grpc(*this));
   if (!cluster.advertise.empty())
     TOWPATH_CHECK(parse_advertised(cluster.advertise, 0));
   TOWPATH_CHECK(parse_join(cluster));

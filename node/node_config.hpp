@@ -49,6 +49,8 @@ struct node_config {
   cluster_settings cluster;
   /// HOST:PORT for the page, the metrics and the probes. Empty means none.
   std::string http;
+  /// HOST:PORT at which anyone may run the experts, with Expert Kit's gRPC call. Empty means none.
+  std::string grpc;
 
   status validate() const;
 };

@@ -134,7 +134,7 @@ void set_endpoints(serve_settings& into, const std::vector<std::string>& items) 
     all.clear();
 }
 
-constexpr std::array<setting, 43> settings{{
+constexpr std::array<setting, 44> settings{{
     {"listen", "HOST:PORT", "The control port; port 0 picks a free one (127.0.0.1:7411)",
      set<&node_config::listen, parse_text>},
     {"join", "ADDRESSES", "Nodes to join, as HOST:PORT,..., or etcd as etcd://HOST:PORT,.../PREFIX",
@@ -148,6 +148,8 @@ constexpr std::array<setting, 43> settings{{
     {"etcd_key", "FILE", "That certificate's key", set_cluster<&cluster_settings::etcd_key>},
     {"http", "HOST:PORT", "Serve a status page, /metrics, /livez and /readyz to anyone there",
      set<&node_config::http, parse_url>},
+    {"grpc", "HOST:PORT", "Serve the experts to anyone there, with Expert Kit's gRPC call",
+     set<&node_config::grpc, parse_url>},
     {"memory", "SIZE", "The size of the memory tier (1GiB, or 4MiB with --experts)", set_memory},
     {"policy", "NAME", "The eviction policy: learned or lru (learned)",
      set<&node_config::policy, parse_text>},
@@ -238,6 +240,8 @@ status setting::apply(serve_settings& into, const std::vector<std::string>& valu
   auto so_far = into.node;
   if (so_far.disk.directories.empty() || so_far.disk.size == 0)
     so_far.disk.size = so_far.disk.directories.empty() ? 0 : gib;
+  if (!so_far.grpc.empty() && so_far.experts.checkpoint.empty())
+    so_far.experts.checkpoint = "may follow";
   return so_far.validate();
 }
 

@@ -32,7 +32,8 @@ install(CODE [[
 ]] COMPONENT wheel)
 
 foreach(package libcaf-dev libspdlog-dev libfmt-dev libsodium-dev libxxhash-dev liburing-dev
-                libpugixml-dev prometheus-cpp-dev robin-map-dev libboost1.74-dev)
+                libpugixml-dev prometheus-cpp-dev robin-map-dev libboost1.74-dev
+                libprotozero-dev)
   install(FILES /usr/share/doc/${package}/copyright DESTINATION towpath/lib
           RENAME ${package}.copyright COMPONENT wheel OPTIONAL)
 endforeach()

@@ -30,6 +30,7 @@ install_packages() {
 }
 
 install_build_packages() {
+  [[ ${TOWPATH_GRPC:-OFF} != ON ]] || build_packages+=(libgrpc-dev libprotozero-dev)
   install_packages "${build_packages[@]}"
   install_cufile
 }
@@ -102,8 +103,9 @@ build() (
   # Two scripts at once, as with a node and its client, must not build over each other.
   exec 9>"build/$preset.lock"
   flock 9
-  if [[ ! -f build/$preset/build.ninja || -v TOWPATH_WERROR ]]; then
-    cmake --preset "$preset" --log-level=WARNING "-DTOWPATH_WERROR=${TOWPATH_WERROR:-OFF}" >&2 || exit
+  if [[ ! -f build/$preset/build.ninja || -v TOWPATH_WERROR || -v TOWPATH_GRPC ]]; then
+    cmake --preset "$preset" --log-level=WARNING "-DTOWPATH_WERROR=${TOWPATH_WERROR:-OFF}" \
+      "-DTOWPATH_GRPC=${TOWPATH_GRPC:-OFF}" >&2 || exit
   fi
   cmake --build --preset "$preset" --parallel "$(nproc)" "$@" >&2
 ) </dev/null

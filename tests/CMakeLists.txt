@@ -102,7 +102,9 @@ target_link_libraries(kv_peer PRIVATE test_support towpath::client)
 set(TOWPATH_PYTHON "${PROJECT_SOURCE_DIR}/build/venv/bin/python" CACHE STRING "A Python with pytest")
 file(GLOB process_tests CONFIGURE_DEPENDS cli/test_*.py package/test_*.py)
 if(NOT TOWPATH_SANITIZE)
-  list(APPEND process_tests ${CMAKE_CURRENT_SOURCE_DIR}/python)
+  # gRPC's threads stay in a process, so its tests have one of their own.
+  list(APPEND process_tests ${CMAKE_CURRENT_SOURCE_DIR}/python
+                            ${CMAKE_CURRENT_SOURCE_DIR}/expert_kit)
 endif()
 foreach(source IN LISTS process_tests)
   file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${source})

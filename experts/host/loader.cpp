@@ -112,6 +112,11 @@ result<hosted_model> hosted_model::open(const expert_settings& settings,
 }
 
 result<std::vector<expert_id>> hosted_model::choose(const expert_selection& selection) const {
+  return choose_experts(identity, selection);
+}
+
+result<std::vector<expert_id>> choose_experts(const model_identity& identity,
+                                              const expert_selection& selection) {
   std::vector<std::uint32_t> all(identity.experts_a_layer);
   std::iota(all.begin(), all.end(), 0U);
   TOWPATH_TRY(layers, pick("layers with experts", selection.layers, identity.layers));

@@ -29,4 +29,7 @@ struct hosted_model {
   std::shared_ptr<checkpoint> source;
 };
 
+result<std::vector<expert_id>> choose_experts(const model_identity& identity,
+                                              const expert_selection& selection);
+
 } // namespace towpath::moe

@@ -13,7 +13,10 @@ const route* route_table::find(expert_id id) const {
 }
 
 route_table weight_ledger::empty_table() const {
-  return {model_, std::vector<route>(model_.layers.size() * model_.experts_a_layer)};
+  route_table table{model_, std::vector<route>(model_.layers.size() * model_.experts_a_layer)};
+  for (const auto& [id, known] : known_)
+    table.routes[table.find(id) - table.routes.data()].fingerprint = known.fingerprint;
+  return table;
 }
 
 status weight_ledger::check(const catalogue& offer) const {
@@ -50,6 +53,30 @@ status weight_ledger::admit(const std::shared_ptr<host_link>& link, const catalo
     way.replicas.push_back({link.get(), known.numerics == offer.numerics});
   }
   return {};
+}
+
+status weight_ledger::admit_foreign(const std::shared_ptr<host_link>& link, const catalogue& offer,
+                                    route_table& table) {
+  if (model_.hidden == 0)
+    return fail(errc::unreachable, "no Towpath host has described the model");
+  auto compared = offer;
+  std::erase_if(compared.experts, [](const held_expert& each) { return each.fingerprint == 0; });
+  TOWPATH_CHECK(check(compared));
+  table.links.push_back(link);
+  for (const auto& [id, fingerprint] : offer.experts) {
+    const auto known = known_.find(id);
+    const auto& usual = known != known_.end()
+                            ? known->second.numerics
+                            : foreign_numerics_.try_emplace(id, offer.numerics).first->second;
+    table.routes[table.find(id) - table.routes.data()].replicas.push_back(
+        {link.get(), usual == offer.numerics, true});
+  }
+  return {};
+}
+
+bool weight_ledger::can_compare_anew(const catalogue& offer) const {
+  return std::ranges::all_of(offer.experts, [](auto each) { return each.fingerprint == 0; }) &&
+         std::ranges::any_of(offer.experts, [this](auto each) { return known_.contains(each.id); });
 }
 
 } // namespace towpath::moe

@@ -8,9 +8,12 @@ struct replica {
   host_link* link;
   /// Whether it has the numerics of the expert's first replica, and so gives the same bits.
   bool usual_numerics;
+  /// Whether it is a `foreign_worker`.
+  bool foreign = false;
 };
 
 struct route {
+  /// Zero if no host has ever had the expert.
   std::uint64_t fingerprint = 0;
   std::vector<replica> replicas;
 };
@@ -38,6 +41,14 @@ public:
   /// Adds a host's experts to `table`, unless it has other weights for any of them.
   status admit(const std::shared_ptr<host_link>& link, const catalogue& offer, route_table& table);
 
+  /// The same for a `foreign_worker`, after all hosts. It settles nothing: its numerics are the
+  /// usual ones only for experts that no host has ever had, and no earlier worker has.
+  status admit_foreign(const std::shared_ptr<host_link>& link, const catalogue& offer,
+                       route_table& table);
+
+  /// Whether a worker that was compared on no expert now shares one with a host.
+  bool can_compare_anew(const catalogue& offer) const;
+
   /// With no replicas yet.
   route_table empty_table() const;
 
@@ -54,6 +65,8 @@ private:
   std::string wanted_name_;
   model_identity model_;
   std::map<expert_id, known_expert> known_;
+  /// For experts that only foreign workers have had.
+  std::map<expert_id, std::string> foreign_numerics_;
 };
 
 } // namespace towpath::moe

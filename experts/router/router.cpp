@@ -30,7 +30,7 @@ result<std::list<router::host>::iterator> router::find(const std::string& addres
   return found;
 }
 
-status router::add(const expert_host& host) {
+status router::add(const expert_host& host, std::shared_ptr<foreign_worker> worker) {
   const std::lock_guard lock{mutex_};
   removed_.erase(host.address);
   if (const auto known = find(host.address); known && (*known)->found) {
@@ -43,7 +43,7 @@ status router::add(const expert_host& host) {
   if (hosts_.size() == most_hosts)
     return fail(errc::invalid_argument, "there are {} hosts already, which is the limit",
                 most_hosts);
-  hosts_.push_back({host});
+  hosts_.push_back({host, false, std::move(worker)});
   world_.wake();
   return {};
 }
@@ -92,7 +92,7 @@ void router::close() {
 void router::restart(host& each) {
   if (each.link)
     world_.connector->post([link = each.link] { link->stop(); });
-  each = {each.wanted, each.found};
+  each = {each.wanted, each.found, each.worker};
   world_.wake();
 }
 
@@ -104,7 +104,11 @@ std::string router::transport_of(const host& each) const {
 time_point router::maintain() {
   const std::lock_guard lock{mutex_};
   auto next = never;
+  const bool hosts_tried =
+      std::ranges::all_of(hosts_, [](const host& each) { return each.worker || each.tried; });
   for (auto& each : hosts_) {
+    if (each.worker && each.attempt == 0 && !hosts_tried)
+      continue;
     if (each.due <= now() && each.attempt != 0) {
       on_failed(each,
                 fail(errc::timeout, "its {} channel did not open in time", transport_of(each)),
@@ -115,8 +119,9 @@ time_point router::maintain() {
       each.due = never;
       world_.connector->post([self = shared_from_this(), attempt = each.attempt = ++last_attempt_,
                               address = each.wanted.address, name = transport_of(each),
-                              surveys = world_.survey && !each.found && each.transport == 0] {
-        self->connect(attempt, address, name, surveys);
+                              surveys = world_.survey && !each.found && each.transport == 0,
+                              worker = each.worker] {
+        self->connect(attempt, address, name, surveys && !worker, worker.get());
       });
     }
     next = std::min(next, each.due);
@@ -125,7 +130,7 @@ time_point router::maintain() {
 }
 
 void router::connect(std::uint64_t attempt, const std::string& address,
-                     const std::string& transport, bool surveys) {
+                     const std::string& transport, bool surveys, foreign_worker* worker) {
   const auto find_attempt = [&] { return std::ranges::find(hosts_, attempt, &host::attempt); };
   if (const std::lock_guard lock{mutex_}; find_attempt() == hosts_.end())
     return;
@@ -140,8 +145,12 @@ void router::connect(std::uint64_t attempt, const std::string& address,
       return;
     }
   }
-  const auto ticket = survey ? world_.attach(address, transport) : survey.error();
-  const auto path = ticket ? world_.make_transport(transport) : ticket.error();
+  const auto ticket = worker != nullptr ? channel_ticket{}
+                      : survey          ? world_.attach(address, transport)
+                                        : survey.error();
+  const auto path = worker != nullptr ? worker->connect(*table())
+                    : ticket          ? world_.make_transport(transport)
+                                      : ticket.error();
   std::shared_ptr<host_link> link;
   if (path) {
     link = std::make_shared<host_link>(address, *path, world_.clock, [weak = weak_from_this()] {
@@ -252,22 +261,29 @@ void router::follow_catalogues() {
       each.due = std::min(each.due, now() + most_backoff);
 }
 
+void router::admit(host& each, route_table& table) {
+  if (each.worker && ledger_.can_compare_anew(*each.offer))
+    return restart(each);
+  const auto admitted = each.worker ? ledger_.admit_foreign(each.link, *each.offer, table)
+                                    : ledger_.admit(each.link, *each.offer, table);
+  if (!admitted && !(each.problem && each.problem->message == admitted.error().message))
+    log(log_level::warning, "the expert host {}: {}", each.wanted.address,
+        admitted.error().message);
+  each.problem = admitted ? std::nullopt : std::optional{admitted.error()};
+}
+
 void router::rebuild() {
   if (!settled_)
     ledger_.clear();
   auto fresh = ledger_.empty_table();
+  for (const bool foreign : {false, true})
+    for (auto& each : hosts_)
+      if (each.offer && (each.worker != nullptr) == foreign)
+        admit(each, fresh);
   std::vector<std::string> problems;
-  for (auto& each : hosts_) {
-    if (each.offer) {
-      const auto admitted = ledger_.admit(each.link, *each.offer, fresh);
-      if (!admitted && !(each.problem && each.problem->message == admitted.error().message))
-        log(log_level::warning, "the expert host {}: {}", each.wanted.address,
-            admitted.error().message);
-      each.problem = admitted ? std::nullopt : std::optional{admitted.error()};
-    }
+  for (const auto& each : hosts_)
     if (each.problem)
       problems.push_back(about(each.wanted.address, *each.problem).message);
-  }
   fresh.problems = join(problems, "; ").substr(0, most_problem_bytes);
   table_ = std::make_shared<const route_table>(std::move(fresh));
 }

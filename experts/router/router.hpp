@@ -2,7 +2,7 @@
 
 #include <towpath/core/executor.hpp>
 #include <towpath/experts/expert_hosts.hpp>
-#include <towpath/experts/router/route_table.hpp>
+#include <towpath/experts/router/foreign_worker.hpp>
 
 #include <list>
 #include <set>
@@ -41,7 +41,8 @@ public:
   router(std::string model_name, router_environment world)
       : world_(std::move(world)), ledger_(std::move(model_name)) {}
 
-  status add(const expert_host& host);
+  /// A `worker` is tried after the hosts, which it is compared with.
+  status add(const expert_host& host, std::shared_ptr<foreign_worker> worker = nullptr);
 
   /// Its calls in flight go to other replicas.
   status remove(const std::string& address);
@@ -82,6 +83,7 @@ private:
     expert_host wanted;
     /// Whether it was found, and not added.
     bool found = false;
+    std::shared_ptr<foreign_worker> worker;
     /// Names the present try, so that the result of an abandoned one is dropped.
     std::uint64_t attempt = 0;
     std::size_t transport = 0;
@@ -99,12 +101,13 @@ private:
   std::string transport_of(const host& each) const;
   result<std::list<host>::iterator> find(const std::string& address);
   void connect(std::uint64_t attempt, const std::string& address, const std::string& transport,
-               bool surveys);
+               bool surveys, foreign_worker* worker);
   void add_found(std::span<const std::string> addresses);
   void follow_catalogues();
   void on_failed(host& each, const error& reason, bool try_next_transport);
   void restart(host& each);
   void on_change();
+  void admit(host& each, route_table& table);
   void rebuild();
 
   router_environment world_;

@@ -34,11 +34,14 @@ auto released(const bound_experts& self, Action action) {
 }
 
 void forward(const bound_experts& self, std::uint32_t layer, const tensor& x, const tensor& ids,
-             const tensor& weights, const tensor& out, double timeout) {
-  const forward_options options{seconds(timeout), [] {
+             const tensor& weights, const tensor& out, double timeout, const nb::bytes& traceparent,
+             const nb::bytes& tracestate) {
+  const forward_options options{seconds(timeout),
+                                [] {
                                   const nb::gil_scoped_acquire held;
                                   return PyErr_CheckSignals() != 0;
-                                }};
+                                },
+                                text_of(traceparent), text_of(tracestate)};
   const auto outcome = without_gil([&, router = self.get()] {
     return router->forward(layer, x.view, ids.view, weights.view, out.view, options);
   });

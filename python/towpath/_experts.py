@@ -42,7 +42,8 @@ class Experts:
 
     `node` is "HOST:PORT" or a list of those, of which one must be up; a dict also gives each its
     transport. With `discover`, the other hosts of their cluster are used too. None is a host inside
-    this process, whose `settings` are the keys of a configuration file.
+    this process, whose `settings` are the keys of a configuration file. A list may also have
+    workers that serve Expert Kit's call, as "grpc://HOST:PORT".
     """
 
     def __init__(
@@ -86,12 +87,24 @@ class Experts:
         )
 
     def forward(
-        self, layer: int, x: Any, expert_ids: Any, weights: Any, out: Any, *, timeout: float = 30.0
+        self,
+        layer: int,
+        x: Any,
+        expert_ids: Any,
+        weights: Any,
+        out: Any,
+        *,
+        timeout: float = 30.0,
+        trace: Mapping[str, str] | None = None,
     ) -> None:
         """Sets each row of `out` to the weighted sum of its token's experts.
 
-        `x` and `out` are [tokens, hidden], and the others [tokens, top_k].
+        `x` and `out` are [tokens, hidden], and the others [tokens, top_k]. `trace` has the W3C
+        "traceparent" and "tracestate", as OpenTelemetry's `inject` writes them.
         """
+        trace = {} if trace is None else trace
+        if not isinstance(trace, Mapping):
+            raise InvalidArgument(f"trace must be a dict, not {type(trace).__name__}")
         given = (
             _arguments.whole("layer", layer),
             _arguments.tensor(x, writable=False),
@@ -99,6 +112,8 @@ class Experts:
             _arguments.tensor(weights, writable=False),
             _arguments.tensor(out, writable=True),
             _arguments.amount("timeout", timeout),
+            _arguments.raw("traceparent", trace.get("traceparent")),
+            _arguments.raw("tracestate", trace.get("tracestate")),
         )
         _submit(lambda: self._native.forward(*given))
 

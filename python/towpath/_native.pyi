@@ -106,7 +106,16 @@ class Worker:
 
 class Experts:
     def forward(
-        self, layer: int, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor, timeout: float, /
+        self,
+        layer: int,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        out: Tensor,
+        timeout: float,
+        traceparent: bytes,
+        tracestate: bytes,
+        /,
     ) -> None: ...
     def hosts(self) -> list[tuple[str, str, str, str, int, int, bool]]: ...
     def model(self) -> tuple[str, int, int, list[int]]: ...

@@ -28,6 +28,10 @@ def towpath_json(*arguments):
     return json.loads(done.stdout)
 
 
+def grpc_is_built():
+    return "TOWPATH_GRPC:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
+
+
 def assert_refused(done, *words, status=2):
     assert (done.returncode, done.stdout) == (status, ""), done.stderr
     for word in words:

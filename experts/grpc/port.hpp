@@ -1,0 +1,11 @@
+#pragma once
+
+#include <towpath/transports/transport.hpp>
+
+namespace towpath::moe {
+
+/// Serves Expert Kit's call. To the host it is one client, which `invite` admits.
+result<std::shared_ptr<transport>> open_grpc_port(const std::string& address,
+                                                  std::size_t most_connections);
+
+} // namespace towpath::moe

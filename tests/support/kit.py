@@ -1,0 +1,148 @@
+"""Expert Kit's call on grpcio, protobuf and safetensors. As a program, it is a worker."""
+
+import argparse
+import json
+import re
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import safetensors
+import safetensors.numpy
+from checkpoints import TYPES, Checkpoint
+from google.protobuf import descriptor_pb2, message_factory
+from processes import Process
+
+SERVICE = "ek.worker.v1.ComputationService"
+TRACEPARENT = "00-0123456789abcdef0123456789abcdef-0123456789abcdef-01"
+
+
+def _message_classes():
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="kit", syntax="proto3")
+    many = {"label": kinds.LABEL_REPEATED}
+    file.message_type.add(name="Token").field.add(
+        name="ids", number=2, type=kinds.TYPE_STRING, **many
+    )
+    fields = file.message_type.add(name="Request").field
+    fields.add(name="instance", number=1, type=kinds.TYPE_STRING)
+    fields.add(name="tokens", number=2, type=kinds.TYPE_MESSAGE, type_name="Token", **many)
+    fields.add(name="x", number=3, type=kinds.TYPE_BYTES)
+    file.message_type.add(name="Reply").field.add(name="rows", number=1, type=kinds.TYPE_BYTES)
+    classes = message_factory.GetMessages([file])
+    return classes["Request"], classes["Reply"]
+
+
+Request, Reply = _message_classes()
+
+
+def pack(tensor):
+    return safetensors.numpy.save({"data": np.ascontiguousarray(tensor)})
+
+
+def unpack(blob):
+    ((name, entry),) = safetensors.deserialize(blob)
+    assert name == "data"
+    return np.frombuffer(entry["data"], TYPES[entry["dtype"]]).reshape(entry["shape"])
+
+
+def request_of(names, blob):
+    return Request(instance="test", tokens=[{"ids": each} for each in names], x=blob)
+
+
+def request_for(layer, x, ids, model="m"):
+    names = [[f"{model}/l{layer}-e{each}" for each in row] for row in ids]
+    return request_of(names, pack(x)).SerializeToString()
+
+
+def exact_rows(model, layer, x, ids):
+    gates, ups, downs = model.exact[layer]
+    rows = np.zeros((*ids.shape, model.hidden))
+    for expert in np.unique(ids):
+        tokens, choices = np.nonzero(ids == expert)
+        chosen = x[tokens].astype(float)
+        gate, up = chosen @ gates[expert].T, chosen @ ups[expert].T
+        rows[tokens, choices] = (up * gate / (1 + np.exp(-gate))) @ downs[expert].T
+    return rows
+
+
+class Client:
+    def __init__(self, address):
+        options = {
+            "grpc.max_receive_message_length": -1,
+            "grpc.enable_http_proxy": 0,
+            "grpc.use_local_subchannel_pool": 1,
+        }
+        self.channel = grpc.insecure_channel(address, list(options.items()))
+        self.call = self.channel.unary_unary(
+            f"/{SERVICE}/Forward",
+            response_deserializer=lambda reply: unpack(Reply.FromString(reply).rows),
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.channel.close()
+
+
+class Worker(Process):
+    def __init__(self, *flags):
+        super().__init__(sys.executable, __file__, *map(str, flags))
+        self.port = int(self.process.stdout.readline())
+        self.address = f"grpc://127.0.0.1:{self.port}"
+
+    def calls(self):
+        return [json.loads(line) for line in self.log().splitlines() if line.startswith("{")]
+
+    def misbehave(self, how):
+        print(how, file=self.process.stdin, flush=True)
+        assert self.process.stdout.readline().strip() == how
+
+
+def serve(options):
+    """Like Expert Kit's worker, it takes one dtype, and all rows go through the first expert."""
+    model, fault, logging = Checkpoint(), "", threading.Lock()
+
+    def forward(request, context):
+        x = unpack(request.x)
+        seen = {"rows": len(x), "dtype": x.dtype.name, "seconds": context.time_remaining()}
+        seen |= {key: value for key, value in context.invocation_metadata() if "trace" in key}
+        with logging:
+            print(json.dumps(seen), file=sys.stderr, flush=True)
+        name, layer, index = re.fullmatch(r"(.*)/l(\d+)-e(\d+)", request.tokens[0].ids[0]).groups()
+        if name != options.name or int(index) not in options.ids or x.dtype.name != options.dtype:
+            context.abort(grpc.StatusCode.INTERNAL, "it cannot")
+        assert len(request.tokens) == len(x)
+        if fault in grpc.StatusCode.__members__:
+            context.abort(grpc.StatusCode[fault], "on purpose")
+        ids = np.full((len(x), 1), (int(index) + options.shift) % 4)
+        rows = exact_rows(model, int(layer), x, ids).astype(x.dtype)
+        rows = rows if options.middle_axis else rows[:, 0]
+        blob = pack(rows[..., 1:] if fault == "narrow" else rows)
+        reply = Reply(rows=blob[:-1] if fault == "cut" else blob).SerializeToString()
+        return b"\x0a\xff\xff" if fault == "garbage" else reply
+
+    handler = grpc.unary_unary_rpc_method_handler(forward, Request.FromString)
+    server = grpc.server(
+        ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler(SERVICE, {"Forward": handler})]
+    )
+    port = server.add_insecure_port(f"127.0.0.1:{options.port}")
+    server.start()
+    print(port, flush=True)
+    for line in sys.stdin:
+        fault = line.strip()
+        print(fault, flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--port", type=int, default=0)
+    parser.add_argument("--name", default="m")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--ids", type=int, nargs="+", default=range(4))
+    parser.add_argument("--shift", type=int, default=0, help="to have other weights")
+    parser.add_argument("--middle-axis", action="store_true", help="as its controller replies")
+    serve(parser.parse_args())
