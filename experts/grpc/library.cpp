@@ -1,11 +1,11 @@
 #include <towpath/experts/grpc/library.hpp>
 
+#include <towpath/core/log.hpp>
 #include <towpath/core/shared_library.hpp>
 #include <towpath/core/thread.hpp>
 
 #include <grpc/compression.h>
-
-#include <cstdlib>
+#include <grpc/support/log.h>
 
 #include <unistd.h>
 
@@ -32,7 +32,12 @@ result<library> open_library() {
 #define TOWPATH_BIND(name) file.bind(api.name, "grpc_" #name);
   TOWPATH_GRPC_FUNCTIONS(TOWPATH_BIND)
 #undef TOWPATH_BIND
+  decltype(&::gpr_set_log_function) set_log_function = nullptr;
+  file.bind(set_log_function, "gpr_set_log_function");
   TOWPATH_CHECK(file.check());
+  // Anyone who reaches the port can make it complain.
+  set_log_function(
+      [](gpr_log_func_args* line) { log(log_level::debug, "gRPC: {}", line->message); });
   api.init();
   api.queue = api.completion_queue_create_for_next(nullptr);
   api.client_credentials = api.insecure_credentials_create();

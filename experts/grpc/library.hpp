@@ -4,15 +4,10 @@
 
 #include <grpc/grpc.h>
 #include <grpc/grpc_posix.h>
+#include <grpc/grpc_security.h>
 
 #include <span>
 #include <vector>
-
-// They are declared in grpc_security.h, which brings all of the C++ library's TLS with it.
-extern "C" {
-grpc_channel_credentials* grpc_insecure_credentials_create();
-grpc_server_credentials* grpc_insecure_server_credentials_create();
-}
 
 // clang-format off
 #define TOWPATH_GRPC_FUNCTIONS(each)                                                               \

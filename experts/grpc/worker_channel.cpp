@@ -35,6 +35,11 @@ void keep_alive(int socket) {
 
 /// The reply to one frame, which its calls fill in.
 struct worker_channel::gathering {
+  gathering(const forward_request& wanted, std::function<void(byte_buffer)> on_done)
+      : type(row_type(wanted.type)), hidden(wanted.hidden), missing_rows(wanted.experts.size()),
+        done(std::move(on_done)),
+        payload(reply_header_bytes + missing_rows * hidden * size_of(type)) {}
+
   dtype type;
   std::size_t hidden;
   std::size_t missing_rows;
@@ -86,9 +91,7 @@ status worker_channel::compute(std::span<const std::byte> request,
   if (const auto bytes = unanswered_bytes_.load(); bytes > most_unanswered_bytes)
     return fail(errc::overloaded, "{} of requests are unanswered", format_size(bytes));
   const auto rows = wanted.experts.size();
-  const auto gathered =
-      std::make_shared<gathering>(row_type(wanted.type), wanted.hidden, rows, std::move(done));
-  gathered->payload.resize(reply_header_bytes + rows * wanted.hidden * size_of(gathered->type));
+  const auto gathered = std::make_shared<gathering>(wanted, std::move(done));
   const auto trace = trace_context::current();
   const rpc::metadata fields{{kit::traceparent_key, trace.parent},
                              {kit::tracestate_key, trace.state},

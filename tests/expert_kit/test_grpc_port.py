@@ -5,15 +5,18 @@ import json
 import random
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-from checkpoints import relative_error
+from checkpoints import TYPES, relative_error
+from expert_load import forward
 from kit import SERVICE, TRACEPARENT, Client, exact_rows, pack, request_for, request_of
 from processes import assert_refused, towpath, wait_until
+from towpath import Experts
 
 Code = grpc.StatusCode
 
@@ -31,8 +34,8 @@ def client(node, cleanup):
 def assert_serves(client, model, tokens=9, top_k=2, dtype=np.float32, allowed=1e-5):
     x, ids, _ = model.batch(tokens, top_k, dtype)
     rows = client.call(request_for(1, x, ids), timeout=30)
-    assert (rows.dtype, rows.shape) == (dtype, (tokens, top_k, model.hidden))
-    assert relative_error(rows, exact_rows(model, 1, x, ids)) < allowed
+    assert (TYPES[client.last_dtype], rows.shape) == (dtype, (tokens, top_k, model.hidden))
+    assert relative_error(rows, exact_rows(model.exact[1], x, ids)) < allowed
 
 
 def failure_of(call, *arguments, **options):
@@ -53,7 +56,18 @@ def test_calls_at_once_each_get_their_own_rows(client, model):
     batches = [model.batch(1 + at % 7)[:2] for at in range(400)]
     calls = [client.call.future(request_for(0, *each), timeout=30) for each in batches]
     for call, batch in zip(calls, batches, strict=True):
-        assert relative_error(call.result(), exact_rows(model, 0, *batch)) < 1e-5
+        assert relative_error(call.result(), exact_rows(model.exact[0], *batch)) < 1e-5
+
+
+def test_calls_wait_while_others_keep_the_host_full(start_host, model):
+    node = start_host("--experts-threads", 1, grpc=True)
+    x, ids, weights = model.batch(2048, 4)
+    with Experts(node.address) as router, Client(node.grpc) as client:
+        with ThreadPoolExecutor(24) as pool:
+            others = [pool.submit(forward, router, 0, x, ids, weights) for _ in range(24)]
+            calls = [client.call.future(request_for(0, x, ids), timeout=60) for _ in range(6)]
+        assert all(each.exception() is None for each in others)
+        assert len({each.result().tobytes() for each in calls}) == 1
 
 
 def test_it_follows_the_experts_that_the_host_has(node, client, model):

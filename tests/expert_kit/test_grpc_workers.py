@@ -15,8 +15,8 @@ from processes import free_port, wait_until
 
 
 @pytest.fixture
-def start_worker(cleanup):
-    return lambda *flags: cleanup.enter_context(Worker(*flags))
+def start_worker(cleanup, model, tmp_path):
+    return lambda *flags: cleanup.enter_context(Worker(model, tmp_path, *flags))
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_a_worker_stands_in_for_a_dead_host_and_is_counted(start_host, start_wor
     for dtype in np.float32, np.float16, ml_dtypes.bfloat16:
         assert 1e-4 < error_of(experts, model, dtype=dtype) < 1e-2
     assert experts.counters().other_numerics_rows == 3 * 18
-    assert {call["dtype"] for call in worker.calls()} == {"bfloat16"}
+    assert {call["dtype"] for call in worker.calls()} == {"BF16"}
     # It is compared again with what the host once gave.
     worker.kill()
     wait_until(lambda: all(problems(experts)))
@@ -61,7 +61,7 @@ def test_a_worker_stands_in_for_a_dead_host_and_is_counted(start_host, start_wor
 
 
 def test_a_worker_serves_the_experts_that_no_host_has(start_host, start_worker, route, model):
-    flags = "--name", "org/big", "--dtype", "float32", "--ids", 2, 3, "--middle-axis"
+    flags = "--name", "org/big", "--dtype", "F32", "--ids", 2, 3, "--middle-axis"
     host, worker = start_host("--experts-ids", "0-1"), start_worker(*flags)
     experts = route(host.address, worker.address + "?model=org/big&ids=2-3&dtype=float32")
     assert error_of(experts, model, 5000) < 1e-5
@@ -111,7 +111,7 @@ def test_a_frozen_host_or_worker_is_hedged_and_times_out(start_host, start_worke
         assert error_of(experts, model) < 1e-2
     assert experts.hosts()[1].late and second.address in experts.select(1, 0)
     second.freeze()
-    with pytest.raises(towpath.Error, match="no result within 200ms"):
+    with pytest.raises(towpath.Error, match="no result within 200 ms"):
         error_of(experts, model, timeout=0.2)
     first.thaw()
     wait_until(lambda: not experts.hosts()[1].late)

@@ -2,16 +2,17 @@
 
 import argparse
 import json
+import pickle
 import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
 import safetensors
 import safetensors.numpy
-from checkpoints import TYPES, Checkpoint
 from google.protobuf import descriptor_pb2, message_factory
 from processes import Process
 
@@ -42,10 +43,21 @@ def pack(tensor):
     return safetensors.numpy.save({"data": np.ascontiguousarray(tensor)})
 
 
+def pack_bfloat16(tensor):
+    """By hand, like `unpack`, since importing ml_dtypes would cost each worker a second."""
+    values = ((tensor.astype("f4").view("u4") + 0x8000) >> 16).astype("u2").tobytes()
+    entry = {"dtype": "BF16", "shape": tensor.shape, "data_offsets": [0, len(values)]}
+    header = json.dumps({"data": entry}).encode()
+    return len(header).to_bytes(8, "little") + header + values
+
+
 def unpack(blob):
+    """Returns the name of the dtype, and the values in float32."""
     ((name, entry),) = safetensors.deserialize(blob)
     assert name == "data"
-    return np.frombuffer(entry["data"], TYPES[entry["dtype"]]).reshape(entry["shape"])
+    values = np.frombuffer(entry["data"], {"F32": "f4", "F16": "f2", "BF16": "u2"}[entry["dtype"]])
+    values = (values.astype("u4") << 16).view("f4") if entry["dtype"] == "BF16" else values
+    return entry["dtype"], values.astype("f4").reshape(entry["shape"])
 
 
 def request_of(names, blob):
@@ -57,9 +69,9 @@ def request_for(layer, x, ids, model="m"):
     return request_of(names, pack(x)).SerializeToString()
 
 
-def exact_rows(model, layer, x, ids):
-    gates, ups, downs = model.exact[layer]
-    rows = np.zeros((*ids.shape, model.hidden))
+def exact_rows(weights, x, ids):
+    gates, ups, downs = weights
+    rows = np.zeros((*ids.shape, x.shape[1]))
     for expert in np.unique(ids):
         tokens, choices = np.nonzero(ids == expert)
         chosen = x[tokens].astype(float)
@@ -76,10 +88,11 @@ class Client:
             "grpc.use_local_subchannel_pool": 1,
         }
         self.channel = grpc.insecure_channel(address, list(options.items()))
-        self.call = self.channel.unary_unary(
-            f"/{SERVICE}/Forward",
-            response_deserializer=lambda reply: unpack(Reply.FromString(reply).rows),
-        )
+        self.call = self.channel.unary_unary(f"/{SERVICE}/Forward", response_deserializer=self.read)
+
+    def read(self, reply):
+        self.last_dtype, rows = unpack(Reply.FromString(reply).rows)
+        return rows
 
     def __enter__(self):
         return self
@@ -89,8 +102,10 @@ class Client:
 
 
 class Worker(Process):
-    def __init__(self, *flags):
-        super().__init__(sys.executable, __file__, *map(str, flags))
+    def __init__(self, model, folder, *flags):
+        file = folder / "weights.pickle"
+        file.write_bytes(pickle.dumps(model.exact))
+        super().__init__(sys.executable, __file__, file, *map(str, flags))
         self.port = int(self.process.stdout.readline())
         self.address = f"grpc://127.0.0.1:{self.port}"
 
@@ -104,24 +119,26 @@ class Worker(Process):
 
 def serve(options):
     """Like Expert Kit's worker, it takes one dtype, and all rows go through the first expert."""
-    model, fault, logging = Checkpoint(), "", threading.Lock()
+    layers, fault, logging = pickle.loads(options.weights.read_bytes()), "", threading.Lock()
 
     def forward(request, context):
-        x = unpack(request.x)
-        seen = {"rows": len(x), "dtype": x.dtype.name, "seconds": context.time_remaining()}
+        dtype, x = unpack(request.x)
+        seen = {"rows": len(x), "dtype": dtype, "seconds": context.time_remaining()}
         seen |= {key: value for key, value in context.invocation_metadata() if "trace" in key}
         with logging:
             print(json.dumps(seen), file=sys.stderr, flush=True)
         name, layer, index = re.fullmatch(r"(.*)/l(\d+)-e(\d+)", request.tokens[0].ids[0]).groups()
-        if name != options.name or int(index) not in options.ids or x.dtype.name != options.dtype:
+        if name != options.name or int(index) not in options.ids or dtype != options.dtype:
             context.abort(grpc.StatusCode.INTERNAL, "it cannot")
         assert len(request.tokens) == len(x)
         if fault in grpc.StatusCode.__members__:
             context.abort(grpc.StatusCode[fault], "on purpose")
         ids = np.full((len(x), 1), (int(index) + options.shift) % 4)
-        rows = exact_rows(model, int(layer), x, ids).astype(x.dtype)
+        rows = exact_rows(layers[int(layer)], x, ids).astype("f4")
         rows = rows if options.middle_axis else rows[:, 0]
-        blob = pack(rows[..., 1:] if fault == "narrow" else rows)
+        blob = (pack_bfloat16 if dtype == "BF16" else pack)(
+            rows[..., 1:] if fault == "narrow" else rows
+        )
         reply = Reply(rows=blob[:-1] if fault == "cut" else blob).SerializeToString()
         return b"\x0a\xff\xff" if fault == "garbage" else reply
 
@@ -139,9 +156,10 @@ def serve(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
+    parser.add_argument("weights", type=Path)
     parser.add_argument("--port", type=int, default=0)
     parser.add_argument("--name", default="m")
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--dtype", default="BF16")
     parser.add_argument("--ids", type=int, nargs="+", default=range(4))
     parser.add_argument("--shift", type=int, default=0, help="to have other weights")
     parser.add_argument("--middle-axis", action="store_true", help="as its controller replies")
