@@ -221,12 +221,6 @@ experts::~experts() = default;
 status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_view& expert_ids,
                         const tensor_view& weights, const tensor_view& out,
                         const forward_options& options) {
-  const moe::trace_context trace{options.traceparent, options.tracestate};
-  TOWPATH_CHECK(trace.check());
-  const moe::scoped_trace traced{trace};
-  std::optional<scoped_request_id> named;
-  if (!trace.parent.empty() && scoped_request_id::current().empty())
-    named.emplace(trace.parent);
   moe::token_batch batch{layer, x, expert_ids, weights, out};
   auto timeout = options.timeout;
   std::unique_ptr<moe::gpu_batch> staged;
@@ -238,6 +232,12 @@ status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_
   const auto replied = std::make_shared<doorbell>();
   moe::expert_call call{state_->routes, std::move(batch), timeout, [replied] { replied->ring(); }};
   auto ask_at = options.interrupted ? steady_clock::now() + interrupt_interval : never;
+  const moe::trace_context trace{options.traceparent, options.tracestate};
+  TOWPATH_CHECK(trace.check());
+  const moe::scoped_trace traced{trace};
+  std::optional<scoped_request_id> named;
+  if (!trace.parent.empty() && scoped_request_id::current().empty())
+    named.emplace(trace.parent);
   for (std::uint64_t seen = 0;; replied->wait(seen, std::min(call.next_wakeup(), ask_at))) {
     if (auto outcome = call.advance())
       return std::move(*outcome);

@@ -3,12 +3,13 @@ import re
 import pytest
 from checkpoints import Checkpoint
 from processes import grpc_is_built
+from towpath.backends import list_backends
 
 
 @pytest.fixture(autouse=True)
 def needs_grpc():
-    if not grpc_is_built():
-        pytest.skip("this build has no gRPC; run with TOWPATH_GRPC=ON")
+    if not grpc_is_built() or "TOWPATH_GRPC" in list_backends("channel")[0].reason:
+        pytest.skip("the build or the wheel has no gRPC; run with TOWPATH_GRPC=ON")
 
 
 @pytest.fixture
