@@ -91,7 +91,7 @@ install_environment() {
   if [[ -f $folder/without-dependencies.txt ]]; then
     "${install[@]}" --no-deps -r "$folder/without-dependencies.txt" >&2
   fi
-  "${install[@]}" --reinstall "${TOWPATH_WHEELS:-$root/build/dist}"/*.whl >&2
+  "${install[@]}" --link-mode=copy --reinstall "${TOWPATH_WHEELS:-$root/build/dist}"/*.whl >&2
 }
 
 # Usage: build PRESET [ARGS for cmake --build]
