@@ -29,6 +29,8 @@ KEYS = [f"page {number}" for number in range(8)]
 def server_arguments(cleanup, monkeypatch):
     # SGLang builds its hash function with ninja, on first use.
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    # SGLang makes no host pool, however small, unless 10 GiB stay free beside it.
+    monkeypatch.setattr("sglang.srt.mem_cache.pool_host.base.HICACHE_HOST_MEMORY_RESERVE_BYTES", 0)
     named = {"served_model_name": "org/model", "model_path": "/models/a", "device": "cpu"}
     cleanup.enter_context(get_context().override_server_args(**named))
     cleanup.enter_context(get_parallel().override(tp_rank=0, pp_rank=0, attn_dcp_rank=0))
