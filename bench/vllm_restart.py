@@ -94,7 +94,8 @@ def in_new_process(work: Callable[[argparse.Namespace], Any], options: argparse.
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--dtype", default="auto")
+    # A CPU that lacks bfloat16 emulates it, which would make the baseline needlessly slow.
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--block-size", type=int, default=32)
     parser.add_argument("--pairs", type=int, default=9)
     parser.add_argument("--memory", default="1GiB", help="the node's; it must hold every prefix")
