@@ -44,6 +44,7 @@ class Contest:
     entrants: list[Entrant]
 
 
+TORCH_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 MOONCAKE_TCP = {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
 
 
@@ -84,23 +85,22 @@ def _relay(name: str, size: int, count: int, unit: str, target: float) -> Contes
 
 
 def _moe(name: str, tokens: int, calls: int) -> Contest:
-    huge_pages = {"THP_MEM_ALLOC_ENABLE": "1"}
     intel_openmp = {"LD_PRELOAD": str(ROOT / "build/engines/vllm/lib/libiomp5.so")}
     return Contest(
         [Row(name, "forward", "ms", {"PyTorch": 1.5, "": 1.0})],
         {"tokens": tokens, "calls": calls},
         [
             Entrant(TOWPATH, "BF16, in process", "moe.Towpath"),
-            Entrant("PyTorch", "BF16", "moe.PyTorch", {"dtype": "bfloat16"}, huge_pages),
-            Entrant("PyTorch", "FP32", "moe.PyTorch", {"dtype": "float32"}, huge_pages),
+            Entrant("PyTorch", "BF16", "moe.PyTorch", {"dtype": "bfloat16"}, TORCH_HUGE_PAGES),
+            Entrant("PyTorch", "FP32", "moe.PyTorch", {"dtype": "float32"}, TORCH_HUGE_PAGES),
             Entrant(
                 "PyTorch",
                 "FP32, tokens as columns",
                 "moe.PyTorchColumns",
                 {"dtype": "float32"},
-                huge_pages,
+                TORCH_HUGE_PAGES,
             ),
-            Entrant("vLLM", "BF16", "moe.Vllm", {}, huge_pages | intel_openmp, "vllm"),
+            Entrant("vLLM", "BF16", "moe.Vllm", {}, TORCH_HUGE_PAGES | intel_openmp, "vllm"),
             Entrant("kt-kernel", "BF16", "moe.KtKernel"),
         ],
     )
@@ -143,7 +143,14 @@ CONTESTS = [
         {"blocks": 256},
         [
             Entrant(TOWPATH, "direct I/O", "disk.Towpath"),
-            Entrant("LMCache", "local disk, direct I/O", "disk.LocalDisk", environment="lmcache"),
+            Entrant(
+                "LMCache",
+                "local disk, direct I/O",
+                "disk.LocalDisk",
+                {},
+                TORCH_HUGE_PAGES,
+                "lmcache",
+            ),
             Entrant("LMCache fs_native", "direct I/O", "disk.NativeFiles", environment="lmcache"),
         ],
     ),

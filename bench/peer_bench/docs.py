@@ -28,7 +28,8 @@ WORK = """\
   into the blocks.
 - **Disk:** 256 blocks of 2 MiB are read into the cache's memory (`read`), or on into an
   engine's tensors (`load`). The kernel's counters must show that all came from the disk; a
-  hypervisor may still cache them.
+  hypervisor may still cache them. Towpath alone verifies checksums. `fs_native` is LMCache's
+  C++ connector by itself, reading into huge pages.
 - **MoE:** a layer of Qwen3-30B-A3B's shape with random BF16 weights, at 1 and 512 tokens, with
   a thread for each core. Each token's output must be within 2% of FP32. PyTorch runs eagerly,
   expert by expert."""
