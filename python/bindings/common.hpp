@@ -102,6 +102,9 @@ struct pending_call {
   std::function<result<std::size_t>()> count;
 };
 
+/// A put's metadata as users get it.
+nb::dict describe(const relay_metadata& metadata);
+
 /// Keys of the configuration file, each with its values as text.
 using setting_list = std::vector<std::pair<std::string, std::vector<std::string>>>;
 

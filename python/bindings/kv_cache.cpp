@@ -58,12 +58,15 @@ kv_keys make_keys(const bound_cache& self, const nb::bytes& packed_tokens, const
 }
 
 /// Keys and values in turn, with null for a layer that has no values.
-kv_tensors tensors_of(const std::vector<const tensor*>& halves) {
-  const auto views = views_of(halves);
+std::vector<kv_layer> layers_of(const std::vector<std::optional<const tensor*>>& halves) {
+  const auto view_of = [&halves](std::size_t at) {
+    const auto* given = halves[at].value_or(nullptr);
+    return given != nullptr ? given->view : tensor_view{};
+  };
   std::vector<kv_layer> layers;
-  for (std::size_t at = 0; at + 1 < views.size(); at += 2)
-    layers.push_back({views[at], views[at + 1]});
-  return unwrap(kv_tensors::dense(std::move(layers)));
+  for (std::size_t at = 0; at + 1 < halves.size(); at += 2)
+    layers.push_back({view_of(at), view_of(at + 1)});
+  return layers;
 }
 
 template <class Start>
@@ -81,11 +84,11 @@ void bind_kv_cache(nb::module_& module) {
   const nb::class_<kv_tensors> tensors{module, "KVTensors"};
   module.def("make_model", make_model);
   module.def("kv_tensors", [](const std::vector<std::optional<const tensor*>>& halves) {
-    std::vector<const tensor*> pointers;
-    pointers.reserve(halves.size());
-    for (const auto& each : halves)
-      pointers.push_back(each.value_or(nullptr));
-    return tensors_of(pointers);
+    return unwrap(kv_tensors::dense(layers_of(halves)));
+  });
+  module.def("kv_pages", [](const std::vector<std::optional<const tensor*>>& halves,
+                            const std::vector<std::int64_t>& pages) {
+    return unwrap(kv_tensors::paged(layers_of(halves))).at_pages(pages);
   });
   module.def("open_cache", open_cache, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg(), nb::arg());

@@ -11,19 +11,24 @@ namespace {
 /// Tells an event loop which operations have moved on, so that no thread of ours needs the GIL.
 struct notifier {
   struct queue {
-    unique_fd signal{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    /// Made once an event loop asks for it.
+    unique_fd signal;
     std::mutex mutex;
     std::vector<std::uint64_t> tokens;
   };
 
-  notifier() {
+  int descriptor() const {
+    const std::lock_guard lock{shared->mutex};
+    if (!shared->signal)
+      shared->signal = unique_fd{::eventfd(shared->tokens.size(), EFD_CLOEXEC | EFD_NONBLOCK)};
     if (!shared->signal)
       throw raised{fail_errno(errc::io, "cannot create an eventfd")};
+    return shared->signal.get();
   }
 
   std::vector<std::uint64_t> take() const {
     const std::lock_guard lock{shared->mutex};
-    if (eventfd_t ignored = 0; !shared->tokens.empty())
+    if (eventfd_t ignored = 0; shared->signal && !shared->tokens.empty())
       ::eventfd_read(shared->signal.get(), &ignored);
     return std::exchange(shared->tokens, {});
   }
@@ -38,7 +43,7 @@ relay_step step_of(bool ended) {
 void notify(const pending_call& call, bool ended, const notifier& listener, std::uint64_t token) {
   call.operation.get()->completion().when(step_of(ended), [queue = listener.shared, token] {
     const std::lock_guard lock{queue->mutex};
-    if (queue->tokens.empty())
+    if (queue->signal && queue->tokens.empty())
       ::eventfd_write(queue->signal.get(), 1);
     queue->tokens.push_back(token);
   });
@@ -64,7 +69,7 @@ auto released(const pending_call& call, Action action) {
 void bind_operation(nb::module_& module) {
   nb::class_<notifier>{module, "Notifier"}
       .def(nb::init<>())
-      .def("fileno", [](const notifier& self) { return self.shared->signal.get(); })
+      .def("fileno", &notifier::descriptor)
       .def("take", &notifier::take);
   nb::class_<pending_call>{module, "Call"}
       .def("reached",
@@ -89,7 +94,7 @@ void bind_operation(nb::module_& module) {
            [](const pending_call& self) { unwrap(self.operation.get()->completion().outcome()); })
       .def("count", [](const pending_call& self) { return unwrap(self.count()); })
       .def("metadata",
-           [](const pending_call& self) { return self.operation.get()->metadata().serialize(); })
+           [](const pending_call& self) { return describe(self.operation.get()->metadata()); })
       .def("notify", notify)
       .def("take_tensors", take_tensors);
 }

@@ -38,6 +38,19 @@ pending_call get(const bound_relay& self, const relay_metadata& metadata,
   });
 }
 
+/// Waits for up to `first_wait` at once. Going back to Python first would leave a small put's reply
+/// to wake the transport's thread.
+pending_call get_now(const bound_relay& self, const relay_metadata& metadata,
+                     const tensor_list& destinations, const nb::bytes& request_id, double timeout,
+                     double first_wait) {
+  const get_options options{text_of(request_id), seconds(timeout)};
+  return call(self, [&](relay& running) {
+    auto started = running.get_async(metadata, views_of(destinations), options);
+    started.wait_for(relay_step::ended, seconds(first_wait));
+    return started;
+  });
+}
+
 void bind_options(nb::module_& module) {
   nb::class_<relay_options>{module, "RelayOptions"}
       .def(nb::init<>())
@@ -61,20 +74,30 @@ void bind_options(nb::module_& module) {
 }
 
 void bind_metadata(nb::module_& module) {
-  nb::class_<relay_metadata>{module, "Metadata"}
-      .def_ro("address", &relay_metadata::address)
-      .def_prop_ro("size", &relay_metadata::bytes)
-      .def_prop_ro("tensors", [](const relay_metadata& self) {
-        std::vector<std::pair<std::string, std::vector<std::int64_t>>> tensors;
-        for (const auto& each : self.tensors)
-          tensors.emplace_back(to_string(each.type), each.shape);
-        return tensors;
-      });
+  nb::class_<relay_metadata>{module, "Metadata"}.def("describe", describe);
   module.def("parse_metadata",
              [](const nb::bytes& text) { return unwrap(relay_metadata::parse(text_of(text))); });
 }
 
 } // namespace
+
+nb::dict describe(const relay_metadata& metadata) {
+  nb::list tensors;
+  for (const auto& each : metadata.tensors) {
+    nb::dict tensor;
+    tensor["dtype"] = std::string{to_string(each.type)};
+    tensor["shape"] = each.shape;
+    tensors.append(tensor);
+  }
+  nb::dict transfer_info;
+  transfer_info["size"] = metadata.bytes();
+  nb::dict all;
+  all["towpath"] = metadata.serialize();
+  all["address"] = metadata.address;
+  all["transfer_info"] = transfer_info;
+  all["tensors"] = tensors;
+  return all;
+}
 
 void bind_relay(nb::module_& module) {
   bind_options(module);
@@ -85,6 +108,7 @@ void bind_relay(nb::module_& module) {
   nb::class_<bound_relay>{module, "Relay"}
       .def("put", put, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("get", get, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
+      .def("get_now", get_now, nb::keep_alive<0, 3>())
       .def("allocate",
            [](const bound_relay& self, const std::string& type,
               const std::vector<std::int64_t>& shape, double timeout) {

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from towpath import _native
+from towpath import _gpu, _native
 from towpath._errors import InvalidArgument
 
 # NumPy holds these through ml_dtypes, and exports them by neither protocol.
@@ -19,6 +19,8 @@ def tensor(value: Any, *, writable: bool) -> _native.Tensor:
         raise InvalidArgument(
             "the tensor's memory differs from its values; resolve_neg or resolve_conj it"
         )
+    if _gpu.holds(value):
+        return _native.import_gpu_tensor(*_gpu.export(value))
     hidden = getattr(getattr(getattr(value, "dtype", None), "type", None), "__name__", None)
     if hidden in _HIDDEN_DTYPES:
         return _native.import_tensor(value.view(_HIDDEN_DTYPES[hidden]), writable, hidden)

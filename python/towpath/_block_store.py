@@ -6,18 +6,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
-
 from towpath import _arguments, _native, _waiting
+from towpath._block_runs import Addresses, Run, runs_of
 from towpath._errors import Error, InvalidArgument
 from towpath._kv_cache import KVCache, pack_extra
 from towpath.backends import _submit
-
-# For each block, where each of its pieces starts.
-Addresses = Sequence[Sequence[int]]
 
 OPTIONS = ("node", "salt", "revision", "timeout", "credentials", "require", "tls")
 DEFAULT_NODE = "127.0.0.1:7411"
@@ -27,35 +22,6 @@ _LONGEST_PAUSE_SECONDS = 10.0
 _CALLS_IN_FLIGHT = 64
 
 _log = logging.getLogger("towpath")
-
-
-def _runs(addresses: Addresses, sizes: Sequence[int]) -> Iterator[tuple[int, int, Sequence[int]]]:
-    """(start, end, strides) of the blocks that lie evenly spaced, and so fit one call."""
-
-    def steps(at: int) -> list[int]:
-        return [b - a for a, b in zip(addresses[at - 1], addresses[at], strict=True)]
-
-    start = 0
-    while start < len(addresses):
-        end = start + 1
-        strides = steps(end) if end < len(addresses) else sizes
-        if all(abs(stride) >= size for stride, size in zip(strides, sizes, strict=True)):
-            while end < len(addresses) and steps(end) == strides:
-                end += 1
-        yield start, end, strides if end > start + 1 else sizes
-        start = end
-
-
-def _view(address: int, blocks: int, size: int, stride: int) -> _native.Tensor:
-    described = {
-        "version": 3,
-        "typestr": "|u1",
-        "data": (address, False),
-        "shape": (1, blocks, size),
-        "strides": (0, stride, 1),
-    }
-    array = np.asarray(SimpleNamespace(__array_interface__=described))
-    return _arguments.tensor(array, writable=True)
 
 
 def _counts(starts: Iterable[Callable[[], _native.Call]]) -> Generator[int, None, None]:
@@ -147,15 +113,12 @@ class BlockStore:
         loaded = 0
         with self._attempt() as cache:
             if cache:
-                runs = list(_runs(addresses, self.sizes))
-                starts = (
-                    self._copy(cache, cache.load, keys[start:end], None, addresses[start], strides)
-                    for start, end, strides in runs
-                )
+                runs = runs_of(addresses, self.sizes)
+                starts = (self._copy(cache, cache.load, keys, None, run) for run in runs)
                 with contextlib.closing(_counts(starts)) as counts:
-                    for (_, end, _), count in zip(runs, counts, strict=True):
+                    for run, count in zip(runs, counts, strict=True):
                         loaded += count
-                        if loaded < end:
+                        if loaded < run.end:
                             break
         return loaded
 
@@ -166,14 +129,14 @@ class BlockStore:
             if not cache:
                 return 0
             # One after another, since a parent counts only if it is cached.
-            for start, end, strides in _runs(addresses, self.sizes):
-                run, before = keys[start:end], keys[start - 1] if start else parent
-                count = self._store_run(cache, run, before, addresses[start], strides)
+            for run in runs_of(addresses, self.sizes):
+                before = keys[run.start - 1] if run.start else parent
+                count = self._store_run(cache, keys, before, run)
                 # A parent stays in memory for its children. With a disk, it need not.
-                if count < len(run) and before is not None and self._has_disk:
-                    count = self._store_run(cache, run, None, addresses[start], strides)
+                if count < len(run.pages) and before is not None and self._has_disk:
+                    count = self._store_run(cache, keys, None, run)
                 stored += count
-                if stored < end:
+                if stored < run.end:
                     break
         return stored
 
@@ -184,16 +147,13 @@ class BlockStore:
                 self._cache.close()
 
     def _store_run(
-        self,
-        cache: _native.Cache,
-        keys: Sequence[str],
-        parent: str | None,
-        first: Sequence[int],
-        strides: Sequence[int],
+        self, cache: _native.Cache, keys: Sequence[str], parent: str | None, run: Run
     ) -> int:
-        count = sum(_counts([self._copy(cache, cache.store, keys, parent, first, strides)]))
+        count = sum(_counts([self._copy(cache, cache.store, keys, parent, run)]))
+        if count == len(run.pages):
+            return count
         # A store counts neither the blocks that were there nor those that found no room.
-        return count if count == len(keys) else sum(_counts([self._lookup(cache, keys)]))
+        return sum(_counts([self._lookup(cache, keys[run.start : run.end])]))
 
     def _keys(self, cache: _native.Cache, keys: Sequence[str], parent: str | None) -> _native.Keys:
         return cache.engine_keys(
@@ -213,16 +173,10 @@ class BlockStore:
         start: Callable[[_native.Keys, _native.KVTensors, float], _native.Call],
         keys: Sequence[str],
         parent: str | None,
-        first: Sequence[int],
-        strides: Sequence[int],
+        run: Run,
     ) -> Callable[[], _native.Call]:
-        made = self._keys(cache, keys, parent)
-        halves = [
-            half
-            for address, size, stride in zip(first, self.sizes, strides, strict=True)
-            for half in (_view(address, len(keys), size, stride), None)
-        ]
-        return lambda: start(made, _native.kv_tensors(halves), self._timeout)
+        made = self._keys(cache, keys[run.start : run.end], parent)
+        return lambda: start(made, run.tensors(self.sizes), self._timeout)
 
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[_native.Cache | None]:

@@ -3,7 +3,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from towpath import _arguments, _native, _waiting
+from towpath import _arguments, _gpu, _native, _waiting
 from towpath._errors import InvalidArgument
 from towpath._kv_cache import KVCache, pack_extra
 from towpath.backends import _submit
@@ -105,6 +105,7 @@ class KVWorker(KVCache):
         **options: Any,
     ) -> None:
         options.setdefault("block_tokens", page_size)
+        registered = [("device", KVPool(tensors, num_blocks, layout)), *(pools or {}).items()]
         described = [
             (
                 _arguments.text("a pool's name", name),
@@ -112,11 +113,9 @@ class KVWorker(KVCache):
                 _arguments.whole("num_blocks", pool.num_blocks, 1),
                 _arguments.text("layout", pool.layout or ""),
             )
-            for name, pool in [
-                ("device", KVPool(tensors, num_blocks, layout)),
-                *(pools or {}).items(),
-            ]
+            for name, pool in registered
         ]
+        self._on_gpu = {name: _gpu.sample(pool.tensors) for name, pool in registered}
         super().__init__(node, **options)
         self._worker, self._native = _native.start_worker(
             self._native,
@@ -176,6 +175,7 @@ class KVWorker(KVCache):
                 _arguments.raw("salt", salt),
                 pack_extra(extra),
             )
+        stream = _gpu.follow([self._on_gpu.get(name or "") for name in (source, destination)])
         native = _submit(
             lambda: self._worker.transfer(
                 _arguments.text("source", source or ""),
@@ -185,6 +185,7 @@ class KVWorker(KVCache):
                 _block_ids("dst_blocks", dst_blocks),
                 _arguments.amount("timeout", timeout),
                 bool(by_layer),
+                stream,
             )
         )
         return KVTransfer(native, self._in_flight.add(native.whole(), None))
@@ -192,6 +193,7 @@ class KVWorker(KVCache):
     def close(self) -> None:
         """Ends the transfers, leaves the group, and lets go of the tensors."""
         self._close()
+        self._on_gpu.clear()
 
     def __enter__(self) -> "KVWorker":
         return self

@@ -11,15 +11,6 @@ from towpath.backends import _submit
 Metadata = Mapping[str, Any]
 
 
-def _describe(handle: str, parsed: _native.Metadata) -> dict[str, Any]:
-    return {
-        "towpath": handle,
-        "address": parsed.address,
-        "transfer_info": {"size": parsed.size},
-        "tensors": [{"dtype": dtype, "shape": shape} for dtype, shape in parsed.tensors],
-    }
-
-
 def _contains(given: Any, expected: Any) -> bool:
     """Equality that allows for added keys, and for lists that a serializer has made tuples."""
     if isinstance(expected, dict):
@@ -41,7 +32,7 @@ def _parse(metadata: Metadata) -> _native.Metadata:
         raise InvalidArgument("the metadata is malformed: it is not from a Towpath put")
     parsed = _native.parse_metadata(_arguments.raw("metadata", handle))
     # Receivers size their tensors by these fields, so they must not lie.
-    if not _contains(metadata, _describe(handle, parsed)):
+    if metadata != (expected := parsed.describe()) and not _contains(metadata, expected):
         raise InvalidArgument("the metadata is malformed: its fields were altered")
     return parsed
 
@@ -52,6 +43,10 @@ def _request(request_id: object) -> bytes:
 
 def _timeout(seconds: float | None) -> float | None:
     return None if seconds is None else _arguments.amount("timeout", seconds)
+
+
+def _limit(seconds: float | None) -> float:
+    return float("inf") if seconds is None else _arguments.amount("timeout", seconds)
 
 
 def _shut(native: _native.Relay, in_flight: _waiting.InFlight, owner: int) -> None:
@@ -71,10 +66,7 @@ class Operation:
     @property
     def metadata(self) -> dict[str, Any]:
         """What a put's receivers need; JSON, msgpack and pickle can carry it. Empty for a get."""
-        if not self._is_put:
-            return {}
-        handle = self._call.metadata()
-        return _describe(handle, _native.parse_metadata(handle.encode()))
+        return self._call.metadata() if self._is_put else {}
 
     def done(self) -> bool:
         return self._call.reached(True)
@@ -85,7 +77,7 @@ class Operation:
 
     async def wait_for_completion(self, timeout: float | None = 30.0) -> None:
         """However this returns or raises, the operation has ended and the tensors are yours."""
-        self._limit(timeout)
+        self._call.set_timeout(_limit(timeout))
         try:
             await _waiting.until(self._call)
         finally:
@@ -93,16 +85,11 @@ class Operation:
 
     def wait(self, timeout: float | None = 30.0) -> None:
         """The blocking form of `wait_for_completion`."""
-        self._limit(timeout)
+        self._call.set_timeout(_limit(timeout))
         try:
             _waiting.block(self._call)
         finally:
             self._relay._in_flight.prune()
-
-    def _limit(self, timeout: float | None) -> None:
-        self._call.set_timeout(
-            float("inf") if timeout is None else _arguments.amount("timeout", timeout)
-        )
 
 
 class Relay:
@@ -170,7 +157,12 @@ class Relay:
         timeout: float | None = 30.0,
     ) -> None:
         """Fills a tensor, and returns when it is full."""
-        self._start_get(metadata, dest_tensor, request_id, None).wait(timeout)
+        parsed, views = _parse(metadata), _arguments.tensors(dest_tensor, writable=True)
+        request, seconds = _request(request_id), _limit(timeout)
+        first_wait = _waiting.SLICE_SECONDS
+        _waiting.block(
+            _submit(lambda: self._native.get_now(parsed, views, request, seconds, first_wait))
+        )
 
     async def borrow_async(
         self, metadata: Metadata, request_id: str | None = None, timeout: float | None = None

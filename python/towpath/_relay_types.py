@@ -3,7 +3,7 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-from towpath import _arguments, _foreign_relays, _native
+from towpath import _arguments, _foreign_relays, _gpu, _native
 from towpath._errors import InvalidArgument
 from towpath._relay import Relay
 from towpath.backends import _submit
@@ -60,7 +60,9 @@ def _accepted_by(factory: Callable[..., Any], options: dict[str, Any]) -> dict[s
 
 
 @overload
-def create_relay(name: Literal["auto", "shm", "tcp", "rdma"] = "auto", **options: Any) -> Relay: ...
+def create_relay(
+    name: Literal["auto", "shm", "tcp", "rdma", "cuda", "nccl"] = "auto", **options: Any
+) -> Relay: ...
 @overload
 def create_relay(name: str, **options: Any) -> Any: ...
 def create_relay(name: str = "auto", **options: Any) -> Any:
@@ -77,6 +79,8 @@ def create_relay(name: str = "auto", **options: Any) -> Any:
     if chosen in _foreign_relays.PACKAGES:
         return _foreign_relays.create(chosen, options)
     native = _native.RelayOptions()
+    if kind == "cuda":
+        native.use_gpu(_gpu.index_of(device))
     for key, convert in _NATIVE_OPTIONS.items():
         if options.get(key) is not None:
             setattr(native, key, convert(key, options[key]))

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from towpath import _native
 
 # How long Ctrl-C can go unnoticed.
-_SLICE_SECONDS = 0.05
+SLICE_SECONDS = 0.05
 
 
 def _end(call: _native.Call) -> None:
     call.cancel()
-    while not call.wait(True, _SLICE_SECONDS):
+    while not call.wait(True, SLICE_SECONDS):
         pass
 
 
@@ -34,7 +34,7 @@ def block(call: _native.Call, *, ended: bool = True) -> None:
     """Returns when the call has ended, or else has been admitted. Raises its error."""
     # Not `ending_if_interrupted`, which would cost a small transfer several microseconds.
     try:
-        while not call.wait(ended, _SLICE_SECONDS):
+        while not call.wait(ended, SLICE_SECONDS):
             pass
     except BaseException:
         _end(call)

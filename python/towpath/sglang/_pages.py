@@ -4,7 +4,8 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
-from towpath._block_store import Addresses, BlockStore
+from towpath._block_runs import Addresses
+from towpath._block_store import BlockStore
 from towpath._errors import InvalidArgument
 
 # Whichever of these a host pool has say how its bytes are arranged.

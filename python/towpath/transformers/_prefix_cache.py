@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers import DynamicCache
 
 from towpath._errors import Error, InvalidArgument, PeerLost, Unsupported
 from towpath._kv_cache import KVCache
+from towpath._weight_sums import weight_sums
 
 _log = logging.getLogger("towpath")
 
@@ -31,19 +32,6 @@ _OTHER_DECODING = (
     "token_healing",
 )
 _GENERATE_ONLY = {"generation_config", "logits_processor", "stopping_criteria", "streamer"}
-
-_ROW_WORDS = 1024
-
-
-def _weight_sums(tensor: Any) -> Iterator[bytes]:
-    """Row and column sums of all its bytes, which take a pass each where a hash would crawl."""
-    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    if data.storage_offset() % 8:
-        data = data.clone()
-    whole = data.numel() - data.numel() % (8 * _ROW_WORDS)
-    rows = data[:whole].view(torch.int64).view(-1, _ROW_WORDS)
-    for part in (rows.sum(0), rows.sum(1), data[whole:]):
-        yield part.cpu().numpy().tobytes()
 
 
 def _rope_parameters(config: Any) -> list[dict[str, Any]]:
@@ -155,7 +143,7 @@ class PrefixCache:
             if tensor.is_meta:
                 raise Unsupported(f"{name} is offloaded, so the weights cannot be fingerprinted")
             digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            for part in _weight_sums(tensor):
+            for part in weight_sums(tensor):
                 digest.update(part)
         self._weights = digest.hexdigest()
         self._weights_seen = self._weight_versions()

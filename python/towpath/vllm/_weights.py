@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.v1.worker.worker_base import WorkerBase
 
 from towpath._errors import Unsupported
-from towpath.transformers._prefix_cache import _weight_sums
+from towpath._weight_sums import weight_sums
 from towpath.vllm._keys import adapter_digest, digest
 from towpath.vllm._messages import Order, Weights
 
@@ -47,7 +47,7 @@ def call_before(owner: Any, method: str, action: Callable[[], None]) -> None:
 def _tensor_digest(tensor: Any) -> str:
     sums = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
     if tensor.numel():
-        for part in _weight_sums(tensor.to_dense() if tensor.is_mkldnn else tensor):
+        for part in weight_sums(tensor.to_dense() if tensor.is_mkldnn else tensor):
             sums.update(part)
     return sums.hexdigest()
 
