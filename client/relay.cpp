@@ -5,6 +5,16 @@
 #include <towpath/core/fail.hpp>
 
 namespace towpath {
+namespace {
+
+constexpr std::uint64_t most_polled_bytes = std::uint64_t{2} << 20U;
+
+/// Long enough for a slow copy.
+duration time_to_poll(std::uint64_t put_bytes) {
+  return std::chrono::microseconds{put_bytes <= most_polled_bytes ? put_bytes / 3000 : 0};
+}
+
+} // namespace
 
 relay_operation::relay_operation(std::shared_ptr<relay_completion> completion, controls control,
                                  relay_metadata metadata)
@@ -53,7 +63,10 @@ void relay_operation::cancel() {
 
 bool relay_operation::wait_until(relay_step step, time_point deadline) {
   const auto there = [&] { return completion_->reached(step); };
-  if (controls_.poll && !there())
+  // A put that is soon read is worth polling for: its receiver then waits for no thread to wake.
+  const auto limit = std::min(deadline, steady_clock::now() + time_to_poll(metadata_.bytes()));
+  for (bool again = controls_.poll != nullptr; again && !there();
+       again = steady_clock::now() < limit)
     controls_.poll(there);
   return there() || completion_->wait_until(step, deadline);
 }

@@ -25,6 +25,10 @@ if(TOWPATH_SANITIZE)
   if(TOWPATH_SANITIZE MATCHES undefined)
     # CAF's headers call members through null pointers to name types.
     list(APPEND TOWPATH_SANITIZER_FLAGS -fno-sanitize=null -fno-sanitize-recover=all)
+    # On CAF's templates these two take a third of the build's time. The fuzzers keep them.
+    if(NOT TOWPATH_SANITIZE MATCHES fuzzer)
+      list(APPEND TOWPATH_SANITIZER_FLAGS -fno-sanitize=alignment,vptr)
+    endif()
   endif()
   add_compile_options(${TOWPATH_SANITIZER_FLAGS} -fno-omit-frame-pointer)
   add_link_options(${TOWPATH_SANITIZER_FLAGS})

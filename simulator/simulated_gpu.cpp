@@ -49,7 +49,8 @@ struct simulated_gpus::world {
     auto& chosen = *ready[random() % ready.size()];
     host_machine::pinned = &pinned;
     try {
-      if (!chosen.work.front()())
+      // As on a GPU, nothing runs after a failure.
+      if (!chosen.failed_after && !chosen.work.front()())
         return false;
     } catch (const host_machine::illegal_address&) {
       chosen.failed_after = chosen.failed_after.value_or(chosen.done);

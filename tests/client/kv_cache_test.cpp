@@ -247,7 +247,7 @@ BOOST_AUTO_TEST_CASE(an_override_is_captured_when_work_is_submitted) {
   must(store.wait());
   BOOST_CHECK_GT(calls, 0);
   BOOST_CHECK(fails(kv_cache::connect(node->address(), model, {.require = "pigeon"}),
-                    errc::not_found, "known: shm"));
+                    errc::not_found, "known: cuda, shm"));
   BOOST_CHECK(fails(kv_cache::embed({.memory = 4096}, model, {.require = "tcp"}),
                     errc::no_capable_backend, "does not offer the transport \"tcp\""));
 }

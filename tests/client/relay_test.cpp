@@ -208,7 +208,8 @@ BOOST_AUTO_TEST_CASE(auto_takes_the_best_path_that_the_sender_offers_and_says_wh
 }
 
 BOOST_AUTO_TEST_CASE(types_come_from_the_registry_and_bad_options_are_refused) {
-  BOOST_CHECK(fails(create_relay("pigeon"), errc::not_found, "known: auto, shm, rdma, tcp"));
+  BOOST_CHECK(
+      fails(create_relay("pigeon"), errc::not_found, "known: auto, cuda, shm, rdma, nccl, tcp"));
   const relay_factory mine = [](const relay_options& options) {
     return stage(true, {.credits = 2 * options.credits});
   };

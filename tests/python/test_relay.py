@@ -223,7 +223,7 @@ def test_own_types_get_the_options_that_they_take():
     options = {"engine_id": "e", "loft": "barn", "slot_size_mb": 1, "rdma_device": "mlx5_9"}
     assert towpath.create_relay("pigeon", **options).told == ("e", "barn")
     assert towpath.create_relay("shm", **options).stats()["pool_bytes"] == 4 * MIB
-    with pytest.raises(ValueError, match="known: auto, shm, rdma, tcp, pigeon"):
+    with pytest.raises(ValueError, match="known: auto, cuda, shm, rdma, nccl, tcp, .*pigeon"):
         towpath.create_relay("owl")
     with pytest.raises(towpath.NoCapableBackend, match="cuda"):
         towpath.create_relay("shm", device="cuda:0")
@@ -233,7 +233,13 @@ def test_own_types_get_the_options_that_they_take():
 
 def test_the_registry_can_be_read_and_steered():
     backends = towpath.backends
-    assert [each.name for each in backends.list_backends("transport")] == ["shm", "rdma", "tcp"]
+    assert [each.name for each in backends.list_backends("transport")] == [
+        "cuda",
+        "shm",
+        "rdma",
+        "nccl",
+        "tcp",
+    ]
     assert backends.constraints("copy", "portable", "copy")["tensors"]["tensor"]["devices"] == [
         "cpu"
     ]

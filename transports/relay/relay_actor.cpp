@@ -7,6 +7,9 @@
 namespace towpath::relaying {
 namespace {
 
+// A copy from shared memory of up to this size ends sooner than an executor would wake and answer.
+constexpr std::uint64_t brief_pull_bytes = 2 * mib;
+
 std::vector<std::string> names_of(const std::vector<relay_path>& paths) {
   std::vector<std::string> names;
   names.reserve(paths.size());
@@ -135,6 +138,13 @@ private:
       then(outcome);
       settle();
     };
+    if (path(link.path).maps_arenas() && wanted->range.size() <= brief_pull_bytes && !wanted->gpu &&
+        wanted->source.key.empty()) {
+      const auto report = run_transfer(path(link.path), link.channel, *wanted);
+      return send(this, continuation{[finish, outcome = report ? status{} : report.error()] {
+                    finish(outcome);
+                  }});
+    }
     request(world_.paths[link.path].io, caf::infinite, msg::pull{link.channel, std::move(wanted)})
         .then(
             [finish](const msg::transferred& done) {

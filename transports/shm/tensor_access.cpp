@@ -8,6 +8,9 @@ namespace {
 constexpr std::uint64_t in_arena = 1;
 constexpr std::uint64_t in_process = 2;
 
+// The sender polls for the end of such a pull, and a helper would wake too late to gain much.
+constexpr std::uint64_t lone_pull_bytes = 2 * mib;
+
 status read_process(pid_t owner, const std::vector<iovec>& into, const std::vector<iovec>& from,
                     std::size_t size) {
   const auto count =
@@ -40,7 +43,8 @@ result<tensor_view> view_in_arena(const remote_tensor& tensor, const arena* remo
 
 status pull_tensor(const pull_request& request, const arena* remote, pid_t owner,
                    const std::function<bool()>& stopped) {
-  const auto plan = plan_copy(request.kernels, request.range.size());
+  const auto plan = plan_copy(request.kernels, request.range.size(),
+                              {.threads = request.range.size() <= lone_pull_bytes ? 1U : 0U});
   if (request.source.region != in_process) {
     TOWPATH_TRY(source, view_in_arena(request.source, remote));
     return for_each_piece(request.range, plan.threads, stopped, [&](byte_range piece) {

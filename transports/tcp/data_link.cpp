@@ -10,6 +10,9 @@ namespace {
 // Small enough to be in the core's cache still when it is hashed, or sent after hashing.
 constexpr std::uint64_t piece_bytes = 256 * kib;
 
+// Below this, pinning a run's pages costs more than copying them.
+constexpr std::uint64_t least_lent_run = 16 * kib;
+
 constexpr std::uint64_t max_ranges = std::uint64_t{1} << 20U;
 
 enum class verb : std::uint64_t { pull = 1, read_guards = 2, write = 3, read_records = 4 };
@@ -100,6 +103,7 @@ status exposed_tensor::send(stream& connection, byte_range range) {
   running_checksum sum;
   for (std::size_t index = 0; index < range.pieces(piece_bytes); ++index) {
     auto runs = runs_of(tensor_, range.piece(index, piece_bytes));
+    const bool lends = runs.size() * least_lent_run <= piece_bytes && range.size() >= piece_bytes;
     bool hashed = false;
     for (std::span rest{runs}; !rest.empty();) {
       std::unique_lock lock{reading_};
@@ -107,9 +111,11 @@ status exposed_tensor::send(stream& connection, byte_range range) {
         return fail(errc::stale_handle, "the tensor was withdrawn");
       if (!std::exchange(hashed, true))
         sum.add(runs);
-      TOWPATH_CHECK(connection.write_some(rest));
+      // What the owner writes to lent pages after a withdrawal fails the checksum.
+      TOWPATH_TRY(moved, lends ? connection.lend_some(rest) : connection.write_some(rest));
       lock.unlock();
-      if (!rest.empty())
+      TOWPATH_CHECK(connection.send_lent());
+      if (!moved)
         TOWPATH_CHECK(connection.wait(true));
     }
   }

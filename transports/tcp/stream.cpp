@@ -3,8 +3,10 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
+#include <array>
 #include <climits>
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -13,6 +15,8 @@ namespace towpath::tcp {
 namespace {
 
 constexpr auto stop_check_interval = std::chrono::milliseconds{10};
+
+constexpr int pipe_bytes = 512 << 10;
 
 result<bool> drop_moved(std::span<iovec>& pieces, const result<std::size_t>& moved) {
   TOWPATH_CHECK(moved);
@@ -79,6 +83,34 @@ result<bool> stream::write_some(std::span<iovec>& pieces) {
   const auto message = message_of(pieces);
   return drop_moved(pieces, tls_ ? tls_->write(bytes_of(pieces.front()))
                                  : count_of(::sendmsg(descriptor(), &message, MSG_NOSIGNAL)));
+}
+
+result<bool> stream::lend_some(std::span<iovec>& pieces) {
+  if (may_lend_ && !lent_in_) {
+    std::array<int, 2> ends{-1, -1};
+    may_lend_ = !tls_ && ::pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK) == 0;
+    lent_out_ = unique_fd{ends[0]};
+    lent_in_ = unique_fd{ends[1]};
+    may_lend_ = may_lend_ && ::fcntl(lent_in_.get(), F_SETPIPE_SZ, pipe_bytes) > 0;
+  }
+  const auto taken = may_lend_ ? ::vmsplice(lent_in_.get(), pieces.data(),
+                                            message_of(pieces).msg_iovlen, SPLICE_F_NONBLOCK)
+                               : -1;
+  if (taken <= 0)
+    return write_some(pieces);
+  lent_ = static_cast<std::size_t>(taken);
+  return drop_moved(pieces, lent_);
+}
+
+status stream::send_lent() {
+  while (lent_ != 0) {
+    TOWPATH_TRY(sent, count_of(::splice(lent_out_.get(), nullptr, descriptor(), nullptr, lent_,
+                                        SPLICE_F_NONBLOCK | SPLICE_F_MORE)));
+    lent_ -= sent;
+    if (lent_ != 0)
+      TOWPATH_CHECK(wait(true));
+  }
+  return {};
 }
 
 status stream::wait(bool for_writing, const stop_check& stopped) const {

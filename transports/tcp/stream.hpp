@@ -26,6 +26,11 @@ public:
   result<bool> read_some(std::span<iovec>& pieces);
   result<bool> write_some(std::span<iovec>& pieces);
 
+  /// As `write_some`, but the kernel takes the pages instead of a copy where it can. It reads them
+  /// until the peer has the bytes. `send_lent` must come before any other write.
+  result<bool> lend_some(std::span<iovec>& pieces);
+  status send_lent();
+
   /// Without `stopped`, these wait until the socket is ready or shut.
   status wait(bool for_writing, const stop_check& stopped = {}) const;
   status read_all(std::vector<iovec> pieces, const stop_check& stopped = {});
@@ -47,6 +52,11 @@ public:
 private:
   unique_fd socket_;
   std::optional<tls_stream> tls_;
+  /// The pipe that lent pages wait in, and how many bytes do.
+  unique_fd lent_out_;
+  unique_fd lent_in_;
+  std::size_t lent_ = 0;
+  bool may_lend_ = true;
 };
 
 } // namespace towpath::tcp
