@@ -4,6 +4,8 @@
 #include <towpath/client/relay_types.hpp>
 #include <towpath/core/fail.hpp>
 
+#include <thread>
+
 namespace towpath {
 namespace {
 
@@ -63,11 +65,16 @@ void relay_operation::cancel() {
 
 bool relay_operation::wait_until(relay_step step, time_point deadline) {
   const auto there = [&] { return completion_->reached(step); };
+  if (there())
+    return true;
   // A put that is soon read is worth polling for: its receiver then waits for no thread to wake.
   const auto limit = std::min(deadline, steady_clock::now() + time_to_poll(metadata_.bytes()));
-  for (bool again = controls_.poll != nullptr; again && !there();
-       again = steady_clock::now() < limit)
+  while (controls_.poll) {
     controls_.poll(there);
+    if (there() || steady_clock::now() >= limit)
+      break;
+    std::this_thread::yield();
+  }
   return there() || completion_->wait_until(step, deadline);
 }
 

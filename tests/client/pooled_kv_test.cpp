@@ -104,6 +104,7 @@ BOOST_AUTO_TEST_CASE(blocks_stored_through_any_node_are_found_through_every_node
     BOOST_TEST(must(connect(nodes[1]->address(), rank).load(keys_of(9), halves.tensors(rank))) ==
                9);
   BOOST_CHECK(halves.equals(source, 9 * block_tokens));
+  BOOST_TEST(must(caches[1].load(keys_of(9), halves.tensors(), duration::max())) == 9);
 
   BOOST_TEST(must(caches[2].remove(keys_of(4))) == 4);
   BOOST_CHECK(eventually(
