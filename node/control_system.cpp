@@ -100,7 +100,7 @@ void drop_spawn_helpers(caf::actor_system& system) {
   });
 }
 
-/// CAF never closes a broker's mailbox, so a heartbeat that came as it ended would keep it for ever.
+/// CAF never closes a broker's mailbox, so a heartbeat that came as it ended would leak it.
 void end_broker(caf::actor_system& system) {
   system.middleman().backend().post([broker = network_broker(system)] {
     auto* self = static_cast<caf::io::basp_broker*>(caf::actor_cast<caf::abstract_actor*>(broker));

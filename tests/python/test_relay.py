@@ -223,7 +223,7 @@ def test_own_types_get_the_options_that_they_take():
     options = {"engine_id": "e", "loft": "barn", "slot_size_mb": 1, "rdma_device": "mlx5_9"}
     assert towpath.create_relay("pigeon", **options).told == ("e", "barn")
     assert towpath.create_relay("shm", **options).stats()["pool_bytes"] == 4 * MIB
-    with pytest.raises(ValueError, match="known: auto, cuda, shm, rdma, nccl, tcp, .*pigeon"):
+    with pytest.raises(ValueError, match=r"known: auto, cuda, shm, rdma, nccl, tcp, .*pigeon"):
         towpath.create_relay("owl")
     with pytest.raises(towpath.NoCapableBackend, match="cuda"):
         towpath.create_relay("shm", device="cuda:0")
