@@ -90,7 +90,7 @@ BOOST_AUTO_TEST_CASE(gets_in_another_order_than_the_puts_get_their_own_bytes) {
   std::deque<gpu_numbers> results;
   std::vector<relay_operation> puts;
   std::vector<relay_operation> gets;
-  const auto transposed = [](tensor_view flat) {
+  const auto transposed = [](const tensor_view& flat) {
     return must(
         tensor_view::contiguous(flat.data, flat.type, {100, 200}, flat.device).transpose(0, 1));
   };
