@@ -49,6 +49,10 @@ result<std::uint32_t> parse_number(std::string_view text) {
   return static_cast<std::uint32_t>(number);
 }
 
+result<std::string> parse_word(std::string_view text) {
+  return lower_case(trim(text));
+}
+
 result<std::string> parse_url(std::string_view text) {
   if (trim(text).empty())
     return fail(errc::invalid_argument, "the URL is empty");
@@ -168,7 +172,7 @@ constexpr std::array<setting, 44> settings{{
     {"disk_direct", "BOOL", "Use O_DIRECT where the file system has it (true)",
      set_disk<&disk_settings::direct, parse_switch>},
     {"disk_io", "NAME", "auto, or gds or gds_mt for GPUDirect Storage on one thread or several",
-     set_disk<&disk_settings::io, parse_text>},
+     set_disk<&disk_settings::io, parse_word>},
     {"s3", "URL", "The S3 tier: s3://BUCKET/PREFIX or http(s)://HOST:PORT/BUCKET/PREFIX",
      set_s3<&s3_settings::url, parse_url>},
     {"s3_size", "SIZE", "The most that the S3 tier holds (100GiB)",

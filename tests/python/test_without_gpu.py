@@ -56,7 +56,9 @@ def test_a_malformed_device_is_named(device):
         towpath.create_relay(device=device)
 
 
-@pytest.mark.parametrize("flags", [["--disk-io", "gds"], ["--experts-kernel", "cuda"]])
+@pytest.mark.parametrize(
+    "flags", [["--disk-io", "gds"], ["--disk-io", "GDS_MT"], ["--experts-kernel", "cuda"]]
+)
 def test_a_node_that_needs_one_does_not_start(reason, tmp_path, flags):
     done = run_towpath("serve", "--disk", tmp_path / "kv", "--disk-size", "1MiB", *flags)
     assert done.returncode != 0 and reason in done.stderr
