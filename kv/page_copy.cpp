@@ -108,10 +108,13 @@ struct page_copy {
 result<std::shared_ptr<transfer_request>> plan_page_copy(const block_geometry& geometry,
                                                          const kv_call& call) {
   const auto blocks = call.tensors.pages() ? call.tensors.pages()->size() : 0;
-  // Bound as for a load, which takes all of this rank's heads. A source may repeat a page.
-  TOWPATH_TRY(from, geometry.bind(call.source, 0, copy_direction::unpack));
-  TOWPATH_TRY(read_pages, geometry.bind(call.source, blocks, copy_direction::pack));
-  from.pages = read_pages.pages;
+  TOWPATH_TRY(from, geometry.bind(call.source, blocks, copy_direction::pack));
+  if (call.gpus) {
+    // A store's layout leaves out the heads that another rank stores, and a load's has them all.
+    TOWPATH_TRY(all_heads, geometry.bind(call.source, 0, copy_direction::unpack));
+    from.layout = all_heads.layout;
+    from.layer_ends = all_heads.layer_ends;
+  }
   TOWPATH_TRY(to, geometry.bind(call.tensors, blocks, copy_direction::unpack));
   const scoped_backend chosen{call.backends};
   TOWPATH_TRY(kernels, select_copy_kernels());

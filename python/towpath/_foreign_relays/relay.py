@@ -1,6 +1,5 @@
 import atexit
 import copy
-import math
 import secrets
 import weakref
 from collections.abc import Mapping, Sequence
@@ -14,8 +13,8 @@ from towpath._foreign_relays.job import Job
 from towpath._foreign_relays.receiver import Offer
 from towpath._foreign_relays.sender import Put
 from towpath._foreign_relays.stage import Stage
+from towpath._relay import Metadata, _limit, _request, _timeout
 
-Metadata = Mapping[str, Any]
 Ranks = int | Sequence[int] | None
 
 _stages: weakref.WeakSet[Stage] = weakref.WeakSet()
@@ -25,14 +24,6 @@ _stages: weakref.WeakSet[Stage] = weakref.WeakSet()
 def _close_all() -> None:
     for stage in list(_stages):
         stage.close(wait=True)
-
-
-def _request(request_id: object) -> bytes:
-    return b"" if request_id is None else _arguments.raw("request_id", str(request_id))
-
-
-def _timeout(seconds: float | None) -> float | None:
-    return None if seconds is None else _arguments.amount("timeout", seconds)
 
 
 def _described(tensor: object) -> dict[str, Any]:
@@ -86,7 +77,7 @@ class ForeignOperation:
 
     def _limit(self, timeout: float | None) -> Job | None:
         self._relay._stage.check_process()
-        seconds = math.inf if timeout is None else _arguments.amount("timeout", timeout)
+        seconds = _limit(timeout)
         if self._job:
             self._job.limit(seconds)
         return self._job
