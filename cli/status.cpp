@@ -46,6 +46,8 @@ std::string summarise_members(const json& node) {
     for (const auto& tier : each["tiers"])
       if (!tier.value("problem", "").empty())
         problems.push_back({"problem", text(each, "address"), text(tier, "problem")});
+    if (each.contains("experts") && !each["experts"].value("standby", "").empty())
+      problems.push_back({"standby", text(each, "address"), text(each["experts"], "standby")});
   }
   for (const auto& each : node.at("absent"))
     problems.push_back({"absent", text(each, "address"), text(each, "problem")});

@@ -15,7 +15,7 @@ set_source_files_properties(kernels/avx512.cpp PROPERTIES
   COMPILE_OPTIONS "${unrolled};-mavx512f;-mavx512bw;-mavx512bf16;-mavx512vnni")
 
 towpath_add_layer(experts
-  SOURCES protocol.cpp trace_context.cpp grpc/channel.cpp ${kernels}
+  SOURCES numerics.cpp protocol.cpp trace_context.cpp grpc/channel.cpp ${kernels}
           checkpoint/checkpoint.cpp checkpoint/matrix_source.cpp checkpoint/model_config.cpp
           checkpoint/random_checkpoint.cpp checkpoint/safetensors.cpp
           host/engine.cpp host/gpu_engine.cpp host/host_actor.cpp host/host_state.cpp host/loader.cpp

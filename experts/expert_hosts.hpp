@@ -24,6 +24,8 @@ struct expert_host_status {
   std::uint64_t answered = 0;
   /// Whether a request to it is overdue, so that other replicas are preferred.
   bool late = false;
+  /// Why it gets some or all calls only as a last resort. Empty if it shares the load.
+  std::string standby = {};
 };
 
 } // namespace towpath

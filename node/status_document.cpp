@@ -1,7 +1,11 @@
 #include <towpath/node/status_document.hpp>
 
+#include <towpath/experts/numerics.hpp>
+
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
+
+#include <set>
 
 #include <unistd.h>
 
@@ -106,6 +110,36 @@ json total_of(const json& members) {
   return total;
 }
 
+bool share_an_expert(const json& left, const json& right) {
+  std::set<std::pair<json, json>> held;
+  for (const auto& each : left.at("load"))
+    held.emplace(each.at(0), each.at(1));
+  return std::ranges::any_of(right.at("load"), [&](const json& each) {
+    return held.contains({each.at(0), each.at(1)});
+  });
+}
+
+/// A router keeps to the bits of an expert's first replica. Nodes do not know which that was, so
+/// they go by who has served more.
+std::string why_standby(const json& experts, const json& members) try {
+  const std::string numerics = experts.at("numerics");
+  for (const auto& member : members) {
+    const auto other = member.find("experts");
+    if (other == member.end() || other->at("model") != experts.at("model"))
+      continue;
+    const std::string usual = other->at("numerics");
+    if (moe::compare_numerics(numerics, usual) != moe::agreement::all &&
+        other->at("rows") >= experts.at("rows") && share_an_expert(experts, *other))
+      return fmt::format("it is a last resort for routers that use {}: {}",
+                         member.at("address").get<std::string>(),
+                         moe::describe_difference(numerics, usual));
+  }
+  return {};
+} catch (const json::exception&) {
+  // One member's malformed status must not cost the others theirs.
+  return {};
+}
+
 std::string text_of(const json& document) {
   return document.dump(-1, ' ', false, json::error_handler_t::replace);
 }
@@ -175,6 +209,11 @@ std::string encode_cluster_status(const std::string& own, const member_answers& 
   std::sort(members.begin() + 1, members.end(), [](const json& left, const json& right) {
     return left.at("address") < right.at("address");
   });
+  for (auto& member : members)
+    if (member.contains("experts"))
+      member["experts"]["standby"] = why_standby(member["experts"], members);
+  if (document.contains("experts"))
+    document["experts"] = members[0]["experts"];
   document["cluster"] = total_of(members);
   document["members"] = std::move(members);
   document["absent"] = json::array();

@@ -95,7 +95,7 @@ status compare(const sample& expected, const std::vector<float>& row, const std:
                 "it is refused: it has other weights for expert {} of layer {}, whose result "
                 "differs from a host's by {:.0f}%",
                 expected.id.index, expected.id.layer, 100 * std::sqrt(difference / size));
-  if (numerics == expected.numerics && row != expected.row)
+  if (covers(compare_numerics(numerics, expected.numerics), dtype::f32) && row != expected.row)
     return fail(errc::stale_handle, "it is refused: it does not give the bits of {}",
                 quote(numerics));
   return {};

@@ -23,7 +23,7 @@ backend kernel_backend(std::string name, int priority, std::vector<cpu_feature> 
   return made;
 }
 
-/// Below the others, and so used only by name, until it has passed its tests on a GPU.
+/// Below the others, and so used only by name: a host's GPU may be meant for an engine.
 backend cuda_kernel_backend() {
   // The first whose tensor cores have bfloat16.
   const backend_constraints needs{.least_compute_capability = 80,
@@ -62,9 +62,8 @@ std::vector<backend> kernel_backends() {
 #if defined(__x86_64__)
   using enum cpu_feature;
   all.push_back(kernel_backend("avx2", 20, {avx2, fma, f16c}, avx2_kernel));
-  // Below avx2, and so used only by name, until it has passed its tests on such a processor.
   all.push_back(
-      kernel_backend("avx512", 10, {avx512f, avx512bw, avx512_bf16, avx512_vnni}, avx512_kernel));
+      kernel_backend("avx512", 30, {avx512f, avx512bw, avx512_bf16, avx512_vnni}, avx512_kernel));
 #endif
   return all;
 }

@@ -23,23 +23,26 @@ constexpr duration longest_orphanhood = 300ms;
 constexpr duration retry_interval = 10ms;
 
 /// Lower is better: on time, briefly late, other numerics, and then those that are long overdue.
-int standing(const replica& each, time_point now) {
+int standing(const replica& each, dtype activations, time_point now) {
+  const bool usual = each.gives_usual_bits(activations);
   const auto since = each.link->late_since();
   if (since == never)
-    return each.usual_numerics ? 0 : 2;
-  return !each.usual_numerics ? 4 : now < since + wait_for_usual_numerics ? 1 : 3;
+    return usual ? 0 : 2;
+  return !usual ? 4 : now < since + wait_for_usual_numerics ? 1 : 3;
 }
 
 /// `extra_load` is what the call is about to give a link, or nothing to pass it over.
 template <class ExtraLoad>
-const replica* best_of(const route& way, time_point now, std::size_t turn, ExtraLoad extra_load) {
+const replica* best_of(const route& way, dtype activations, time_point now, std::size_t turn,
+                       ExtraLoad extra_load) {
   const replica* best = nullptr;
   std::pair<int, std::uint64_t> lowest;
   // Equals take turns, so that every replica gets work.
   for (std::size_t at = 0; at < way.replicas.size(); ++at) {
     const auto& each = way.replicas[(turn + at) % way.replicas.size()];
     const std::optional<std::uint64_t> extra = extra_load(each);
-    const std::pair rank{standing(each, now), each.link->load(now) + extra.value_or(0)};
+    const std::pair rank{standing(each, activations, now),
+                         each.link->load(now) + extra.value_or(0)};
     if (extra && (best == nullptr || rank < lowest)) {
       best = &each;
       lowest = rank;
@@ -51,7 +54,9 @@ const replica* best_of(const route& way, time_point now, std::size_t turn, Extra
 } // namespace
 
 const replica* select_replica(const route& way, time_point now) {
-  return best_of(way, now, 0, [](const replica&) { return std::optional<std::uint64_t>{0}; });
+  // What gives the usual bits for bfloat16 gives them for any activations.
+  return best_of(way, dtype::bf16, now, 0,
+                 [](const replica&) { return std::optional<std::uint64_t>{0}; });
 }
 
 expert_call::expert_call(std::shared_ptr<router> routes, token_batch batch, duration timeout,
@@ -178,6 +183,7 @@ status expert_call::dispatch(time_point now) {
         late->wants_another = true;
     }
 
+  const auto type = batch_.x.type;
   std::vector<request> planned;
   const auto plan_for = [&planned](const host_link* link) {
     return std::ranges::find(planned, link, [](const request& each) { return each.link.get(); });
@@ -190,14 +196,14 @@ status expert_call::dispatch(time_point now) {
       return fail(errc::invalid_argument, "expert_ids changed during the call");
     const bool usual_may_come =
         each.usual_is_busy || std::ranges::any_of(way->replicas, [&](const replica& one) {
-          return standing(one, now) <= 1 && std::ranges::count(each.asked, one.link) != 0;
+          return standing(one, type, now) <= 1 && std::ranges::count(each.asked, one.link) != 0;
         });
     const auto* chosen =
-        best_of(*way, now, turn_, [&](const replica& one) -> std::optional<std::uint64_t> {
+        best_of(*way, type, now, turn_, [&](const replica& one) -> std::optional<std::uint64_t> {
           if (std::ranges::count(each.asked, one.link) +
                       std::ranges::count(each.failed, one.link) !=
                   0 ||
-              (usual_may_come && !one.usual_numerics))
+              (usual_may_come && !one.gives_usual_bits(type)))
             return std::nullopt;
           const auto plan = plan_for(one.link);
           return plan == planned.end() ? 0 : cost_of(plan->groups.size(), plan->rows);
@@ -209,7 +215,7 @@ status expert_call::dispatch(time_point now) {
     if (plan_for(chosen->link) == planned.end())
       planned.push_back({chosen->link->shared_from_this()});
     auto& plan = *plan_for(chosen->link);
-    plan.groups.emplace_back(&each, chosen->usual_numerics);
+    plan.groups.emplace_back(&each, chosen->gives_usual_bits(type));
     plan.rows += each.rows.size();
     plan.fingerprints += way->fingerprint * each.rows.size();
   }

@@ -50,7 +50,7 @@ status weight_ledger::admit(const std::shared_ptr<host_link>& link, const catalo
         known_.try_emplace(id, known_expert{fingerprint, offer.numerics}).first->second;
     auto& way = table.routes[table.find(id) - table.routes.data()];
     way.fingerprint = known.fingerprint;
-    way.replicas.push_back({link.get(), known.numerics == offer.numerics});
+    way.replicas.push_back({link.get(), compare_numerics(known.numerics, offer.numerics)});
   }
   return {};
 }
@@ -64,14 +64,29 @@ status weight_ledger::admit_foreign(const std::shared_ptr<host_link>& link, cons
   TOWPATH_CHECK(check(compared));
   table.links.push_back(link);
   for (const auto& [id, fingerprint] : offer.experts) {
-    const auto known = known_.find(id);
-    const auto& usual = known != known_.end()
-                            ? known->second.numerics
-                            : foreign_numerics_.try_emplace(id, offer.numerics).first->second;
+    if (!known_.contains(id))
+      foreign_numerics_.try_emplace(id, offer.numerics);
     table.routes[table.find(id) - table.routes.data()].replicas.push_back(
-        {link.get(), usual == offer.numerics, true});
+        {link.get(), compare_numerics(usual_numerics(id), offer.numerics), true});
   }
   return {};
+}
+
+const std::string& weight_ledger::usual_numerics(expert_id id) const {
+  const auto known = known_.find(id);
+  return known != known_.end() ? known->second.numerics : foreign_numerics_.at(id);
+}
+
+std::string weight_ledger::why_standby(const catalogue& offer) const {
+  const auto differs = [&](const held_expert& each) {
+    return compare_numerics(usual_numerics(each.id), offer.numerics) != agreement::all;
+  };
+  const auto first = std::ranges::find_if(offer.experts, differs);
+  if (first == offer.experts.end())
+    return {};
+  return fmt::format("it is a last resort for {} of its {} experts: {}",
+                     std::ranges::count_if(offer.experts, differs), offer.experts.size(),
+                     describe_difference(offer.numerics, usual_numerics(first->id)));
 }
 
 bool weight_ledger::can_compare_anew(const catalogue& offer) const {

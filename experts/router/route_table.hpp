@@ -1,15 +1,18 @@
 #pragma once
 
+#include <towpath/experts/numerics.hpp>
 #include <towpath/experts/router/host_link.hpp>
 
 namespace towpath::moe {
 
 struct replica {
   host_link* link;
-  /// Whether it has the numerics of the expert's first replica, and so gives the same bits.
-  bool usual_numerics;
+  /// With the numerics of the expert's first replica, which are the usual ones.
+  agreement agrees;
   /// Whether it is a `foreign_worker`.
   bool foreign = false;
+
+  bool gives_usual_bits(dtype activations) const { return covers(agrees, activations); }
 };
 
 struct route {
@@ -49,6 +52,9 @@ public:
   /// Whether a worker that was compared on no expert now shares one with a host.
   bool can_compare_anew(const catalogue& offer) const;
 
+  /// Why an admitted host is only a last resort for some calls. Empty if it is for none.
+  std::string why_standby(const catalogue& offer) const;
+
   /// With no replicas yet.
   route_table empty_table() const;
 
@@ -61,6 +67,9 @@ private:
   };
 
   status check(const catalogue& offer) const;
+
+  /// For an expert that has been admitted.
+  const std::string& usual_numerics(expert_id id) const;
 
   std::string wanted_name_;
   model_identity model_;

@@ -321,6 +321,7 @@ std::vector<expert_host_status> router::hosts() const {
     all.back().experts = each.offer->experts.size();
     all.back().answered = each.link->answered();
     all.back().late = each.link->late_since() != never;
+    all.back().standby = each.problem ? "" : ledger_.why_standby(*each.offer);
   }
   return all;
 }

@@ -54,7 +54,8 @@ nb::list describe_hosts(const bound_experts& self) {
   nb::list rows;
   for (const auto& each : self.get()->hosts())
     rows.append(nb::make_tuple(each.address, each.transport, printable(each.problem),
-                               printable(each.numerics), each.experts, each.answered, each.late));
+                               printable(each.numerics), each.experts, each.answered, each.late,
+                               printable(each.standby)));
   return rows;
 }
 

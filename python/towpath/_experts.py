@@ -7,7 +7,7 @@ from towpath._errors import InvalidArgument
 from towpath.backends import _submit
 
 
-class ExpertHost(NamedTuple):
+class _HostItems(NamedTuple):
     address: str
     transport: str
     #: Why it gets no calls. Empty while it does.
@@ -19,6 +19,15 @@ class ExpertHost(NamedTuple):
     answered: int
     #: Whether a request to it is overdue, so that other replicas are preferred.
     late: bool
+
+
+class ExpertHost(_HostItems):
+    # Programs unpack the tuple, so what is added to it is an attribute and no item.
+    #: Why it gets some or all calls only as a last resort. Empty if it shares the load.
+    standby: str = ""
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, standby={self.standby!r})"
 
 
 class ExpertModel(NamedTuple):
@@ -33,7 +42,7 @@ class ExpertCounters(NamedTuple):
     calls: int
     retries: int
     hedges: int
-    #: Rows from a replica with another kernel or quantisation, whose bits may differ.
+    #: Rows from a replica whose kernel or quantisation gives other bits.
     other_numerics_rows: int
 
 
@@ -122,7 +131,11 @@ class Experts:
         return ExpertModel(*self._native.model())
 
     def hosts(self) -> list[ExpertHost]:
-        return [ExpertHost(*each) for each in self._native.hosts()]
+        hosts = []
+        for row in self._native.hosts():
+            hosts.append(ExpertHost(*row[:-1]))
+            hosts[-1].standby = row[-1]
+        return hosts
 
     def counters(self) -> ExpertCounters:
         return ExpertCounters(*self._native.counters())

@@ -181,6 +181,8 @@ BOOST_AUTO_TEST_CASE(other_numerics_are_a_last_resort_and_are_counted) {
   for (std::uint64_t seed = 0; seed < 4; ++seed)
     must(forward(router, seed));
   BOOST_TEST(router.counters().other_numerics_rows == 0);
+  BOOST_TEST(router.hosts()[0].standby == "");
+  BOOST_TEST(router.hosts()[1].standby.starts_with("it is a last resort for 12 of its 12 experts"));
   usual = nullptr;
   BOOST_TEST(fails(forward(router, 1), errc::internal, "other bits"));
   BOOST_TEST(router.counters().other_numerics_rows == 15);

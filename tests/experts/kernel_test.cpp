@@ -4,8 +4,11 @@
 #include <towpath/core/wire.hpp>
 #include <towpath/experts/host/engine.hpp>
 #include <towpath/experts/kernels/backends.hpp>
+#include <towpath/experts/numerics.hpp>
 #include <towpath/experts/weights/floats.hpp>
 #include <towpath/experts/weights/packing.hpp>
+
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <iostream>
@@ -218,6 +221,36 @@ BOOST_AUTO_TEST_CASE(a_row_depends_neither_on_the_threads_nor_on_its_batch) {
         }
       }
     }
+}
+
+BOOST_AUTO_TEST_CASE(the_widest_kernel_that_runs_is_the_default) {
+  const auto kernels = runnable_kernels();
+  for (const auto format : all_weight_formats)
+    BOOST_TEST(must(select_kernel(format, "")).name == kernels.back().name);
+}
+
+BOOST_AUTO_TEST_CASE(kernels_that_share_load_give_the_same_bits) {
+  std::mt19937 random{6};
+  for (const auto format : all_weight_formats)
+    for (int round = 0; round < 12; ++round) {
+      const auto type = std::array{dtype::f32, dtype::f16, dtype::bf16}[round % 3];
+      const random_expert weights{random_shape(format, random), random};
+      const random_tokens x{1 + random() % 30, weights.shape.hidden, type, random};
+      std::vector<std::pair<std::string, std::vector<float>>> results;
+      for (const auto& [name, kernel] : runnable_kernels()) {
+        const auto own = fmt::format("{}/{}/{}", name, kernel.version, to_string(format));
+        const auto out = run(weights, kernel, 1, type, x.rows);
+        for (const auto& [other, expected] : results)
+          BOOST_TEST((!covers(compare_numerics(own, other), type) ||
+                      std::memcmp(out.data(), expected.data(), out.size() * 4) == 0),
+                     own << " and " << other << " for " << to_string(type));
+        results.emplace_back(own, out);
+      }
+    }
+  BOOST_CHECK(compare_numerics("avx2/1/int4", "avx512/1/int4") == agreement::all);
+  BOOST_CHECK(compare_numerics("avx512/1/bf16", "avx2/1/bf16") == agreement::all_but_bf16);
+  for (const auto* other : {"avx512/1/int8", "avx512/2/int4", "reference/1/int4", "torch", ""})
+    BOOST_CHECK(compare_numerics("avx2/1/int4", other) == agreement::none);
 }
 
 BOOST_AUTO_TEST_CASE(a_nan_stays_in_its_own_row) {
