@@ -1,7 +1,12 @@
 # Finds CAF 0.17, which ships no CMake package. Defines CAF::core and CAF::io.
-find_path(CAF_INCLUDE_DIR caf/actor_system.hpp)
-find_library(CAF_CORE_LIBRARY caf_core)
-find_library(CAF_IO_LIBRARY caf_io)
+# The copy in TOWPATH_OWN_CAF comes first, since it exists only where the system's was not right.
+set(_caf_search "")
+if(IS_DIRECTORY "${TOWPATH_OWN_CAF}")
+  set(_caf_search PATHS "${TOWPATH_OWN_CAF}" PATH_SUFFIXES include lib NO_DEFAULT_PATH)
+endif()
+find_path(CAF_INCLUDE_DIR caf/actor_system.hpp ${_caf_search})
+find_library(CAF_CORE_LIBRARY caf_core ${_caf_search})
+find_library(CAF_IO_LIBRARY caf_io ${_caf_search})
 
 if(CAF_INCLUDE_DIR)
   file(STRINGS "${CAF_INCLUDE_DIR}/caf/config.hpp" _caf_number REGEX "^#define CAF_VERSION ")

@@ -20,6 +20,12 @@ if(TOWPATH_WERROR)
   add_compile_options(-Werror)
 endif()
 
+# packaging/toolchain.cmake sets this.
+if(TOWPATH_PORTABLE)
+  add_compile_definitions(TOWPATH_PORTABLE)
+  add_link_options(LINKER:--gc-sections)
+endif()
+
 if(TOWPATH_SANITIZE)
   set(TOWPATH_SANITIZER_FLAGS -fsanitize=${TOWPATH_SANITIZE})
   if(TOWPATH_SANITIZE MATCHES undefined)

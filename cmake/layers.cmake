@@ -1,10 +1,15 @@
+# Makes `folder` <towpath/LAYER/...> in the build's include/LAYER.
+function(towpath_link_folder folder layer)
+  file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/include/${layer}/towpath")
+  file(CREATE_LINK "${folder}" "${PROJECT_BINARY_DIR}/include/${layer}/towpath/${layer}" SYMBOLIC)
+endfunction()
+
 # Makes the current folder <towpath/LAYER/...> for `target` and for those that link it, and for no
 # others, so that an include from a lower layer does not compile.
 function(towpath_include_folder target layer scope)
-  set(root "${PROJECT_BINARY_DIR}/include/${layer}")
-  file(MAKE_DIRECTORY "${root}/towpath")
-  file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}" "${root}/towpath/${layer}" SYMBOLIC)
-  target_include_directories(${target} ${scope} "$<BUILD_INTERFACE:${root}>")
+  towpath_link_folder("${CMAKE_CURRENT_SOURCE_DIR}" ${layer})
+  target_include_directories(${target} ${scope}
+                             "$<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include/${layer}>")
 endfunction()
 
 # Names a layer towpath::LAYER, and installs it with the headers in ARGN, which are its public API.

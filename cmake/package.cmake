@@ -9,3 +9,7 @@ install(FILES cmake/towpath-config.cmake cmake/dependencies.cmake cmake/FindCAF.
               cmake/Findprometheus.cmake cmake/find_plain_library.cmake
               ${PROJECT_BINARY_DIR}/towpath-config-version.cmake
         DESTINATION ${destination} COMPONENT development)
+if(TOWPATH_OWN_CAF)
+  install(DIRECTORY ${TOWPATH_OWN_CAF}/ DESTINATION ${CMAKE_INSTALL_LIBDIR}/towpath/caf
+          COMPONENT development)
+endif()

@@ -22,15 +22,13 @@ if(TOWPATH_CUDA)
     OBJECT_DEPENDS ${image} COMPILE_OPTIONS "-Wa,-I${CMAKE_CURRENT_BINARY_DIR}")
   set(cuda gpu/cuda/cublas.cpp gpu/cuda/cufile.cpp gpu/cuda/driver.cpp gpu/cuda/nccl.cpp
            gpu/cuda/platform.cpp gpu/cuda/stream.cpp)
-  # scripts/common.sh puts cuFile there, for a toolkit that has none.
-  set(headers ${CUDAToolkit_INCLUDE_DIRS})
-  file(GLOB cufile CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/build/cufile/targets/*/include)
-  list(APPEND headers ${cufile})
-  list(TRANSFORM headers PREPEND -isystem)
+  list(TRANSFORM TOWPATH_CUDA_HEADERS PREPEND -isystem OUTPUT_VARIABLE headers)
   set_source_files_properties(${cuda} PROPERTIES COMPILE_OPTIONS "${headers}")
   list(APPEND gpu ${cuda} gpu/cuda/kernel_image.s)
 else()
   list(APPEND gpu gpu/no_cuda.cpp)
+  set_source_files_properties(gpu/no_cuda.cpp PROPERTIES
+    COMPILE_DEFINITIONS TOWPATH_NO_CUDA="${TOWPATH_NO_CUDA}")
 endif()
 
 towpath_add_layer(core

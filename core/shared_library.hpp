@@ -12,6 +12,15 @@ class shared_library {
 public:
   explicit shared_library(const char* file) : file_(file), handle_(::dlopen(file, RTLD_NOW)) {}
 
+  /// The one of these versions that the process has loaded, or else the first that is installed.
+  static shared_library any_of(std::initializer_list<const char*> files) {
+    for (const int only_if_loaded : {RTLD_NOLOAD, 0})
+      for (const auto* file : files)
+        if (::dlopen(file, RTLD_NOW | only_if_loaded) != nullptr)
+          return shared_library{file};
+    return shared_library{*files.begin()};
+  }
+
   template <class Function>
   void bind(Function& pointer, const char* name) {
     pointer = handle_ != nullptr ? reinterpret_cast<Function>(::dlsym(handle_, name)) : nullptr;

@@ -29,11 +29,9 @@ towpath_add_layer(experts
 
 # libgrpc itself is loaded at run time, under the name of the version whose headers these are.
 if(TOWPATH_GRPC)
-  find_path(GRPC_INCLUDE_DIR grpc/grpc_posix.h REQUIRED)
-  find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp REQUIRED)
-  find_library(GRPC_LIBRARY grpc REQUIRED)
+  find_library(GRPC_LIBRARY NAMES grpc-towpath grpc REQUIRED)
   file(REAL_PATH "${GRPC_LIBRARY}" grpc_file)
-  string(REGEX MATCH "libgrpc\\.so(\\.[0-9]+)?" grpc_name "${grpc_file}")
+  string(REGEX MATCH "libgrpc(-towpath)?\\.so(\\.[0-9]+)?" grpc_name "${grpc_file}")
   if(NOT grpc_name)
     message(FATAL_ERROR "TOWPATH_GRPC needs gRPC as a shared library, not ${grpc_file}")
   endif()

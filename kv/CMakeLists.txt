@@ -1,5 +1,3 @@
-find_path(ROBIN_MAP_INCLUDE_DIR tsl/robin_set.h REQUIRED)
-
 towpath_add_layer(kv
   SOURCES block_geometry.cpp call_gpus.cpp client_actor.cpp client_session.cpp key_table.cpp kv_keys.cpp
           kv_model.cpp kv_pools.cpp kv_tensors.cpp namespace_table.cpp page_copy.cpp

@@ -4,36 +4,81 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/build/venv
 
-build_packages=(g++ cmake ninja-build ccache libcaf-dev libspdlog-dev libfmt-dev libssl-dev
+build_packages=(g++ cmake ninja-build ccache libspdlog-dev libfmt-dev libssl-dev
   libsodium-dev libxxhash-dev libcli11-dev libtomlplusplus-dev nlohmann-json3-dev libboost-test-dev
   libibverbs-dev liburing-dev libcurl4-openssl-dev libpugixml-dev prometheus-cpp-dev robin-map-dev)
 
 say() { printf '%s\n' "$*" >&2; }
 
-# Installs those of the Debian packages that are missing.
+die() {
+  say "error: $*"
+  exit 1
+}
+
+# Runs a command whose output matters only if it fails. Some tools' own quiet modes hide errors too.
+quietly() {
+  local said
+  said=$("$@" 2>&1 </dev/null) || die "${1##*/} failed, and said:"$'\n'"$said"
+}
+
+# Installs those of the Debian packages that are missing, as far as this system allows. It says what
+# it could not install, and CMake then names any library that the build cannot do without.
 install_packages() {
-  local package missing=() as_root=()
-  if ! command -v dpkg-query >/dev/null; then
-    say "This is not Debian; assuming that the equivalents of these are installed: $*"
-    return
-  fi
+  local package missing=() offered=() as_root=()
+  command -v dpkg-query >/dev/null && command -v apt-get >/dev/null || return 0
   for package in "$@"; do
     [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
       missing+=("$package")
   done
   ((${#missing[@]})) || return 0
   ((EUID == 0)) || as_root=(sudo)
-  say "Installing with ${as_root[*]:+sudo }apt-get: ${missing[*]}"
-  "${as_root[@]}" apt-get update -qq >&2 </dev/null
+  if ! command -v "${as_root[0]:-true}" >/dev/null ||
+    ! "${as_root[@]}" apt-get update -qq >&2 </dev/null; then
+    say "These packages are missing, and this user cannot install them: ${missing[*]}"
+    return
+  fi
+  for package in "${missing[@]}"; do
+    if is_offered "$package"; then offered+=("$package"); else say "This system has no package $package"; fi
+  done
+  ((${#offered[@]})) || return 0
+  say "Installing with ${as_root[*]:+sudo }apt-get: ${offered[*]}"
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -qq -y --no-install-recommends "${missing[@]}" >&2 </dev/null
+    apt-get install -qq -y --no-install-recommends "${offered[@]}" >&2 </dev/null
 }
+
+# Usage: is_offered PACKAGE [START_OF_VERSION]
+is_offered() { [[ $(LC_ALL=C apt-cache policy "$1" 2>/dev/null) == *"Candidate: "${2:-[0-9]}* ]]; }
 
 install_build_packages() {
   [[ ${TOWPATH_GRPC:-OFF} != ON ]] || build_packages+=(libgrpc-dev libprotozero-dev)
   install_packages "${build_packages[@]}"
+  # Where there is no such package, CMake builds that version from its source.
+  if is_offered libcaf-dev 0.17.6; then install_packages libcaf-dev; fi
+  local program missing=()
+  for program in "${CXX:-c++}" cmake ninja flock; do
+    command -v "$program" >/dev/null || missing+=("$program")
+  done
+  ((${#missing[@]} == 0)) ||
+    die "building Towpath needs these programs, which are not on PATH: ${missing[*]}; see docs/install.md"
   install_cufile
 }
+
+# Usage: install_conda FOLDER ARGS...
+# Keeps FOLDER in step with the conda-forge packages that ARGS name, directly or by --file.
+install_conda() {
+  local folder=$1 word wanted
+  shift
+  wanted=$(for word; do if [[ -f $word ]]; then sed '/^#/d' "$word"; elif [[ $word != -* ]]; then echo "$word"; fi; done)
+  [[ -f $folder/wanted && $(<"$folder/wanted") == "$wanted" ]] && return
+  command -v micromamba >/dev/null ||
+    die "this needs packages from conda-forge, and micromamba is not on PATH; see https://mamba.readthedocs.io"
+  say "Installing with micromamba into ${folder#"$root"/}: ${wanted//$'\n'/ }"
+  rm -rf "$folder"
+  quietly micromamba create -y -p "$folder" -c conda-forge "$@"
+  echo "$wanted" >"$folder/wanted"
+}
+
+install_cuda_12() { install_conda "$root/build/toolchain/cuda" --file "$root/packaging/cuda.txt"; }
 
 # For GPUDirect Storage, where a CUDA toolkit came without it. It is optional, so it may fail.
 install_cufile() {
@@ -86,12 +131,14 @@ install_environment() {
   local folder=$1 target=$root/build/engines/$2
   local install=("$venv/bin/uv" pip install -q --python "$target")
   say "Installing with uv into build/engines/$2: $(sed '/^#/d' "$folder"/*.txt | tr '\n' ' ')"
-  "$venv/bin/uv" venv -q --allow-existing --python "$venv/bin/python" "$target" >&2
+  "$venv/bin/uv" venv -q --allow-existing --python "${TOWPATH_ENGINE_PYTHON:-$venv/bin/python}" \
+    "$target" >&2
   "${install[@]}" pytest pytest-timeout numpy -r "$folder/requirements.txt" >&2
   if [[ -f $folder/without-dependencies.txt ]]; then
     "${install[@]}" --no-deps -r "$folder/without-dependencies.txt" >&2
   fi
-  "${install[@]}" --link-mode=copy --reinstall "${TOWPATH_WHEELS:-$root/build/dist}"/*.whl >&2
+  "${install[@]}" --link-mode=copy --reinstall --no-cache --no-index \
+    --find-links "${TOWPATH_WHEELS:-$root/build/dist}" towpath >&2
 }
 
 # Usage: build PRESET [ARGS for cmake --build]

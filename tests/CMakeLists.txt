@@ -1,5 +1,3 @@
-find_package(Boost 1.74 REQUIRED COMPONENTS unit_test_framework)
-
 # It has the GPU's double as its own source, so that TSan compiles no more of the simulator.
 set(double ${PROJECT_SOURCE_DIR}/simulator/simulated_gpu.cpp)
 set_source_files_properties(${double} PROPERTIES COMPILE_OPTIONS "-O2;-ffp-contract=off")
@@ -7,8 +5,20 @@ add_library(test_support STATIC support/gpus.cpp support/main.cpp support/kv_dat
                                 support/variant.cpp ${double})
 target_include_directories(test_support PUBLIC ${PROJECT_BINARY_DIR}/include/simulator)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_compile_definitions(test_support PUBLIC BOOST_TEST_DYN_LINK)
-target_link_libraries(test_support PUBLIC Boost::unit_test_framework towpath::kv fmt::fmt)
+target_link_libraries(test_support PUBLIC towpath::kv fmt::fmt)
+if(TOWPATH_PORTABLE)
+  # The GPU bundle's programs have Boost.Test compiled in.
+  find_package(Boost REQUIRED)
+  file(CONFIGURE OUTPUT boost_test.cpp CONTENT "#include <boost/test/included/unit_test.hpp>")
+  set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/boost_test.cpp PROPERTIES COMPILE_OPTIONS -w)
+  target_sources(test_support PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/boost_test.cpp)
+  target_compile_definitions(test_support PUBLIC BOOST_TEST_NO_MAIN BOOST_TEST_ALTERNATIVE_INIT_API)
+  target_link_libraries(test_support PUBLIC Boost::headers)
+else()
+  find_package(Boost 1.74 REQUIRED COMPONENTS unit_test_framework)
+  target_compile_definitions(test_support PUBLIC BOOST_TEST_DYN_LINK)
+  target_link_libraries(test_support PUBLIC Boost::unit_test_framework)
+endif()
 
 # Builds NAME_tests. Each source holds one suite named after its file, which is one CTest test.
 function(towpath_add_tests name)
@@ -62,8 +72,11 @@ foreach(variant shm tcp tls)
   add_test(NAME remote/${variant} COMMAND remote_tests -- ${variant})
 endforeach()
 add_executable(gpu_tests gpu/gpu_copy_test.cpp gpu/gpu_experts_test.cpp gpu/gpu_kv_test.cpp
-                         gpu/gpu_relay_test.cpp)
+                         gpu/gpu_process_test.cpp gpu/gpu_relay_test.cpp)
 target_link_libraries(gpu_tests PRIVATE test_support towpath::client)
+add_executable(gpu_peer gpu/gpu_peer.cpp)
+target_link_libraries(gpu_peer PRIVATE test_support towpath::client)
+add_dependencies(gpu_tests gpu_peer)
 foreach(suite copy experts kv path)
   add_test(NAME gpu/${suite} COMMAND gpu_tests -t gpu_${suite}_test)
 endforeach()

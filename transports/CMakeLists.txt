@@ -1,6 +1,3 @@
-# libibverbs itself is loaded at run time.
-find_path(IBVERBS_INCLUDE_DIR infiniband/verbs.h REQUIRED)
-
 towpath_add_layer(transports
   SOURCES arena.cpp frame_stream.cpp io_actor.cpp ranged_transfer.cpp shared_file.cpp transport.cpp
           cuda/cuda_transport.cpp cuda/mapping_cache.cpp
@@ -18,4 +15,6 @@ towpath_add_layer(transports
   API relay_completion.hpp relay_metadata.hpp
   USES towpath::actors
   PRIVATE OpenSSL::SSL ${CMAKE_DL_LIBS})
-target_include_directories(towpath_transports SYSTEM PRIVATE ${IBVERBS_INCLUDE_DIR})
+# Both libraries are loaded at run time.
+target_include_directories(towpath_transports SYSTEM PRIVATE ${IBVERBS_INCLUDE_DIR}
+                           PUBLIC $<BUILD_INTERFACE:${CURL_INCLUDE_DIR}>)

@@ -10,8 +10,7 @@ public:
   result<std::shared_ptr<device>> open(int) override { return reason_; }
 
 private:
-  error reason_{errc::no_capable_backend,
-                "this build has no CUDA: nvcc was not found, or TOWPATH_CUDA was off"};
+  error reason_{errc::no_capable_backend, "this build has no CUDA: " TOWPATH_NO_CUDA};
 };
 
 } // namespace

@@ -90,7 +90,7 @@ void slow_tier::send_batch(storage_verb verb, std::vector<dispatch>& orders) {
   const auto& space = index_.space_of(queue.front().own);
   const auto most_bytes = std::min(traits_.bytes_an_order, byte_limit(verb) / 2);
   dispatch next{.order = {.verb = verb, .space = space}};
-  order_in_flight sent;
+  order_in_flight sent{verb};
   for (; !queue.empty() && &index_.space_of(queue.front().own) == &space; drop_void_writes()) {
     if (!sent.jobs.empty() && (sent.jobs.size() == traits_.blocks_an_order ||
                                sent.bytes + next.order.space.block_bytes > most_bytes))

@@ -178,8 +178,8 @@ private:
     set(CURLOPT_LOW_SPEED_TIME, longest_silence_seconds);
     if (request.deadline != never)
       set(CURLOPT_TIMEOUT_MS, std::max<long>((request.deadline - steady_clock::now()) / 1ms, 1));
-    if (const char* bundle = std::getenv("AWS_CA_BUNDLE")) // NOLINT(concurrency-mt-unsafe)
-      set(CURLOPT_CAINFO, bundle);
+    const char* bundle = std::getenv("AWS_CA_BUNDLE"); // NOLINT(concurrency-mt-unsafe)
+    api_.trust(state.handle, bundle != nullptr ? bundle : "");
     set(CURLOPT_BUFFERSIZE, buffer_bytes);
     set(CURLOPT_WRITEFUNCTION, &exchange::on_write);
     set(CURLOPT_WRITEDATA, &state);

@@ -112,9 +112,9 @@ status etcd_client::post(const char* path, const std::string& body, duration tim
   set(CURLOPT_XFERINFOFUNCTION, exchange::on_progress);
   set(CURLOPT_XFERINFODATA, &state);
   set(CURLOPT_NOPROGRESS, 0L);
-  for (const auto& [option, file] : {std::pair{CURLOPT_CAINFO, target_.ca_file},
-                                     {CURLOPT_SSLCERT, target_.certificate_file},
-                                     {CURLOPT_SSLKEY, target_.key_file}})
+  api_.trust(handle_.get(), target_.ca_file);
+  for (const auto& [option, file] :
+       {std::pair{CURLOPT_SSLCERT, target_.certificate_file}, {CURLOPT_SSLKEY, target_.key_file}})
     if (!file.empty())
       set(option, file.c_str());
   const auto outcome = api_.perform(handle_.get());

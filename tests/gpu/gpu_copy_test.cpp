@@ -128,8 +128,7 @@ BOOST_AUTO_TEST_CASE(a_copy_comes_after_the_work_on_the_callers_stream) {
   }
 }
 
-BOOST_AUTO_TEST_CASE(a_copy_that_fails_leaves_no_work_behind,
-                     *boost::unit_test::precondition(has_double)) {
+BOOST_AUTO_TEST_CASE(a_copy_that_fails_leaves_no_work_behind, TOWPATH_ON_THE_DOUBLE) {
   bytes values(9 << 20);
   const gpu_mirror mirror{*way, values};
   const auto view = tensor_view::contiguous(values.data(), dtype::u8, {std::ssize(values)});

@@ -12,8 +12,6 @@
 namespace towpath::test {
 namespace {
 
-using boost::unit_test::precondition;
-
 constexpr moe::random_model small{.layers = 2, .experts = 6, .hidden = 300, .intermediate = 41};
 
 double relative_error(const byte_buffer& got, const byte_buffer& expected, dtype type) {
@@ -125,8 +123,7 @@ BOOST_AUTO_TEST_CASE(a_batch_on_a_gpu_gets_the_bits_of_one_on_the_cpu) {
     }
 }
 
-BOOST_AUTO_TEST_CASE(a_batch_whose_stream_is_stuck_ends_at_its_deadline,
-                     *precondition(has_double)) {
+BOOST_AUTO_TEST_CASE(a_batch_whose_stream_is_stuck_ends_at_its_deadline, TOWPATH_ON_THE_DOUBLE) {
   auto router = must(embed(""));
   auto given = batch(2, dtype::bf16);
   const gpu_mirror x{*way, given.x};
@@ -138,7 +135,7 @@ BOOST_AUTO_TEST_CASE(a_batch_whose_stream_is_stuck_ends_at_its_deadline,
   BOOST_CHECK(fails(forward(router, given.views, 20ms), errc::timeout, "stream"));
 }
 
-BOOST_AUTO_TEST_CASE(the_kernel_is_refused_with_the_reason, *precondition(has_double)) {
+BOOST_AUTO_TEST_CASE(the_kernel_is_refused_with_the_reason, TOWPATH_ON_THE_DOUBLE) {
   BOOST_CHECK(fails(embed("cuda", "int4"), errc::no_capable_backend, "int4"));
   gpus->set({.compute_capability = 75});
   BOOST_CHECK(

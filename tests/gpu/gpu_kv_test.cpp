@@ -10,7 +10,6 @@
 namespace towpath::test {
 namespace {
 
-using boost::unit_test::precondition;
 using block_ids = std::vector<std::int64_t>;
 
 constexpr std::int64_t pages = 8;
@@ -147,7 +146,7 @@ BOOST_FIXTURE_TEST_CASE(pools_copy_between_devices_with_no_node, gpu_engines) {
 }
 
 BOOST_FIXTURE_TEST_CASE(a_batch_is_one_launch_or_one_for_each_layer, gpu_engines,
-                        *precondition(has_double)) {
+                        TOWPATH_ON_THE_DOUBLE) {
   auto worker = start({writer.device});
   must(worker.transfer({.from = "device", .keys = keys(1), .from_blocks = from, .by_layer = false})
            .wait());
@@ -188,7 +187,7 @@ BOOST_AUTO_TEST_CASE(gds_reads_from_the_files_into_the_gpu) {
 }
 
 BOOST_AUTO_TEST_CASE(a_client_that_cannot_read_the_files_loads_through_the_node,
-                     *precondition(has_double)) {
+                     TOWPATH_ON_THE_DOUBLE) {
   const gpu_engines both{"gds"};
   both.store_and_evict();
   both.gpus->set({.can_read_files = false});

@@ -1,30 +1,11 @@
 // Relays of tensors on a GPU, once for each way to carry them.
 
-#include <support/gpus.hpp>
-#include <support/relays.hpp>
+#include <support/gpu_numbers.hpp>
 
 #include <deque>
 
 namespace towpath::test {
 namespace {
-
-using boost::unit_test::precondition;
-
-/// Numbers, and their copy on the GPU.
-struct gpu_numbers {
-  gpu_numbers(gpu::port& way, std::size_t size, std::uint32_t first = 0)
-      : here(size, first), there(way, here.values) {}
-
-  tensor_view view() { return there.of(here.view()); }
-
-  const numbers& fetched() {
-    there.fetch();
-    return here;
-  }
-
-  numbers here;
-  gpu_mirror there;
-};
 
 struct gpu_stages : with_gpu {
   static std::unique_ptr<relay> stage(const std::string& way, std::uint32_t rank) {
@@ -109,7 +90,7 @@ BOOST_AUTO_TEST_CASE(gets_in_another_order_than_the_puts_get_their_own_bytes) {
 }
 
 BOOST_AUTO_TEST_CASE(both_sides_wait_for_their_streams_but_not_past_a_deadline,
-                     *precondition(has_double)) {
+                     TOWPATH_ON_THE_DOUBLE) {
   for (const bool sender_is_late : {true, false}) {
     gpu_numbers source{*way, 100'000, 5};
     gpu_numbers got{*way, 100'000};
@@ -135,7 +116,7 @@ BOOST_AUTO_TEST_CASE(both_sides_wait_for_their_streams_but_not_past_a_deadline,
   }
 }
 
-BOOST_AUTO_TEST_CASE(a_failing_gpu_gives_errors_and_never_wrong_bytes, *precondition(has_double)) {
+BOOST_AUTO_TEST_CASE(a_failing_gpu_gives_errors_and_never_wrong_bytes, TOWPATH_ON_THE_DOUBLE) {
   hand_over(100'000);
   int failures = 0;
   for (std::uint32_t round = 1; round <= 40; ++round) {
@@ -156,7 +137,7 @@ BOOST_AUTO_TEST_CASE(a_failing_gpu_gives_errors_and_never_wrong_bytes, *precondi
       eventually([this] { return sender->stats().used_bytes + gpus->count().queued == 0; }));
 }
 
-BOOST_AUTO_TEST_CASE(tensors_on_two_gpus_are_refused, *precondition(has_double)) {
+BOOST_AUTO_TEST_CASE(tensors_on_two_gpus_are_refused, TOWPATH_ON_THE_DOUBLE) {
   gpu_numbers source{*way, 400, 5};
   auto elsewhere = source.view();
   elsewhere.device.index = 1;
@@ -169,7 +150,7 @@ BOOST_AUTO_TEST_SUITE_END()
 BOOST_AUTO_TEST_SUITE(gpu_path_test)
 
 BOOST_FIXTURE_TEST_CASE(a_senders_memory_is_opened_once_and_closed_when_idle, over_cuda,
-                        *precondition(has_double)) {
+                        TOWPATH_ON_THE_DOUBLE) {
   // More than the pool, so it cannot have been staged.
   gpu_numbers source{*way, 20 * one_mib, 5};
   gpu_numbers got{*way, 20 * one_mib};
@@ -183,26 +164,25 @@ BOOST_FIXTURE_TEST_CASE(a_senders_memory_is_opened_once_and_closed_when_idle, ov
 }
 
 BOOST_FIXTURE_TEST_CASE(memory_that_cannot_be_shared_or_pinned_is_staged, over_cuda,
-                        *precondition(has_double)) {
+                        TOWPATH_ON_THE_DOUBLE) {
   gpus->set({.can_pin = false, .can_share = false});
   hand_over(5 * one_mib);
   BOOST_TEST(gpus->count().shares_opened == 0U);
 }
 
-BOOST_FIXTURE_TEST_CASE(nccl_carries_a_large_tensor_in_pieces, over_nccl,
-                        *precondition(has_double)) {
+BOOST_FIXTURE_TEST_CASE(nccl_carries_a_large_tensor_in_pieces, over_nccl, TOWPATH_ON_THE_DOUBLE) {
   BOOST_TEST(hand_over(70 * one_mib) == "");
   BOOST_TEST(gpus->count().sends == 3U);
 }
 
 BOOST_FIXTURE_TEST_CASE(gpus_that_nccl_cannot_connect_fall_back_with_the_reason, over_nccl,
-                        *precondition(has_double)) {
+                        TOWPATH_ON_THE_DOUBLE) {
   gpus->set({.can_connect = false});
   BOOST_TEST(hand_over(100'000).find("NCCL cannot connect") != std::string::npos);
 }
 
 BOOST_FIXTURE_TEST_CASE(a_stuck_send_is_aborted_at_the_deadline_and_the_next_works, over_nccl,
-                        *precondition(has_double)) {
+                        TOWPATH_ON_THE_DOUBLE) {
   hand_over(100'000);
   gpu_numbers source{*way, 100'000, 5};
   gpu_numbers got{*way, 100'000};
@@ -215,8 +195,7 @@ BOOST_FIXTURE_TEST_CASE(a_stuck_send_is_aborted_at_the_deadline_and_the_next_wor
   BOOST_CHECK(got.fetched() == numbers{100'000});
 }
 
-BOOST_FIXTURE_TEST_CASE(a_sender_that_goes_aborts_the_receive, over_nccl,
-                        *precondition(has_double)) {
+BOOST_FIXTURE_TEST_CASE(a_sender_that_goes_aborts_the_receive, over_nccl, TOWPATH_ON_THE_DOUBLE) {
   gpu_numbers source{*way, 100'000, 5};
   gpu_numbers got{*way, 100'000};
   gpus->hold(0, true);

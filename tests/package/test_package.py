@@ -3,27 +3,16 @@
 import json
 import re
 import shlex
-import shutil
 import subprocess
 
 import pytest
-from processes import BUILD, ROOT, SANITIZED
-
-
-def run(*command):
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+from installed import run_examples
+from processes import BUILD, ROOT, SANITIZED, run
 
 
 @pytest.mark.skipif(SANITIZED, reason="the package is tested in the release build")
 def test_programs_outside_the_tree_build_against_the_installed_package(tmp_path):
-    run("cmake", "--install", BUILD, "--prefix", tmp_path / "staged")
-    prefix = (tmp_path / "staged").rename(tmp_path / "moved prefix")
-    source = shutil.copytree(ROOT / "examples", tmp_path / "source")
-    run("cmake", "-S", source, "-B", tmp_path / "build", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
-    run("cmake", "--build", tmp_path / "build", "--parallel", "2")
-    run("ctest", "--test-dir", tmp_path / "build", "--no-tests=error")
+    prefix = run_examples(ROOT / "examples", tmp_path)
     assert run(prefix / "bin/towpath", "--version").startswith("towpath ")
 
     include = prefix / "include"
@@ -59,16 +48,15 @@ def test_a_layer_cannot_include_one_below_it():
     assert not compiles("node/node_config.hpp")
 
 
-def test_the_code_in_the_docs_comes_from_the_examples():
+def test_the_excerpts_in_the_manual_come_from_the_examples():
     examples = {
         line.strip()
         for file in (ROOT / "examples").glob("*.*")
         for line in file.read_text().splitlines()
     }
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
     blocks = [
         block
-        for page in pages
+        for page in ROOT.glob("docs/*.md")
         for block in re.findall(r"```(?:cpp|python)\n(.*?)```", page.read_text(), re.S)
     ]
     assert blocks

@@ -19,8 +19,11 @@ struct with_gpu {
   std::shared_ptr<gpu::port> way;
 };
 
-/// A precondition for a test that steers the double or counts its calls.
 boost::test_tools::assertion_result has_double(boost::unit_test::test_unit_id test);
+
+/// Marks a test that steers the double or counts its calls. The filter `!@double` leaves it out.
+#define TOWPATH_ON_THE_DOUBLE                                                                      \
+  *boost::unit_test::label("double") * boost::unit_test::precondition(has_double)
 
 /// A copy on the GPU of some of the CPU's memory.
 class gpu_mirror {

@@ -12,9 +12,15 @@ KEY_ID, SECRET = "towpath-test-id", "hunter2/secret+key"
 
 
 class Minio(Process):
-    def __init__(self, folder, port=None):
+    """`tls` is a folder with its cert.pem and key.pem."""
+
+    def __init__(self, folder, port=None, tls=None):
         self.folder, self.port = folder, port or free_port()
-        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        if tls:
+            os.mkdir(f"{folder}-certs")
+            shutil.copy(tls / "cert.pem", f"{folder}-certs/public.crt")
+            shutil.copy(tls / "key.pem", f"{folder}-certs/private.key")
         quiet = [f"MINIO_{name}=off" for name in ("UPDATE", "BROWSER", "CALLHOME_ENABLE")]
         keys = [f"MINIO_ROOT_USER={KEY_ID}", f"MINIO_ROOT_PASSWORD={SECRET}"]
         addresses = ["--address", f"127.0.0.1:{self.port}", "--console-address"]
@@ -25,6 +31,7 @@ class Minio(Process):
             endpoint_url=self.endpoint,
             aws_access_key_id=KEY_ID,
             aws_secret_access_key=SECRET,
+            verify=str(tls / "cert.pem") if tls else None,
             region_name="us-east-1",
             config=botocore.config.Config(retries={"max_attempts": 0}, proxies={}),
         )

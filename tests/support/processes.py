@@ -12,7 +12,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TOWPATH_BUILD", ROOT / "build/release"))
 SANITIZED = bool(os.environ.get("TOWPATH_SANITIZE"))
-TOWPATH = BUILD / "bin/towpath"
+# scripts/wheel names the program in the portable wheel.
+TOWPATH = Path(os.environ.get("TOWPATH_PROGRAM", BUILD / "bin/towpath"))
 TRACES = ROOT.parent / "shared/traces"
 
 
@@ -28,7 +29,16 @@ def towpath_json(*arguments):
     return json.loads(done.stdout)
 
 
+def run(*command, **options):
+    """Returns the output of any command that must succeed."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def grpc_is_built():
+    if "TOWPATH_PROGRAM" in os.environ:
+        return (TOWPATH.parent / "lib/libgrpc-towpath.so").exists()
     return "TOWPATH_GRPC:BOOL=ON" in (BUILD / "CMakeCache.txt").read_text()
 
 
@@ -112,8 +122,8 @@ class Process:
 
 
 class Node(Process):
-    def __init__(self, *arguments, prefix=()):
-        super().__init__(*prefix, TOWPATH, "serve", *map(str, arguments))
+    def __init__(self, *arguments, prefix=(), program=TOWPATH):
+        super().__init__(*prefix, program, "serve", *map(str, arguments))
         word, _, self.address = self.process.stdout.readline().strip().partition(" ")
         assert word == "ready", self.log()
         self.port = int(self.address.rsplit(":", 1)[1])
@@ -134,8 +144,8 @@ class Node(Process):
 class Peer(Process):
     """A client whose blocks have 4 KiB. See kv_peer.cpp."""
 
-    def __init__(self, node):
-        super().__init__(BUILD / "bin/kv_peer", node.address)
+    def __init__(self, node, build=BUILD):
+        super().__init__(build / "bin/kv_peer", node.address)
         assert self.answer() == "connected"
 
     def begin(self, verb, prompt=1, blocks=8, timeout_ms=30_000):

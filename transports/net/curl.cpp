@@ -2,17 +2,51 @@
 
 #include <towpath/core/shared_library.hpp>
 
+#include <unistd.h>
+
 namespace towpath {
 namespace {
 
 // The first that signs S3 requests which have a body.
 constexpr unsigned least_curl_version = 0x075700;
 
+#ifdef TOWPATH_PORTABLE
+constexpr const char* curl_library = "libcurl-towpath.so";
+
+/// The wheel's libcurl runs on any system, so it cannot be built with the place of the
+/// certificates.
+void trust_system(const curl_api& api, CURL* handle) {
+  // NOLINTBEGIN(concurrency-mt-unsafe)
+  if (const char* folder = std::getenv("SSL_CERT_DIR"))
+    api.set(handle, CURLOPT_CAPATH, folder);
+  const char* file = std::getenv("SSL_CERT_FILE");
+  // NOLINTEND(concurrency-mt-unsafe)
+  // These are the places of Debian, Red Hat, SUSE and the rest.
+  for (const char* bundle :
+       {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
+        "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"})
+    if ((file == nullptr || *file == 0) && ::access(bundle, R_OK) == 0)
+      file = bundle;
+  api.set(handle, CURLOPT_CAINFO, file);
+}
+#else
+constexpr const char* curl_library = "libcurl.so.4";
+
+void trust_system(const curl_api&, CURL*) {}
+#endif
+
 } // namespace
+
+void curl_api::trust(CURL* handle, const std::string& file) const {
+  if (file.empty())
+    trust_system(*this, handle);
+  else
+    set(handle, CURLOPT_CAINFO, file.c_str());
+}
 
 const result<curl_api>& load_curl() {
   static const auto loaded = []() -> result<curl_api> {
-    shared_library library{"libcurl.so.4"};
+    shared_library library{curl_library};
     curl_api api{};
     library.bind(api.global_init, "curl_global_init");
     library.bind(api.version_info, "curl_version_info");

@@ -19,6 +19,9 @@ struct curl_api {
   decltype(&curl_easy_strerror) describe;
   decltype(&curl_slist_append) append;
   decltype(&curl_slist_free_all) free_list;
+
+  /// Has `handle` trust the certificates in `file`, or the system's if that is empty.
+  void trust(CURL* handle, const std::string& file) const;
 };
 
 /// On first use, since libcurl and what it needs take longer to load than the rest of a command.

@@ -7,6 +7,12 @@
 
 namespace towpath {
 
+#ifdef TOWPATH_PORTABLE
+/// The system's settings are for its own OpenSSL, and can name modules that this copy cannot load.
+inline const bool openssl_started =
+    ::OPENSSL_init_crypto(OPENSSL_INIT_NO_LOAD_CONFIG | OPENSSL_INIT_NO_ATEXIT, nullptr) == 1;
+#endif
+
 template <auto Free>
 struct openssl_deleter {
   template <class T>

@@ -10,6 +10,11 @@
 #include <sys/syscall.h>
 #include <sys/un.h>
 
+// The headers of glibc 2.28 are older than this call.
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_open 434
+#endif
+
 namespace towpath::shm {
 namespace {
 

@@ -8,8 +8,6 @@
 
 #include <map>
 
-#define TOWPATH_LIBRARY_OF(major) "libcublasLt.so." TOWPATH_QUOTE(major)
-
 namespace towpath::gpu::cuda {
 namespace {
 
@@ -17,8 +15,11 @@ namespace {
 constexpr std::uint64_t workspace_bytes = 32 * mib;
 constexpr std::size_t most_plans = 4096;
 
+/// What is called here is the same in both versions, and an engine's image has either.
 struct cublas {
-  shared_library library{TOWPATH_LIBRARY_OF(CUBLAS_VER_MAJOR)};
+  shared_library library{CUBLAS_VER_MAJOR == 12
+                             ? shared_library::any_of({"libcublasLt.so.12", "libcublasLt.so.13"})
+                             : shared_library::any_of({"libcublasLt.so.13", "libcublasLt.so.12"})};
   TOWPATH_SYMBOL(cublasLtCreate);
   TOWPATH_SYMBOL(cublasLtDestroy);
   TOWPATH_SYMBOL(cublasLtGetStatusString);

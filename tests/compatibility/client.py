@@ -1,0 +1,63 @@
+"""A Python client, for whichever release's package it finds. It uses only what was released.
+
+Usage: client.py store|load NODE TRANSPORT, put|get TRANSPORT, or experts NODE...
+"""
+
+import hashlib
+import pickle
+import sys
+
+import ml_dtypes
+import numpy as np
+import towpath
+
+TOKENS = list(range(64))
+VALUES = np.random.default_rng(1).random((2, 2, 4, 64, 64)).astype(np.float16)
+
+
+def cache(node, transport):
+    shape = {"layers": 2, "kv_heads": 4, "head_size": 64}
+    return towpath.KVCache(node, model="test/old", dtype="float16", require=transport, **shape)
+
+
+def store(*where):
+    client = cache(*where)
+    client.store(TOKENS, [tuple(layer) for layer in VALUES])
+    client.flush()
+
+
+def load(*where):
+    got = np.zeros_like(VALUES)
+    print(cache(*where).load(TOKENS, [tuple(layer) for layer in got]), np.array_equal(got, VALUES))
+
+
+def put(transport):
+    with towpath.create_relay(transport, slot_size_mb=1) as relay:
+        sending = relay.put(VALUES)
+        print(pickle.dumps(sending.metadata).hex(), flush=True)
+        sending.wait()
+
+
+def get(transport):
+    got = np.zeros_like(VALUES)
+    with towpath.create_relay(transport, slot_size_mb=1) as relay:
+        relay.get(pickle.loads(bytes.fromhex(input())), got)
+    print(np.array_equal(got, VALUES))
+
+
+def experts(*nodes):
+    random = np.random.default_rng(2)
+    ids, weights = np.array([[0, 3], [1, 2]]), random.random((2, 2), np.float32)
+    with towpath.Experts(nodes) as router:
+        for dtype in (np.float32, ml_dtypes.bfloat16):
+            x = random.normal(size=(2, 64)).astype(dtype)
+            results = set()
+            for _ in range(8):
+                router.forward(0, x, ids, weights, out := np.zeros_like(x))
+                results.add(hashlib.sha256(out.tobytes()).hexdigest())
+            print(*results)
+        # Unpacking is part of what was released.
+        print(all(answered for _, _, _, _, _, answered, _ in router.hosts()))
+
+
+globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,34 @@
+"""Towpath beside PyTorch and vLLM in one process, and the README's server."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import vllm_engines  # noqa: F401  It sets vLLM's variables for this machine.
+from processes import run
+from readme import blocks, paste
+
+BOTH = """
+relays = [towpath.create_relay("tcp", tls=True, slot_size_mb=1) for _ in range(2)]
+sent, got = torch.rand(64, 64) @ torch.rand(64, 64), torch.zeros(64, 64)
+relays[1].get(relays[0].put(sent).metadata, got)
+assert torch.equal(sent, got)
+for fails in (lambda: sent @ torch.ones(3), lambda: towpath.create_relay("none")):
+    try:
+        fails()
+    except (RuntimeError, towpath.Error) as error:
+        print(type(error).__name__)
+"""
+
+
+@pytest.mark.parametrize("order", ["towpath, torch, vllm", "vllm, torch, towpath"])
+def test_either_may_be_imported_first(order):
+    said = run(sys.executable, "-c", f"import {order}, vllm._custom_ops, towpath.vllm\n{BOTH}")
+    assert said.split()[-2:] == ["RuntimeError", "NotFound"]
+
+
+@pytest.mark.timeout(900)
+def test_the_readmes_server_answers():
+    for language, code in blocks("vllm"):
+        said = paste(language, code, Path(sys.executable).parent, VLLM_CPU_KVCACHE_SPACE="1")
+        assert '"finish_reason"' in said
