@@ -17,6 +17,10 @@ foreach(library CARES PROTOBUF RE2 SSL)
 endforeach()
 add_compile_definitions(GRPC_ARES=0)
 add_compile_options(-w -ffunction-sections -fdata-sections)
+# Where these folders are absent, gRPC downloads protocol files that the C core does not need.
+foreach(folder envoy-api googleapis opencensus-proto/src xds)
+  file(MAKE_DIRECTORY ${GRPC_SOURCE}/third_party/${folder})
+endforeach()
 add_subdirectory(${GRPC_SOURCE} grpc EXCLUDE_FROM_ALL)
 
 file(WRITE ${CMAKE_BINARY_DIR}/empty.cpp "")

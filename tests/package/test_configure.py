@@ -44,10 +44,9 @@ def test_a_toolkit_that_cannot_build_the_kernels_costs_only_the_gpu_backends(con
     status, said = configure(*flags)
     assert status == 0
     assert "Building without the GPU backends: nvcc 12." in said and "unsupported GNU" in said
-    run("cmake", "--build", tmp_path / "build", "--target", "towpath_core")
-    assert (
-        b"could not compile the kernels" in (tmp_path / "build/core/libtowpath_core.a").read_bytes()
-    )
+    reason = "core/CMakeFiles/towpath_core.dir/gpu/no_cuda.cpp.o"
+    run("cmake", "--build", tmp_path / "build", "--target", reason)
+    assert b"could not compile the kernels" in (tmp_path / "build" / reason).read_bytes()
     # With warnings as errors, a mistake in a kernel must not pass as a bad toolkit.
     assert configure(*flags, "-DTOWPATH_WERROR=ON")[0] != 0
 

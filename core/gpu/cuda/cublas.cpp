@@ -1,6 +1,6 @@
 #include <towpath/core/gpu/cuda/libraries.hpp>
 
-#if __has_include(<cublasLt.h>)
+#ifdef TOWPATH_CUBLAS
 
 #include <towpath/core/units.hpp>
 
