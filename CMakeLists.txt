@@ -7,6 +7,11 @@ option(TOWPATH_CUDA "Build for NVIDIA GPUs, if the CUDA toolkit is found" ON)
 option(TOWPATH_GRPC "Build the gRPC channel for experts" OFF)
 set(TOWPATH_SANITIZE "" CACHE STRING "Sanitizers to build with, as for -fsanitize=")
 
+# Not every Boost has a CMake package of its own.
+if(POLICY CMP0167)
+  cmake_policy(SET CMP0167 OLD)
+endif()
+
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(GNUInstallDirs)
 include(compiler)
