@@ -6,6 +6,8 @@ set(CMAKE_C_COMPILER "${toolchain}/conda/bin/x86_64-conda-linux-gnu-gcc")
 set(CMAKE_CXX_COMPILER "${toolchain}/conda/bin/x86_64-conda-linux-gnu-g++")
 set(CMAKE_ASM_COMPILER "${CMAKE_C_COMPILER}")
 set(CMAKE_CXX_STANDARD_LIBRARIES_INIT "-static-libstdc++ -pthread -ldl -lrt")
+# Weak references are not linked in unless asked for, and would be bound to an engine's libraries.
+set(TOWPATH_NO_WEAK_REFERENCES LINKER:-u,__cxa_pure_virtual LINKER:-z,nodynamic-undefined-weak)
 
 # Nothing of the build machine's own may be found.
 list(PREPEND CMAKE_PREFIX_PATH "${toolchain}/libraries" "${toolchain}/conda"

@@ -29,6 +29,7 @@ add_library(grpc-towpath SHARED ${CMAKE_BINARY_DIR}/empty.cpp)
 target_link_libraries(grpc-towpath PRIVATE grpc_unsecure)
 set_property(TARGET grpc-towpath PROPERTY LINK_LIBRARY_OVERRIDE_grpc_unsecure WHOLE_ARCHIVE)
 target_link_options(grpc-towpath PRIVATE LINKER:--version-script=${CMAKE_BINARY_DIR}/exports
-                                         LINKER:--gc-sections LINKER:-z,defs)
+                                         LINKER:--gc-sections LINKER:-z,defs
+                                         ${TOWPATH_NO_WEAK_REFERENCES})
 install(TARGETS grpc-towpath)
 install(DIRECTORY ${GRPC_SOURCE}/include/grpc TYPE INCLUDE)

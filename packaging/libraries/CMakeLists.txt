@@ -97,7 +97,7 @@ library(protozero protozero_1.8.1.orig.tar.gz
 # It takes longer than all the others, so it is built only by name.
 library(grpc grpc_1.51.1.orig.tar.gz
   b55696fb249669744de3e71acc54a9382bea0dce7cd5ba379b356b12b82d4229 LICENSE
-  EXCLUDE_FROM_ALL ON DEPENDS protozero
+  EXCLUDE_FROM_ALL ON BUILD_ALWAYS ON DEPENDS protozero
   CONFIGURE_COMMAND ${CMAKE_COMMAND} -G Ninja -S ${CMAKE_CURRENT_SOURCE_DIR}/../grpc ${common}
                     -DGRPC_SOURCE=<SOURCE_DIR> "-DCMAKE_SHARED_LINKER_FLAGS=-Wl,-Bsymbolic -s"
   BUILD_COMMAND ${CMAKE_COMMAND} --build . --parallel ${cores}

@@ -210,7 +210,9 @@ put, pooled = relay.put(bytes(99999)), relay.allocate([8], "uint8")
 cache = towpath.KVCache(None, model="m", layers=1, kv_heads=1, head_size=1, memory="1MiB")
 sys.exit(0 if os.fork() == 0 else os.wait()[1])
 """
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    # From 3.12 on, Python warns of any fork beside threads.
+    command = [sys.executable, "-Wignore::DeprecationWarning", "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 
 

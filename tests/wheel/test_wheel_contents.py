@@ -55,6 +55,8 @@ def test_it_needs_only_glibc_and_looks_only_beside_itself(each_wheel):
     for binary in binaries:
         for name in run(TOOLS / "patchelf", "--print-needed", binary).split():
             assert re.fullmatch(SYSTEM, name), binary
+        for name in run("nm", "--dynamic", "--undefined-only", binary).splitlines():
+            assert re.search(r"@(GLIBC|GCC)_| _?Py|_ITM_|__gmon", name), binary
         for folder in re.findall(r"[^:\n]+", run(TOOLS / "patchelf", "--print-rpath", binary)):
             assert folder.startswith("$ORIGIN/"), binary
 

@@ -58,7 +58,9 @@ def test_the_stable_abi_passes_the_suites_of_the_python_package_and_grpc(fresh):
     installed = fresh("3.12").install_wheel()
     installed.install("-r", ROOT / "tests/requirements.txt")
     suites = ["tests/python", "tests/expert_kit", "--ignore", "tests/python/test_install.py"]
-    variables = os.environ | {"TOWPATH_PROGRAM": str(installed.program)}
+    # That test needs a client from the native build, which need not exist.
+    suites += ["-k", "not test_sigterm_fails_the_probe"]
+    variables = os.environ | {"TOWPATH_PROGRAM": str(installed.program), "TOWPATH_BUILD": "none"}
     print(run(installed.python, "-m", "pytest", "-q", *suites, cwd=ROOT, env=variables))
 
 

@@ -47,8 +47,10 @@ def trusting(request, system, keys):
     if request.param == "SSL_CERT_FILE":
         return [*system, f"SSL_CERT_FILE={keys}/ca.pem"]
     if request.param == "SSL_CERT_DIR":
-        run("openssl", "rehash", keys)
-        return [*system, f"SSL_CERT_DIR={keys}"]
+        (folder := keys / "hashed").mkdir()
+        shutil.copy(keys / "ca.pem", folder)
+        run("openssl", "rehash", folder)
+        return [*system, f"SSL_CERT_DIR={folder}"]
     if subprocess.run(["unshare", "-rm", "true"]).returncode != 0:
         pytest.skip("it needs a mount namespace, for an /etc of its own")
     bundle = f"mount -t tmpfs none /etc && install -D {keys}/ca.pem /etc/{request.param}"
