@@ -16,6 +16,10 @@ endif()
 # Designated initializers leave out fields on purpose.
 add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Wno-sign-conversion
                     -Wno-missing-field-initializers -fno-semantic-interposition)
+# GCC 14 imagines vectors of 2^63 bytes where `wire_writer` grows one, and reports them at length.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 14)
+  add_compile_options(-Wno-stringop-overflow)
+endif()
 if(TOWPATH_WERROR)
   add_compile_options(-Werror)
 endif()
