@@ -15,8 +15,11 @@ function(towpath_build_caf prefix)
   file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${work}")
 
   # Today's standard libraries no longer include these by the way.
-  file(READ "${source}/libcaf_core/caf/config.hpp" config)
-  file(WRITE "${source}/libcaf_core/caf/config.hpp" "#include <cstdint>\n#include <limits>\n${config}")
+  file(GLOB_RECURSE headers "${source}/libcaf_core/caf/*.hpp" "${source}/libcaf_io/caf/*.hpp")
+  foreach(header IN LISTS headers)
+    file(READ "${header}" text)
+    file(WRITE "${header}" "#include <cstdint>\n#include <limits>\n${text}")
+  endforeach()
 
   set(options -DCAF_BUILD_STATIC_ONLY=ON)
   foreach(part AUTO_LIBCPP EXAMPLES OPENCL OPENSSL PYTHON TOOLS UNIT_TESTS)
