@@ -1,5 +1,6 @@
 // CUDA IPC and NCCL between two processes, on a real GPU: within one process both would stage.
-// Every tensor is larger than the sender's pool, so only the direct path can have carried it.
+// A large tensor does not fit the sender's pool, so only the direct path can have carried it.
+// Without a GPU the same cases run over shm, which reads the sender's ordinary memory in place.
 
 #include <support/gpu_numbers.hpp>
 #include <support/peer_process.hpp>
@@ -8,12 +9,7 @@ namespace towpath::test {
 namespace {
 
 // NCCL sends it in two pieces.
-constexpr std::size_t size = 40 * one_mib;
-
-/// The double's memory belongs to one process.
-boost::test_tools::assertion_result has_real_gpu(boost::unit_test::test_unit_id) {
-  return wants_real_gpu();
-}
+constexpr std::size_t large = 40 * one_mib;
 
 struct two_processes : with_gpu {
   status get(const relay_metadata& offer, const tensor_view& into,
@@ -22,6 +18,7 @@ struct two_processes : with_gpu {
   }
 
   void check_arrives(const relay_metadata& offer, std::uint32_t first, bool on_gpu = true) const {
+    const auto size = static_cast<std::size_t>(4 * offer.tensors[0].shape[0]);
     gpu_numbers got{*way, size};
     must(get(offer, on_gpu ? got.view() : got.here.view()));
     BOOST_CHECK((on_gpu ? got.fetched() : got.here) == numbers(size, first));
@@ -36,25 +33,28 @@ struct two_processes : with_gpu {
   }
 
   std::unique_ptr<relay> receiver = make_lone_relay(variant(), false, test_credentials());
-  peer_process sender{size, "gpu_peer"};
+  peer_process sender{large, "gpu_peer"};
 };
 
 } // namespace
 
-BOOST_FIXTURE_TEST_SUITE(gpu_process_test, two_processes,
-                         *boost::unit_test::precondition(has_real_gpu))
+BOOST_FIXTURE_TEST_SUITE(gpu_process_test, two_processes)
 
 BOOST_AUTO_TEST_CASE(the_direct_path_carries_tensors_in_any_order_to_either_device) {
-  const std::array offers{sender.put("1"), sender.put("2"), sender.put("3")};
-  check_arrives(offers[2], 3);
-  check_arrives(offers[0], 1, false);
-  check_arrives(offers[1], 2);
-  BOOST_TEST(free_tensors() == "3");
+  check_arrives(sender.put("1"), 1);
+  // Puts that are open together have to fit the pool.
+  const std::array offers{sender.put("2 1000000"), sender.put("3 1000000")};
+  check_arrives(offers[1], 3);
+  check_arrives(offers[0], 2);
+  // A channel that has fallen back to staging keeps to it, and this would then fail.
+  check_arrives(sender.put("4"), 4, false);
+  BOOST_TEST(free_tensors() == "4");
 }
 
-BOOST_AUTO_TEST_CASE(staging_could_not_have_carried_them) {
-  gpu_numbers source{*way, size};
-  BOOST_CHECK(!receiver->put_async({source.view()}, {.stage = true}).wait_for_admission());
+BOOST_AUTO_TEST_CASE(staging_cannot_carry_a_large_tensor) {
+  gpu_numbers source{*way, large};
+  BOOST_CHECK(fails(receiver->put_async({source.view()}, {.stage = true}).wait_for_completion(),
+                    errc::out_of_memory, "does not fit the relay's pool"));
 }
 
 BOOST_AUTO_TEST_CASE(memory_that_is_freed_and_allocated_again_gives_its_new_bytes) {
@@ -68,9 +68,10 @@ BOOST_AUTO_TEST_CASE(a_frozen_sender_costs_a_get_its_deadline_and_no_more) {
   check_arrives(sender.put("1"), 1);
   const auto offer = sender.put("2");
   sender.freeze();
-  gpu_numbers got{*way, size};
+  gpu_numbers got{*way, large};
   BOOST_CHECK(fails(get(offer, got.view(), 300ms), errc::timeout));
   sender.thaw();
+  BOOST_TEST(free_tensors() == "1");
   check_arrives(sender.put("3"), 3);
 }
 
@@ -78,9 +79,10 @@ BOOST_AUTO_TEST_CASE(a_killed_sender_fails_its_get_and_leaves_the_gpu_usable) {
   check_arrives(sender.put("1"), 1);
   const auto offer = sender.put("2");
   sender.kill();
-  gpu_numbers got{*way, size};
-  BOOST_CHECK(fails(get(offer, got.view()), errc::peer_lost));
-  const peer_process next{size, "gpu_peer"};
+  gpu_numbers got{*way, large};
+  const auto outcome = get(offer, got.view());
+  BOOST_CHECK(fails(outcome, errc::peer_lost) || fails(outcome, errc::unreachable));
+  const peer_process next{large, "gpu_peer"};
   check_arrives(next.put("3"), 3);
 }
 

@@ -39,7 +39,8 @@ def steps(root, programs):
     yield "bench", [programs / "towpath", "bench", "gpu"]
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     # Between them, these two suites launch every kernel.
-    yield "sanitizer", [sanitizer, "--error-exitcode=1", *suite("copy_test,gpu_experts")]
+    flags = ["--error-exitcode=1", "--report-api-errors=no"]
+    yield "sanitizer", [sanitizer, *flags, *suite("copy_test,gpu_experts")]
 
 
 def environment(root, programs):

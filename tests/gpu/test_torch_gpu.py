@@ -10,6 +10,9 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 SIZE = 10_000_000
+# This is more than a relay's pool, so only the direct paths can carry it.
+LARGE = 300_000_000
+DIRECT = ("cuda", "nccl")
 # About a tenth of a second, in which a copy that did not wait would run.
 SLEEP_CYCLES = 200_000_000
 
@@ -29,6 +32,10 @@ def send(name, pipe):
         pipe.send([put.metadata for put in puts])
         for put in puts:
             put.wait(120)
+        if name in DIRECT:
+            large = relay.put(torch.ones(LARGE, dtype=torch.uint8, device="cuda"), timeout=120)
+            pipe.send(large.metadata)
+            large.wait(120)
 
 
 @pytest.mark.parametrize("name", ["cuda", "nccl", "shm", "tcp"])
@@ -46,6 +53,10 @@ def test_tensors_follow_both_streams_and_arrive_in_any_order(name, monkeypatch):
             relay.get(offers[at], got, timeout=120)
             assert bool((got == at + 1).all())
             assert relay.explain(offers[at]) == {"transport": name, "reasons": []}
+        if name in DIRECT:
+            got = torch.zeros(LARGE, dtype=torch.uint8, device="cuda")
+            relay.get(ours.recv(), got, timeout=120)
+            assert bool(got.all())
     sender.join(120)
     assert sender.exitcode == 0
 
