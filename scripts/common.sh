@@ -53,13 +53,18 @@ install_build_packages() {
   [[ ${TOWPATH_GRPC:-OFF} != ON ]] || build_packages+=(libgrpc-dev libprotozero-dev)
   install_packages "${build_packages[@]}"
   # Where there is no such package, CMake builds that version from its source.
-  if is_offered libcaf-dev 0.17.6; then install_packages libcaf-dev; fi
+  if [[ ! -d /usr/include/caf ]] && is_offered libcaf-dev 0.17.6; then install_packages libcaf-dev; fi
   local program missing=()
   for program in "${CXX:-c++}" cmake ninja flock; do
     command -v "$program" >/dev/null || missing+=("$program")
   done
   ((${#missing[@]} == 0)) ||
     die "building Towpath needs these programs, which are not on PATH: ${missing[*]}; see docs/install.md"
+  # An older CMake would complain only of the presets' format.
+  local version
+  version=$(cmake --version | grep -om1 '[0-9][0-9.]*')
+  printf '3.25\n%s\n' "$version" | sort -VC ||
+    die "building Towpath needs CMake 3.25 or later, and this is $version; \`pip install cmake\` has one"
   install_cufile
 }
 

@@ -60,7 +60,8 @@ build_gpu_bundle() {
   chmod +x "$contents/site-packages/towpath/towpath"
   ln -s ../site-packages/towpath/towpath "$contents/bin/towpath"
   for program in "${programs[@]}"; do
-    "$toolchain"/conda/bin/*-strip -o "$contents/bin/$program" "$root/build/portable/bin/$program"
+    "$toolchain/conda/bin/x86_64-conda-linux-gnu-strip" -o "$contents/bin/$program" \
+      "$root/build/portable/bin/$program"
   done
   (cd "$root" && cp --parents pyproject.toml tests/conftest.py tests/support/processes.py \
     tests/gpu/test_*.py "$contents")

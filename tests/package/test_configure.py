@@ -66,8 +66,13 @@ def test_cafs_source_is_refused_unless_it_has_the_pinned_hash(configure, tmp_pat
 
 
 def test_the_script_names_the_programs_that_another_system_lacks(tmp_path):
-    for program in ("bash", "dirname", "c++", "flock"):
+    for program in ("bash", "dirname", "c++", "flock", "grep", "sort"):
         (tmp_path / program).symlink_to(shutil.which(program))
     variables = os.environ | {"PATH": str(tmp_path)}
     done = subprocess.run([ROOT / "scripts/run"], env=variables, capture_output=True, text=True)
     assert done.returncode == 1 and "not on PATH: cmake ninja;" in done.stderr
+    for program in ("cmake", "ninja"):
+        (tmp_path / program).write_text("#!/bin/sh\necho cmake version 3.22.1\n")
+        (tmp_path / program).chmod(0o755)
+    done = subprocess.run([ROOT / "scripts/run"], env=variables, capture_output=True, text=True)
+    assert done.returncode == 1 and "CMake 3.25 or later, and this is 3.22.1" in done.stderr

@@ -82,5 +82,6 @@ def test_its_kernels_are_cuda_12s_for_every_generation(each_wheel, tmp_path):
         size = 16 + int.from_bytes(contents[start + 8 : start + 16], "little")
         (image := tmp_path / "kernels.fatbin").write_bytes(contents[start : start + size])
         dump = [ROOT / "build/toolchain/cuda/bin/cuobjdump", image]
-        assert re.findall(r"sm_(\d+)\.cubin", run(*dump, "-lelf")) == "70 80 90 100 120".split()
+        generations = re.findall(r"sm_(\d+)\.cubin", run(*dump, "-lelf"))
+        assert generations == ["70", "80", "90", "100", "120"]
         assert re.search(r"^\.version 8\.", run(*dump, "-ptx"), re.M)
