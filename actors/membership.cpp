@@ -4,6 +4,8 @@
 #include <towpath/core/log.hpp>
 #include <towpath/core/units.hpp>
 
+#include <algorithm>
+
 namespace towpath {
 namespace {
 

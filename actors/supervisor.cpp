@@ -8,6 +8,8 @@
 #include <caf/actor_system.hpp>
 #include <caf/event_based_actor.hpp>
 
+#include <algorithm>
+
 namespace towpath {
 namespace {
 

@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/unique_fd.hpp>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <filesystem>

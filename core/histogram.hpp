@@ -2,6 +2,7 @@
 
 #include <towpath/core/time.hpp>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 

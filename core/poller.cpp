@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 
+#include <algorithm>
 #include <array>
 
 #include <sys/epoll.h>

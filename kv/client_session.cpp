@@ -8,6 +8,7 @@
 #include <towpath/kv/limits.hpp>
 #include <towpath/kv/page_copy.hpp>
 
+#include <algorithm>
 #include <array>
 
 namespace towpath::kv {

@@ -8,6 +8,8 @@
 
 #include <sodium.h>
 
+#include <algorithm>
+
 // docs/formats.md specifies these keys. Changing one byte of the input orphans all stored blocks.
 namespace towpath {
 namespace {

@@ -2,6 +2,8 @@
 
 #include <towpath/core/fail.hpp>
 
+#include <algorithm>
+
 namespace towpath::kv {
 namespace {
 

@@ -6,6 +6,8 @@
 #include <towpath/core/text.hpp>
 #include <towpath/node/control_protocol.hpp>
 
+#include <algorithm>
+
 namespace towpath {
 namespace {
 

@@ -4,6 +4,7 @@
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 

@@ -12,6 +12,8 @@
 #include <caf/event_based_actor.hpp>
 #include <caf/send.hpp>
 
+#include <algorithm>
+
 namespace towpath::simulator {
 namespace {
 

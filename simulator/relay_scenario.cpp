@@ -8,6 +8,7 @@
 
 #include <caf/event_based_actor.hpp>
 
+#include <algorithm>
 #include <cstring>
 
 namespace towpath::simulator {

@@ -4,6 +4,8 @@
 #include <towpath/simulator/simulated_gpu.hpp>
 #include <towpath/simulator/simulation.hpp>
 
+#include <algorithm>
+
 namespace towpath::simulator {
 
 /// A GPU that a scenario's processes share, with faults that the seed picks.

@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/simulator/host_machine.hpp>
 
+#include <algorithm>
 #include <deque>
 #include <functional>
 #include <mutex>

@@ -3,6 +3,8 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/kv/disk/disk_medium.hpp>
 
+#include <algorithm>
+
 namespace towpath::simulator {
 namespace {
 

@@ -7,6 +7,7 @@
 #include <towpath/core/resources.hpp>
 #include <towpath/transports/ranged_transfer.hpp>
 
+#include <algorithm>
 #include <atomic>
 
 namespace towpath {

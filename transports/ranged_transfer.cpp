@@ -5,6 +5,8 @@
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/wire.hpp>
 
+#include <algorithm>
+
 namespace towpath {
 namespace {
 

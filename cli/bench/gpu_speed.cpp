@@ -12,6 +12,8 @@
 #include <towpath/experts/router/local_forward.hpp>
 #include <towpath/experts/router/random_batch.hpp>
 
+#include <algorithm>
+
 namespace towpath::cli {
 namespace {
 

@@ -9,6 +9,7 @@
 #include <towpath/core/resources.hpp>
 #include <towpath/core/units.hpp>
 
+#include <algorithm>
 #include <cstring>
 #include <numeric>
 #include <random>

@@ -3,6 +3,8 @@
 #include <towpath/cli/progress.hpp>
 #include <towpath/core/fail.hpp>
 
+#include <algorithm>
+
 namespace towpath::cli {
 namespace {
 

@@ -7,6 +7,7 @@
 #include <towpath/kv/s3/s3_client.hpp>
 #include <towpath/transports/shared_file.hpp>
 
+#include <algorithm>
 #include <cstring>
 
 #include <fcntl.h>

@@ -6,6 +6,8 @@
 #include <towpath/core/mapping.hpp>
 #include <towpath/core/resources.hpp>
 
+#include <algorithm>
+
 namespace towpath::cli {
 namespace {
 

@@ -4,6 +4,7 @@
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/units.hpp>
 
+#include <algorithm>
 #include <bit>
 
 #define XXH_STATIC_LINKING_ONLY

@@ -4,6 +4,7 @@
 #include <towpath/core/time.hpp>
 #include <towpath/core/units.hpp>
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 #include <thread>

@@ -7,6 +7,8 @@
 #include <towpath/core/wire.hpp>
 #include <towpath/experts/weights/floats.hpp>
 
+#include <algorithm>
+
 namespace towpath::moe {
 namespace {
 

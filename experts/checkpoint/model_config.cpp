@@ -4,6 +4,8 @@
 #include <towpath/experts/checkpoint/json.hpp>
 #include <towpath/experts/limits.hpp>
 
+#include <algorithm>
+
 namespace towpath::moe {
 namespace {
 

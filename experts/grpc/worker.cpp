@@ -6,6 +6,7 @@
 #include <towpath/experts/host/loader.hpp>
 #include <towpath/experts/weights/floats.hpp>
 
+#include <algorithm>
 #include <future>
 #include <random>
 

@@ -7,6 +7,7 @@
 #include <towpath/experts/weights/floats.hpp>
 #include <towpath/experts/weights/packing.hpp>
 
+#include <algorithm>
 #include <array>
 
 namespace towpath::moe {

@@ -7,6 +7,7 @@
 #include <towpath/experts/host/gpu_engine.hpp>
 #include <towpath/experts/limits.hpp>
 
+#include <algorithm>
 #include <filesystem>
 #include <numeric>
 

@@ -1,5 +1,6 @@
 #include <towpath/experts/placement/placer.hpp>
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <utility>

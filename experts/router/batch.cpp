@@ -5,6 +5,8 @@
 #include <towpath/experts/limits.hpp>
 #include <towpath/experts/weights/floats.hpp>
 
+#include <algorithm>
+
 namespace towpath::moe {
 namespace {
 

@@ -5,6 +5,8 @@
 #include <towpath/experts/host/engine.hpp>
 #include <towpath/experts/limits.hpp>
 
+#include <algorithm>
+
 namespace towpath::moe {
 namespace {
 

@@ -6,6 +6,8 @@
 #include <towpath/core/units.hpp>
 #include <towpath/experts/host/engine.hpp>
 
+#include <algorithm>
+
 namespace towpath::moe {
 namespace {
 

@@ -3,6 +3,8 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
 
+#include <algorithm>
+
 namespace towpath::moe {
 
 const route* route_table::find(expert_id id) const {

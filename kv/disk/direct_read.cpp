@@ -11,6 +11,8 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+
 namespace towpath::kv::disk {
 namespace {
 

@@ -3,6 +3,8 @@
 #include <towpath/core/checksum.hpp>
 #include <towpath/kv/limits.hpp>
 
+#include <algorithm>
+
 namespace towpath::kv::disk {
 namespace {
 

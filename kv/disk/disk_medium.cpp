@@ -4,6 +4,7 @@
 #include <towpath/core/log.hpp>
 #include <towpath/core/text.hpp>
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 

@@ -3,6 +3,8 @@
 #include <towpath/actors/service_actor.hpp>
 #include <towpath/core/fail.hpp>
 
+#include <algorithm>
+
 namespace towpath::kv {
 namespace {
 

@@ -7,6 +7,8 @@
 #include <towpath/core/request_id.hpp>
 #include <towpath/kv/limits.hpp>
 
+#include <algorithm>
+
 namespace towpath::kv {
 namespace {
 

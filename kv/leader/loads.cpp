@@ -5,6 +5,8 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 
+#include <algorithm>
+
 namespace towpath::kv {
 namespace {
 

@@ -2,6 +2,8 @@
 
 #include <towpath/kv/leader/leader_state.hpp>
 
+#include <algorithm>
+
 namespace towpath::kv {
 
 directory::holdings leader_state::own_holdings() {

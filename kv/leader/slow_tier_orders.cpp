@@ -6,6 +6,8 @@
 #include <towpath/core/log.hpp>
 #include <towpath/core/units.hpp>
 
+#include <algorithm>
+
 namespace towpath::kv {
 namespace {
 

@@ -4,6 +4,7 @@
 
 #include <towpath/core/fail.hpp>
 
+#include <algorithm>
 #include <array>
 
 namespace towpath::kv {

@@ -6,6 +6,8 @@
 #include <towpath/core/log.hpp>
 #include <towpath/core/text.hpp>
 
+#include <algorithm>
+
 namespace towpath::kv {
 namespace {
 

@@ -3,6 +3,8 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
 
+#include <algorithm>
+
 namespace towpath::kv {
 
 std::size_t worker_groups::group::acknowledged() const {

@@ -6,6 +6,8 @@
 
 #include <tsl/robin_set.h>
 
+#include <algorithm>
+
 namespace towpath::kv {
 namespace {
 

@@ -4,6 +4,8 @@
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
 
+#include <algorithm>
+
 namespace towpath::kv {
 namespace {
 

@@ -5,6 +5,7 @@
 #include <towpath/kv/call_gpus.hpp>
 #include <towpath/kv/pool/holder_map.hpp>
 
+#include <algorithm>
 #include <mutex>
 
 namespace towpath::kv {

@@ -5,6 +5,7 @@
 #include <towpath/core/text.hpp>
 #include <towpath/transports/net/curl.hpp>
 
+#include <algorithm>
 #include <condition_variable>
 #include <cstring>
 #include <mutex>

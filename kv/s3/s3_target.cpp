@@ -6,6 +6,7 @@
 #include <towpath/core/units.hpp>
 #include <towpath/transports/net/address.hpp>
 
+#include <algorithm>
 #include <map>
 #include <sstream>
 

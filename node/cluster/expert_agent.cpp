@@ -4,6 +4,8 @@
 #include <towpath/core/units.hpp>
 #include <towpath/experts/limits.hpp>
 
+#include <algorithm>
+
 namespace towpath {
 namespace {
 

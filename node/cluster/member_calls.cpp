@@ -2,6 +2,8 @@
 
 #include <towpath/core/fail.hpp>
 
+#include <algorithm>
+
 namespace towpath {
 
 byte_buffer member_calls::begin(const std::string& verb, const std::string& body,

@@ -6,6 +6,7 @@
 #include <towpath/core/unique_fd.hpp>
 #include <towpath/core/units.hpp>
 
+#include <algorithm>
 #include <fstream>
 
 #include <fcntl.h>

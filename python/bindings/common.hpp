@@ -11,6 +11,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 // `towpath._native` is internal. The package's Python code is the API, and keeps tensors alive.
 namespace towpath::python {
 

@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 
+#include <algorithm>
 #include <array>
 
 namespace towpath::python {

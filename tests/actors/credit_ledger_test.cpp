@@ -2,6 +2,7 @@
 
 #include <towpath/actors/credit_ledger.hpp>
 
+#include <algorithm>
 #include <random>
 
 namespace towpath::test {

@@ -4,6 +4,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log_level.hpp>
 
+#include <algorithm>
 #include <deque>
 #include <random>
 

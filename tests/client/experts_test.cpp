@@ -13,6 +13,7 @@
 #include <towpath/node/builtin_backends.hpp>
 #include <towpath/node/server.hpp>
 
+#include <algorithm>
 #include <future>
 
 namespace towpath::test {

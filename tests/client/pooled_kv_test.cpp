@@ -8,6 +8,7 @@
 #include <towpath/client/node_admin.hpp>
 #include <towpath/node/server.hpp>
 
+#include <algorithm>
 #include <future>
 #include <random>
 

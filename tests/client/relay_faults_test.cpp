@@ -4,6 +4,7 @@
 #include <towpath/core/resources.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
+#include <algorithm>
 #include <csignal>
 #include <cstring>
 #include <filesystem>

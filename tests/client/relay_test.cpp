@@ -3,6 +3,8 @@
 
 #include <towpath/client/backends.hpp>
 
+#include <algorithm>
+
 namespace towpath::test {
 
 BOOST_FIXTURE_TEST_SUITE(relay_test, two_stages)

@@ -4,6 +4,8 @@
 #include <towpath/core/packed_copy.hpp>
 #include <towpath/core/thread_pool.hpp>
 
+#include <algorithm>
+
 namespace towpath::test {
 namespace {
 

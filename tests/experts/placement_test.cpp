@@ -2,6 +2,7 @@
 
 #include <towpath/experts/placement/placer.hpp>
 
+#include <algorithm>
 #include <deque>
 #include <list>
 #include <random>

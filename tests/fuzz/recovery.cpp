@@ -7,6 +7,7 @@
 #include <towpath/kv/disk/pool_file.hpp>
 #include <towpath/kv/s3/s3_format.hpp>
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace towpath::kv {

@@ -6,6 +6,8 @@
 #include <towpath/core/gpu/paged_copy.hpp>
 #include <towpath/core/gpu/range_copy.hpp>
 
+#include <algorithm>
+
 namespace towpath::test {
 namespace {
 

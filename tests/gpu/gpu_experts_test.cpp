@@ -9,6 +9,8 @@
 #include <towpath/experts/router/random_batch.hpp>
 #include <towpath/experts/weights/packing.hpp>
 
+#include <algorithm>
+
 namespace towpath::test {
 namespace {
 

@@ -5,6 +5,7 @@
 
 #include <towpath/client/kv_worker.hpp>
 
+#include <algorithm>
 #include <fstream>
 
 namespace towpath::test {

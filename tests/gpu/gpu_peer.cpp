@@ -6,6 +6,7 @@
 
 #include <support/gpu_numbers.hpp>
 
+#include <algorithm>
 #include <deque>
 #include <iostream>
 #include <sstream>

@@ -3,6 +3,7 @@
 #include <towpath/kv/pool/directory.hpp>
 #include <towpath/kv/pool/holder_map.hpp>
 
+#include <algorithm>
 #include <random>
 #include <set>
 

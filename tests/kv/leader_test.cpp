@@ -2,6 +2,7 @@
 
 #include <towpath/kv/client_session.hpp>
 
+#include <algorithm>
 #include <random>
 #include <set>
 

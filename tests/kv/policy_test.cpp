@@ -2,6 +2,7 @@
 
 #include <towpath/kv/prefix_index.hpp>
 
+#include <algorithm>
 #include <cstring>
 #include <random>
 

@@ -2,6 +2,7 @@
 
 #include <boost/test/tree/test_unit.hpp>
 
+#include <algorithm>
 #include <iostream>
 
 namespace towpath::test {

@@ -8,6 +8,7 @@
 #include <towpath/kv/leader/leader_state.hpp>
 #include <towpath/kv/memory/memory_store.hpp>
 
+#include <algorithm>
 #include <cstring>
 
 namespace towpath::test {

@@ -2,6 +2,7 @@
 
 #include <support/relays.hpp>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 

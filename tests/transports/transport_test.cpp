@@ -13,6 +13,7 @@
 #include <towpath/transports/shm/unix_socket.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <numeric>

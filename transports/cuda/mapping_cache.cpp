@@ -3,6 +3,8 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/thread.hpp>
 
+#include <algorithm>
+
 namespace towpath::cuda {
 namespace {
 

@@ -5,6 +5,8 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
+
 namespace towpath::rdma {
 namespace {
 

@@ -4,6 +4,8 @@
 #include <towpath/core/log.hpp>
 #include <towpath/core/text.hpp>
 
+#include <algorithm>
+
 namespace towpath::relaying {
 namespace {
 

@@ -3,6 +3,8 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/range_copy.hpp>
 
+#include <algorithm>
+
 namespace towpath::relaying {
 namespace {
 

@@ -4,6 +4,8 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/transports/relay/publisher.hpp>
 
+#include <algorithm>
+
 namespace towpath::relaying {
 namespace {
 

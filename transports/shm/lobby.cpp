@@ -5,6 +5,7 @@
 #include <towpath/core/random.hpp>
 #include <towpath/transports/shm/handshake.hpp>
 
+#include <algorithm>
 #include <filesystem>
 
 #include <sys/socket.h>

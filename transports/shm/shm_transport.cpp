@@ -6,6 +6,7 @@
 #include <towpath/transports/shm/lobby.hpp>
 #include <towpath/transports/shm/tensor_access.hpp>
 
+#include <algorithm>
 #include <atomic>
 
 namespace towpath::shm {

@@ -9,6 +9,7 @@
 #include <towpath/transports/tcp/frame_link.hpp>
 #include <towpath/transports/tcp/handshake.hpp>
 
+#include <algorithm>
 #include <set>
 
 #include <sys/socket.h>
