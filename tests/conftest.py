@@ -1,7 +1,11 @@
 import contextlib
+import signal
 
 import pytest
 from processes import Node, Peer
+
+# A script's background job ignores SIGINT, and the tests of Ctrl-C would wait for it in vain.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
