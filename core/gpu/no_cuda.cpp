@@ -1,5 +1,10 @@
 #include <towpath/core/gpu/device.hpp>
 
+// A build with CUDA has no reason to give, and the linter reads this file there too.
+#ifndef TOWPATH_NO_CUDA
+#define TOWPATH_NO_CUDA ""
+#endif
+
 // Stands in for `cuda/` in a build without the toolkit.
 namespace towpath::gpu {
 namespace {
