@@ -107,6 +107,11 @@ class PrefixCache:
         except Error as problem:
             self._carry_on(problem)
             return past
+        # Phi's models drop a cache that stops short of a threshold which the prompt passes. In
+        # transformers 5.19 they then compute the remaining tokens alone, which gives wrong logits.
+        threshold = getattr(self._config, "original_max_position_embeddings", None)
+        if threshold and count <= threshold < len(tokens):
+            return past
         for index, pair in enumerate(kv if count else []):
             keys, values = (half[None, :, :count].to(self._devices[index]) for half in pair)
             # An update would copy them, so it only makes the layer.

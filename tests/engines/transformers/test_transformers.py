@@ -71,7 +71,13 @@ def test_a_prefix_is_reused_and_one_token_is_left_to_compute(node, family):
 def test_long_rope_shares_nothing_across_its_threshold(node):
     limits = {"original_max_position_embeddings": 64, "max_position_embeddings": 256}
     with PrefixCache(make("phi3", rope_parameters=LONG_ROPE, **limits), node.address) as cache:
-        assert [reused(cache, n) for n in (40, 64, 100, 90, 50, 65)] == [0, 32, 0, 80, 48, 64]
+        assert [reused(cache, n) for n in (40, 64, 100, 90, 50)] == [0, 32, 0, 80, 48]
+
+
+def test_a_hit_that_phi_would_drop_is_not_used_and_the_rest_is_stored(node):
+    limits = {"original_max_position_embeddings": 64, "max_position_embeddings": 256}
+    with PrefixCache(make("phi3", rope_parameters=LONG_ROPE, **limits), node.address) as cache:
+        assert [reused(cache, n) for n in (70, 65, 100, 100)] == [0, 0, 0, 96]
 
 
 def test_dynamic_rope_bypasses_the_cache_past_its_threshold(node):
