@@ -11,6 +11,7 @@ struct kv_cache::state {
   std::unique_ptr<server> embedded;
   std::shared_ptr<kv_driver> driver;
   kv_rank rank;
+  std::uint32_t stage = 0;
   std::mutex model_mutex;
   std::shared_ptr<const kv_model> model;
 
@@ -26,9 +27,11 @@ struct kv_cache::state {
 
   status open(std::vector<std::string> addresses, kv_model wanted,
               const kv_cache_options& options) {
-    TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(wanted), options.rank));
+    TOWPATH_TRY(geometry,
+                kv::block_geometry::create(std::move(wanted), options.rank, options.stage));
     model = std::make_shared<kv_model>(geometry.model());
     rank = options.rank;
+    stage = options.stage;
     TOWPATH_TRY(dialer, node_dialer::create(options.credentials, options.require, options.tls,
                                             embedded.get()));
     for (const auto& address : addresses)
@@ -72,6 +75,8 @@ public:
       return outcome.blocks + outcome.skipped;
     } else if constexpr (std::is_same_v<T, std::vector<kv_holder>>) {
       return outcome.holders;
+    } else if constexpr (std::is_same_v<T, std::vector<kv_source>>) {
+      return outcome.sources;
     } else {
       return outcome.flags;
     }
@@ -142,6 +147,10 @@ kv_rank kv_cache::rank() const {
   return state_->rank;
 }
 
+std::uint32_t kv_cache::stage() const {
+  return state_->stage;
+}
+
 status kv_cache::set_revision(std::string revision) {
   auto revised = std::make_shared<kv_model>(model());
   revised->revision = std::move(revision);
@@ -158,6 +167,10 @@ result<kv_keys> kv_cache::keys(std::span<const token_id> tokens, const kv_scope&
 result<kv_keys> kv_cache::engine_keys(std::span<const std::string> keys, const kv_scope& scope,
                                       const key_relation& relation) const {
   return kv_keys::from_engine(*state_->current_model(), keys, scope, relation);
+}
+
+std::optional<kv_connection> kv_cache::connection() const {
+  return state_->driver->home();
 }
 
 std::uint64_t kv_cache::round_trips() const {
@@ -193,6 +206,15 @@ result<std::size_t> kv_cache::lookup(const kv_keys& keys, duration timeout) {
 
 operation<std::size_t> kv_cache::lookup_async(const kv_keys& keys, duration timeout) {
   return start<std::size_t>(mode::asynchronous, {kv_verb::lookup, keys, {}, {}, timeout});
+}
+
+result<std::vector<kv_source>> kv_cache::sources(const kv_keys& keys, duration timeout) {
+  return sources_async(keys, timeout).wait();
+}
+
+operation<std::vector<kv_source>> kv_cache::sources_async(const kv_keys& keys, duration timeout) {
+  return start<std::vector<kv_source>>(mode::asynchronous,
+                                       {kv_verb::lookup, keys, {}, {}, timeout});
 }
 
 result<std::vector<kv_holder>> kv_cache::holders(const kv_keys& keys, duration timeout) {

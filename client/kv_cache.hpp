@@ -16,6 +16,8 @@ struct kv_cache_options {
   duration connect_timeout = std::chrono::seconds{10};
   /// Refuses nodes that do not encrypt tcp. Those that do need no option.
   bool tls = false;
+  /// The client has only the layers of this pipeline stage, and `rank` counts within the stage.
+  std::uint32_t stage = 0;
 };
 
 /// What became of a store's blocks. The three add up to the number of keys.
@@ -25,6 +27,14 @@ struct store_counts {
   std::size_t skipped = 0;
   /// There was no room for them, or a purge took them first.
   std::size_t refused = 0;
+};
+
+/// How a client reaches its own node.
+struct kv_connection {
+  std::string address;
+  std::string transport;
+  /// Tells nodes apart that go by one address. It is zero for a node of the first release.
+  incarnation node{};
 };
 
 /// A connection to the KV cache of a node and its cluster, for one model. Thread-safe. Counts are
@@ -51,6 +61,7 @@ public:
   kv_model model() const;
 
   kv_rank rank() const;
+  std::uint32_t stage() const;
 
   /// For after a weight update. Keys that were made before keep the old revision.
   status set_revision(std::string revision);
@@ -65,6 +76,11 @@ public:
   /// How many leading blocks are cached. It is a hint, since they may be evicted at once.
   result<std::size_t> lookup(const kv_keys& keys, duration timeout = default_timeout);
   operation<std::size_t> lookup_async(const kv_keys& keys, duration timeout = default_timeout);
+
+  /// A `lookup` that says where each of those blocks is.
+  result<std::vector<kv_source>> sources(const kv_keys& keys, duration timeout = default_timeout);
+  operation<std::vector<kv_source>> sources_async(const kv_keys& keys,
+                                                  duration timeout = default_timeout);
 
   /// The nodes that have the leading blocks themselves, the one with the most first.
   result<std::vector<kv_holder>> holders(const kv_keys& keys, duration timeout = default_timeout);
@@ -124,6 +140,9 @@ public:
   /// that they were due to get durable. Fails if one of them cannot.
   status flush(duration timeout = std::chrono::minutes{10});
   operation<std::size_t> flush_async(duration timeout = std::chrono::minutes{10});
+
+  /// Nothing while it has lost its node and not yet found one.
+  std::optional<kv_connection> connection() const;
 
   /// How many times this client has waited for a node since it connected.
   std::uint64_t round_trips() const;

@@ -125,7 +125,7 @@ status kv_driver::connect_to(kv::link_id link, const std::string& address, incar
       continue;
     }
     const auto events =
-        std::make_shared<link_events>(*this, link, address, connection{*path, {}, name == "shm"});
+        std::make_shared<link_events>(*this, link, address, connection{*path, {}, name});
     (*path)->start(events);
     const auto dialed = (*path)->dial(*ticket);
     const auto opened = events->await_opening(dialed ? deadline : time_point{});
@@ -207,6 +207,15 @@ std::uint64_t kv_driver::round_trips() {
   return session_.links().round_trips();
 }
 
+std::optional<kv_connection> kv_driver::home() {
+  const guard lock{mutex_};
+  const auto found = connections_.find(session_.links().current_home());
+  if (found == connections_.end())
+    return std::nullopt;
+  auto [address, node] = session_.links().peer_of(found->first);
+  return kv_connection{std::move(address), found->second.transport_name, node};
+}
+
 void kv_driver::settle(guard lock) {
   std::vector<std::function<void()>> callbacks;
   const auto now = steady_clock::now();
@@ -260,8 +269,8 @@ void kv_driver::dispatch(kv::pooled_session::transfer_order order) {
     self->copy(over, order);
   };
   // A caller that waits for one holder must not hold up its own call's other parts.
-  if (!work.caller_copies || work.transfer || (over.path && !over.is_shared_memory))
-    return (over.path && !over.is_shared_memory ? fetcher_ : copier_)->post(std::move(transfer));
+  if (!work.caller_copies || work.transfer || (over.path && !over.is_shared_memory()))
+    return (over.path && !over.is_shared_memory() ? fetcher_ : copier_)->post(std::move(transfer));
   work.transfer = std::move(transfer);
   work.needs_caller = true;
   work.changed.notify_all();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/client/kv_cache.hpp>
 #include <towpath/client/node_dialer.hpp>
 #include <towpath/core/executor.hpp>
 #include <towpath/kv/pool/pooled_session.hpp>
@@ -43,6 +44,7 @@ public:
   void on_done(pending& work, std::function<void()> callback);
   status release(lease_id lease);
   std::uint64_t round_trips();
+  std::optional<kv_connection> home();
 
 private:
   using guard = std::unique_lock<std::mutex>;
@@ -51,7 +53,9 @@ private:
   struct connection {
     std::shared_ptr<transport> path;
     channel_id channel{};
-    bool is_shared_memory = false;
+    std::string transport_name;
+
+    bool is_shared_memory() const { return transport_name == "shm"; }
   };
 
   void connect(kv::link_id link, const kv::link_target& target, duration timeout);

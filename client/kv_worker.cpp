@@ -71,6 +71,10 @@ private:
   std::multimap<std::size_t, std::function<void()>> waiting_;
 };
 
+std::size_t kv_transfer::layers() const {
+  return progress_->layers();
+}
+
 std::size_t kv_transfer::layers_done() {
   return done() && wait() ? progress_->layers() : progress_->copied();
 }
@@ -96,23 +100,26 @@ result<kv_worker> kv_worker::start(kv_cache cache, std::vector<kv_pool> pools,
                                    const kv_worker_options& options) {
   const auto model = cache.model();
   const auto rank = cache.rank();
-  TOWPATH_TRY(registered, kv_pools::create(model, rank, std::move(pools)));
+  const auto stage = cache.stage();
+  TOWPATH_TRY(registered, kv_pools::create(model, rank, std::move(pools), stage));
   kv_worker worker{std::move(registered), std::move(cache)};
   TOWPATH_TRY(no_keys, worker.cache_.keys({}));
+  const auto name = options.group.empty() ? model.name : options.group;
   worker.startup_ =
       options.group.empty() && rank.world_size == 1
           ? known_outcome::of(std::size_t{1})
-          : worker.cache_.submit({.verb = kv_verb::join,
-                                  .keys = no_keys,
-                                  .timeout = options.group_timeout,
-                                  .group = options.group.empty() ? model.name : options.group});
+          : worker.cache_.submit(
+                {.verb = kv_verb::join,
+                 .keys = no_keys,
+                 .timeout = options.group_timeout,
+                 .group = stage == 0 ? name : fmt::format("{}, stage {}", name, stage)});
   if (options.wait_for_group)
     TOWPATH_CHECK(worker.startup().wait());
   return worker;
 }
 
 kv_transfer kv_worker::transfer(const kv_transfer_order& order) {
-  const auto layers = std::make_shared<kv_transfer::progress>(pools_.layers());
+  const auto layers = std::make_shared<kv_transfer::progress>(pools_.layers(order));
   auto call = pools_.call_for(order);
   if (call && order.by_layer)
     call->on_layer = [layers](std::size_t layer) { layers->on_copied(layer); };

@@ -27,6 +27,9 @@ public:
   /// As for an `operation`.
   void on_done(std::function<void()> callback) { whole_.on_done(std::move(callback)); }
 
+  /// How many layers it moves, which are those of one group.
+  std::size_t layers() const;
+
   /// How many leading layers of all the blocks have been copied. Compute can start on those, but
   /// checksums cover all layers, so only the count from `wait` says which blocks were right.
   std::size_t layers_done();

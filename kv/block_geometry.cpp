@@ -16,34 +16,32 @@ struct tensor_tiles {
 };
 
 /// Views a dense or paged tensor as pages of `heads` tiles.
-result<tensor_tiles> tiles_of(const tensor_view& tensor, const kv_model& model, std::uint32_t heads,
-                              std::uint32_t size, copy_direction direction) {
+result<tensor_tiles> tiles_of(const tensor_view& tensor, dtype type, std::uint32_t heads,
+                              std::uint32_t tokens, std::uint32_t size, copy_direction direction) {
   if (tensor.shape.empty())
     return fail(errc::invalid_argument, "they are missing");
   if (direction == copy_direction::unpack)
     TOWPATH_CHECK(tensor.validate_writable());
-  if (tensor.type != model.type)
+  if (tensor.type != type)
     return fail(errc::invalid_argument, "the dtype is {}, but the model's is {}",
-                to_string(tensor.type), to_string(model.type));
+                to_string(tensor.type), to_string(type));
   const bool paged = tensor.shape.size() == 4;
   const auto shape = std::span{tensor.shape}.last(3);
-  if (shape[0] != heads || shape[2] != size || (paged && shape[1] != model.block_tokens))
+  if (shape[0] != heads || shape[2] != size || (paged && shape[1] != tokens))
     return fail(errc::invalid_argument, "the shape is {}, but the model needs {}",
                 format_shape(tensor.shape),
                 paged ? fmt::format("[pages, {}, {}, {}] as [pages, heads, tokens, size]", heads,
-                                    model.block_tokens, size)
+                                    tokens, size)
                       : fmt::format("[{}, tokens, {}]", heads, size));
   const auto element = static_cast<std::int64_t>(size_of(tensor.type));
   const auto strides = std::span{tensor.strides}.last(3);
-  const auto pages = paged ? tensor.shape[0] : shape[1] / model.block_tokens;
-  const auto page_stride = pages == 0 ? 0
-                           : paged    ? tensor.strides[0]
-                                      : strides[1] * model.block_tokens;
+  const auto pages = paged ? tensor.shape[0] : shape[1] / tokens;
+  const auto page_stride = pages == 0 ? 0 : paged ? tensor.strides[0] : strides[1] * tokens;
   return tensor_tiles{{.data = static_cast<std::byte*>(tensor.data),
                        .page_stride = page_stride * element,
                        .tiles = heads,
                        .tile_stride = strides[0] * element,
-                       .rows = model.block_tokens,
+                       .rows = tokens,
                        .row_stride = strides[1] * element,
                        .columns = size,
                        .column_stride = strides[2] * element,
@@ -78,34 +76,63 @@ result<std::vector<std::int64_t>> choose_pages(const kv_tensors& tensors, std::s
 
 } // namespace
 
-result<block_geometry> block_geometry::create(kv_model model, kv_rank rank) {
+result<block_geometry> block_geometry::create(kv_model model, kv_rank rank, std::uint32_t stage) {
   TOWPATH_CHECK(model.validate());
   if (rank.rank >= rank.world_size)
     return fail(errc::invalid_argument, "rank {} is not in a world of {}", rank.rank,
                 rank.world_size);
-  block_geometry made;
-  made.block_bytes_ = model.block_bytes();
-  made.model_ = std::move(model);
-  made.rank_ = rank;
-  const auto& layers = made.model_.layers;
-  made.loaded_.layers.resize(layers.size());
-  made.stored_.layers.resize(layers.size());
-  for (std::size_t index = 0; index < layers.size(); ++index)
-    if (made.loaded_.layers[index].heads == 0)
-      TOWPATH_CHECK(made.add_group(layers[index], rank));
+  if (std::ranges::count(model.layers, stage, &layer_shape::stage) == 0)
+    return fail(errc::invalid_argument, "the model has no layer in stage {}", stage);
+  block_geometry empty;
+  empty.model_ = std::make_shared<kv_model>(std::move(model));
+  empty.rank_ = rank;
+  empty.stage_ = stage;
+  auto made = empty;
+  TOWPATH_CHECK(made.lay_out(0));
+  for (const auto& layer : made.model_->layers) {
+    if (made.of_group(layer.group_number()) != nullptr)
+      continue;
+    auto other = std::make_shared<block_geometry>(empty);
+    TOWPATH_CHECK(other->lay_out(layer.group_number()));
+    made.other_groups_.emplace(layer.group_number(), std::move(other));
+  }
   return made;
 }
 
-status block_geometry::add_group(const layer_shape& shape, kv_rank rank) {
-  if (shape.kv_heads % rank.world_size != 0 && rank.world_size % shape.kv_heads != 0)
+const block_geometry* block_geometry::of_group(std::uint32_t group) const {
+  const auto found = other_groups_.find(group);
+  return group == 0 ? this : found == other_groups_.end() ? nullptr : found->second.get();
+}
+
+status block_geometry::lay_out(std::uint32_t group) {
+  block_bytes_ = model_->block_bytes(group);
+  for (const auto& layer : model_->layers) {
+    if (layer.group_number() != group)
+      continue;
+    layers_.push_back(layer);
+    if (layer.stage == stage_)
+      own_layers_.push_back(layer);
+  }
+  loaded_.layers.resize(layers_.size());
+  stored_.layers.resize(layers_.size());
+  for (std::size_t index = 0; index < layers_.size(); ++index)
+    if (loaded_.layers[index].heads == 0)
+      TOWPATH_CHECK(add_cells(layers_[index]));
+  return {};
+}
+
+status block_geometry::add_cells(const layer_shape& shape) {
+  const bool is_own = shape.stage == stage_;
+  const auto ranks = rank_.world_size;
+  if (is_own && shape.kv_heads % ranks != 0 && ranks % shape.kv_heads != 0)
     return fail(errc::invalid_argument, "{} KV heads cannot be shared evenly by {} ranks",
-                shape.kv_heads, rank.world_size);
+                shape.kv_heads, ranks);
   if (shape.kv_heads > max_cells - cells_)
     return fail(errc::invalid_argument, "the model's layer groups have more than {} heads in all",
                 max_cells);
-  const auto replicas = std::max(rank.world_size / shape.kv_heads, 1U);
-  const auto heads = std::max(shape.kv_heads / rank.world_size, 1U);
-  const auto first_head = rank.rank / replicas * heads;
+  const auto replicas = std::max(ranks / shape.kv_heads, 1U);
+  const auto heads = std::max(shape.kv_heads / ranks, 1U);
+  const auto first_head = rank_.rank / replicas * heads;
   const auto extend = [&](share& into, bool moved) {
     layer_share each{first_head, heads};
     if (moved) {
@@ -113,12 +140,12 @@ status block_geometry::add_group(const layer_shape& shape, kv_rank rank) {
       for (std::uint32_t head = 0; head < heads; ++head)
         into.cells.push_back(cells_ + first_head + head);
     }
-    for (std::size_t index = 0; index < model_.layers.size(); ++index)
-      if (model_.layers[index] == shape)
+    for (std::size_t index = 0; index < layers_.size(); ++index)
+      if (layers_[index] == shape)
         into.layers[index] = each;
   };
-  extend(loaded_, true);
-  extend(stored_, rank.rank % replicas == 0);
+  extend(loaded_, is_own);
+  extend(stored_, is_own && rank_.rank % replicas == 0);
   cells_ += shape.kv_heads;
   return {};
 }
@@ -126,9 +153,9 @@ status block_geometry::add_group(const layer_shape& shape, kv_rank rank) {
 result<block_geometry::binding> block_geometry::bind(const kv_tensors& tensors, std::size_t blocks,
                                                      copy_direction direction) const {
   const auto layers = tensors.layers();
-  if (layers.size() != model_.layers.size())
+  if (layers.size() != own_layers_.size())
     return fail(errc::invalid_argument, "{} layers were given, but the model has {}", layers.size(),
-                model_.layers.size());
+                own_layers_.size());
   const auto& mine = direction == copy_direction::pack ? stored_ : loaded_;
   auto layout = std::make_shared<packed_layout>(packed_layout{
       .record_bytes = block_bytes_, .checksums = static_cast<std::uint32_t>(mine.cells.size())});
@@ -137,21 +164,25 @@ result<block_geometry::binding> block_geometry::bind(const kv_tensors& tensors, 
   auto available = INT64_MAX;
   std::uint64_t offset = 0;
   std::vector<std::uint32_t> layer_ends(layers.size());
-  for (std::size_t half = 0; half < 2 * layers.size(); ++half) {
-    const auto index = half / 2;
+  for (std::size_t half = 0, own_halves = 0; half < 2 * layers_.size(); ++half) {
     const bool keys = half % 2 == 0;
-    const auto& shape = model_.layers[index];
-    const auto& tensor = keys ? layers[index].keys : layers[index].values;
+    const auto& shape = layers_[half / 2];
     const auto size = keys ? shape.key_size : shape.value_size;
+    const auto tokens = shape.kind == layer_kind::state_space ? 1 : model_->block_tokens;
+    const auto start = offset;
+    offset += std::uint64_t{shape.kv_heads} * tokens * size * size_of(model_->type);
+    if (shape.stage != stage_)
+      continue;
+    const auto index = own_halves++ / 2;
+    const auto& tensor = keys ? layers[index].keys : layers[index].values;
     if (size == 0 && (tensor.shape.empty() || tensor.elements() == 0))
       continue;
-    const auto& held = mine.layers[index];
-    auto tiles = tiles_of(tensor, model_, held.heads, size, direction);
+    const auto& held = mine.layers[half / 2];
+    auto tiles = tiles_of(tensor, model_->type, held.heads, tokens, size, direction);
     if (!tiles)
       return about(fmt::format("{} of layer {}", keys ? "keys" : "values", index), tiles.error());
     auto& group = tiles->group;
-    group.packed_offset = offset + held.first_head * group.tile_bytes();
-    offset += shape.kv_heads * group.tile_bytes();
+    group.packed_offset = start + held.first_head * group.tile_bytes();
     available = std::min(available, tiles->pages);
     if (tensor.device != device.value_or(tensor.device))
       return fail(errc::invalid_argument,

@@ -4,19 +4,30 @@
 #include <towpath/kv/kv_model.hpp>
 #include <towpath/kv/kv_tensors.hpp>
 
+#include <map>
+
 namespace towpath::kv {
 
 /// How a model's block is packed, and which part of it one rank moves.
 ///
-/// A block is [layer][keys, values][head][token][size], whatever the engine's layout. Layers of one
-/// shape form a group. Each head of each group is a cell with a checksum of its own, so a part that
-/// was stored under one tensor-parallel size can be verified under any other.
+/// A block is [layer][keys, values][head][token][size], whatever the engine's layout. Each head of
+/// the layers of one shape and stage is a cell with a checksum of its own, so a part that was
+/// stored under one tensor-parallel size can be verified under any other.
 class block_geometry {
 public:
-  static result<block_geometry> create(kv_model model, kv_rank rank);
+  /// That of group 0, which leads to the others.
+  static result<block_geometry> create(kv_model model, kv_rank rank, std::uint32_t stage = 0);
 
-  const kv_model& model() const { return model_; }
+  /// Null if the group has no layers. The first group exists even so.
+  const block_geometry* of_group(std::uint32_t group) const;
+
+  const kv_model& model() const { return *model_; }
+
+  /// The layers of this group that the rank has, for which it gives tensors.
+  const std::vector<layer_shape>& own_layers() const { return own_layers_; }
+
   kv_rank rank() const { return rank_; }
+  std::uint32_t stage() const { return stage_; }
   std::uint64_t block_bytes() const { return block_bytes_; }
   std::uint32_t cells() const { return cells_; }
 
@@ -51,10 +62,15 @@ private:
     std::vector<std::uint32_t> cells;
   };
 
-  status add_group(const layer_shape& shape, kv_rank rank);
+  status lay_out(std::uint32_t group);
+  status add_cells(const layer_shape& shape);
 
-  kv_model model_;
+  std::shared_ptr<const kv_model> model_;
+  std::vector<layer_shape> layers_;
+  std::vector<layer_shape> own_layers_;
+  std::map<std::uint32_t, std::shared_ptr<const block_geometry>> other_groups_;
   kv_rank rank_;
+  std::uint32_t stage_ = 0;
   std::uint64_t block_bytes_ = 0;
   std::uint32_t cells_ = 0;
   share loaded_;

@@ -104,10 +104,17 @@ status client_session::start(operation_id id, operation& work, const kv_call& ca
   if (work.keys.size() != 0 && work.keys.internals().shape != shape_)
     return fail(errc::invalid_argument,
                 "the keys were made for a model with another dtype, block size or layers");
+  const auto* geometry = geometry_.of_group(work.keys.internals().group);
+  const bool needs_layers = facts_of(work.verb).first_request == wire_verb::pin ||
+                            writes(work.verb) || work.verb == kv_verb::place;
+  if (geometry == nullptr || (needs_layers && geometry->own_layers().empty()))
+    return fail(errc::invalid_argument,
+                "the keys are for group {}, of which this client has no layer",
+                work.keys.internals().group);
   if (work.group.size() > max_name_bytes)
     return fail(errc::invalid_argument, "a group's name has at most {} bytes", max_name_bytes);
   if (work.verb == kv_verb::copy) {
-    TOWPATH_TRY(copy, plan_page_copy(geometry_, call));
+    TOWPATH_TRY(copy, plan_page_copy(geometry_of(work), call));
     work.outcome.blocks = copy->pages.size();
     effects_.transfers.push_back({id, work.transfer = copy, work.deadline});
     return {};
@@ -118,9 +125,9 @@ status client_session::start(operation_id id, operation& work, const kv_call& ca
     return {};
   }
   const auto direction = direction_of(work.verb);
-  TOWPATH_CHECK(check_call_size(work.keys.size(), geometry_.part(direction).size()));
+  TOWPATH_CHECK(check_call_size(work.keys.size(), geometry_of(work).part(direction).size()));
   if (moves_bytes(work.verb)) {
-    TOWPATH_TRY(binding, geometry_.bind(call.tensors, work.keys.size(), direction));
+    TOWPATH_TRY(binding, geometry_of(work).bind(call.tensors, work.keys.size(), direction));
     const scoped_backend chosen{call.backends};
     TOWPATH_TRY(kernels, select_copy_kernels());
     work.binding = std::move(binding);
@@ -135,12 +142,16 @@ status client_session::start(operation_id id, operation& work, const kv_call& ca
     use_lease(id, work, now);
   else if (work.share.locate)
     ask(id, work, wire_verb::locate, now);
-  else if (geometry_.part(direction).empty())
+  else if (writes(work.verb) && geometry->part(direction).empty())
     // Another rank stores all of this one's heads.
     return on_grant(id, work, {}, now);
   else
     ask(id, work, facts_of(work.verb).first_request, now);
   return {};
+}
+
+const block_geometry& client_session::geometry_of(const operation& work) const {
+  return *geometry_.of_group(work.keys.internals().group);
 }
 
 status client_session::take_lease(operation& work, lease_id id) {
@@ -172,9 +183,9 @@ void client_session::ask(operation_id id, operation& work, wire_verb verb, time_
   if (verb >= wire_verb::pin) {
     message.timeout_ms = static_cast<std::uint32_t>(std::clamp<std::int64_t>(
         std::chrono::ceil<std::chrono::milliseconds>(work.deadline - now).count(), 0, UINT32_MAX));
-    message.space = {keys.model, keys.revision, keys.tenant, geometry_.block_bytes(),
-                     geometry_.cells()};
-    message.part = geometry_.part(direction_of(work.verb));
+    message.space = {keys.model, keys.revision, keys.tenant, geometry_of(work).block_bytes(),
+                     geometry_of(work).cells()};
+    message.part = geometry_of(work).part(direction_of(work.verb));
     message.round = work.round;
     message.purges = work.purges;
     // Layer by layer, nothing is ready until all blocks have been read.
@@ -312,6 +323,11 @@ status client_session::on_reply(operation_id id, operation& work, reply answer, 
     work.outcome.blocks = std::ranges::count(answer.states, wanted);
     break;
   }
+  case wire_verb::lookup:
+    work.outcome.blocks = answer.blocks;
+    for (std::size_t at = 0; at < answer.blocks; ++at)
+      work.outcome.sources.push_back(source_in(answer, at));
+    break;
   default:
     work.outcome.blocks += writes(work.verb) ? 0 : answer.blocks;
   }
@@ -328,7 +344,7 @@ status client_session::on_reply(operation_id id, operation& work, reply answer, 
 
 status client_session::on_grant(operation_id id, operation& work, reply grant, time_point now) {
   const bool writable = writes(work.verb);
-  const auto width = geometry_.part(direction_of(work.verb)).size();
+  const auto width = geometry_of(work).part(direction_of(work.verb)).size();
   const auto in_request = [&work](std::uint32_t at) { return work.offset + at < work.keys.size(); };
   const bool in_files = !grant.files.blocks.empty();
   if ((in_files ? !work.reads_files || grant.files.blocks.size() != grant.blocks
@@ -397,7 +413,7 @@ void client_session::use_lease(operation_id id, operation& work, time_point now)
 void client_session::end_round(operation_id id, operation& work, time_point now) {
   const auto onward = work.granted->grant.onward;
   const bool places = writes(work.verb) && !work.to_tier.empty() && work.to_tier != "memory" &&
-                      !geometry_.part(copy_direction::pack).empty();
+                      !geometry_of(work).part(copy_direction::pack).empty();
   if (!work.another_round && !places)
     return succeed(id);
   give_back(work);

@@ -139,6 +139,7 @@ private:
   };
 
   status start(operation_id id, operation& work, const kv_call& call, time_point now);
+  const block_geometry& geometry_of(const operation& work) const;
   status take_lease(operation& work, lease_id id);
   void ask(operation_id id, operation& work, wire_verb verb, time_point now);
   void start_flushes();

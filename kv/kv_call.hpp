@@ -62,6 +62,9 @@ struct kv_holder {
   std::size_t blocks = 0;
 };
 
+/// Where a lookup found a block. A node of the first release does not name its tiers.
+enum class kv_source : std::uint8_t { unknown, memory, disk, s3, other_node };
+
 struct kv_outcome {
   /// How many blocks were found, removed, pinned, loaded, allocated or stored.
   std::size_t blocks = 0;
@@ -75,6 +78,8 @@ struct kv_outcome {
   lease_id lease{};
   /// For `find_holders`.
   std::vector<kv_holder> holders;
+  /// For `lookup`: one for each block that was found.
+  std::vector<kv_source> sources;
 };
 
 } // namespace towpath

@@ -17,7 +17,20 @@ namespace {
 constexpr std::uint32_t key_format = 1;
 
 /// Keeps the hashes' inputs apart.
-enum class domain : std::uint8_t { shape = 1, root = 2, tokens = 3, engine = 4 };
+enum class domain : std::uint8_t { shape = 1, root = 2, tokens = 3, engine = 4, group = 5 };
+
+/// Ends the keys of a model with several groups. Another key has it by a chance of one in 2^32,
+/// which only changes when its block is evicted.
+constexpr std::array<std::uint8_t, 4> group_mark{'t', 'o', 'w', 'g'};
+
+block_key marked(block_key key) {
+  std::ranges::copy(group_mark, key.bytes.end() - group_mark.size());
+  return key;
+}
+
+bool has_groups(const kv_model& model) {
+  return std::ranges::any_of(model.layers, &layer_shape::group_number);
+}
 
 block_key digest(std::span<const std::byte> input) {
   block_key key;
@@ -76,7 +89,14 @@ block_key kv::shape_digest(const kv_model& model) {
         static_cast<std::uint32_t>(model.layers.size()));
   for (const auto& layer : model.layers)
     write(layer.kv_heads, layer.key_size, layer.value_size, layer.kind, layer.window);
+  if (has_groups(model) || std::ranges::any_of(model.layers, &layer_shape::stage))
+    for (const auto& layer : model.layers)
+      write(layer.group_number(), layer.stage);
   return digest(write.take());
+}
+
+bool kv::needs_descendants(const block_key& key) {
+  return std::ranges::equal(std::span{key.bytes}.last(group_mark.size()), group_mark);
 }
 
 result<kv_keys> kv_keys::from_tokens(const kv_model& model, std::span<const token_id> tokens,
@@ -85,31 +105,64 @@ result<kv_keys> kv_keys::from_tokens(const kv_model& model, std::span<const toke
   TOWPATH_TRY(start, start_keys(model, scope, blocks));
   linker link;
   auto key = start.root;
+  const bool grouped = has_groups(model);
   for (std::size_t block = 0; block < blocks; ++block) {
     key = link(domain::tokens, key,
                std::as_bytes(tokens.subspan(block * model.block_tokens, model.block_tokens)));
-    start.contents->blocks.push_back(key);
+    start.contents->blocks.push_back(grouped ? marked(key) : key);
   }
-  kv_keys made;
-  made.contents_ = std::move(start.contents);
-  return made;
+  return kv_keys{std::move(start.contents)};
 }
 
 result<kv_keys> kv_keys::from_engine(const kv_model& model, std::span<const std::string> keys,
                                      const kv_scope& scope, const key_relation& relation) {
   TOWPATH_TRY(start, start_keys(model, scope, keys.size()));
   linker link;
-  const auto key_for = [&](const std::string& name) {
-    return link(domain::engine, start.root, std::as_bytes(std::span{name}));
+  const auto key_for = [&, grouped = has_groups(model)](const std::string& name) {
+    const auto key = link(domain::engine, start.root, std::as_bytes(std::span{name}));
+    return grouped ? marked(key) : key;
   };
   for (const auto& name : keys)
     start.contents->blocks.push_back(key_for(name));
   start.contents->chained = relation.chained;
   if (relation.parent)
     start.contents->parent = key_for(*relation.parent);
-  kv_keys made;
-  made.contents_ = std::move(start.contents);
-  return made;
+  return kv_keys{std::move(start.contents)};
+}
+
+result<kv_keys> kv_keys::of_group(std::uint32_t group, std::size_t first, std::size_t end) const {
+  const auto& own = internals();
+  if (group == 0 || own.group != 0)
+    return fail(errc::invalid_argument,
+                "the keys of group {} cannot be made from those of group {}", group, own.group);
+  if (first > end || end > size())
+    return fail(errc::invalid_argument, "{} keys have no positions from {} up to {}", size(), first,
+                end);
+  auto contents = std::make_shared<kv_keys::contents>(kv_keys::contents{.model = own.model,
+                                                                        .revision = own.revision,
+                                                                        .tenant = own.tenant,
+                                                                        .shape = own.shape,
+                                                                        .group = group});
+  linker link;
+  for (const auto& key : blocks().subspan(first, end - first))
+    contents->blocks.push_back(
+        marked(link(domain::group, key, std::as_bytes(std::span{&group, 1}))));
+  if (end != 0)
+    contents->parent = own.blocks[end - 1];
+  return kv_keys{std::move(contents)};
+}
+
+kv_keys kv_keys::after(const kv_keys& earlier) const {
+  auto contents = std::make_shared<kv_keys::contents>(internals());
+  if (earlier.size() != 0)
+    contents->parent = earlier.blocks().back();
+  return kv_keys{std::move(contents)};
+}
+
+kv_keys kv_keys::unchained() const {
+  auto contents = std::make_shared<kv_keys::contents>(internals());
+  contents->chained = false;
+  return kv_keys{std::move(contents)};
 }
 
 std::span<const block_key> kv_keys::blocks() const {

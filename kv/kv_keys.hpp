@@ -47,6 +47,18 @@ public:
   static result<kv_keys> from_engine(const kv_model& model, std::span<const std::string> keys,
                                      const kv_scope& scope = {}, const key_relation& relation = {});
 
+  /// The keys of another group's blocks, at these keys' positions from `first` up to `end`. They
+  /// descend from the block at the last of those positions, so they are evicted before it. A
+  /// group of states has in position `n` the state after `n + 1` blocks.
+  result<kv_keys> of_group(std::uint32_t group, std::size_t first, std::size_t end) const;
+
+  /// The same keys, which now descend from the last of `earlier`. Chain the groups of one position
+  /// with it, and they are evicted together.
+  kv_keys after(const kv_keys& earlier) const;
+
+  /// The same keys, none of which continues another.
+  kv_keys unchained() const;
+
   std::span<const block_key> blocks() const;
   std::size_t size() const { return blocks().size(); }
 
@@ -55,6 +67,8 @@ public:
   const contents& internals() const;
 
 private:
+  explicit kv_keys(std::shared_ptr<const contents> made) : contents_(std::move(made)) {}
+
   std::shared_ptr<const contents> contents_;
 };
 

@@ -12,7 +12,8 @@ namespace towpath {
 enum class layer_kind : std::uint8_t {
   attention = 1,
   sliding_window = 2,
-  /// Has a state instead of keys and values for each token. Such a model is refused.
+  /// Keeps one opaque state for a whole prefix. Its tensors have the shape of a single token's, and
+  /// its block is the state after the last token that the block's key covers.
   state_space = 3,
 };
 
@@ -26,6 +27,15 @@ struct layer_shape {
   layer_kind kind = layer_kind::attention;
   /// In tokens, for a sliding window.
   std::uint32_t window = 0;
+  /// Layers of different groups are in different blocks, so that each can be kept for other
+  /// positions; see `kv_keys::of_group`. State-space layers that name none are in group 1.
+  std::uint32_t group = 0;
+  /// The pipeline stage that computes it.
+  std::uint32_t stage = 0;
+
+  std::uint32_t group_number() const {
+    return group == 0 && kind == layer_kind::state_space ? 1 : group;
+  }
 
   bool operator==(const layer_shape&) const = default;
 };
@@ -40,8 +50,9 @@ struct kv_model {
 
   status validate() const;
 
-  /// The size of one block, all ranks together.
+  /// The size of one block of group 0, or of another group, all ranks together.
   std::uint64_t block_bytes() const;
+  std::uint64_t block_bytes(std::uint32_t group) const;
 };
 
 /// Which of a model's heads a client has. Each rank has an equal, consecutive share; with more

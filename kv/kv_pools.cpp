@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/kv/block_geometry.hpp>
+#include <towpath/kv/key_contents.hpp>
 
 namespace towpath {
 namespace {
@@ -25,7 +26,7 @@ tensor_view with_head_axis(tensor_view tensor, paged_layout layout, std::int64_t
 
 result<kv_tensors> view_as(const kv_pool& pool, paged_layout layout,
                            const kv::block_geometry& geometry) {
-  const auto& layers = geometry.model().layers;
+  const auto& layers = geometry.own_layers();
   std::vector<tensor_view> views;
   for (const auto& tensor : pool.tensors) {
     TOWPATH_CHECK(tensor.validate());
@@ -84,21 +85,34 @@ status check_ids(std::string_view field, std::size_t given, bool is_pool, std::s
 
 } // namespace
 
-result<kv_pools> kv_pools::create(const kv_model& model, kv_rank rank, std::vector<kv_pool> pools) {
-  TOWPATH_TRY(geometry, kv::block_geometry::create(model, rank));
+result<kv_pools> kv_pools::create(const kv_model& model, kv_rank rank, std::vector<kv_pool> pools,
+                                  std::uint32_t stage) {
+  TOWPATH_TRY(geometry, kv::block_geometry::create(model, rank, stage));
   kv_pools made;
-  made.layers_ = model.layers.size();
+  made.layers_ = geometry.own_layers().size();
+  TOWPATH_TRY(no_keys, kv_keys::from_tokens(model, {}));
   for (auto& pool : pools) {
     if (pool.name.empty() || made.pools_.contains(pool.name) ||
         backend_registry::global().constraints("tier", pool.name, "load"))
       return fail(errc::invalid_argument,
                   "a pool needs a name that no other pool or tier has, not {}", quote(pool.name));
-    auto tensors = view_of(pool, geometry);
+    const auto* group = geometry.of_group(pool.group);
+    if (group == nullptr || group->own_layers().empty())
+      return fail(errc::invalid_argument,
+                  "pool {} is for group {}, of which this rank has no layer", quote(pool.name),
+                  pool.group);
+    auto tensors = view_of(pool, *group);
     if (!tensors)
       return about("pool " + quote(pool.name), tensors.error());
-    made.pools_[pool.name] = {std::move(*tensors), std::move(pool.owner)};
+    made.pools_[pool.name] = {std::move(*tensors), std::move(pool.owner),
+                              pool.group == 0 ? no_keys : *no_keys.of_group(pool.group, 0, 0)};
   }
   return made;
+}
+
+std::size_t kv_pools::layers(const kv_transfer_order& order) const {
+  const auto found = pools_.find(pools_.contains(order.to) ? order.to : order.from);
+  return found == pools_.end() ? layers_ : found->second.tensors.layers().size();
 }
 
 result<kv_call> kv_pools::call_for(const kv_transfer_order& order) const {
@@ -118,8 +132,17 @@ result<kv_call> kv_pools::call_for(const kv_transfer_order& order) const {
   TOWPATH_CHECK(check_ids("source block ids", order.from_blocks.size(), from != nullptr, blocks));
   TOWPATH_CHECK(check_ids("destination block ids", order.to_blocks.size(), to != nullptr, blocks));
 
+  // A copy has no keys of its own, so an empty list tells the session its group.
+  const auto& keys = local ? pools_.at(order.from).no_keys : order.keys;
+  for (const auto& name : {order.from, order.to})
+    if (const auto pool = pools_.find(name); pool != pools_.end())
+      if (const auto own = pool->second.no_keys.internals().group; own != keys.internals().group)
+        return fail(errc::invalid_argument,
+                    "pool {} holds group {}, but the transfer is of group {}", quote(name), own,
+                    keys.internals().group);
+
   kv_call call{
-      .verb = kv_verb::place, .keys = order.keys, .timeout = order.timeout, .stream = order.stream};
+      .verb = kv_verb::place, .keys = keys, .timeout = order.timeout, .stream = order.stream};
   if (to != nullptr) {
     call.verb = local ? kv_verb::copy : kv_verb::load;
     call.tensors = to->at_pages(order.to_blocks);

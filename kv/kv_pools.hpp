@@ -19,6 +19,8 @@ struct kv_pool {
   std::int64_t blocks = 0;
   /// Held for as long as the pool is registered.
   std::shared_ptr<void> owner;
+  /// The group of the model's layers that it holds. A page of a group of states is one state.
+  std::uint32_t group = 0;
 };
 
 /// Blocks to copy from one tier to another. A pool's blocks go by id, and a node's by key.
@@ -40,17 +42,21 @@ struct kv_transfer_order {
 /// One rank's registered pools. It turns transfers into calls for a `kv_client_actor`.
 class kv_pools {
 public:
-  static result<kv_pools> create(const kv_model& model, kv_rank rank, std::vector<kv_pool> pools);
+  static result<kv_pools> create(const kv_model& model, kv_rank rank, std::vector<kv_pool> pools,
+                                 std::uint32_t stage = 0);
 
   /// Also checks with the backend registry that the tier takes the pool's kind of memory.
   result<kv_call> call_for(const kv_transfer_order& order) const;
 
+  /// Of group 0, or of the group that a transfer moves.
   std::size_t layers() const { return layers_; }
+  std::size_t layers(const kv_transfer_order& order) const;
 
 private:
   struct registered {
     kv_tensors tensors;
     std::shared_ptr<void> owner;
+    kv_keys no_keys;
   };
 
   std::map<std::string, registered> pools_;

@@ -7,9 +7,10 @@ namespace towpath::kv {
 /// For a model's name and revision, and for a salt.
 inline constexpr std::size_t max_name_bytes = 1024;
 inline constexpr std::size_t max_layers = 4096;
+inline constexpr std::size_t max_groups = 256;
 inline constexpr std::uint64_t max_block_bytes = 64 * gib;
 
-/// A cell is one head of one layer group: the least that a part can hold.
+/// A cell is one head of all the layers of one shape: the least that a part can hold.
 inline constexpr std::size_t max_cells = 4096;
 
 inline constexpr std::size_t max_blocks_a_call = std::size_t{1} << 18U;

@@ -1,6 +1,7 @@
 #include <towpath/kv/prefix_index.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/kv/key_contents.hpp>
 
 #include <algorithm>
 
@@ -182,8 +183,11 @@ std::vector<block_id> prefix_index::find_purged(std::span<const purge_record> pu
 
 void prefix_index::orphan(block_id block) {
   const auto parent = std::exchange(rows_[block].parent, no_block);
-  if (parent != no_block && --rows_[parent].children == 0)
-    settle(parent);
+  if (parent == no_block || --rows_[parent].children != 0)
+    return;
+  settle(parent);
+  if (rows_[parent].evictable && needs_descendants(rows_[parent].key))
+    stranded_ = parent;
 }
 
 /// Brings a block's standing in line with its holds and children.
@@ -192,6 +196,8 @@ void prefix_index::settle(block_id block) {
   const bool evictable = self.stage == life::indexed && self.holds == 0 && self.children == 0;
   if (std::exchange(self.evictable, evictable) != evictable)
     policy_->set_evictable(block, evictable);
+  if (!evictable && stranded_ == block)
+    stranded_ = no_block;
   // Eviction follows a chain upwards, so these are the next rows that it needs.
   if (evictable) {
     keys_.prefetch(self.key);

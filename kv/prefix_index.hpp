@@ -69,8 +69,8 @@ public:
     return used_bytes_ + bytes <= capacity_ && blocks_ < max_blocks(capacity_);
   }
 
-  /// The block that the policy would evict next.
-  std::optional<block_id> victim() { return policy_->victim(); }
+  /// The block to evict next: one that the last eviction has made useless, or else the policy's.
+  std::optional<block_id> victim() { return stranded_ != no_block ? stranded_ : policy_->victim(); }
 
   /// Adds an empty block, held once. There must be room.
   block_id insert(const block_key& key, namespace_id space, wall_time now);
@@ -156,6 +156,8 @@ private:
   std::unique_ptr<eviction_policy> policy_;
   flat_table<row> rows_;
   block_id first_free_ = no_block;
+  /// An evictable block that needs descendants and has just lost its last one.
+  block_id stranded_ = no_block;
   key_table keys_;
   namespace_table namespaces_;
   std::vector<block_change> changes_;

@@ -92,6 +92,14 @@ std::span<const std::uint32_t> all_cells(const block_space& space) {
   return std::span{numbers}.first(space.cells);
 }
 
+kv_source source_in(const reply& answer, std::size_t at) {
+  const auto state = at < answer.states.size() ? answer.states[at] : block_state::absent;
+  return state == block_state::whole     ? kv_source::memory
+         : state == block_state::on_disk ? kv_source::disk
+         : state == block_state::in_s3   ? kv_source::s3
+                                         : kv_source::unknown;
+}
+
 status check_call_size(std::size_t blocks, std::size_t cells_a_block) {
   const auto most =
       std::min(max_blocks_a_call, max_cells_a_call / std::max<std::size_t>(cells_a_block, 1));

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/core/wire.hpp>
-#include <towpath/kv/kv_keys.hpp>
+#include <towpath/kv/kv_call.hpp>
 #include <towpath/messages/location.hpp>
 #include <towpath/messages/purge_record.hpp>
 
@@ -137,7 +137,14 @@ struct file_locations {
   std::uint32_t threads = 0;
 };
 
-enum class block_state : std::uint8_t { absent = 0, being_stored = 1, whole = 2 };
+enum class block_state : std::uint8_t {
+  absent = 0,
+  being_stored = 1,
+  whole = 2,
+  // Only the answer to a lookup has these, in which `whole` means memory.
+  on_disk = 3,
+  in_s3 = 4,
+};
 
 struct reply {
   /// Its code is zero after a success.
@@ -153,7 +160,7 @@ struct reply {
   std::uint64_t purges = 0;
   /// How often the holder of a lease must be heard from.
   std::uint32_t heartbeat_ms = 0;
-  /// For `probe`.
+  /// For `probe`, and for a `lookup` or the `locate` before one.
   std::vector<block_state> states;
   /// For `allocate`: which of the keys were leased.
   std::vector<std::uint32_t> leased;
@@ -161,13 +168,16 @@ struct reply {
   std::vector<std::uint64_t> checksums;
   location_list locations;
   /// For `locate`, with the node itself first. The node's notice, which it sends first and after
-  /// each change, lists the other members as `holders`.
+  /// each change, lists the other members as `holders`, and has the node as `locations.owner`.
   std::vector<incarnation> holders;
   std::vector<std::string> addresses;
   std::vector<holder_run> runs;
   /// For `pin` with `reads_files`: instead of `locations`, and with no lease.
   file_locations files;
 };
+
+/// Where the node that answered a lookup has the block at this position.
+kv_source source_in(const reply& answer, std::size_t at);
 
 /// A checksum as the leader keeps it. The values 0 and 1 stay free for cells that have none.
 constexpr std::uint64_t seal(std::uint64_t checksum) {

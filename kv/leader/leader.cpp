@@ -98,7 +98,8 @@ private:
   }
 
   void send_members(channel_id client) {
-    send_frame(client, {frame_kind::notice, 0, encode(reply{.holders = members_})});
+    const reply notice{.locations = {.owner = state_->self()}, .holders = members_};
+    send_frame(client, {frame_kind::notice, 0, encode(notice)});
   }
 
   void settle() {

@@ -84,6 +84,7 @@ public:
 
   void set_members(const std::vector<member>& others, time_point now);
   void on_peer_message(const peer_message& received, time_point now);
+  incarnation self() const { return config_.self; }
   std::vector<peer_message> take_peer_messages() { return directory_.take_outgoing(); }
 
   /// Refuses new calls but `flush`, and lets those under way end.
@@ -210,6 +211,7 @@ private:
 
   /// The fastest slow tier that can read the block, or their number.
   std::size_t source_of(const block_key& key, std::string_view tier = {}) const;
+  block_state place_of(const block_key& key, block_id block) const;
   reply probe(const request& wanted);
   void prefetch(const request& wanted);
   void start_load(waiting_call call, time_point now);

@@ -31,6 +31,17 @@ bool leader_state::is_filling(block_id block) const {
          std::ranges::any_of(tiers_, [block](const auto& tier) { return tier.is_filling(block); });
 }
 
+/// A block that was read ahead counts for the tier that it came from, until it has been loaded.
+block_state leader_state::place_of(const block_key& key, block_id block) const {
+  const bool in_memory = index_.state(block) == block_state::whole;
+  if (in_memory && (tiers_.empty() || came_from_[block] == 0))
+    return block_state::whole;
+  const auto tier = in_memory ? came_from_[block] - 1U : source_of(key);
+  return tier == tiers_.size()         ? block_state::absent
+         : tiers_[tier].name() == "s3" ? block_state::in_s3
+                                       : block_state::on_disk;
+}
+
 reply leader_state::probe(const request& wanted) {
   reply content;
   const auto blocks = index_.find_all(wanted.keys);
@@ -50,6 +61,7 @@ reply leader_state::probe(const request& wanted) {
       remove_everywhere(key);
     } else if (state == block_state::whole) {
       ++content.blocks;
+      content.states.push_back(place_of(key, blocks[at]));
     } else {
       break;
     }

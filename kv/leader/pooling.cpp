@@ -50,9 +50,17 @@ void leader_state::announce_changes(time_point now) {
 void leader_state::locate(channel_id client, std::uint64_t call, request wanted, time_point now) {
   counters_.requested_blocks += wanted.purpose == locate_purpose::load ? wanted.keys.size() : 0;
   observe(wanted.purpose, wanted.keys);
+  std::vector<block_state> places;
+  if (wanted.purpose == locate_purpose::lookup)
+    for (const auto block : index_.find_all(wanted.keys))
+      places.push_back(place_of(wanted.keys[places.size()], block));
   directory_.locate(
       std::move(wanted),
-      [this, client, call](reply content) { answer(client, call, std::move(content)); }, now);
+      [this, client, call, places = std::move(places)](reply content) {
+        content.states = places;
+        answer(client, call, std::move(content));
+      },
+      now);
 }
 
 /// A pooled load pins only this node's share, so the policies see its whole chain here.

@@ -10,6 +10,9 @@
 namespace towpath::kv {
 namespace {
 
+// Only parents whose stores were given up stay on the list, so it is rarely full.
+constexpr std::size_t max_early_children = 4096;
+
 // The tier keeps the cells' checksums, so its index has one cell a block.
 constexpr std::array<std::uint32_t, 1> whole_block{0};
 constexpr std::array<std::uint64_t, 1> no_checksum{0};
@@ -103,6 +106,12 @@ void slow_tier::enqueue(block_id block) {
     std::erase_if(writes_, [this](const job& write) { return is_void(write); });
 }
 
+void slow_tier::adopt_early_children(const block_key& key, block_id block) {
+  while (const auto early = early_children_.extract(key))
+    if (const auto child = index_.find(early.mapped()); child != no_block)
+      index_.adopt(child, block);
+}
+
 void slow_tier::admit(const block_chain& chain, const std::function<bool(block_id)>& wanted) {
   auto blocks = index_.find_all(chain.keys);
   auto parent = chain.parent.empty() ? no_block : index_.find(chain.parent[0]);
@@ -111,6 +120,13 @@ void slow_tier::admit(const block_chain& chain, const std::function<bool(block_i
   std::erase(held, no_block);
   for (const auto block : held)
     index_.hold(block);
+  // The stores of a request's groups run side by side, and the smaller ones end first.
+  if (parent == no_block && !chain.parent.empty() && !chain.keys.empty() &&
+      memory_.state(memory_.find(chain.parent[0])) == block_state::being_stored) {
+    if (early_children_.size() == max_early_children)
+      early_children_.clear();
+    early_children_.emplace(chain.parent[0], chain.keys[0]);
+  }
   bool has_room = true;
   for (std::size_t at = 0; at < blocks.size(); ++at) {
     const auto& key = chain.keys[at];
@@ -125,6 +141,7 @@ void slow_tier::admit(const block_chain& chain, const std::function<bool(block_i
       if (has_room) {
         held.push_back(block);
         enqueue(block);
+        adopt_early_children(key, block);
       }
     }
     if (block != no_block)

@@ -149,6 +149,7 @@ private:
   void end_reads(const order_in_flight& ended, const storage_report& report);
   void end_read(const job& read, std::span<const std::uint64_t> checksums);
 
+  void adopt_early_children(const block_key& key, block_id block);
   void abandon_reads();
   void fail_flushes(std::uint64_t order, storage_verb verb);
 
@@ -176,6 +177,8 @@ private:
   flat_table<bool> filling_;
   std::uint64_t bytes_to_read_ = 0;
   std::vector<record_id> erasures_;
+  /// By parent, the blocks that came here while memory was still receiving that parent.
+  std::multimap<block_key, block_key> early_children_;
 
   std::map<std::uint64_t, order_in_flight> in_flight_;
   std::uint64_t last_order_ = 0;

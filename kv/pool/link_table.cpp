@@ -69,6 +69,10 @@ bool link_table::was_open(link_id id) const {
   return !links_.at(id).address.empty();
 }
 
+std::pair<std::string, incarnation> link_table::peer_of(link_id id) const {
+  return {links_.at(id).address, links_.at(id).node};
+}
+
 std::string link_table::name_of(link_id id) const {
   const auto& self = links_.at(id);
   return "node " + (self.address.empty() ? join(self.target.addresses, " or ") : self.address);
@@ -99,10 +103,11 @@ void link_table::on_frame(link_id id, const frame& received, time_point now) {
   found->second.ping_at = found->second.give_up_at = never;
   if (received.kind != frame_kind::notice)
     return found->second.session.on_frame(received, now);
-  if (auto notice = decode_reply(received.payload))
-    on_members(id, std::move(notice->holders), now);
-  else
-    on_closed(id, notice.error(), now);
+  auto notice = decode_reply(received.payload);
+  if (!notice)
+    return on_closed(id, notice.error(), now);
+  found->second.node = notice->locations.owner;
+  on_members(id, std::move(notice->holders), now);
 }
 
 void link_table::on_members(link_id id, std::vector<incarnation> members, time_point now) {

@@ -62,6 +62,12 @@ public:
   /// Nothing until the first link has heard from its node, or has failed.
   const std::optional<status>& first_outcome() const { return first_outcome_; }
 
+  /// The link to the client's own node, or `no_node`. Unlike `home`, it starts nothing.
+  link_id current_home() const { return home_; }
+
+  /// The address that answered, and the node's run there, which is zero until the node has said it.
+  std::pair<std::string, incarnation> peer_of(link_id id) const;
+
   /// As errors name it.
   std::string name_of(link_id id) const;
 
@@ -79,6 +85,7 @@ private:
     link_target target;
     /// Empty until it has opened.
     std::string address;
+    incarnation node{};
     bool lost = false;
     bool retired = false;
     std::optional<std::vector<incarnation>> members;

@@ -62,7 +62,8 @@ std::function<void(std::size_t)> after_all(std::size_t parts,
 
 pooled_session::pooled_session(const block_geometry& geometry, std::vector<std::string> addresses,
                                std::string request_prefix)
-    : links_(geometry, std::move(addresses)), is_first_rank_(geometry.rank().rank == 0),
+    : links_(geometry, std::move(addresses)),
+      is_first_rank_(geometry.rank().rank == 0 && geometry.stage() == 0),
       request_prefix_(std::move(request_prefix)) {}
 
 operation_id pooled_session::submit(kv_call call, time_point now) {
@@ -157,7 +158,11 @@ void pooled_session::on_located(operation_id id, operation& work, time_point now
   } else if (verb == kv_verb::allocate || verb == kv_verb::store) {
     add_part(id, work, {work.home}, {.cached = cached}, now);
   } else if (verb == kv_verb::lookup) {
-    end(id, kv_outcome{.blocks = cached});
+    kv_outcome outcome{.blocks = cached};
+    for (const auto& run : leading)
+      for (auto at = run.first; at < run.end; ++at)
+        outcome.sources.push_back(run.holder == 0 ? source_in(located, at) : kv_source::other_node);
+    end(id, std::move(outcome));
   } else if (!start_runs(id, work, now)) {
     // With no blocks, but the call is checked as any other.
     add_part(id, work, {work.home}, {.keys = {{0, 0}}}, now);

@@ -5,17 +5,23 @@
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 
 namespace towpath::python {
 namespace {
 
-using layer_list = std::vector<std::tuple<std::uint32_t, std::uint32_t, std::uint32_t>>;
+/// Heads, key size and value size; whether it keeps a state; its group and stage.
+using layer_list = std::vector<
+    std::tuple<std::uint32_t, std::uint32_t, std::uint32_t, bool, std::uint32_t, std::uint32_t>>;
+using bound_lease = process_bound<kv_lease>;
 
 kv_model make_model(const nb::bytes& name, const nb::bytes& revision, const std::string& type,
                     std::uint32_t block_tokens, const layer_list& layers) {
   kv_model model{text_of(name), text_of(revision), unwrap(parse_dtype(type)), block_tokens};
-  for (const auto& [heads, key_size, value_size] : layers)
-    model.layers.push_back({heads, key_size, value_size});
+  for (const auto& [heads, key_size, value_size, is_state, group, stage] : layers)
+    model.layers.push_back({heads, key_size, value_size,
+                            is_state ? layer_kind::state_space : layer_kind::attention, 0, group,
+                            stage});
   return model;
 }
 
@@ -23,9 +29,12 @@ kv_model make_model(const nb::bytes& name, const nb::bytes& revision, const std:
 bound_cache open_cache(const std::optional<std::string>& address, const setting_list& settings,
                        const kv_model& model, const std::string& credentials,
                        const std::string& require, std::uint32_t rank, std::uint32_t world_size,
-                       bool tls) {
-  const kv_cache_options options{
-      .credentials = credentials, .require = require, .rank = {rank, world_size}, .tls = tls};
+                       std::uint32_t stage, bool tls) {
+  const kv_cache_options options{.credentials = credentials,
+                                 .require = require,
+                                 .rank = {rank, world_size},
+                                 .tls = tls,
+                                 .stage = stage};
   const auto node = config_of(settings);
   return bound_cache{std::make_shared<kv_cache>(unwrap(without_gil([&] {
     return address ? kv_cache::connect(*address, model, options)
@@ -77,11 +86,96 @@ pending_call call(const bound_cache& self, Start start) {
   }));
 }
 
+/// An operation whose outcome can be read more than once, which a lease's otherwise cannot.
+template <class T>
+class kept_outcome {
+public:
+  explicit kept_outcome(operation<T> started) : started_(std::move(started)) {}
+
+  void cancel() { started_.cancel(); }
+  void on_done(std::function<void()> callback) { started_.on_done(std::move(callback)); }
+
+  result<T>& wait() {
+    std::call_once(waited_, [this] { outcome_ = started_.wait(); });
+    return outcome_;
+  }
+
+private:
+  operation<T> started_;
+  std::once_flag waited_;
+  result<T> outcome_;
+};
+
+template <class T>
+std::shared_ptr<kept_outcome<T>> keep(operation<T> started) {
+  return std::make_shared<kept_outcome<T>>(std::move(started));
+}
+
+/// Returns the call, and a function that gives `convert` of its outcome once it has ended.
+template <class Start, class Convert>
+nb::tuple call_with_outcome(const bound_cache& self, Start start, Convert convert) {
+  const auto started = without_gil([&, cache = self.get()] { return keep(start(*cache)); });
+  const auto outcome = [started, convert] {
+    auto* ended = without_gil([&started] { return &started->wait(); });
+    if (!*ended)
+      throw raised{ended->error()};
+    return convert(**ended);
+  };
+  return nb::make_tuple(as_call(started), nb::cpp_function(outcome));
+}
+
+nb::tuple find_holders(const bound_cache& self, const kv_keys& wanted, double timeout) {
+  return call_with_outcome(
+      self, [&](kv_cache& cache) { return cache.holders_async(wanted, seconds(timeout)); },
+      [](const std::vector<kv_holder>& holders) {
+        nb::list rows;
+        for (const auto& [address, blocks] : holders)
+          rows.append(nb::make_tuple(address, blocks));
+        return rows;
+      });
+}
+
+nb::tuple find_sources(const bound_cache& self, const kv_keys& wanted, double timeout) {
+  return call_with_outcome(
+      self, [&](kv_cache& cache) { return cache.sources_async(wanted, seconds(timeout)); },
+      [](const std::vector<kv_source>& sources) {
+        return nb::bytes{sources.data(), sources.size()};
+      });
+}
+
+nb::tuple contains(const bound_cache& self, const kv_keys& wanted, double timeout) {
+  return call_with_outcome(
+      self, [&](kv_cache& cache) { return cache.contains_async(wanted, seconds(timeout)); },
+      [](const std::vector<bool>& flags) { return flags; });
+}
+
+nb::tuple pin(const bound_cache& self, const kv_keys& wanted, double timeout) {
+  return call_with_outcome(
+      self, [&](kv_cache& cache) { return cache.pin_async(wanted, seconds(timeout)); },
+      [](kv_lease& lease) { return bound_lease{std::make_shared<kv_lease>(std::move(lease))}; });
+}
+
+std::optional<std::tuple<std::string, std::string, std::uint64_t>>
+connection(const bound_cache& self) {
+  const auto made = without_gil([cache = self.get()] { return cache->connection(); });
+  if (!made)
+    return std::nullopt;
+  return std::tuple{made->address, made->transport, static_cast<std::uint64_t>(made->node)};
+}
+
 } // namespace
 
 void bind_kv_cache(nb::module_& module) {
   const nb::class_<kv_model> model{module, "Model"};
-  const nb::class_<kv_keys> keys{module, "Keys"};
+  nb::class_<kv_keys>{module, "Keys"}
+      .def("__len__", &kv_keys::size)
+      .def("of_group", [](const kv_keys& self, std::uint32_t group, std::size_t first,
+                          std::size_t end) { return unwrap(self.of_group(group, first, end)); })
+      .def("after", &kv_keys::after)
+      .def("unchained", &kv_keys::unchained);
+  nb::class_<bound_lease>{module, "Lease"}
+      .def_prop_ro("blocks", [](const bound_lease& self) { return self.get()->blocks(); })
+      .def("release", &bound_lease::reset);
   const nb::class_<kv_tensors> tensors{module, "KVTensors"};
   module.def("make_model", make_model);
   module.def("kv_tensors", [](const std::vector<std::optional<const tensor*>>& halves) {
@@ -92,7 +186,7 @@ void bind_kv_cache(nb::module_& module) {
     return unwrap(kv_tensors::paged(layers_of(halves))).at_pages(pages);
   });
   module.def("open_cache", open_cache, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg(), nb::arg(), nb::arg());
+             nb::arg(), nb::arg(), nb::arg(), nb::arg());
   nb::class_<bound_cache>{module, "Cache"}
       .def("keys", make_keys)
       .def("engine_keys", make_engine_keys, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
@@ -111,19 +205,23 @@ void bind_kv_cache(nb::module_& module) {
                return cache.lookup_async(wanted, seconds(timeout));
              });
            })
-      .def("holders",
+      .def("sources", find_sources)
+      .def("holders", find_holders)
+      .def("contains", contains)
+      .def("pin", pin)
+      .def("connection", connection)
+      .def("remove",
            [](const bound_cache& self, const kv_keys& wanted, double timeout) {
-             const auto started = without_gil([&, cache = self.get()] {
-               return std::make_shared<operation<std::vector<kv_holder>>>(
-                   cache->holders_async(wanted, seconds(timeout)));
+             return call(self, [&](kv_cache& cache) {
+               return cache.remove_async(wanted, seconds(timeout));
              });
-             const auto outcome = [started] {
-               nb::list rows;
-               for (const auto& [address, blocks] : unwrap(started->wait()))
-                 rows.append(nb::make_tuple(address, blocks));
-               return rows;
-             };
-             return nb::make_tuple(as_call(started), nb::cpp_function(outcome));
+           })
+      .def("load_pinned",
+           [](const bound_cache& self, const bound_lease& pinned, const kv_tensors& into,
+              double timeout) {
+             return call(self, [&, lease = pinned.get()](kv_cache& cache) {
+               return cache.load_async(*lease, into, seconds(timeout));
+             });
            })
       .def("load",
            [](const bound_cache& self, const kv_keys& wanted, const kv_tensors& into,

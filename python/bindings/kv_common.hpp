@@ -16,8 +16,13 @@ inline std::size_t count_of(const store_counts& counts) {
   return counts.stored;
 }
 
-inline std::size_t count_of(const std::vector<kv_holder>& holders) {
-  return holders.size();
+inline std::size_t count_of(const kv_lease& lease) {
+  return lease.blocks();
+}
+
+template <class T>
+std::size_t count_of(const std::vector<T>& answers) {
+  return answers.size();
 }
 
 /// Takes an `operation` or a `kv_transfer`.
@@ -28,7 +33,7 @@ pending_call as_call(const std::shared_ptr<Started>& started) {
   return {process_bound{std::make_shared<relay_operation>(
               completion, relay_operation::controls{[started] { started->cancel(); }})},
           [work = started.get()]() -> result<std::size_t> {
-            const auto outcome = work->wait();
+            const auto& outcome = work->wait();
             return outcome ? result<std::size_t>{count_of(*outcome)} : outcome.error();
           }};
 }

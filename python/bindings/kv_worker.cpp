@@ -11,11 +11,11 @@ namespace towpath::python {
 namespace {
 
 using bound_worker = process_bound<kv_worker>;
-using pool_fields = std::tuple<std::string, std::vector<const tensor*>, std::int64_t, std::string>;
+using pool_fields =
+    std::tuple<std::string, std::vector<const tensor*>, std::int64_t, std::string, std::uint32_t>;
 
 struct bound_transfer {
   process_bound<kv_transfer> transfer;
-  std::size_t layers;
 };
 
 std::optional<paged_layout> parse_layout(const std::string& name) {
@@ -35,8 +35,8 @@ std::pair<bound_worker, bound_cache> start_worker(bound_cache& connection,
                                                   const nb::bytes& group, double timeout) {
   std::vector<kv_pool> pools;
   pools.reserve(described.size());
-  for (const auto& [name, tensors, blocks, layout] : described)
-    pools.push_back({name, views_of(tensors), parse_layout(layout), blocks});
+  for (const auto& [name, tensors, blocks, layout, layer_group] : described)
+    pools.push_back({name, views_of(tensors), parse_layout(layout), blocks, nullptr, layer_group});
   const kv_worker_options options{text_of(group), false, seconds(timeout)};
   const auto cache = connection.get();
   connection.reset();
@@ -46,10 +46,10 @@ std::pair<bound_worker, bound_cache> start_worker(bound_cache& connection,
 }
 
 pending_call layer_of(const bound_transfer& self, std::size_t layer) {
-  if (layer >= self.layers)
-    throw raised{
-        fail(errc::invalid_argument, "there is no layer {}; the model has {}", layer, self.layers)};
   const auto transfer = self.transfer.get();
+  if (layer >= transfer->layers())
+    throw raised{fail(errc::invalid_argument, "there is no layer {}; the model has {}", layer,
+                      transfer->layers())};
   const auto completion = std::make_shared<relay_completion>();
   transfer->on_layer(layer, [completion] { completion->end({}); });
   return {process_bound{std::make_shared<relay_operation>(
@@ -78,10 +78,8 @@ void bind_kv_worker(nb::module_& module) {
               const std::vector<std::int64_t>& to_blocks, double timeout, bool by_layer,
               std::uintptr_t stream) {
              return without_gil([&, worker = self.get()] {
-               return bound_transfer{process_bound{std::make_shared<kv_transfer>(
-                                         worker->transfer({from, to, keys, from_blocks, to_blocks,
-                                                           seconds(timeout), by_layer, stream}))},
-                                     worker->cache().model().layers.size()};
+               return bound_transfer{process_bound{std::make_shared<kv_transfer>(worker->transfer(
+                   {from, to, keys, from_blocks, to_blocks, seconds(timeout), by_layer, stream}))}};
              });
            })
       .def("close", &bound_worker::reset);

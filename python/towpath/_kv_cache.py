@@ -18,7 +18,7 @@ def _layer_shapes(
     head_size: Any,
     key_shapes: Sequence[Shape] | None,
     value_shapes: Sequence[Shape | None] | None,
-) -> list[tuple[int, int, int]]:
+) -> list[tuple[int, int, int, bool, int, int]]:
     if key_shapes is None:
         shape = (
             _arguments.whole("kv_heads", kv_heads, 1),
@@ -40,7 +40,7 @@ def _layer_shapes(
         heads, key_size, value_size = (
             _arguments.whole(f"a size of layer {index}", size) for size in (*key, value[1])
         )
-        shapes.append((heads, key_size, value_size))
+        shapes.append((heads, key_size, value_size, False, 0, 0))
     return shapes
 
 
@@ -120,6 +120,7 @@ class KVCache:
             _arguments.text("require", require or ""),
             _arguments.whole("rank", rank),
             _arguments.whole("world_size", world_size),
+            0,
             bool(tls),
         )
         listed = [node] if isinstance(node, str) else node

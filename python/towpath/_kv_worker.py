@@ -112,6 +112,7 @@ class KVWorker(KVCache):
                 _arguments.tensors(pool.tensors, writable=True),
                 _arguments.whole("num_blocks", pool.num_blocks, 1),
                 _arguments.text("layout", pool.layout or ""),
+                0,
             )
             for name, pool in registered
         ]

@@ -85,7 +85,11 @@ BOOST_AUTO_TEST_CASE(models_and_requests_past_the_limits_are_refused_by_name) {
   BOOST_CHECK(fails(kv_keys::from_tokens(model, {}, {std::string(1025, 'x')}),
                     errc::invalid_argument, "salt"));
   model.layers[1].kind = layer_kind::state_space;
-  BOOST_CHECK(fails(model.validate(), errc::not_implemented, "layer 1 is a state-space layer"));
+  model.layers[0].group = 1;
+  BOOST_CHECK(fails(model.validate(), errc::invalid_argument, "states and tokens together"));
+  model.layers[0].group = 256;
+  BOOST_CHECK(fails(model.validate(), errc::invalid_argument, "the last is 255"));
+  model.layers[0].group = 0;
   model.layers[1] = {UINT32_MAX, UINT32_MAX, UINT32_MAX};
   BOOST_CHECK(fails(model.validate(), errc::invalid_argument, "limit"));
   model.block_tokens = 0;
