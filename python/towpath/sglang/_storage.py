@@ -1,3 +1,4 @@
+import logging
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -11,24 +12,15 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPool
-from sglang.srt.runtime_context import get_model, get_serving
+from sglang.srt.runtime_context import get_serving
 
 from towpath._block_store import DEFAULT_NODE
 from towpath._errors import Error, InvalidArgument, Unsupported
 from towpath.sglang._pages import Pages
+from towpath.sglang._parents import pass_prefix_keys_to
+from towpath.sglang._weights import describe_weights
 
-
-def _weights() -> list[str]:
-    """SGLang's own keys cover only the served name. These change when weights are updated."""
-    model = get_model()
-    described = (
-        model.model_path,
-        model.revision,
-        model.quantization,
-        model.quantization_param_path,
-    )
-    overrides = model.json_model_override_args
-    return [str(each) for each in (*described, overrides, get_serving().weight_version)]
+_log = logging.getLogger("towpath")
 
 
 def _leading(count: int, total: int) -> list[bool]:
@@ -52,6 +44,10 @@ class TowpathStorage(HiCacheStorage):
             raise InvalidArgument('node must be "HOST:PORT" or a list of those')
         self._model = get_serving().served_model_name or storage_config.model_name
         self._pools: dict[str, Pages] = {}
+        self._warned_of_parents = False
+        # SGLang's other calls carry no parent, so it is always told to use those of interface_v1.
+        # The user's own setting still decides how pages are copied, and so their keys.
+        storage_config.extra_config = self._options | {"interface_v1": 1}
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -89,6 +85,12 @@ class TowpathStorage(HiCacheStorage):
     def batch_set_v1(
         self, keys: Sequence[str], host_indices: Any, extra_info: Any = None
     ) -> list[bool]:
+        if getattr(extra_info, "prefix_keys", None) is None and not self._warned_of_parents:
+            self._warned_of_parents = True
+            _log.warning(
+                "SGLang stores pages without their prefix keys, as its decode offload does, so "
+                "Towpath may evict the start of a prefix before its end"
+            )
         count = self._pools[PoolName.KV].store(keys, host_indices, _parent(extra_info))
         return _leading(count, len(keys))
 
@@ -96,8 +98,12 @@ class TowpathStorage(HiCacheStorage):
         return self._for_each(transfers, Pages.load)
 
     def batch_set_v2(self, transfers: Any, extra_info: Any = None) -> dict[str, list[bool]]:
-        parent = _parent(extra_info)
-        return self._for_each(transfers, lambda pages, keys, at: pages.store(keys, at, parent))
+        def store(pages: Pages, keys: Sequence[str], indices: Any) -> int:
+            # A state needs no earlier state. As its child, it would be evicted ahead of that one.
+            is_state = pages is self._pools.get(PoolName.MAMBA)
+            return pages.store(keys, indices, None if is_state else _parent(extra_info))
+
+        return self._for_each(transfers, store)
 
     def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:
         return self.batch_get([key], None if target_location is None else [target_location])[0]
@@ -164,7 +170,7 @@ class TowpathStorage(HiCacheStorage):
             "cp": [config.attn_cp_rank, config.attn_cp_size, config.dcp_rank, config.dcp_size],
         }
         pages = Pages(
-            pool, self._options, self._model, lambda: [scope, _weights()], in_place=in_place
+            pool, self._options, self._model, lambda: [scope, describe_weights()], in_place=in_place
         )
         if name in self._pools:
             self._pools[name].blocks.close()
@@ -198,3 +204,6 @@ class TowpathStorage(HiCacheStorage):
             count = copy(pages, keys, indices) if fits else 0
             results.setdefault(transfer.name, []).extend(_leading(count, len(keys)))
         return results
+
+
+pass_prefix_keys_to(TowpathStorage)

@@ -5,7 +5,7 @@ import threading
 import torch
 from sglang.srt.mem_cache.allocator import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestHandle
-from sglang.srt.mem_cache.hicache_storage import PoolName
+from sglang.srt.mem_cache.hicache_storage import PoolName, PoolTransfer
 from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.pool_host.group import HostPoolGroup, PoolEntry
@@ -20,6 +20,7 @@ LOADER = {
     "class_name": "TowpathStorage",
 }
 SLOTS, LAYERS = 512, 3
+KEYS = [f"page {number}" for number in range(8)]
 
 
 def make_pools(
@@ -63,6 +64,16 @@ def fill(pool, indices):
     return page_bytes(pool, indices)
 
 
+def store(backend, keys=KEYS):
+    indices = torch.arange(len(keys) * backend.mem_pool_host.page_size)
+    assert all(backend.batch_set_v1(keys, indices))
+
+
+def store_sidecar(backend, name, keys):
+    indices = torch.arange(len(keys) * backend.registered_pools[name].page_size)
+    assert all(backend.batch_set_v2([PoolTransfer(name, indices, keys=keys)])[name])
+
+
 class Engine:
     """Plays the scheduler's part."""
 
@@ -92,11 +103,13 @@ class Engine:
     def keys(self, tokens):
         return get_storage_hash_str(tokens, None, page_size=self.pool.page_size)
 
-    def back_up(self, tokens, extra_pools=None):
+    def back_up(self, tokens, extra_pools=None, first_page=0):
         """Returns the pages that count as stored."""
+        keys, tokens = self.keys(tokens), tokens[first_page * self.pool.page_size :]
         indices = self.pool.alloc(len(tokens))
         pages = fill(self.pool, indices)
-        self.controller.write_storage(indices, tokens, self.keys(tokens), [], extra_pools)
+        before, keys = keys[:first_page], keys[first_page:]
+        self.controller.write_storage(indices, tokens, keys, before, extra_pools)
         done = self.controller.ack_backup_queue.get(timeout=60)
         self.pool.free(indices)
         return pages[: done.completed_tokens // self.pool.page_size]

@@ -1,85 +1,22 @@
 """The HiCache backend, loaded and called by SGLang's own controller, against real nodes."""
 
-import os
 import random
-import sys
 from array import array
-from pathlib import Path
 
 import pytest
 import torch
 import towpath
-from hicache_engine import LOADER, Engine, fill, make_pools, make_state_pool, page_bytes
+from hicache_engine import KEYS, fill, make_pools, make_state_pool, page_bytes, store, store_sidecar
 from processes import free_port, wait_until
 from sglang.srt.mem_cache.hicache_storage import (
-    HiCacheStorageConfig,
     PoolHitPolicy,
     PoolName,
     PoolTransfer,
 )
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
-from sglang.srt.mem_cache.storage import StorageBackendFactory
-from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.runtime_context import get_context
 
 TOKENS = array("q", range(64))
-KEYS = [f"page {number}" for number in range(8)]
-
-
-@pytest.fixture(autouse=True)
-def server_arguments(cleanup, monkeypatch):
-    # SGLang builds its hash function with ninja, on first use.
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    # SGLang makes no host pool, however small, unless 10 GiB stay free beside it.
-    monkeypatch.setattr("sglang.srt.mem_cache.pool_host.base.HICACHE_HOST_MEMORY_RESERVE_BYTES", 0)
-    named = {"served_model_name": "org/model", "model_path": "/models/a", "device": "cpu"}
-    cleanup.enter_context(get_context().override_server_args(**named))
-    cleanup.enter_context(get_parallel().override(tp_rank=0, pp_rank=0, attn_dcp_rank=0))
-    torch.manual_seed(1)
-
-
-@pytest.fixture
-def node(start_node):
-    return start_node(memory="32MiB")
-
-
-@pytest.fixture
-def start_engine(cleanup, node):
-    def start(options=None, **shape):
-        options = {"node": node.address, "interface_v1": 1} | (options or {})
-        return cleanup.enter_context(Engine(options, **shape))
-
-    return start
-
-
-@pytest.fixture
-def open_backend(cleanup, node):
-    """A backend from SGLang's loader, with no controller, so that it can be any rank."""
-
-    def opened(pool=None, options=None, sidecars=None, **fields):
-        config = {"tp_rank": 0, "tp_size": 2, "pp_rank": 0, "pp_size": 2, "attn_cp_rank": 0}
-        config |= {"attn_cp_size": 2, "is_mla_model": False, "enable_storage_metrics": False}
-        config |= {"is_page_first_layout": True, "model_name": "org/model-dtype_bfloat16"}
-        extra = LOADER | {"node": node.address, "interface_v1": 1} | (options or {})
-        pool = pool or make_pools()[1]
-        described = HiCacheStorageConfig(**config | fields, extra_config=extra)
-        backend = StorageBackendFactory.create_backend("dynamic", described, pool)
-        cleanup.callback(backend.close)
-        backend.register_mem_pool_host(pool)
-        for name, sidecar in (sidecars or {}).items():
-            backend.register_mem_host_pool_v2(sidecar, name)
-        return backend
-
-    return opened
-
-
-def store(backend, keys=KEYS):
-    indices = torch.arange(len(keys) * backend.mem_pool_host.page_size)
-    assert all(backend.batch_set_v1(keys, indices))
-
-
-def store_sidecar(backend, name, keys):
-    indices = torch.arange(len(keys) * backend.registered_pools[name].page_size)
-    assert all(backend.batch_set_v2([PoolTransfer(name, indices, keys=keys)])[name])
 
 
 @pytest.mark.parametrize("in_place", [1, 0])
@@ -103,6 +40,18 @@ def test_another_engine_prefetches_the_shared_prefix(start_engine, kind, layout,
     assert second.prefetch(TOKENS) == pages
     assert second.prefetch(TOKENS[:42] + array("q", [7] * 22)) == pages[:10]
     assert second.prefetch(TOKENS[4:]) == []
+
+
+def test_without_interface_v1_tensors_and_host_indices_reach_the_same_blocks(open_backend):
+    backend = open_backend(options={"interface_v1": 0})
+    pool, slots = backend.mem_pool_host, torch.arange(16)
+    pages = fill(pool, slots[:8])
+    assert backend.set(KEYS[0], pool.get_data_page(0))
+    assert backend.batch_set_v1(KEYS[1:2], slots[4:8]) == [True]
+    assert backend.batch_get_v1(KEYS[:2], slots[8:]) == [True, True]
+    assert page_bytes(pool, slots[8:]) == pages
+    assert backend.get(KEYS[1]).view(torch.uint8).numpy().tobytes() == pages[1]
+    assert backend.get(KEYS[2]) is None
 
 
 def test_a_prompt_of_several_batches_of_single_tokens_is_found(start_engine):
