@@ -7,12 +7,15 @@ import asyncio
 import contextlib
 import importlib
 import re
-from collections.abc import Callable, Mapping
+import uuid
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from sglang_omni.relay.base import RELAY_REGISTRY, Relay, RelayOperation
 
 import towpath
+from towpath._omni_pages import PoolPages
 
 __all__ = ["TowpathRelay", "install"]
 
@@ -22,6 +25,7 @@ _STAGES_ACKNOWLEDGE = hasattr(RelayOperation, "mark_receiver_done")
 _CHUNK_ID = re.compile(r"(.*):stream:.+:\d+", re.DOTALL)
 _ABORTS_REMEMBERED = 4096
 _REPLACEABLE = ("shm", "nixl", "mooncake", "nccl")
+_KV_DESTINATION = "towpath_kv_destination"
 
 
 def _request_of(name: str | None) -> str | None:
@@ -71,6 +75,34 @@ class _Operation(RelayOperation):
             self._operation.cancel()
 
 
+class _PagesGet(RelayOperation):
+    """Writes to the pool only once all bytes have arrived, so a failure leaves it as it was."""
+
+    def __init__(self, operation: towpath.Operation, pages: PoolPages, packed: Any) -> None:
+        self._operation = operation
+        self._pages = pages
+        self._packed = packed
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return {}
+
+    async def wait_for_completion(self, timeout: float = 30.0) -> None:
+        try:
+            await self._operation.wait_for_completion(timeout)
+            if self._packed is not None:
+                await self._pages.unpack(self._packed)
+        finally:
+            # An error's traceback keeps this object alive, and must not keep the copy too.
+            self._packed = None
+
+
+def _end_put(relay: towpath.Relay, name: str) -> None:
+    # A relay that is closed has ended its puts already.
+    with contextlib.suppress(towpath.Error):
+        relay.cleanup(name)
+
+
 class TowpathRelay(Relay):
     """For `Stage(relay=...)`. `options` are those of `towpath.create_relay`."""
 
@@ -94,6 +126,8 @@ class TowpathRelay(Relay):
         )
         self._aborted: dict[str | None, None] = {}
         self._just_completed: tuple[object, str | None] | None = None
+        self._kv_pools: dict[str, Any] = {}
+        self._packing = asyncio.Lock()
 
     async def put_async(
         self,
@@ -116,6 +150,58 @@ class TowpathRelay(Relay):
         get = await self._relay.get_async(metadata, dest_tensor, _request_of(request_id))
         return self._wrap(get, request_id)
 
+    def register_kv_pool(self, pool: Any) -> None:
+        self._kv_pools[pool.pool_id] = pool
+
+    def prepare_kv_destination(self, pool_id: str) -> dict[str, Any]:
+        """The `destination_ref` for the sender. It holds nothing, since the receiver reads."""
+        return {_KV_DESTINATION: self._kv_pool(pool_id).pool_id}
+
+    async def put_kv_pages(
+        self,
+        *,
+        source_pool_id: str,
+        source_page_indices: Sequence[int],
+        destination_ref: Mapping[str, Any] | None,
+        transfer_id: str | None = None,
+    ) -> Any:
+        """Publishes a copy of the pages. The put ends if the caller drops what this returns."""
+        if _KV_DESTINATION not in (destination_ref or {}):
+            raise towpath.InvalidArgument(
+                "the stage that is to receive these KV pages has another relay; "
+                "give both stages a TowpathRelay"
+            )
+        pages = PoolPages(self._kv_pool(source_pool_id), source_page_indices)
+        name = f"{transfer_id}:{uuid.uuid4().hex}"
+        # However many transfers wait for credit, only the first of them has made its copy.
+        async with self._packing:
+            put = self._wrap(await self._relay.put_async(pages.pack(), name), name)
+        # If the request was aborted meanwhile, the stage drops the put and tells nobody.
+        weakref.finalize(put, _end_put, self._relay, name)
+        return put
+
+    async def get_kv_pages(
+        self,
+        metadata: Mapping[str, Any],
+        *,
+        destination_pool_id: str,
+        source_page_indices: Sequence[int],
+        destination_page_indices: Sequence[int],
+        request_id: str,
+        transfer_id: str | None = None,
+    ) -> Any:
+        """The pages are in the pool once the wait for the result has succeeded."""
+        pages = PoolPages(self._kv_pool(destination_pool_id), destination_page_indices)
+        sent = metadata.get("transfer_info", {}).get("size")
+        if (len(source_page_indices), sent) != (len(destination_page_indices), pages.nbytes):
+            raise towpath.InvalidArgument(
+                f"{len(source_page_indices)} pages of {sent} bytes in all were sent, but the "
+                f"{len(destination_page_indices)} pages of the KV pool {destination_pool_id!r} "
+                f"have {pages.nbytes}"
+            )
+        packed = pages.empty()
+        return _PagesGet(await self._relay.get_async(metadata, packed, request_id), pages, packed)
+
     def cleanup(self, request_id: str) -> None:
         """Frees what an aborted request's receivers will never read, its chunks included."""
         # Stages also call this straight after a transfer, while the request has others under way.
@@ -135,6 +221,12 @@ class TowpathRelay(Relay):
 
     def close(self) -> None:
         self._relay.close(timeout=1.0)
+        self._kv_pools.clear()
+
+    def _kv_pool(self, pool_id: str) -> Any:
+        if pool_id not in self._kv_pools:
+            raise towpath.InvalidArgument(f"the KV pool {pool_id!r} is not registered")
+        return self._kv_pools[pool_id]
 
     def _wrap(self, operation: towpath.Operation, request_id: str | None) -> _Operation:
         def note_success() -> None:
