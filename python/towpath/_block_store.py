@@ -1,57 +1,43 @@
 """Opaque blocks under an engine's own keys, for engines that treat any failure as a miss."""
 
-import collections
 import contextlib
+import copy
+import itertools
 import logging
 import threading
-import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from towpath import _arguments, _native, _waiting
+from towpath import _arguments, _native
+from towpath._block_batches import Batch, batches_of
+from towpath._block_link import BlockLink, Start, counted, result_of, side_by_side
+from towpath._block_pins import Key, Pin, Pins
 from towpath._block_runs import Addresses, Run, runs_of
-from towpath._errors import Error, InvalidArgument
+from towpath._errors import InvalidArgument
 from towpath._kv_cache import KVCache, pack_extra
-from towpath.backends import _submit
 
 OPTIONS = ("node", "salt", "revision", "timeout", "credentials", "require", "tls")
 DEFAULT_NODE = "127.0.0.1:7411"
 
 _LOOKUP_SECONDS = 2.0
-_LONGEST_PAUSE_SECONDS = 10.0
-_CALLS_IN_FLIGHT = 64
 
 _log = logging.getLogger("towpath")
 
 
-def _counts(starts: Iterable[Callable[[], _native.Call]]) -> Generator[int, None, None]:
-    """Runs calls side by side. Once this is closed, none of them touches memory any more."""
-    calls: collections.deque[_native.Call] = collections.deque()
-
-    def finish_oldest() -> int:
-        _waiting.block(calls[0])
-        return calls.popleft().count()
-
-    try:
-        for start in starts:
-            calls.append(_submit(start))
-            if len(calls) == _CALLS_IN_FLIGHT:
-                yield finish_oldest()
-        while calls:
-            yield finish_oldest()
-    finally:
-        for call in calls:
-            call.cancel()
-        for call in calls:
-            with contextlib.suppress(Error):
-                _waiting.block(call)
+def check_option_names(names: Iterable[str], known: Sequence[str], prefix: str = "") -> None:
+    for name in names:
+        if name not in known:
+            raise InvalidArgument(f"{prefix}{name} is not a setting; there are {', '.join(known)}")
 
 
 class BlockStore:
-    """Blocks that each consist of pieces of `sizes` bytes, copied in place. Keys form a chain.
+    """Blocks that each consist of pieces of `sizes` bytes, copied in place. Thread-safe.
 
     `scope` returns all else that shapes the bytes. With `settings`, the node is in this process.
     Only the constructor raises, and not for a node that is away.
+
+    `lookup`, `pin`, `load` and `store` take a chain of keys, and count its leading blocks. Their
+    `_each` forms take any keys, with the parent of each or None, and answer for every key.
     """
 
     def __init__(
@@ -63,151 +49,262 @@ class BlockStore:
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         self.sizes = list(sizes)
+        self.pins = Pins()
         self._name = [model, str(options.get("revision") or "")]
         self._scope = scope
         self._salt = _arguments.raw("salt", options.get("salt"))
+        self._tenant = ""
         self._timeout = _arguments.amount("timeout", options.get("timeout", 30.0))
         if not self._timeout:
             raise InvalidArgument("timeout must be above 0")
-        self._open: Callable[[], KVCache] = lambda: KVCache(
-            options.get("node", DEFAULT_NODE) if settings is None else None,
-            model=f"{model}@{options['revision']}" if options.get("revision") else model,
-            key_shapes=[(1, size) for size in sizes],
-            value_shapes=[None] * len(sizes),
-            dtype="uint8",
-            block_tokens=1,
-            settings=settings,
-            **{
-                name: options[name] for name in ("credentials", "require", "tls") if name in options
-            },
-        )
         self._has_disk = bool(settings and settings.get("disk"))
-        self._opening = threading.Lock()
-        self._cache: KVCache | None = None
-        self._closed = False
-        self._paused_until = 0.0
-        self._problem: str | None = None
-        began = time.monotonic()
-        try:
-            self._cache = self._open()
-        except Error as problem:
-            if settings is not None or not isinstance(problem, ConnectionError | TimeoutError):
-                raise
-            self._note(problem, began)
+        self._has_warned = threading.Event()
 
-    def lookup(self, keys: Sequence[str]) -> int:
+        def connect() -> KVCache:
+            return KVCache(
+                options.get("node", DEFAULT_NODE) if settings is None else None,
+                model=f"{model}@{options['revision']}" if options.get("revision") else model,
+                key_shapes=[(1, size) for size in sizes],
+                value_shapes=[None] * len(sizes),
+                dtype="uint8",
+                block_tokens=1,
+                settings=settings,
+                **{
+                    key: options[key] for key in ("credentials", "require", "tls") if key in options
+                },
+            )
+
+        self._link = BlockLink(connect, may_be_away=settings is None)
+
+    @property
+    def problem(self) -> str | None:
+        """Why the latest call failed, or None if it worked."""
+        return self._link.problem
+
+    def for_tenant(self, tenant: str) -> "BlockStore":
+        """A request's own tenant's blocks, over the same connection. An empty name is no tenant."""
+        if tenant == self._tenant:
+            return self
+        view = copy.copy(self)
+        view._tenant = tenant
+        return view
+
+    def lookup(self, keys: Sequence[Key]) -> int:
         """How many leading blocks are cached."""
-        with self._attempt() as cache:
+        with self._link.attempt() as cache:
             if cache and keys:
-                return sum(_counts([self._lookup(cache, keys)]))
+                return int(result_of(self._lookup(cache, keys, Batch(range(len(keys))))))
         return 0
 
-    def lookup_each(self, keys: Sequence[str]) -> list[bool]:
-        with self._attempt() as cache:
-            if cache:
-                return [bool(n) for n in _counts(self._lookup(cache, [key]) for key in keys)]
+    def lookup_each(self, keys: Sequence[Key]) -> list[bool]:
+        with self._link.attempt() as cache:
+            if cache and keys:
+                return list(result_of(self._contains(cache, keys)))
         return [False] * len(keys)
 
-    def load(self, keys: Sequence[str], addresses: Addresses) -> int:
+    def pin(self, keys: Sequence[Key]) -> int:
+        """Keeps the leading cached blocks in the node's memory until `unpin`. Returns how many."""
+        return sum(self._pin(keys, [Batch(range(self.lookup(keys)))]))
+
+    def pin_each(self, keys: Sequence[Key], parents: Sequence[Key | None]) -> list[bool]:
+        present = itertools.compress(range(len(keys)), self.lookup_each(keys))
+        return self._pin(keys, batches_of(keys, parents, present))
+
+    def unpin(self, keys: Iterable[Key]) -> list[Key]:
+        """Undoes one pin of each key without waiting. Returns the keys that were not pinned."""
+        return self.pins.drop(self._tenant, keys)
+
+    def load(self, keys: Sequence[Key], addresses: Addresses) -> int:
         """How many leading blocks it filled. The others' contents are unspecified."""
         loaded = 0
-        with self._attempt() as cache:
+        with self._attempt_load(keys) as cache:
             if cache:
-                runs = runs_of(addresses, self.sizes)
-                starts = (self._copy(cache, cache.load, keys, None, run) for run in runs)
-                with contextlib.closing(_counts(starts)) as counts:
-                    for run, count in zip(runs, counts, strict=True):
+                parts = self._parts(keys, addresses, [Batch(range(len(keys)))])
+                with self._loading(cache, keys, parts) as counts:
+                    for (_, run), count in zip(parts, counts, strict=True):
                         loaded += count
                         if loaded < run.end:
                             break
         return loaded
 
-    def store(self, keys: Sequence[str], addresses: Addresses, parent: str | None = None) -> int:
+    def load_each(
+        self, keys: Sequence[Key], addresses: Addresses, parents: Sequence[Key | None]
+    ) -> list[bool]:
+        loaded = [False] * len(keys)
+
+        def load(cache: _native.Cache, places: Iterable[int]) -> None:
+            parts = self._parts(keys, addresses, batches_of(keys, parents, places))
+            with self._loading(cache, keys, parts) as counts:
+                for (batch, _), count in zip(parts, counts, strict=True):
+                    for place in batch.places[:count]:
+                        loaded[place] = True
+
+        with self._attempt_load(keys) as cache:
+            if cache:
+                load(cache, range(len(keys)))
+                # A load stops at its first miss, but there may be blocks beyond it.
+                if not all(loaded):
+                    present = result_of(self._contains(cache, keys))
+                    load(
+                        cache, [at for at, there in enumerate(present) if there and not loaded[at]]
+                    )
+        return loaded
+
+    def store(self, keys: Sequence[Key], addresses: Addresses, parent: Key | None = None) -> int:
         """How many leading blocks the cache now has."""
         stored = 0
-        with self._attempt() as cache:
-            if not cache:
-                return 0
-            # One after another, since a parent counts only if it is cached.
-            for run in runs_of(addresses, self.sizes):
-                before = keys[run.start - 1] if run.start else parent
-                count = self._store_run(cache, keys, before, run)
-                # A parent stays in memory for its children. With a disk, it need not.
-                if count < len(run.pages) and before is not None and self._has_disk:
-                    count = self._store_run(cache, keys, None, run)
-                stored += count
-                if stored < run.end:
-                    break
+        with self._link.attempt() as cache:
+            if cache:
+                batch = Batch(range(len(keys)), True, parent)
+                for count, _ in self._store(cache, keys, addresses, batch):
+                    stored += count
         return stored
 
+    def store_each(
+        self, keys: Sequence[Key], addresses: Addresses, parents: Sequence[Key | None]
+    ) -> tuple[list[bool], int]:
+        """Which blocks the cache now has, and how many of them it lacked before."""
+        cached, written = [False] * len(keys), 0
+        with self._link.attempt() as cache:
+            if cache:
+                for batch in batches_of(keys, parents, range(len(keys))):
+                    done = 0
+                    for count, new in self._store(cache, keys, addresses, batch):
+                        for place in batch.places[done : done + count]:
+                            cached[place] = True
+                        done, written = done + count, written + new
+        return cached, written
+
+    def remove(self, keys: Sequence[Key]) -> bool:
+        """Whether the blocks are now gone."""
+        with self._link.attempt() as cache:
+            if cache:
+                made = self._keys(cache, keys, Batch(range(len(keys))))
+                result_of(lambda: counted(cache.remove(made, self._lookup_timeout())))
+                return True
+        return False
+
     def close(self) -> None:
-        with self._opening:
-            self._closed = True
-            if self._cache is not None:
-                self._cache.close()
+        self.pins.drop_older(0)
+        self._link.close()
 
-    def _store_run(
-        self, cache: _native.Cache, keys: Sequence[str], parent: str | None, run: Run
-    ) -> int:
-        count = sum(_counts([self._copy(cache, cache.store, keys, parent, run)]))
-        if count == len(run.pages):
-            return count
-        # A store counts neither the blocks that were there nor those that found no room.
-        return sum(_counts([self._lookup(cache, keys[run.start : run.end])]))
+    def _pin(self, keys: Sequence[Key], batches: list[Batch]) -> list[bool]:
+        """Pins the leading blocks of each batch, which a lookup has just found.
 
-    def _keys(self, cache: _native.Cache, keys: Sequence[str], parent: str | None) -> _native.Keys:
-        return cache.engine_keys(
-            [_arguments.raw("a key", key) for key in keys],
-            None if parent is None else _arguments.raw("a key", parent),
-            self._salt,
-            pack_extra([self._name, self._scope()]),
+        A pin may have to wait for a slow tier, so it has the whole timeout. The lookup shows much
+        sooner that a node hangs.
+        """
+        pinned = [False] * len(keys)
+        if not any(batch.places for batch in batches):
+            return pinned
+
+        def start(cache: _native.Cache, batch: Batch) -> Start:
+            return lambda: cache.pin(self._keys(cache, keys, batch), self._timeout)
+
+        with self._link.attempt() as cache:
+            if cache:
+                with side_by_side(start(cache, batch) for batch in batches) as leases:
+                    for batch, lease in zip(batches, leases, strict=True):
+                        taken = batch.places[: lease.blocks]
+                        is_whole = len(taken) == len(batch.places)
+                        self.pins.add(self._tenant, [keys[at] for at in taken], lease, is_whole)
+                        for place in taken:
+                            pinned[place] = True
+                        if not is_whole:
+                            self._warn_of_short_pin()
+        return pinned
+
+    def _attempt_load(
+        self, keys: Sequence[Key]
+    ) -> contextlib.AbstractContextManager[_native.Cache | None]:
+        # A store that timed out behind the pins must not make the pinned blocks miss.
+        return self._link.attempt(
+            even_if_paused=bool(keys) and self.pins.has(self._tenant, keys[0])
         )
 
-    def _lookup(self, cache: _native.Cache, keys: Sequence[str]) -> Callable[[], _native.Call]:
-        made = self._keys(cache, keys, None)
-        return lambda: cache.lookup(made, min(self._timeout, _LOOKUP_SECONDS))
-
-    def _copy(
-        self,
-        cache: _native.Cache,
-        start: Callable[[_native.Keys, _native.KVTensors, float], _native.Call],
-        keys: Sequence[str],
-        parent: str | None,
-        run: Run,
-    ) -> Callable[[], _native.Call]:
-        made = self._keys(cache, keys[run.start : run.end], parent)
-        return lambda: start(made, run.tensors(self.sizes), self._timeout)
-
     @contextlib.contextmanager
-    def _attempt(self) -> Iterator[_native.Cache | None]:
-        """Gives the cache unless the node is away, and turns a failure into a warning."""
-        began = time.monotonic()
-        cache = None if self._closed or began < self._paused_until else self._connected(began)
+    def _loading(
+        self, cache: _native.Cache, keys: Sequence[Key], parts: list[tuple[Batch, Run]]
+    ) -> Iterator[Iterator[int]]:
+        borrowed: list[Pin] = []
+
+        def start(batch: Batch, run: Run) -> Start:
+            tensors = run.tensors(self.sizes)
+            # A load from a lease needs no round trip, and the node counts its hit only once.
+            if pin := self.pins.borrow(self._tenant, [keys[place] for place in batch.places]):
+                borrowed.append(pin)
+                return lambda: counted(cache.load_pinned(pin.lease, tensors, self._timeout))
+            made = self._keys(cache, keys, batch)
+            return lambda: counted(cache.load(made, tensors, self._timeout))
+
         try:
-            yield cache
-        except Error as problem:
-            self._note(problem, began)
-        else:
-            if cache and self._problem:
-                self._problem = None
-                _log.warning("Towpath's cache works again")
+            with side_by_side(start(*part) for part in parts) as counts:
+                yield counts
+        finally:
+            self.pins.give_back(borrowed)
 
-    def _connected(self, began: float) -> _native.Cache | None:
-        # Once connected, a cache reconnects by itself.
-        if self._cache is None and self._opening.acquire(blocking=False):
-            try:
-                if self._cache is None and not self._closed:
-                    self._cache = self._open()
-            except Error as problem:
-                self._note(problem, began)
-            finally:
-                self._opening.release()
-        return self._cache._native if self._cache else None
+    def _store(
+        self, cache: _native.Cache, keys: Sequence[Key], addresses: Addresses, whole: Batch
+    ) -> Iterator[tuple[int, int]]:
+        """For each run, how many leading blocks are now cached, and how many are new."""
 
-    def _note(self, problem: Error, began: float) -> None:
-        # A node that hangs costs each call its whole timeout, so it is left alone for a while.
-        now = time.monotonic()
-        self._paused_until = now + min(5 * (now - began), _LONGEST_PAUSE_SECONDS)
-        if problem.code != self._problem and not self._closed:
-            _log.warning("Towpath's cache fails, which counts as a miss: %s", problem)
-        self._problem = problem.code
+        def store(batch: Batch, run: Run) -> tuple[int, int]:
+            made, tensors = self._keys(cache, keys, batch), run.tensors(self.sizes)
+            new = result_of(lambda: counted(cache.store(made, tensors, self._timeout)))
+            if new == len(run.pages):
+                return new, new
+            # A store counts neither the blocks that were there nor those that found no room.
+            return result_of(self._lookup(cache, keys, batch._replace(parent=None))), new
+
+        # One after another, since a parent counts only if it is cached.
+        for batch, run in self._parts(keys, addresses, [whole]):
+            count, new = store(batch, run)
+            # A parent stays in memory for its children. With a disk, it need not.
+            if count < len(run.pages) and batch.parent is not None and self._has_disk:
+                count, more = store(batch._replace(parent=None), run)
+                new += more
+            yield count, new
+            if count < len(run.pages):
+                return
+
+    def _parts(
+        self, keys: Sequence[Key], addresses: Addresses, batches: Iterable[Batch]
+    ) -> list[tuple[Batch, Run]]:
+        """Splits the batches wherever one call cannot describe their addresses."""
+        return [
+            (batch.part(keys, run.start, run.end), run)
+            for batch in batches
+            for run in runs_of([addresses[place] for place in batch.places], self.sizes)
+        ]
+
+    def _keys(self, cache: _native.Cache, keys: Sequence[Key], batch: Batch) -> _native.Keys:
+        salt, extra = self._salt, pack_extra([self._name, self._scope()])
+        if self._tenant:
+            # The tenant takes the salt's place, so the salt must keep deployments apart from here.
+            salt, extra = _arguments.raw("salt", self._tenant), [*extra, self._salt]
+        made = cache.engine_keys(
+            [_arguments.raw("a key", keys[place]) for place in batch.places],
+            None if batch.parent is None else _arguments.raw("a key", batch.parent),
+            salt,
+            extra,
+        )
+        return made if batch.chained else made.unchained()
+
+    def _lookup(self, cache: _native.Cache, keys: Sequence[Key], batch: Batch) -> Start:
+        made = self._keys(cache, keys, batch)
+        return lambda: counted(cache.lookup(made, self._lookup_timeout()))
+
+    def _contains(self, cache: _native.Cache, keys: Sequence[Key]) -> Start:
+        made = self._keys(cache, keys, Batch(range(len(keys))))
+        return lambda: cache.contains(made, self._lookup_timeout())
+
+    def _lookup_timeout(self) -> float:
+        return min(self._timeout, _LOOKUP_SECONDS)
+
+    def _warn_of_short_pin(self) -> None:
+        if not self._has_warned.is_set():
+            self._has_warned.set()
+            _log.warning(
+                "A hit was cut short, since the node could not pin all of its blocks. They were "
+                "just evicted, or its memory is too small for all that is pinned."
+            )

@@ -1,3 +1,5 @@
+from itertools import compress
+
 import numpy as np
 import pytest
 from towpath._block_runs import runs_of
@@ -38,3 +40,47 @@ def test_blocks_at_any_addresses_come_back_at_any_others(seed):
     assert [np.concatenate(block).tolist() for block in target] == [
         np.concatenate(block).tolist() for block in source
     ]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_forest_of_keys_is_answered_key_by_key(seed):
+    random = np.random.default_rng(seed)
+    kinds = ["one pool", "backwards", "unrelated"]
+    source, target = scatter(random, kinds[seed % 3]), scatter(random, kinds[seed // 3 % 3])
+    keys = [b"%d" % number for number in range(20)]
+    parents = [None] + [
+        [None, keys[at - 1], keys[at - 1], keys[random.integers(at)]][random.integers(4)]
+        for at in range(1, 20)
+    ]
+    present = (random.random(20) < 0.7).tolist()
+    some = [list(compress(each, present)) for each in (keys, addresses(source), parents)]
+    store = BlockStore({}, "test/blocks", SIZES, lambda: None, {"memory": "1MiB"})
+    assert store.store_each(*some) == ([True] * sum(present), sum(present))
+    assert store.store_each(*some) == ([True] * sum(present), 0)
+    assert store.lookup_each(keys) == store.pin_each(keys, parents) == present
+    assert store.load_each(keys, addresses(target), parents) == present
+    assert store.unpin(keys) == [key for key in keys if key not in some[0]]
+    assert len(store.pins) == 0
+    assert store.remove(keys) and not any(store.lookup_each(keys))
+    store.close()
+    for loaded, stored in compress(zip(target, source, strict=True), present):
+        assert np.array_equal(np.concatenate(loaded), np.concatenate(stored))
+
+
+def test_pinned_blocks_outlast_eviction_for_their_own_tenant_only():
+    blocks = addresses(pieces := scatter(np.random.default_rng(1), "one pool"))[:4]
+    store = BlockStore({}, "test/blocks", SIZES, lambda: None, {"memory": "4KiB", "policy": "lru"})
+    alice, keys = store.for_tenant("alice"), list("abcd")
+
+    def flood(name):
+        for number in range(30):
+            assert store.store([f"{name}{number}{key}" for key in keys], blocks) == 4
+
+    assert alice.store(keys, blocks) == alice.pin(keys) == 4
+    assert (store.lookup(keys), store.unpin(keys)) == (0, keys)
+    flood("first")
+    assert alice.load(keys, addresses(pieces)[4:8]) == 4
+    assert alice.unpin(keys) == []
+    flood("second")
+    assert alice.lookup(keys) == 0
+    store.close()

@@ -46,6 +46,12 @@ class Chunks:
     def lookup(self, keys: Sequence[Any]) -> int:
         return self.blocks.lookup(_names(keys))
 
+    def pin(self, keys: Sequence[Any]) -> int:
+        return self.blocks.pin(_names(keys))
+
+    def unpin(self, keys: Sequence[Any]) -> None:
+        self.blocks.unpin(_names(keys))
+
     def fits(self, chunk: Any) -> bool:
         """LMCache also stores other things than KV, such as hidden states."""
         shapes = list(chunk.get_shapes() or [])

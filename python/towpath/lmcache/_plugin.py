@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from towpath._block_store import OPTIONS
+from towpath import _arguments
+from towpath._block_store import OPTIONS, check_option_names
 from towpath._errors import Error, InvalidArgument, Unsupported
 from towpath.lmcache import _nixl_settings
 from towpath.lmcache._chunks import Chunks, block_sizes, layout_of
@@ -18,6 +19,7 @@ except ImportError:  # Before LMCache 0.5.7.
 
 _PREFIX = "towpath."
 _MOST_REPLICAS = 64
+_PIN_SECONDS = 300.0
 
 _log = logging.getLogger("towpath")
 
@@ -28,9 +30,7 @@ def _options_in(extra: Mapping[str, Any]) -> dict[str, Any]:
         for key, value in extra.items()
         if str(key).startswith(_PREFIX) and value is not None
     }
-    known = (*OPTIONS, "settings")
-    for name in options.keys() - known:
-        raise InvalidArgument(f"{_PREFIX}{name} is not a setting; there are {', '.join(known)}")
+    check_option_names(options, (*OPTIONS, "settings", "pin_timeout"), _PREFIX)
     if not isinstance(options.get("settings", {}), Mapping):
         raise InvalidArgument("towpath.settings must map a node's settings to their values")
     return options
@@ -71,28 +71,41 @@ class TowpathBackend(StoragePluginInterface):
             raise Unsupported("a scheduler cannot see its workers' own nodes; set towpath.node")
         if metadata.role != "scheduler" and local_cpu_backend is None:
             raise InvalidArgument("chunks pass through CPU memory; set max_local_cpu_size above 0")
+        self._pin_seconds = _arguments.amount(
+            "towpath.pin_timeout", self._options.get("pin_timeout", _PIN_SECONDS)
+        )
+        if not self._pin_seconds:
+            raise InvalidArgument("towpath.pin_timeout must be above 0")
+        # LMCache unpins only in its workers, so nothing would end a scheduler's pins.
+        self._holds_pins = metadata.role != "scheduler"
+        self._pinned_prefetches: collections.Counter[str] = collections.Counter()
         self._lock = threading.Lock()
-        self._closed = False
+        self._closed = threading.Event()
         self._being_put: collections.Counter[Any] = collections.Counter()
         self._layout = layout_of(metadata)
         self._opened = self._open()
         # One thread, so that a prompt's chunks arrive in order.
         self._writer = ThreadPoolExecutor(1, "towpath-put")
         self._readers = ThreadPoolExecutor(4, "towpath-get")
+        threading.Thread(target=self._expire_pins, name="towpath-pins", daemon=True).start()
 
     def __str__(self) -> str:
         return type(self).__name__
 
     def contains(self, key: Any, pin: bool = False) -> bool:
-        return self.batched_contains([key]) == 1
+        return self.batched_contains([key], pin) == 1
 
     def batched_contains(self, keys: Sequence[Any], pin: bool = False) -> int:
-        return self._chunks().lookup(keys)
+        chunks = self._chunks()
+        return chunks.pin(keys) if pin and self._holds_pins else chunks.lookup(keys)
 
     async def batched_async_contains(
         self, lookup_id: str, keys: Sequence[Any], pin: bool = False
     ) -> int:
-        return await asyncio.to_thread(self.batched_contains, keys)
+        count = await asyncio.to_thread(self.batched_contains, keys, pin)
+        if pin and count:
+            self._pinned_prefetches[lookup_id] += 1
+        return count
 
     def exists_in_put_tasks(self, key: Any) -> bool:
         return key in self._being_put
@@ -107,7 +120,7 @@ class TowpathBackend(StoragePluginInterface):
         chunks = self._chunks()
         taken = [(key, obj) for key, obj in zip(keys, objs, strict=True) if chunks.fits(obj)]
         with self._lock:
-            if self._closed or not taken:
+            if self._closed.is_set() or not taken:
                 return None
             for key, obj in taken:
                 obj.ref_count_up()
@@ -138,21 +151,26 @@ class TowpathBackend(StoragePluginInterface):
         self, lookup_id: str, keys: Sequence[Any], transfer_spec: Any = None
     ) -> list[Any]:
         load = self._readers.submit(self._load, keys)
+        # LMCache never unpins after an asynchronous lookup. It leaves that to the load.
+        if lookup_id in self._pinned_prefetches:
+            self._pinned_prefetches -= collections.Counter([lookup_id])
+            load.add_done_callback(lambda _: self._opened.unpin(keys))
         try:
             return await asyncio.wrap_future(load)
         except asyncio.CancelledError:
             load.add_done_callback(_release_unclaimed)
             raise
 
-    # The node alone decides what it keeps. A chunk that goes after its lookup is a miss.
-
     def pin(self, key: Any) -> bool:
-        return self.contains(key)
+        """Holds a lease on the chunk, until it has been unpinned as often as pinned."""
+        return self.contains(key, pin=True)
 
     def unpin(self, key: Any) -> bool:
+        self._opened.unpin([key])
         return True
 
     def remove(self, key: Any, force: bool = True) -> bool:
+        """Other engines may use the chunk, so the node alone decides when it goes."""
         return False
 
     def touch_cache(self) -> None:
@@ -164,10 +182,22 @@ class TowpathBackend(StoragePluginInterface):
     def close(self) -> None:
         """Finishes the puts. A node inside this process then writes out what is only in memory."""
         with self._lock:
-            self._closed = True
+            self._closed.set()
         self._writer.shutdown()
         self._readers.shutdown()
         self._opened.blocks.close()
+
+    def _expire_pins(self) -> None:
+        """LMCache loses track of a request's pins if it is looked up twice, or aborted early."""
+        warned = False
+        while not self._closed.wait(min(self._pin_seconds / 4, 10.0)):
+            if self._opened.blocks.pins.drop_older(self._pin_seconds) and not warned:
+                warned = True
+                _log.warning(
+                    "LMCache has not unpinned some chunks within towpath.pin_timeout, %g s. "
+                    "The node may now evict them.",
+                    self._pin_seconds,
+                )
 
     def _open(self, replica: int = 0) -> Chunks:
         own = self._options.get("settings")
@@ -188,7 +218,7 @@ class TowpathBackend(StoragePluginInterface):
         """An engine may tell LMCache its true layers only after the backends were made."""
         layout = layout_of(self.metadata)
         with self._lock:
-            if layout != self._layout and not self._closed:
+            if layout != self._layout and not self._closed.is_set():
                 self._layout = layout
                 self._opened.blocks.close()
                 try:

@@ -98,7 +98,7 @@ def test_layer_groups_that_are_declared_late_are_stored_whole(start_engine):
         each.ref_count_down()
 
 
-def test_asynchronous_loading_prefetches_at_the_lookup(start_engine):
+def test_asynchronous_loading_prefetches_at_the_lookup(start_engine, node):
     kv = start_engine().store(TOKENS[:80])
     answers = queue.Queue()
     server = types.SimpleNamespace(send_response_to_scheduler=lambda *each: answers.put(each))
@@ -106,6 +106,7 @@ def test_asynchronous_loading_prefetches_at_the_lookup(start_engine):
     engine.real.async_lookup_and_prefetch("r1", tokens=TOKENS, pin=True)
     assert answers.get(timeout=30) == ("r1", 80)
     assert torch.equal(engine.retrieve(TOKENS, req_id="r1"), kv)
+    wait_until(lambda: node.status()["leases"] == 0)
 
 
 def test_a_cancelled_prefetch_returns_its_chunks(start_engine, node):
@@ -192,12 +193,68 @@ def assert_comes_to_work(engine):
     wait_until(round_trip)
 
 
+def flood(engine):
+    """Stores three times what a node of 1 MiB holds."""
+    for _ in range(12):
+        engine.store(torch.randint(50_000, (4 * CHUNK,)).tolist())
+
+
+def test_a_load_after_a_pinned_lookup_cannot_miss(start_engine, start_node):
+    node = start_node("--policy", "lru", memory="1MiB")
+    engine, rival = (start_engine({"towpath.node": node.address}) for _ in range(2))
+    kv = engine.store(TOKENS)
+    assert engine.real.lookup(TOKENS, lookup_id="long", pin=True) == 128
+    assert engine.real.lookup(TOKENS[:48], lookup_id="short", pin=True) == 48
+    flood(rival)
+    assert torch.equal(engine.retrieve(TOKENS, req_id="long"), kv)
+    engine.real.lookup_unpin("long")
+    flood(rival)
+    assert torch.equal(engine.retrieve(TOKENS, req_id="short"), kv[:, :, :48])
+    engine.real.lookup_unpin("short")
+    wait_until(lambda: node.status()["leases"] == 0)
+    flood(rival)
+    assert engine.real.lookup(TOKENS) == 0
+
+
+def test_pins_of_one_chunk_are_counted(start_engine, node):
+    engine = start_engine()
+    engine.store(TOKENS[:CHUNK])
+    stored, absent = engine.keys(TOKENS)[:2]
+    assert [engine.plugin.pin(key) for key in (stored, stored, absent)] == [True, True, False]
+    for leases in (1, 0, 0):
+        engine.plugin.unpin(stored)
+        wait_until(lambda leases=leases: node.status()["leases"] == leases)
+
+
+def test_a_pin_that_lmcache_forgets_expires(start_engine, node, caplog):
+    engine = start_engine({"towpath.pin_timeout": 2})
+    engine.store(TOKENS)
+    for _ in range(2):
+        assert engine.real.lookup(TOKENS, lookup_id="r1", pin=True) == 128
+    engine.real.lookup_unpin("r1")
+    wait_until(lambda: node.status()["leases"] == 1)
+    wait_until(lambda: node.status()["leases"] == 0 and "pin_timeout" in caplog.text)
+
+
+def test_a_pinned_lookup_promises_no_more_than_memory_holds(
+    start_engine, start_node, tmp_path, caplog
+):
+    node = start_node("--disk", tmp_path / "disk", "--disk-size", "64MiB", memory="300KiB")
+    engine = start_engine({"towpath.node": node.address})
+    kv = engine.store(TOKENS)
+    assert engine.real.lookup(TOKENS) == 128
+    pinned = engine.real.lookup(TOKENS, lookup_id="r1", pin=True)
+    assert 0 < pinned <= 4 * CHUNK and "cut short" in caplog.text
+    assert torch.equal(engine.retrieve(TOKENS[:pinned], req_id="r1"), kv[:, :, :pinned])
+
+
 def test_a_scheduler_sees_what_its_workers_stored(start_engine, node, cleanup):
     engine = start_engine()
     engine.store(TOKENS)
     plugin = TowpathBackend("cpu", engine.config, make_metadata(role="scheduler"))
     cleanup.callback(plugin.close)
-    assert plugin.batched_contains(engine.keys(TOKENS)) == 8
+    assert plugin.batched_contains(engine.keys(TOKENS), pin=True) == 8
+    wait_until(lambda: node.status()["leases"] == 0)
 
 
 @pytest.mark.parametrize(
@@ -205,6 +262,7 @@ def test_a_scheduler_sees_what_its_workers_stored(start_engine, node, cleanup):
     [
         ({"towpath.nodes": "a:1"}, {}, "towpath.nodes is not a setting"),
         ({"towpath.timeout": 0}, {}, "timeout"),
+        ({"towpath.pin_timeout": 0}, {}, "pin_timeout must be above 0"),
         ({"towpath.settings": "big"}, {}, "must map"),
         ({"nixl_backend": "POSIX"}, {}, "leave out either"),
         ({}, {"use_layerwise": True}, "use_layerwise"),
