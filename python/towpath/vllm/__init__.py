@@ -1,5 +1,19 @@
-"""A KV connector for vLLM, which loads it by configuration."""
+"""A KV connector for vLLM, and a tier under vLLM's own offloading. vLLM loads either by name."""
 
-from towpath.vllm._connector import TowpathConnector
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["TowpathConnector"]
+if TYPE_CHECKING:
+    from towpath.vllm._connector import TowpathConnector
+    from towpath.vllm._tier import TowpathTier
+
+__all__ = ["TowpathConnector", "TowpathTier"]
+
+_MODULES = {"TowpathConnector": "_connector", "TowpathTier": "_tier"}
+
+
+def __getattr__(name: str) -> Any:
+    # Each is imported when it is asked for, so that it needs only its own part of vLLM.
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
