@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 
 // `towpath._native` is internal. The package's Python code is the API, and keeps tensors alive.
 namespace towpath::python {
@@ -102,6 +103,8 @@ struct pending_call {
   process_bound<relay_operation> operation;
   /// A KV call's outcome, once it has ended.
   std::function<result<std::size_t>()> count;
+  /// How long a KV call took, which whoever polls for its end cannot tell.
+  std::shared_ptr<const std::atomic<double>> seconds;
 };
 
 /// A put's metadata as users get it.

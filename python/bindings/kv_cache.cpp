@@ -149,6 +149,14 @@ nb::tuple contains(const bound_cache& self, const kv_keys& wanted, double timeou
       [](const std::vector<bool>& flags) { return flags; });
 }
 
+/// A store whose outcome says whether every block was taken or already there.
+nb::tuple store_all(const bound_cache& self, const kv_keys& wanted, const kv_tensors& from,
+                    double timeout) {
+  return call_with_outcome(
+      self, [&](kv_cache& cache) { return cache.store_async(wanted, from, seconds(timeout)); },
+      [](const store_counts& counts) { return counts.refused == 0; });
+}
+
 nb::tuple pin(const bound_cache& self, const kv_keys& wanted, double timeout) {
   return call_with_outcome(
       self, [&](kv_cache& cache) { return cache.pin_async(wanted, seconds(timeout)); },
@@ -209,6 +217,7 @@ void bind_kv_cache(nb::module_& module) {
       .def("holders", find_holders)
       .def("contains", contains)
       .def("pin", pin)
+      .def("store_all", store_all)
       .def("connection", connection)
       .def("remove",
            [](const bound_cache& self, const kv_keys& wanted, double timeout) {

@@ -29,13 +29,18 @@ std::size_t count_of(const std::vector<T>& answers) {
 template <class Started>
 pending_call as_call(const std::shared_ptr<Started>& started) {
   const auto completion = std::make_shared<relay_completion>();
-  started->on_done([completion] { completion->end({}); });
+  const auto took = std::make_shared<std::atomic<double>>();
+  started->on_done([completion, took, began = steady_clock::now()] {
+    *took = std::chrono::duration<double>{steady_clock::now() - began}.count();
+    completion->end({});
+  });
   return {process_bound{std::make_shared<relay_operation>(
               completion, relay_operation::controls{[started] { started->cancel(); }})},
           [work = started.get()]() -> result<std::size_t> {
             const auto& outcome = work->wait();
             return outcome ? result<std::size_t>{count_of(*outcome)} : outcome.error();
-          }};
+          },
+          took};
 }
 
 } // namespace towpath::python

@@ -92,6 +92,8 @@ void bind_operation(nb::module_& module) {
            })
       .def("check",
            [](const pending_call& self) { unwrap(self.operation.get()->completion().outcome()); })
+      .def("seconds",
+           [](const pending_call& self) { return self.seconds ? self.seconds->load() : 0; })
       .def("count", [](const pending_call& self) { return unwrap(self.count()); })
       .def("metadata",
            [](const pending_call& self) { return describe(self.operation.get()->metadata()); })

@@ -77,6 +77,40 @@ tensor import_gpu_tensor(nb::handle capsule, std::uintptr_t stream) {
   return made;
 }
 
+/// Views each entry along the first axis as one state of `bytes`, or the whole tensor if it is no
+/// pool. The result is [states, 1, size] in `type_name`, since a model's tensors have one dtype.
+tensor view_as_states(const tensor& given, const std::string& type_name, std::int64_t bytes,
+                      bool is_pool) {
+  const auto& view = given.view;
+  unwrap(view.validate());
+  if (is_pool && view.shape.empty())
+    throw raised{fail(errc::invalid_argument, "a pool needs a first axis that counts its states")};
+  const auto own_element = static_cast<std::int64_t>(size_of(view.type));
+  std::int64_t elements = 1;
+  for (auto axis = view.shape.size(); axis-- > (is_pool ? 1U : 0U); elements *= view.shape[axis])
+    if (view.shape[axis] > 1 && view.strides[axis] != elements)
+      throw raised{fail(errc::invalid_argument,
+                        "a state must be contiguous, but the shape {} has the strides {}",
+                        format_shape(view.shape), format_shape(view.strides))};
+  if (elements * own_element != bytes)
+    throw raised{fail(errc::invalid_argument, "a state of {} {} has {} bytes, but its size is {}",
+                      to_string(view.type), format_shape(view.shape), elements * own_element,
+                      bytes)};
+  const auto type = unwrap(parse_dtype(type_name));
+  const auto element = static_cast<std::int64_t>(size_of(type));
+  const auto count = is_pool ? view.shape[0] : 1;
+  const auto step = count > 1 ? view.strides[0] * own_element : bytes;
+  if (step % element != 0 || reinterpret_cast<std::uintptr_t>(view.data) % size_of(type) != 0)
+    throw raised{fail(errc::invalid_argument,
+                      "each state must start at a multiple of {} bytes, the size of {}", element,
+                      to_string(type))};
+  auto made = given;
+  made.view.type = type;
+  made.view.shape = {count, 1, bytes / element};
+  made.view.strides = {step / element, bytes / element, 1};
+  return made;
+}
+
 std::uintptr_t intake_stream(int index) {
   return unwrap(without_gil([index]() -> result<std::uintptr_t> {
     TOWPATH_TRY(way, gpu::open({device_kind::cuda, index}));
@@ -113,6 +147,9 @@ void bind_tensor(nb::module_& module) {
   const nb::class_<tensor> type{module, "Tensor"};
   module.def("import_tensor", import_tensor, nb::arg().none(), nb::arg(), nb::arg().none());
   module.def("import_gpu_tensor", import_gpu_tensor);
+  module.def("view_as_states", view_as_states);
+  module.def("dtype_size",
+             [](const std::string& name) { return size_of(unwrap(parse_dtype(name))); });
   module.def("intake_stream", intake_stream);
 }
 

@@ -16,4 +16,6 @@ def __getattr__(name: str) -> Any:
     # Each is imported when it is asked for, so that it needs only its own part of vLLM.
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "TowpathConnector":
+        importlib.import_module(f"{__name__}._internals").require_all()
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

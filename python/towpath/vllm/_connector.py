@@ -1,16 +1,30 @@
 """vLLM's interface, which hands each call to the scheduler's half or to a worker's."""
 
+import collections
+import contextlib
 from typing import Any
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
+from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from towpath.vllm._messages import Handshake, Step, Weights
+from towpath.vllm._groups import Groups
+from towpath.vllm._internals import calling
+from towpath.vllm._messages import Report, Step
 from towpath.vllm._scheduler import Scheduler
-from towpath.vllm._settings import Settings, layer_specs
+from towpath.vllm._settings import Settings
+from towpath.vllm._stats import Metrics, Stats
 from towpath.vllm._worker import Worker
 
+_SOURCES = {
+    "memory": CacheHitSource.HOST,
+    "disk": CacheHitSource.DISK,
+    "other_node": CacheHitSource.P2P,
+}
 
-class TowpathConnector(KVConnectorBase_V1):
+
+class TowpathConnector(KVConnectorBase_V1, SupportsHMA):
     """Keeps an engine's KV blocks on a Towpath node. Only vLLM calls its methods."""
 
     _scheduler: Scheduler
@@ -19,28 +33,44 @@ class TowpathConnector(KVConnectorBase_V1):
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         self._settings = Settings.of(vllm_config)
-        self._specs = layer_specs(vllm_config, kv_cache_config)
+        self._groups = Groups.of(vllm_config, kv_cache_config)
+        parent = calling(MultiConnector)
+        self._is_alone = parent is None
         # vLLM's default is to fail the request. It reads this once it has made the connector.
-        vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+        outermost = vllm_config if parent is None else parent._vllm_config
+        outermost.kv_transfer_config.kv_load_failure_policy = "recompute"
 
     @property
     def requires_kv_delivery(self) -> bool:
         return False
 
     def shutdown(self) -> None:
-        for half in ("_scheduler", "_worker"):
-            if hasattr(self, half):
-                getattr(self, half).close()
+        for half in self._halves():
+            half.close()
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        return next((half.take_stats() for half in self._halves()), None)
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> Metrics:
+        return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+    def _halves(self) -> list[Scheduler | Worker]:
+        return [getattr(self, half) for half in ("_scheduler", "_worker") if hasattr(self, half)]
 
     # In a worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self.shutdown()
-        blocks = self._kv_cache_config.num_blocks
-        self._worker = Worker(self._vllm_config, self._settings, self._specs, kv_caches, blocks)
-
-    def get_handshake_metadata(self) -> Handshake:
-        return self._worker.handshake
+        self._worker = Worker(
+            self._vllm_config, self._settings, self._groups, self._kv_cache_config, kv_caches
+        )
 
     def handle_preemptions(self, kv_connector_metadata: Step) -> None:
         self._worker.before_step(kv_connector_metadata)
@@ -61,19 +91,22 @@ class TowpathConnector(KVConnectorBase_V1):
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return self._worker.results(finished_req_ids)
 
-    def build_connector_worker_meta(self) -> Weights | None:
-        return self._worker.changed_weights()
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.take_report()
 
     # In the scheduler.
 
-    def set_xfer_handshake_metadata(self, metadata: dict[int, Handshake]) -> None:
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler = Scheduler(
-            self._vllm_config,
-            self._settings,
-            self._kv_cache_config,
-            self._kv_cache_manager,
-            list(metadata.values()),
+            self._vllm_config, self._settings, self._groups, self._kv_cache_config, kv_cache_manager
         )
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
+        """This connector sends none, so any that comes is another's."""
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.on_new_request(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -82,20 +115,34 @@ class TowpathConnector(KVConnectorBase_V1):
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.on_allocated(request, blocks.get_block_ids()[0], num_external_tokens)
+        self._scheduler.on_allocated(request, blocks.get_block_ids(), num_external_tokens)
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> Any:
+        sources: collections.Counter[Any] = collections.Counter()
+        for tier, tokens in self._scheduler.hit_tiers(request).items():
+            sources[_SOURCES.get(tier, CacheHitSource.EXTERNAL_UNSPECIFIED)] += tokens
+        return dict(sources)
 
     def build_connector_meta(self, scheduler_output: Any) -> Step:
         return self._scheduler.take_step(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if isinstance(connector_output.kv_connector_worker_meta, Weights):
-            self._scheduler.on_weights(connector_output.kv_connector_worker_meta)
+        self._scheduler.on_output(connector_output)
 
-    def request_finished(
-        self, request: Any, block_ids: list[int]
-    ) -> tuple[bool, dict[str, Any] | None]:
-        return False, self._scheduler.on_finished(request)
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
+        handoff = self._scheduler.on_finished(request)
+        # A MultiConnector ends the engine if two of its children return the same key.
+        if handoff and self._is_alone:
+            handoff |= {"do_remote_prefill": True, "do_remote_decode": False}
+        return False, handoff
+
+    request_finished_all_groups = request_finished
 
     def reset_cache(self) -> bool:
         """Other engines may need the node's blocks, and keys cover the weights. So all stay."""
         return True
+
+
+# A MultiConnector finds the class for a child's statistics only in vLLM's registry.
+with contextlib.suppress(ValueError):
+    KVConnectorFactory.register_connector("TowpathConnector", __name__, "TowpathConnector")

@@ -105,24 +105,36 @@ def has_stable_media_ids(config: Any) -> bool:
     )
 
 
-class KeyChain:
+def revision_of(starting: str | None, fingerprints: dict[int, str | None]) -> str:
+    if starting and not any(fingerprints.values()):
+        return starting
+    return digest(starting, fingerprints)
+
+
+class RequestKeys:
     """One request's keys. Each covers `root` and all input up to the end of its block."""
 
-    def __init__(self, request: Any, block_size: int, root: str) -> None:
-        self._request, self._block_size = request, block_size
+    def __init__(self, request: Any, root: str) -> None:
+        self._request = request
         self._root = root.encode()
-        self._keys: list[bytes] = []
+        self._chains: dict[int, list[bytes]] = {}
 
-    def between(self, first: int, end: int) -> list[bytes]:
-        while len(self._keys) < end:
-            self._keys.append(self._key_of(len(self._keys)))
-        return self._keys[first:end]
+    def between(self, block_size: int, first: int, end: int) -> list[bytes]:
+        chain = self._chains.setdefault(block_size, [])
+        request, done = self._request, len(chain) * block_size
+        if len(chain) < end:
+            tokens = array.array("q", request.all_token_ids[done : end * block_size])
+            has_more_input = request.mm_features or request.prompt_embeds is not None
+            for at in range(0, end * block_size - done, block_size):
+                key = hashlib.sha256(chain[-1] if chain else self._root)
+                key.update(tokens[at : at + block_size])
+                if has_more_input:
+                    self._add_other_input(key, done + at, done + at + block_size)
+                chain.append(key.digest()[:16])
+        return chain[first:end]
 
-    def _key_of(self, block: int) -> bytes:
+    def _add_other_input(self, key: Any, start: int, end: int) -> None:
         request = self._request
-        start, end = block * self._block_size, (block + 1) * self._block_size
-        key = hashlib.sha256(self._keys[-1] if block else self._root)
-        key.update(array.array("q", request.all_token_ids[start:end]))
         media = [
             (item.identifier, place.offset, place.length)
             for item in request.mm_features
@@ -136,4 +148,3 @@ class KeyChain:
             key.update(f"embeddings {rows.dtype} {list(rows.shape)} {is_token}".encode())
             if len(rows):
                 key.update(tensor_bytes(rows))
-        return key.digest()[:16]

@@ -1,63 +1,107 @@
 """A connection that is left alone while its node fails, and comes back by itself."""
 
 import threading
+import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
-
-from vllm.logger import init_logger
 
 from towpath._errors import Error
-from towpath._kv_cache import KVCache
-
-# Under vLLM's name, so that it goes where the engine's log goes.
-log = init_logger("vllm.towpath")
+from towpath.vllm._client import Client, Connection
+from towpath.vllm._stats import Recorder, log
 
 _RETRY_SECONDS = 0.5
 
-Cache = TypeVar("Cache", bound=KVCache)
 
-
-class Link(Generic[Cache]):
+class Link:
     """Only the first request waits for a frozen node. Then a thread asks until it answers."""
 
-    def __init__(self, connect: Callable[[], Cache], timeout: float) -> None:
-        self._connect, self._timeout = connect, timeout
-        self._cache: Cache | None = None
+    def __init__(self, connect: Callable[[], Client], timeout: float, stats: Recorder) -> None:
+        self._connect, self._timeout, self._stats = connect, timeout, stats
+        self._client: Client | None = None
         self._closed = threading.Event()
-        self._recovery: threading.Thread | None = None
+        self._dialing: threading.Thread | None = None
+        self._works = False
+        self._first_try_until = 0.0
+        #: The last one that worked.
+        self.connection: Connection | None = None
+
+    def open(self) -> None:
+        """Raises for a bad setting, but not for a node that is away."""
         try:
-            self._cache = connect()
+            self._client = self._connect()
         except Error as problem:
             if isinstance(problem, ValueError):
                 raise
-            self.on_failure(problem)
+            self._dial(problem)
+        else:
+            self._works = True
+            self.note_connection()
+
+    def open_in_background(self) -> None:
+        self._first_try_until = time.monotonic() + self._timeout
+        self._dial(None)
 
     @property
-    def cache(self) -> Cache | None:
+    def is_opening(self) -> bool:
+        return not self._works and time.monotonic() < self._first_try_until
+
+    @property
+    def client(self) -> Client | None:
         """None while the node is failing."""
-        failing = self._recovery is not None and self._recovery.is_alive()
-        return None if failing or self._closed.is_set() else self._cache
+        return self._client if self._works else None
 
     def on_failure(self, problem: Error) -> None:
-        if not self._closed.is_set() and not (self._recovery and self._recovery.is_alive()):
-            log.warning("Going on without Towpath until its node answers: %s", problem)
-            self._recovery = threading.Thread(target=self._recover, name="towpath", daemon=True)
-            self._recovery.start()
+        if self._works:
+            self._works = False
+            self._dial(problem)
+
+    def note_connection(self) -> None:
+        """The client moves between its nodes by itself, so this looks where it is now."""
+        now = self._client and self._client.connection()
+        before, self.connection = self.connection, now or self.connection
+        if not (before and now) or (now.address, now.transport) == before[:2]:
+            return
+        self._stats.count("failovers")
+        log.warning(
+            "Towpath has moved from node %s over %s to node %s over %s, which is now the first of "
+            "its nodes that answers",
+            *before[:2],
+            *now[:2],
+        )
 
     def close(self) -> None:
         self._closed.set()
-        if self._recovery is not None:
-            self._recovery.join()
-        if self._cache is not None:
-            self._cache.close()
+        if self._dialing is not None:
+            self._dialing.join()
+        self._works = False
+        if self._client is not None:
+            self._client.close()
 
-    def _recover(self) -> None:
+    def _dial(self, problem: Error | None) -> None:
+        if problem is not None:
+            self._report(problem)
+        self._dialing = threading.Thread(
+            target=self._keep_trying, args=[problem is not None], name="towpath", daemon=True
+        )
+        self._dialing.start()
+
+    def _report(self, problem: Error) -> None:
+        self._first_try_until = 0.0
+        self._stats.count("outages")
+        log.warning("Going on without Towpath until its node answers: %s", problem)
+
+    def _keep_trying(self, reported: bool) -> None:
         while not self._closed.is_set():
             try:
-                self._cache = self._cache or self._connect()
-                self._cache.lookup([0] * self._cache.block_tokens, timeout=self._timeout)
-            except Error:
+                self._client = self._client or self._connect()
+                self._client.ping(self._timeout)
+            except Error as problem:
+                if not reported:
+                    self._report(problem)
+                reported = True
                 self._closed.wait(_RETRY_SECONDS)
-            else:
-                log.info("Towpath's node answers again")
-                return
+                continue
+            self.note_connection()
+            if reported and self.connection:
+                log.info("Towpath's node %s answers again, over %s", *self.connection[:2])
+            self._first_try_until, self._works = 0.0, True
+            return

@@ -1,9 +1,9 @@
 """What the scheduler and the workers tell each other."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
@@ -13,18 +13,35 @@ Stamp = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
-class Order:
-    """Consecutive blocks of one request, to load or to save."""
+class Scope:
+    """What a request's blocks are kept under, and computed with."""
 
-    request_id: str
-    keys: list[bytes]
-    parent: bytes | None
-    pages: list[int]
     salt: str | None
     revision: str
     stamp: Stamp
     #: The adapter's id, and the digest that the keys cover.
     adapter: tuple[int, str] | None
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive blocks of one group, from block `first` on."""
+
+    group: int
+    first: int
+    keys: list[bytes]
+    pages: list[int]
+    #: The group and key of the block that must not be evicted before these.
+    parent: tuple[int, bytes] | None
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to load or to save for one request."""
+
+    request_id: str
+    scope: Scope
+    runs: list[Run]
 
 
 @dataclass
@@ -35,12 +52,16 @@ class Step(KVConnectorMetadata):
     reused: set[int] = field(default_factory=set)
     #: The step must not end before its saves have.
     waits_for_saves: bool = False
+    #: No request is running, so a worker holds nothing up by waiting for a load.
+    idle: bool = False
     #: How often vLLM's prefix cache has been reset. Each time, the workers read their weights.
     resets: int = 0
+    #: The scheduler has not yet heard how the workers store their blocks.
+    wants_layout: bool = False
 
 
 @dataclass(frozen=True)
-class Weights(KVConnectorWorkerMetadata):
+class Weights:
     """The state of some ranks' weights. All ranks count alike, as all get the same calls."""
 
     #: For each rank; None while the weights are those of the revision that the engine started on.
@@ -49,26 +70,56 @@ class Weights(KVConnectorWorkerMetadata):
     adapter_updates: dict[int, int]
     resets: int
 
-    def aggregate(self, other: "Weights") -> "Weights":
-        return replace(self, fingerprints=self.fingerprints | other.fingerprints)
+    def stamp(self, adapter: int) -> Stamp:
+        """`adapter` is its id, or 0."""
+        return self.updates, adapter, self.adapter_updates.get(adapter, 0)
 
-    def stamp(self, adapter: tuple[int, str] | None) -> Stamp:
-        number = adapter[0] if adapter else 0
-        return self.updates, number, self.adapter_updates.get(number, 0)
+
+class Layer(NamedTuple):
+    """One tensor's part of a block, in bytes and over the heads of all ranks that share a node."""
+
+    heads: int
+    key_size: int
+    value_size: int
+    opaque: bool
+    group: int
+    stage: int
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """A block as the node sees it: bytes, over the heads of all ranks."""
+class Layout:
+    """How the ranks that share a node store their blocks."""
 
-    key_shapes: list[tuple[int, int]]
-    value_shapes: list[tuple[int, int]]
+    layers: list[Layer]
     block_tokens: int
+    #: Whatever decides how a page's bytes are arranged, on all ranks.
+    page_format: str
+    #: These ranks, if others have another node. It is part of their keys.
+    ranks: list[int] | None
+    #: A short name for all that must be equal for two engines to share blocks.
+    namespace: str
 
 
 @dataclass(frozen=True)
-class Handshake(KVConnectorHandshakeMetadata):
-    geometry: Geometry
-    #: Whatever decides how a page's bytes are arranged.
-    page_format: str
-    weights: Weights
+class Report(KVConnectorWorkerMetadata):
+    """The workers' news. It takes the place of vLLM's handshake, of which a `MultiConnector` passes
+    on only one child's."""
+
+    #: The first rank's.
+    layout: Layout | None = None
+    weights: Weights | None = None
+    #: For each rank for which it has changed, whether its node answers.
+    connected: dict[int, bool] = field(default_factory=dict)
+    #: For each failed load, the most tokens that are worth another try.
+    shortfalls: dict[str, int] = field(default_factory=dict)
+
+    def aggregate(self, other: "Report") -> "Report":
+        weights = self.weights or other.weights
+        if self.weights and other.weights:
+            both = self.weights.fingerprints | other.weights.fingerprints
+            weights = replace(self.weights, fingerprints=both)
+        shortfalls = dict(self.shortfalls)
+        for request_id, tokens in other.shortfalls.items():
+            shortfalls[request_id] = min(tokens, shortfalls.get(request_id, tokens))
+        connected = self.connected | other.connected
+        return Report(self.layout or other.layout, weights, connected, shortfalls)

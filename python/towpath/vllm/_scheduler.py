@@ -1,170 +1,182 @@
 """The connector's half in the scheduler, which decides what to load and to save."""
 
-import functools
+import itertools
 import time
-from dataclasses import dataclass
 from typing import Any
 
-from towpath import _arguments, _native
-from towpath._errors import Error
-from towpath._kv_cache import KVCache
-from towpath.vllm._keys import (
-    KeyChain,
-    adapter_digest,
-    digest,
-    engine_identity,
-    has_stable_media_ids,
-)
-from towpath.vllm._link import Link, log
-from towpath.vllm._messages import Handshake, Order, Stamp, Step, Weights
+from towpath import _arguments
+from towpath.vllm import _keys
+from towpath.vllm._client import Client
+from towpath.vllm._finder import Finder
+from towpath.vllm._groups import Groups
+from towpath.vllm._handoff import Handoffs, parameter
+from towpath.vllm._link import Link
+from towpath.vllm._messages import Layout, Order, Report, Scope, Step, Weights
+from towpath.vllm._runs import Planner
 from towpath.vllm._settings import Settings, starting_revision
+from towpath.vllm._stats import Recorder, Stats
+from towpath.vllm._stays import PageStamps, Stay
 
-# A near node answers within this, which saves the request a step.
-_PROMPT_ANSWER_SECONDS = 0.002
+# An engine with nothing to run sleeps this long after a step, so it may as well wait for the node.
+_IDLE_PATIENCE_SECONDS = 0.001
+# How many of the requests at the head of vLLM's queue are looked up before their turn.
+_LOOKAHEAD = 16
 # The second takes what is left after a block was evicted or damaged.
 _LOAD_ATTEMPTS = 2
 _MAX_SALT_BYTES = 1024
-_HANDED_OFF = "towpath_blocks"
-
-
-class _Index(KVCache):
-    def start_lookup(
-        self, keys: list[bytes], salt: str | None, revision: str, timeout: float
-    ) -> _native.Call:
-        self.set_revision(revision)
-        made = self._native.engine_keys(keys, None, _arguments.raw("salt", salt), [])
-        return self._native.lookup(made, timeout)
-
-
-@dataclass
-class _Stay:
-    """A request, from when it waits for pages until it ends or is preempted."""
-
-    request: Any
-    keys: KeyChain
-    salt: str | None
-    revision: str
-    stamp: Stamp
-    adapter: tuple[int, str] | None
-    preemptions: int
-    handoff_deadline: float
-    #: The leading blocks that vLLM has or is loading, and the lookup of those after them.
-    local: int = 0
-    lookup: _native.Call | None = None
-    loads: int = 0
-    #: The leading blocks that have been dealt with, or None if no more may be saved.
-    saved: int | None = 0
-
-    def order(self, first: int, pages: list[int]) -> Order:
-        # A sliding window has page 0, which holds nothing, for the blocks that it has left behind.
-        kept = max((at + 1 for at, page in enumerate(pages) if page == 0), default=0)
-        first, pages = first + kept, pages[kept:]
-        return Order(
-            self.request.request_id,
-            self.keys.between(first, first + len(pages)),
-            self.keys.between(first - 1, first)[0] if first else None,
-            pages,
-            self.salt,
-            self.revision,
-            self.stamp,
-            self.adapter,
-        )
 
 
 class Scheduler:
+    # These follow from the workers' first report.
+    _weights: Weights
+    _identity: str
+    _link: Link
+    _finder: Finder
+    _handoffs: Handoffs
+
     def __init__(
-        self,
-        config: Any,
-        settings: Settings,
-        cache_config: Any,
-        manager: Any,
-        handshakes: list[Handshake],
+        self, config: Any, settings: Settings, groups: Groups, cache_config: Any, manager: Any
     ) -> None:
-        self._config, self._settings, self._manager = config, settings, manager
-        self._role = config.kv_transfer_config
-        self._block_size = cache_config.kv_cache_groups[0].kv_cache_spec.block_size
-        # Then vLLM may clear a reused page before it tells the connector.
-        self._zeroes_pages = cache_config.needs_kv_cache_zeroing
-        self._identity = engine_identity(config, settings.model, handshakes[0].page_format)
+        self._config, self._settings, self._groups = config, settings, groups
+        self._manager, self._role = manager, config.kv_transfer_config
+        self._interval = cache_config.prefix_cache_retention_interval
+        # A draft model that looks several tokens ahead computes the last ones again.
+        self._unsettled = max(config.num_prefill_lookahead_tokens - 1, 0)
         self._starting_revision = starting_revision(config, settings)
-        self._weights = functools.reduce(Weights.aggregate, (each.weights for each in handshakes))
         self._prefix_cache = manager.block_pool.cached_block_hash_to_block
+        self._stats = Recorder("scheduler")
+        self._stamps = PageStamps(groups)
+        self._has_layout = False
+        self._ranks_away: set[int] = set()
         self._step = Step()
-        self._stays: dict[str, _Stay] = {}
-        #: What each full page was computed as. vLLM's prefix cache can outlive an update of the
-        #: weights or of an adapter, and what is computed on top of such a page must not be saved.
-        self._contents: dict[int, tuple[bytes, Stamp]] = {}
-        options = settings.cache_options(handshakes[0].geometry)
-        self._link = Link(lambda: _Index(settings.node, **options), settings.lookup_timeout)
+        self._stays: dict[str, Stay] = {}
+        self._waiting: dict[str, Any] = {}
+        self._running: set[str] = set()
+        self._has_waited = False
+
+    def on_new_request(self, request: Any) -> None:
+        self._waiting[request.request_id] = request
+        if len(self._waiting) <= _LOOKAHEAD:
+            self._look_ahead([request])
 
     def matched_tokens(self, request: Any, local_tokens: int) -> int | None:
         """How many more tokens can be loaded, or None until that is known."""
-        self._notice_reset()
-        if self._weights.resets != self._step.resets:
+        if not self._knows_weights():
             return None
         stay = self._stay_of(request)
-        if stay is None:
+        stay.local = local_tokens
+        if stay.bypass:
+            self._count_bypass(stay, stay.bypass)
+        if not self._may_load(stay):
             return 0
-        if stay.local != local_tokens // self._block_size:
-            stay.local, stay.lookup = local_tokens // self._block_size, None
-        # At least one token must be computed, to have something to sample from.
-        end = (request.num_tokens - 1) // self._block_size
-        index = self._link.cache
-        wanted = self._role.is_kv_consumer and not request.skip_reading_prefix_cache
-        if index is None or not wanted or end <= stay.local or stay.loads >= _LOAD_ATTEMPTS:
-            return 0
-        try:
-            if stay.lookup is None:
-                keys, timeout = stay.keys.between(stay.local, end), self._settings.lookup_timeout
-                stay.lookup = index.start_lookup(keys, stay.salt, stay.revision, timeout)
-                stay.lookup.wait(True, _PROMPT_ANSWER_SECONDS)
-            if not stay.lookup.reached(True):
-                return None
-            found = stay.lookup.count()
-        except Error as problem:
-            stay.lookup = None
-            self._link.on_failure(problem)
-            return 0
-        if self._awaits_handoff(stay, stay.local + found, end):
-            stay.lookup = None
+        is_idle = not (self._running or self._has_waited)
+        self._has_waited = True
+        match = self._finder.match(stay, _IDLE_PATIENCE_SECONDS if is_idle else 0)
+        if match is None:
             return None
-        return int(found * self._block_size)
+        if self._link.client is None or self._ranks_away:
+            self._count_bypass(stay, "node_away")
+            return 0
+        if self._awaits_handoff(stay, match.hit):
+            stay.answer = None
+            return None
+        if match.shared > match.hit:
+            stay.planner.junctions.add(match.shared)
+            if self._groups.states and self._role.is_kv_producer:
+                # vLLM ends a step there, which leaves a state for the next request that does so.
+                request.shared_prefix_boundary = max(request.shared_prefix_boundary, match.shared)
+        return match.hit - stay.local
 
-    def on_allocated(self, request: Any, pages: list[int], external_tokens: int) -> None:
-        stay = self._stays.get(request.request_id)
-        self._step.reused.update(pages[stay.local :] if stay else pages)
-        if stay is None:
-            return
-        stay.lookup = None
-        if external_tokens:
-            end = stay.local + external_tokens // self._block_size
-            self._step.loads.append(self._fill(stay, stay.local, pages[stay.local : end]))
-            stay.local, stay.loads = end, stay.loads + 1
+    def on_allocated(self, request: Any, pages: Any, external_tokens: int) -> None:
+        stay = self._stays[request.request_id]
+        self._waiting.pop(request.request_id, None)
+        self._step.reused |= self._stamps.stamp(pages, stay.stamp, stay.local)
+        stay.allocations += 1
+        if stay.answer and not stay.loads:
+            self._stats.count("lookup_tokens", amount=request.num_tokens - stay.local)
+        if external_tokens and stay.answer:
+            hit = stay.local + external_tokens
+            runs = stay.planner.load(pages, stay.local, hit)
+            self._step.loads.append(Order(request.request_id, stay.scope, runs))
+            stay.tiers = stay.answer.tiers(stay.local, hit)
+            stay.local, stay.loads = hit, stay.loads + 1
+        stay.asking = stay.answer = None
+
+    def hit_tiers(self, request: Any) -> dict[str, int]:
+        return self._stays[request.request_id].tiers
 
     def take_step(self, output: Any) -> Step:
         self._notice_reset()
-        running = output.scheduled_cached_reqs
-        for request_id, added in zip(running.req_ids, running.new_block_ids, strict=True):
-            if added and request_id not in running.resumed_req_ids:
-                self._step.reused.update(added[0])
+        self._running -= output.preempted_req_ids or set()
+        self._stamp_new_pages(output)
+        state = output.kv_connector_block_state
+        offers = state.boundary_state_offloads if state else {}
         for request_id, tokens in output.num_scheduled_tokens.items():
-            if self._role.is_kv_producer and (stay := self._stays.get(request_id)):
-                self._plan_save(stay, tokens)
+            self._on_scheduled(self._stays[request_id], tokens, offers.get(request_id, []))
+        for request_id in offers.keys() - output.num_scheduled_tokens.keys():
+            if (stay := self._stays.get(request_id)) and request_id in self._running:
+                self._plan_save(stay, 0, offers[request_id])
+        self._look_ahead(list(itertools.islice(self._waiting.values(), _LOOKAHEAD)))
         step, self._step = self._step, Step(resets=self._step.resets)
+        step.idle, step.wants_layout = not self._running, not self._has_layout
+        self._has_waited = False
         return step
 
-    def on_weights(self, weights: Weights) -> None:
-        self._weights = weights
+    def on_output(self, output: Any) -> None:
+        if isinstance(report := output.kv_connector_worker_meta, Report):
+            self._on_report(report)
+        for request_id in output.finished_recving or ():
+            if (stay := self._stays.get(request_id)) is None or not stay.tiers:
+                continue
+            if request_id in output.failed_recving:
+                self._stats.count("failed_loads")
+            else:
+                for tier, tokens in stay.tiers.items():
+                    self._stats.count("hit_tokens", tier, tokens)
+            stay.tiers = {}
 
     def on_finished(self, request: Any) -> dict[str, Any] | None:
         """What a decoding engine needs to know of a request that was prefilled for it."""
+        self._waiting.pop(request.request_id, None)
+        self._running.discard(request.request_id)
         stay = self._stays.pop(request.request_id, None)
-        if not (stay and stay.saved and self._link.cache and _asks(request, "do_remote_decode")):
+        if not (stay and parameter(request, "do_remote_decode")):
             return None
-        return {"do_remote_prefill": True, "do_remote_decode": False, _HANDED_OFF: stay.saved}
+        tokens = min(stay.planner.servable, self._groups.floor(request.num_prompt_tokens))
+        if tokens <= 0 or self._ranks_away:
+            return None
+        return self._handoffs.offer(stay.keys, stay.scope.revision, tokens)
+
+    def take_stats(self) -> Stats | None:
+        if not self._has_layout or self._link.is_opening:
+            return None
+        return self._stats.take(self._link.client is not None)
 
     def close(self) -> None:
-        self._link.close()
+        self._stays.clear()
+        if self._has_layout:
+            self._link.close()
+
+    def _on_report(self, report: Report) -> None:
+        if report.weights:
+            self._weights = report.weights
+        if report.layout and not self._has_layout:
+            self._start(report.layout)
+        for rank, connected in report.connected.items():
+            (self._ranks_away.discard if connected else self._ranks_away.add)(rank)
+        for request_id, tokens in report.shortfalls.items():
+            if stay := self._stays.get(request_id):
+                stay.limit = tokens if stay.limit is None else min(stay.limit, tokens)
+
+    def _start(self, layout: Layout) -> None:
+        settings, timeout = self._settings, self._settings.lookup_timeout
+        self._identity = _keys.engine_identity(self._config, settings.model, layout.page_format)
+        self._link = Link(lambda: Client(settings, layout), timeout, self._stats)
+        self._link.open_in_background()
+        self._finder = Finder(self._link, self._groups, layout, timeout, self._stats)
+        shapes = layout.layers, layout.block_tokens, layout.ranks
+        self._handoffs = Handoffs(self._groups.alignment, settings.model, layout.namespace, shapes)
+        self._has_layout = True
 
     def _notice_reset(self) -> None:
         """A reset follows any update of the weights, but reaches connectors only on request."""
@@ -172,97 +184,127 @@ class Scheduler:
             self._prefix_cache = self._manager.block_pool.cached_block_hash_to_block
             self._step.resets += 1
 
-    def _revision(self) -> str:
-        fingerprints = self._weights.fingerprints
-        if self._starting_revision and not any(fingerprints.values()):
-            return self._starting_revision
-        return digest(self._starting_revision, fingerprints)
+    def _knows_weights(self) -> bool:
+        self._notice_reset()
+        return self._has_layout and self._weights.resets == self._step.resets
 
-    def _stay_of(self, request: Any) -> _Stay | None:
-        """For a request that has no pages. None if it must bypass the cache."""
-        stay = self._stays.pop(request.request_id, None)
+    def _look_ahead(self, requests: list[Any]) -> None:
+        for request in requests if requests and self._knows_weights() else ():
+            if self._may_load(stay := self._stay_of(request)):
+                self._finder.look_ahead(stay)
+
+    def _may_load(self, stay: Stay) -> bool:
+        return (
+            self._role.is_kv_consumer
+            and not (stay.bypass or stay.request.skip_reading_prefix_cache)
+            and stay.loads < _LOAD_ATTEMPTS
+            and self._finder.limit(stay) > stay.local
+        )
+
+    def _count_bypass(self, stay: Stay, reason: str, detail: str = "") -> None:
+        if reason not in stay.counted:
+            stay.counted.add(reason)
+            self._stats.bypass(reason, detail)
+
+    def _stay_of(self, request: Any) -> Stay:
+        """For a request that has no pages."""
+        stay = self._stays.get(request.request_id)
         if (
             stay is None
             or stay.preemptions != request.num_preemptions
-            or stay.stamp != self._weights.stamp(stay.adapter)
+            or stay.scope.stamp != self._weights.stamp(stay.scope.stamp[1])
         ):
-            stay = self._begin(request)
-        if stay is not None:
-            self._stays[request.request_id] = stay
+            stay = self._stays[request.request_id] = self._begin(request)
         return stay
 
-    def _begin(self, request: Any) -> _Stay | None:
-        # Streamed input rewrites a request's tokens.
-        if request.resumable or (request.mm_features and not has_stable_media_ids(self._config)):
-            return None
-        adapter = None
-        if lora := request.lora_request:
-            if (files := adapter_digest(self._config, lora)) is None:
-                return None
-            adapter = (lora.lora_int_id, files)
-        salt = request.cache_salt or None
-        root = digest(self._identity, salt, adapter and adapter[1])
-        return _Stay(
-            request,
-            KeyChain(request, self._block_size, root),
-            salt if len(_arguments.raw("salt", salt)) <= _MAX_SALT_BYTES else digest(salt),
-            self._revision(),
-            self._weights.stamp(adapter),
-            adapter,
-            request.num_preemptions,
-            time.monotonic() + self._settings.lookup_timeout,
+    def _begin(self, request: Any) -> Stay:
+        lora, salt = request.lora_request, request.cache_salt or None
+        files = lora and _keys.adapter_digest(self._config, lora)
+        bypass = None
+        if request.resumable:
+            bypass = "streamed_input"
+        elif request.mm_features and not _keys.has_stable_media_ids(self._config):
+            bypass = "unnamed_media"
+        elif lora and files is None:
+            bypass = "unreadable_adapter"
+        scope = Scope(
+            salt if len(_arguments.raw("salt", salt)) <= _MAX_SALT_BYTES else _keys.digest(salt),
+            _keys.revision_of(self._starting_revision, self._weights.fingerprints),
+            self._weights.stamp(lora.lora_int_id if lora else 0),
+            (lora.lora_int_id, files) if files else None,
         )
+        keys = _keys.RequestKeys(request, _keys.digest(self._identity, salt, files))
+        planner = Planner(self._groups, keys, self._interval)
+        return Stay(request, request.num_preemptions, scope, keys, planner, bypass, scope.stamp)
 
-    @staticmethod
-    def _awaits_handoff(stay: _Stay, found: int, end: int) -> bool:
+    def _awaits_handoff(self, stay: Stay, hit: int) -> bool:
         """A prefilling engine answers while its last blocks are still on their way."""
-        promised = _asks(stay.request, _HANDED_OFF)
-        return (
-            isinstance(promised, int)
-            and found < min(promised, end)
-            and not (stay.loads or stay.preemptions)
-            and time.monotonic() < stay.handoff_deadline
-        )
+        promised = min(self._handoffs.promised(stay.request), self._finder.limit(stay))
+        if hit >= promised or stay.loads or stay.preemptions:
+            return False
+        if stay.handoff_deadline is None:
+            if why := self._handoffs.mismatch(stay.request, stay.keys, stay.scope.revision):
+                self._count_bypass(stay, "handoff_mismatch", why)
+                return False
+            stay.handoff_deadline = time.monotonic() + self._settings.lookup_timeout
+        if time.monotonic() < stay.handoff_deadline:
+            return True
+        self._count_bypass(stay, "handoff_late")
+        return False
 
-    def _plan_save(self, stay: _Stay, scheduled_tokens: int) -> None:
+    def _stamp_new_pages(self, output: Any) -> None:
+        running = output.scheduled_cached_reqs
+        for request_id, added in zip(running.req_ids, running.new_block_ids, strict=True):
+            if added and request_id not in running.resumed_req_ids:
+                self._step.reused |= self._stamps.stamp(added, self._stays[request_id].stamp)
+        for copy in output.kv_cache_block_copies or ():
+            self._stamps.copy(copy.src_block_id, copy.dst_block_id)
+            self._step.reused.add(copy.dst_block_id)
+
+    def _on_scheduled(self, stay: Stay, tokens: int, offers: list[tuple[int, int, int]]) -> None:
         request = stay.request
-        computed = request.num_computed_tokens + scheduled_tokens
-        # Tokens beyond num_tokens are drafts, or not yet sampled.
-        end = min(computed, request.num_tokens) // self._block_size
-        if stay.saved is None or end <= stay.saved:
-            return
-        pages = self._manager.get_block_ids(request.request_id)[0]
-        if stay.saved == 0 and not self._is_current(stay, pages[: stay.local]):
-            log.warning_once(
-                "vLLM's prefix cache has blocks that may be of other weights or adapters. Requests "
-                "that use them are not saved to Towpath; reset the prefix cache after an update."
-            )
-            stay.saved = None
-            return
-        order = self._fill(stay, stay.saved, pages[stay.saved : end])
-        stay.saved = end
-        if order.keys:
-            self._step.saves.append(order)
+        if not stay.has_run:
+            self._on_first_step(stay)
+        start, prompt = request.num_computed_tokens, request.num_prompt_tokens
+        # Where drafts may be rejected, only vLLM knows which position a state has reached.
+        if self._config.speculative_config is None or start + tokens <= prompt:
+            stay.planner.note_step_end(start + tokens)
+        self._plan_save(stay, tokens, offers)
         # A proxy that passes nothing on can only rely on the blocks being there with the answer.
-        silent_handoff = not self._role.is_kv_consumer and not _asks(request, "do_remote_decode")
-        ends_prompt = end == request.num_prompt_tokens // self._block_size
-        if self._zeroes_pages or (silent_handoff and ends_prompt):
-            self._step.waits_for_saves = True
+        if not self._role.is_kv_consumer and start < prompt <= start + tokens:
+            self._step.waits_for_saves |= not parameter(request, "do_remote_decode")
 
-    def _fill(self, stay: _Stay, first: int, pages: list[int]) -> Order:
-        order = stay.order(first, pages)
-        for page, key in zip(order.pages, order.keys, strict=True):
-            self._contents[page] = (key, stay.stamp)
-        return order
+    def _on_first_step(self, stay: Stay) -> None:
+        request = stay.request
+        stay.has_run = True
+        self._running.add(request.request_id)
+        start, pages = request.num_computed_tokens, self._manager.get_block_ids(request.request_id)
+        reason = None
+        if not self._stamps.are(pages, stay.stamp, start):
+            reason = "stale_prefix"
+        elif start >= stay.local + self._groups.alignment and stay.allocations == 1:
+            reason = "unchecked_prefix"
+        if reason:
+            self._count_bypass(stay, reason)
+            stay.stamp = None
+            self._stamps.stamp(pages, None, stay.local)
+        stay.planner.resume_at(start)
+        # The state of a hit is saved too, since the node may lack what vLLM's own cache had.
+        if start == stay.local:
+            stay.planner.note_step_end(start)
+        stay.planner.junctions.add(self._groups.floor(request.shared_prefix_boundary))
 
-    def _is_current(self, stay: _Stay, leading_pages: list[int]) -> bool:
-        found = stay.order(0, leading_pages)
-        return all(
-            self._contents.get(page) == (key, stay.stamp)
-            for page, key in zip(found.pages, found.keys, strict=True)
-        )
-
-
-def _asks(request: Any, name: str) -> Any:
-    given = request.kv_transfer_params
-    return given.get(name) if isinstance(given, dict) else None
+    def _plan_save(self, stay: Stay, tokens: int, offers: list[tuple[int, int, int]]) -> None:
+        request = stay.request
+        # Tokens beyond num_tokens are drafts, or not yet sampled.
+        known = min(request.num_computed_tokens + tokens - self._unsettled, request.num_tokens)
+        may_save = self._role.is_kv_producer and stay.stamp and not stay.bypass
+        if not (may_save and (offers or stay.planner.has_work(known))):
+            return
+        offered: dict[int, dict[int, int]] = {}
+        for group, page, position in offers:
+            if position % self._groups.alignment == 0:
+                offered.setdefault(position, {})[group] = page
+        pages = self._manager.get_block_ids(request.request_id)
+        if runs := stay.planner.save(request, pages, known, offered):
+            self._step.saves.append(Order(request.request_id, stay.scope, runs))

@@ -164,18 +164,20 @@ class TowpathTier(SecondaryTierManager):
         # Only this table has the chunks before a job's own. Parents just guide eviction, so the
         # tier also works with a vLLM that lacks it.
         ends = getattr(job.req_context, "_offload_key_positions", {})
-        by_end = {(get_offload_group_idx(key), end): key for key, end in ends.items()}
-
-        def parent_of(key: bytes) -> bytes | None:
-            group = get_offload_group_idx(key)
-            return by_end.get((group, ends.get(key, 0) - self._tokens_per_chunk.get(group, 0)))
-
         slots = zip(job.keys, job.chunk_ids, strict=True)
         ordered = sorted(slots, key=lambda slot: ends.get(slot[0], 0))
+        starts = []
+        for key, _ in ordered:
+            group = get_offload_group_idx(key)
+            starts.append((group, ends.get(key, 0) - self._tokens_per_chunk.get(group, 0)))
+        wanted = {start for _, start in starts}
+        by_end = {
+            (get_offload_group_idx(key), end): key for key, end in ends.items() if end in wanted
+        }
         return _Chunks(
             [key for key, _ in ordered],
             [[self._origin + int(slot) * self.block_size_bytes] for _, slot in ordered],
-            [parent_of(key) for key, _ in ordered],
+            [by_end.get(start) for start in starts],
         )
 
     def _result(self, number: int, job: _Job) -> Any:

@@ -3,45 +3,23 @@
 vLLM tells a connector neither, so this wraps the worker's methods that change them.
 """
 
-import functools
 import hashlib
-import inspect
-from collections.abc import Callable, Iterable, Iterator
+import secrets
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.v1.worker.worker_base import WorkerBase
 
 from towpath._errors import Unsupported
 from towpath._weight_sums import weight_sums
+from towpath.vllm._internals import call_before, require
 from towpath.vllm._keys import adapter_digest, digest
-from towpath.vllm._messages import Order, Weights
+from towpath.vllm._messages import Scope, Weights
+from towpath.vllm._ranks import gather_replicas
 
 _UPDATES = ("reload_weights", "update_weights", "finish_weight_update", "apply_model")
-
-
-def calling_worker() -> Any:
-    """The worker that is registering its caches, to which a connector gets no reference."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(worker := frame.f_locals.get("self"), WorkerBase):
-            return worker
-        frame = frame.f_back
-    raise Unsupported("TowpathConnector cannot find vLLM's worker, to watch its weights")
-
-
-def call_before(owner: Any, method: str, action: Callable[[], None]) -> None:
-    if (original := getattr(owner, method, None)) is None:
-        return
-
-    @functools.wraps(original)
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        action()
-        return original(*arguments, **options)
-
-    setattr(owner, method, wrapped)
 
 
 def _tensor_digest(tensor: Any) -> str:
@@ -60,14 +38,20 @@ class WeightWatch:
         self._touched = False
         self._loaded: dict[str, str] = {}
         self._adapters: dict[int, str | None] = {}
-        self._adapter_manager = getattr(worker.model_runner, "lora_manager", None)
+        self._adapter_manager = None
+        if config.lora_config is not None:
+            require(worker.model_runner, ["lora_manager"])
+            self._adapter_manager = worker.model_runner.lora_manager
         # The CPU backend packs weights where torch cannot see them, and leaves empty parameters.
         self._packed = any(each.numel() == 0 and each.is_cpu for each in self._model.parameters())
         if self._packed and not named:
             self._read_checkpoint()
-        first = self._fingerprint()
-        self._named = first if named else None
-        self.state = Weights({rank: None if named else first}, 0, {}, 0)
+        self._first = self._last = self._fingerprint()
+        # Data-parallel engines compute with each other's experts, so their weights count too.
+        replicas = gather_replicas(config, self._first)
+        self._sees_all = len(replicas) == 1 and not config.parallel_config.enable_elastic_ep
+        self._first_name = None if named else digest(replicas) if replicas[1:] else self._first
+        self.state = Weights({rank: self._first_name}, 0, {}, 0)
         for method in _UPDATES:
             call_before(worker, method, self._touch)
         self._watch_loading()
@@ -77,26 +61,31 @@ class WeightWatch:
     def refresh(self, resets: int) -> None:
         """Reads the weights again if anything may have changed them."""
         if self._touched or resets != self.state.resets:
-            self._touched = False
             now = self._fingerprint()
+            name = self._first_name if now == self._first else now
+            if not self._sees_all:
+                # The other engines cannot be asked here, so new weights get a name of their own.
+                changed = self._touched or now != self._last
+                name = secrets.token_hex() if changed else self.state.fingerprints[self._rank]
+            self._touched, self._last = False, now
             self.state = replace(
                 self.state,
-                fingerprints={self._rank: None if now == self._named else now},
+                fingerprints={self._rank: name},
                 updates=self.state.updates + 1,
                 resets=resets,
             )
 
-    def allows(self, order: Order) -> bool:
-        """Whether the order's keys describe what this rank computes."""
-        if self._touched or order.stamp != self.state.stamp(order.adapter):
+    def allows(self, scope: Scope) -> bool:
+        """Whether keys of this scope describe what this rank computes."""
+        number, files = scope.adapter or (0, None)
+        if self._touched or scope.stamp != self.state.stamp(number):
             return False
-        if order.adapter is None or self._adapter_manager is None:
+        if scope.adapter is None or self._adapter_manager is None:
             return True
-        number, files = order.adapter
         is_loaded = number in self._adapter_manager.list_adapters()
         return not is_loaded or self._adapters.get(number) == files
 
-    def _touch(self) -> None:
+    def _touch(self, *_: Any, **__: Any) -> None:
         self._touched = True
 
     def _fingerprint(self) -> str:
@@ -136,6 +125,7 @@ class WeightWatch:
 
     def _watch_adapters(self, manager: Any) -> None:
         """An adapter's files can change while the worker goes on with what it read of them."""
+        require(manager, ["_load_adapter", "list_adapters"])
         load_adapter = manager._load_adapter
 
         def watched(lora: Any) -> Any:

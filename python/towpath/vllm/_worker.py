@@ -2,23 +2,31 @@
 
 import atexit
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_pp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
+from vllm.v1.worker.worker_base import WorkerBase
 
-from towpath._errors import DeadlineExceeded, Error
-from towpath._kv_worker import KVTransfer, KVWorker
-from towpath.vllm import _pages
+from towpath._errors import Unsupported
+from towpath.vllm import _keys, _pages, _ranks
+from towpath.vllm._client import Client
+from towpath.vllm._groups import Groups, layer_specs
+from towpath.vllm._internals import call_before, calling
 from towpath.vllm._link import Link
-from towpath.vllm._messages import Handshake, Order, Step, Weights
+from towpath.vllm._messages import Report, Step
 from towpath.vllm._settings import Settings, starting_revision
-from towpath.vllm._weights import WeightWatch, call_before, calling_worker
+from towpath.vllm._start_line import log_start
+from towpath.vllm._stats import Recorder, Stats
+from towpath.vllm._transfers import Transfers
+from towpath.vllm._weights import WeightWatch
 
 # How long a step waits for saves whose pages it needs, before it gives them up.
 _GRACE_SECONDS = 0.25
-_POLL_SECONDS = 0.0005
+# How long a step with nothing to compute waits for a load. A new request waits that long too.
+_IDLE_WAIT_SECONDS = 0.01
 
 
 class Worker:
@@ -31,135 +39,154 @@ class Worker:
         self,
         config: Any,
         settings: Settings,
-        specs: dict[str, Any],
+        groups: Groups,
+        cache_config: Any,
         caches: dict[str, Any],
-        blocks: int,
     ) -> None:
-        rank, ranks = get_tensor_model_parallel_rank(), config.parallel_config.tensor_parallel_size
-        pages = _pages.describe(caches, specs, blocks, ranks)
-        engine = calling_worker()
-        named = starting_revision(config, settings) is not None
-        self._weights = WeightWatch(engine, config, rank, named=named)
-        self._reported = self._weights.state
-        self.handshake = Handshake(
-            pages.geometry, _pages.page_format(config, specs, pages.layout), self._reported
+        engine = calling(WorkerBase)
+        if engine is None:
+            raise Unsupported("TowpathConnector cannot find vLLM's worker, to watch its weights")
+        self._number, self._timeout = _ranks.own_number(), settings.timeout
+        revision = starting_revision(config, settings)
+        self._weights = WeightWatch(engine, config, self._number, named=revision is not None)
+        pools, formats = _describe(config, engine, groups, cache_config, caches)
+        ranks = _ranks.gather(
+            _ranks.Rank(
+                get_pp_group().rank_in_group,
+                {index: pool.shapes for index, pool in pools.items()},
+                {pool.tokens for pool in pools.values()},
+                formats,
+                self._weights.state.fingerprints[self._number],
+                *_ranks.whereabouts(config, settings),
+            )
         )
-        self._timeout = settings.timeout
-        self._loads: list[tuple[Order, KVTransfer | None]] = []
-        self._saves: list[tuple[Order, KVTransfer]] = []
+        namespace = _keys.digest(
+            _keys.engine_identity(config, settings.model, _ranks.page_format_of(ranks, groups)),
+            _keys.revision_of(revision, dict(enumerate(each.fingerprint for each in ranks))),
+        )
+        self._share = share = _ranks.share_of(self._number, ranks, groups, namespace)
+        registered = {groups.number(at): (each.tensors, each.layout) for at, each in pools.items()}
 
-        def connect() -> KVWorker:
-            with torch.cuda.device_of(pages.tensors[0]):
-                return KVWorker(
-                    settings.node,
-                    pages.tensors,
-                    num_blocks=blocks,
-                    layout=pages.layout,
-                    rank=rank,
-                    world_size=ranks,
-                    group=config.kv_transfer_config.engine_id if ranks > 1 else None,
-                    # A block is visible only with all its parts, so no rank waits for another.
-                    wait=False,
-                    **settings.cache_options(pages.geometry),
-                )
+        def connect() -> Client:
+            with torch.cuda.device_of(next(iter(caches.values()))):
+                client = Client(settings, share.layout, share.stage, share.rank, share.ranks)
+                client.register(registered, cache_config.num_blocks)
+            return client
 
-        self._link = Link(connect, settings.lookup_timeout)
+        self._stats = Recorder(f"worker {self._number}")
+        self._link = Link(connect, settings.lookup_timeout, self._stats)
+        self._link.open()
+        if self._number == (share.layout.ranks or [0])[0]:
+            log_start(settings, groups, share.layout, self._link.connection)
+        self._transfers = Transfers(self._link, groups, set(pools), settings.timeout, self._stats)
+        self._step = Step()
+        self._reported = self._weights.state
+        self._was_connected = True
+        self._shortfalls: dict[str, int] = {}
+        # The V2 runner clears and copies into a step's new pages before it tells the connector.
+        call_before(engine, "execute_model", self._free_reused_pages)
         # Sleep unmaps the pages.
-        call_before(engine, "sleep", self._end_all_saves)
+        call_before(engine, "sleep", self.end_saves)
         # A script with the engine in its own process may exit right after its last request.
         atexit.register(self.close)
 
     def before_step(self, step: Step) -> None:
+        self._step = step
         self._weights.refresh(step.resets)
-        if step.reused:
-            in_the_way = [save for order, save in self._saves if step.reused & set(order.pages)]
-            self._end(in_the_way, _GRACE_SECONDS)
 
     def start_loads(self, step: Step) -> None:
         for order in step.loads:
-            self._loads.append((order, self._start(order, None, "device", dst_blocks=order.pages)))
+            self._transfers.start(order, saving=False, allowed=self._weights.allows(order.scope))
 
     def start_saves(self, step: Step) -> None:
         for order in step.saves:
-            if save := self._start(order, "device", None, src_blocks=order.pages):
-                self._saves.append((order, save))
+            self._transfers.start(order, saving=True, allowed=self._weights.allows(order.scope))
         if step.waits_for_saves:
-            self._end_all_saves()
+            self.end_saves()
 
     def results(self, finished: set[str]) -> KVConnectorTransferResults:
-        saves, self._saves = self._saves, []
-        for order, save in saves:
-            if save.done:
-                self._count(save)
-            else:
-                self._saves.append((order, save))
-        results = KVConnectorTransferResults()
-        loads, self._loads = self._loads, []
-        for order, load in loads:
-            if load is not None and not load.done:
-                if order.request_id in finished:
-                    load.cancel()
-                # vLLM keeps even an aborted request's pages until it hears of the end.
-                self._loads.append((order, load))
-                continue
+        results, transfers = KVConnectorTransferResults(), self._transfers
+        if transfers.saves:
+            transfers.take_saves()
+        if not transfers.loads:
+            return results
+        # vLLM keeps even an aborted request's pages until it hears of the end.
+        for load in transfers.loads:
+            if load.order.request_id in finished:
+                load.cancel()
+        if self._step.idle:
+            transfers.loads[0].wait(time.monotonic() + _IDLE_WAIT_SECONDS)
+        for order, shortfall in transfers.take_loads():
             results.finished_recving.add(order.request_id)
-            complete = load is not None and self._count(load) == len(order.keys)
-            if not (complete and self._weights.allows(order)):
+            if shortfall is not None:
+                self._shortfalls[order.request_id] = shortfall
+            if shortfall is not None or not self._weights.allows(order.scope):
                 results.failed_recving.add(order.request_id)
         return results
 
-    def changed_weights(self) -> Weights | None:
-        if self._weights.state is self._reported:
+    def take_report(self) -> Report | None:
+        weights, connected = self._weights.state, self._link.client is not None
+        asked = self._step.wants_layout
+        has_new_weights = asked or weights is not self._reported
+        if not (has_new_weights or self._shortfalls or connected != self._was_connected):
             return None
-        self._reported = self._weights.state
-        return self._reported
+        shortfalls, self._shortfalls = self._shortfalls, {}
+        self._reported, self._was_connected = weights, connected
+        return Report(
+            self._share.layout if asked and self._number == 0 else None,
+            weights if has_new_weights else None,
+            {self._number: connected},
+            shortfalls,
+        )
+
+    def take_stats(self) -> Stats | None:
+        return self._stats.take(self._link.client is not None)
+
+    def end_saves(self, *_: Any, **__: Any) -> None:
+        self._transfers.end_saves(self._transfers.saves, self._timeout, "failed")
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        self._end_all_saves()
+        self.end_saves()
         self._link.close()
 
-    def _start(
-        self, order: Order, source: str | None, destination: str | None, **pages: Any
-    ) -> KVTransfer | None:
-        worker = self._link.cache
-        if worker is None or not self._weights.allows(order):
-            return None
-        try:
-            worker.set_revision(order.revision)
-            return worker.transfer(
-                source,
-                destination,
-                keys=order.keys,
-                parent=order.parent,
-                salt=order.salt,
-                by_layer=False,
-                timeout=self._timeout,
-                **pages,
-            )
-        except Error as problem:
-            self._link.on_failure(problem)
-            return None
+    def _free_reused_pages(self, scheduler_output: Any) -> None:
+        if not self._transfers.saves:
+            return
+        for step in _steps_in(getattr(scheduler_output, "kv_connector_metadata", None)):
+            in_the_way = [
+                save
+                for save in self._transfers.saves
+                if not all(step.reused.isdisjoint(run.pages) for run in save.order.runs)
+            ]
+            self._transfers.end_saves(in_the_way, _GRACE_SECONDS, "page_reused")
 
-    def _count(self, transfer: KVTransfer) -> int:
-        try:
-            return transfer.wait()
-        except Error as problem:
-            if problem.code != "cancelled":
-                self._link.on_failure(problem)
-            return 0
 
-    def _end_all_saves(self) -> None:
-        self._end([save for _, save in self._saves], self._timeout)
 
-    def _end(self, saves: list[KVTransfer], patience: float) -> None:
-        deadline = time.monotonic() + patience
-        for save in saves:
-            while not save.done and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
-        if not all(save.done for save in saves):
-            self._link.on_failure(DeadlineExceeded(f"a save did not end within {patience} s"))
-        for save in saves:
-            save.cancel()
-        for save in saves:
-            self._count(save)
+def _steps_in(metadata: Any) -> Iterator[Step]:
+    """A `MultiConnector` has one for each of its children."""
+    if isinstance(metadata, Step):
+        if metadata.reused:
+            yield metadata
+    elif isinstance(children := getattr(metadata, "metadata", None), tuple):
+        for child in children:
+            yield from _steps_in(child)
+
+
+def _describe(
+    config: Any, engine: Any, groups: Groups, cache_config: Any, caches: dict[str, Any]
+) -> tuple[dict[int, _pages.Pool], list[str]]:
+    """The pools by vLLM's group, and their page formats."""
+    ranks, blocks = config.parallel_config.tensor_parallel_size, cache_config.num_blocks
+    pools, formats = {}, []
+    for group in groups.all:
+        if not (specs := layer_specs(cache_config.kv_cache_groups[group.index])):
+            continue
+        if groups.opaque:
+            pool = _pages.opaque(caches, specs, blocks, ranks)
+        else:
+            shards = _pages.count_shards(config, engine.get_model(), specs, ranks)
+            pool = _pages.by_head(caches, specs, blocks, shards)
+        pools[group.index] = pool
+        formats.append(_pages.page_format(config, specs, pool))
+    return pools, formats

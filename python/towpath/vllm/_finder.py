@@ -1,0 +1,75 @@
+"""Asks the node for the prefixes of waiting requests, without holding the scheduler up."""
+
+import time
+
+from towpath._errors import Error
+from towpath.vllm._groups import Groups
+from towpath.vllm._link import Link
+from towpath.vllm._lookup import Lookup, Match
+from towpath.vllm._messages import Layout
+from towpath.vllm._stats import Recorder
+from towpath.vllm._stays import Stay
+
+# A request that waits in vLLM's queue is looked up again after this long.
+_FRESH_SECONDS = 1.0
+
+
+class Finder:
+    def __init__(
+        self, link: Link, groups: Groups, layout: Layout, timeout: float, stats: Recorder
+    ) -> None:
+        self._link, self._groups, self._timeout, self._stats = link, groups, timeout, stats
+        # Only the first rank's node is asked. What another lacks shows when a load falls short.
+        here = {each.group for each in layout.layers}
+        self._asked = [each for each in groups.all if groups.number(each.index) in here]
+
+    def limit(self, stay: Stay) -> int:
+        """The longest hit that the request can take. One token is left to sample from."""
+        groups, tokens = self._groups, stay.request.num_tokens
+        most = min(tokens - 1, tokens - groups.dropped * groups.alignment)
+        return groups.floor(most if stay.limit is None else min(most, stay.limit))
+
+    def look_ahead(self, stay: Stay) -> None:
+        """Has a recent answer ready for when vLLM asks."""
+        self._collect(stay, 0)
+        if stay.answer is None or time.monotonic() > stay.answer.began + _FRESH_SECONDS:
+            self._ask(stay)
+
+    def match(self, stay: Stay, patience: float) -> Match | None:
+        """None until the node has answered. If it cannot, the match is what vLLM has."""
+        self._collect(stay, 0)
+        if (found := self._known(stay)) is None:
+            self._ask(stay)
+            self._collect(stay, patience)
+            found = self._known(stay)
+        if found is None and self._link.client is None and not self._link.is_opening:
+            return Match(stay.local, stay.local)
+        return found
+
+    def _known(self, stay: Stay) -> Match | None:
+        return stay.answer.match(stay.local, self.limit(stay)) if stay.answer else None
+
+    def _ask(self, stay: Stay) -> None:
+        client = self._link.client
+        if stay.asking is not None or client is None or self.limit(stay) <= stay.local:
+            return
+        span = range(stay.local, stay.request.num_tokens)
+        try:
+            stay.asking = Lookup(
+                client, self._groups, self._asked, stay.keys, stay.scope, span, self._timeout
+            )
+        except Error as problem:
+            self._link.on_failure(problem)
+
+    def _collect(self, stay: Stay, patience: float) -> None:
+        lookup = stay.asking
+        if lookup is None or not lookup.wait(patience):
+            return
+        stay.asking = None
+        try:
+            self._stats.time("lookup", lookup.finish())
+        except Error as problem:
+            self._link.on_failure(problem)
+        else:
+            stay.answer = lookup
+            self._link.note_connection()
