@@ -1,11 +1,12 @@
 import array
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from towpath import _arguments, _native, _waiting
 from towpath._errors import InvalidArgument
+from towpath._kv_states import StateCall, StateSizes, Steps, check_boundary, run, run_async
 from towpath.backends import _submit
 
 Shape = tuple[int, int]
@@ -44,15 +45,25 @@ def _layer_shapes(
     return shapes
 
 
-def _pack_tokens(tokens: Any) -> bytes:
+def _token_array(tokens: Any) -> "array.array[int]":
     try:
-        return array.array(
-            "I", tokens.tolist() if hasattr(tokens, "tolist") else list(tokens)
-        ).tobytes()
+        return array.array("I", tokens.tolist() if hasattr(tokens, "tolist") else list(tokens))
     except (TypeError, OverflowError) as problem:
         raise InvalidArgument(
             f"tokens must be a flat sequence of integers from 0 to 2**32 - 1: {problem}"
         ) from None
+
+
+def _pack_tokens(tokens: Any) -> bytes:
+    return _token_array(tokens).tobytes()
+
+
+def _halves(kv: Layers, *, writable: bool) -> list[_native.Tensor | None]:
+    try:
+        halves = [half for layer_keys, layer_values in kv for half in (layer_keys, layer_values)]
+    except (TypeError, ValueError):
+        raise InvalidArgument("kv must have a (keys, values) pair for each layer") from None
+    return [None if half is None else _arguments.tensor(half, writable=writable) for half in halves]
 
 
 def _tag_bytes(value: object) -> list[str]:
@@ -82,6 +93,9 @@ class KVCache:
     first that answers; it reconnects by itself. None is a node of `memory` inside this process,
     whose other `settings` are the keys of a configuration file. Layers that differ
     take `key_shapes` and `value_shapes`: one (heads, size) each, or None for no values.
+
+    A model with state-space or linear-attention layers gives `state_sizes`, the bytes of each of
+    this rank's state tensors. The other sizes then cover only its attention layers, if it has any.
     """
 
     def __init__(
@@ -94,6 +108,7 @@ class KVCache:
         head_size: int | None = None,
         key_shapes: Sequence[Shape] | None = None,
         value_shapes: Sequence[Shape | None] | None = None,
+        state_sizes: Sequence[int] | None = None,
         dtype: Any = "bfloat16",
         block_tokens: int = 16,
         rank: int = 0,
@@ -106,7 +121,12 @@ class KVCache:
     ) -> None:
         self.block_tokens = _arguments.whole("block_tokens", block_tokens, 1)
         name, _, revision = _arguments.raw("model", model).partition(b"@")
-        shapes = _layer_shapes(layers, kv_heads, head_size, key_shapes, value_shapes)
+        self._states = StateSizes(state_sizes, _arguments.dtype(dtype))
+        attention = (layers, kv_heads, head_size, key_shapes, value_shapes)
+        shapes = _layer_shapes(*attention) if not self._states or any(attention) else []
+        self._attention_layers = len(shapes)
+        if self._states:
+            shapes += self._states.layers(_arguments.whole("world_size", world_size, 1))
         described = _native.make_model(
             name, revision, _arguments.dtype(dtype), self.block_tokens, shapes
         )
@@ -135,52 +155,62 @@ class KVCache:
         self, tokens: Any, *, salt: str | None = None, extra: Any = None, timeout: float = 30.0
     ) -> list[tuple[str, int]]:
         """The nodes that have leading tokens themselves, with how many. The longest is first."""
-        call, outcome = self._start_holders(tokens, salt, extra, timeout)
-        self._finish(call)
-        return [(address, blocks * self.block_tokens) for address, blocks in outcome()]
+        return run(self._find_holders(tokens, salt, extra, timeout))
 
     async def holders_async(
         self, tokens: Any, *, salt: str | None = None, extra: Any = None, timeout: float = 30.0
     ) -> list[tuple[str, int]]:
-        call, outcome = self._start_holders(tokens, salt, extra, timeout)
-        await self._finish_async(call)
-        return [(address, blocks * self.block_tokens) for address, blocks in outcome()]
+        return await run_async(self._find_holders(tokens, salt, extra, timeout))
 
     def lookup(
         self, tokens: Any, *, salt: str | None = None, extra: Any = None, timeout: float = 30.0
     ) -> int:
-        """How many leading tokens are cached."""
+        """How many leading tokens are cached, together with their states if the model has any."""
+        if self._states:
+            return run(self._state_call(tokens, salt, extra, timeout).lookup()) * self.block_tokens
         return self._finish(self._start_lookup(tokens, salt, extra, timeout))
 
     async def lookup_async(
         self, tokens: Any, *, salt: str | None = None, extra: Any = None, timeout: float = 30.0
     ) -> int:
+        if self._states:
+            steps = self._state_call(tokens, salt, extra, timeout).lookup()
+            return await run_async(steps) * self.block_tokens
         return await self._finish_async(self._start_lookup(tokens, salt, extra, timeout))
 
     def load(
         self,
         tokens: Any,
-        kv: Layers,
+        kv: Layers = (),
         *,
+        states: Any = None,
         salt: str | None = None,
         extra: Any = None,
         timeout: float = 30.0,
     ) -> int:
         """Fills the first n token positions of `kv`, and returns n.
 
-        `kv` has a (keys, values) pair for each layer, each [kv_heads, tokens, size].
+        `kv` has a (keys, values) pair for each layer, each [kv_heads, tokens, size]. `states`
+        gets the states after those n tokens, and its contents are unspecified if n is 0.
         """
+        if self._states or states is not None:
+            return run(self._copy_states(tokens, kv, states, salt, extra, timeout, loading=True))
         return self._finish(*self._start_copy(tokens, kv, salt, extra, timeout, loading=True))
 
     async def load_async(
         self,
         tokens: Any,
-        kv: Layers,
+        kv: Layers = (),
         *,
+        states: Any = None,
         salt: str | None = None,
         extra: Any = None,
         timeout: float = 30.0,
     ) -> int:
+        if self._states or states is not None:
+            return await run_async(
+                self._copy_states(tokens, kv, states, salt, extra, timeout, loading=True)
+            )
         return await self._finish_async(
             *self._start_copy(tokens, kv, salt, extra, timeout, loading=True)
         )
@@ -188,24 +218,37 @@ class KVCache:
     def store(
         self,
         tokens: Any,
-        kv: Layers,
+        kv: Layers = (),
         *,
+        states: Any = None,
         salt: str | None = None,
         extra: Any = None,
         timeout: float = 30.0,
     ) -> int:
-        """Stores the whole blocks that are missing and fit. Returns their number of tokens."""
+        """Stores the whole blocks that are missing and fit. Returns their number of tokens.
+
+        `states` are those after all of `tokens`, which must then be whole blocks. The result is
+        then the number of `tokens` if the states were stored, and 0 if they were there already or
+        did not fit.
+        """
+        if self._states or states is not None:
+            return run(self._copy_states(tokens, kv, states, salt, extra, timeout, loading=False))
         return self._finish(*self._start_copy(tokens, kv, salt, extra, timeout, loading=False))
 
     async def store_async(
         self,
         tokens: Any,
-        kv: Layers,
+        kv: Layers = (),
         *,
+        states: Any = None,
         salt: str | None = None,
         extra: Any = None,
         timeout: float = 30.0,
     ) -> int:
+        if self._states or states is not None:
+            return await run_async(
+                self._copy_states(tokens, kv, states, salt, extra, timeout, loading=False)
+            )
         return await self._finish_async(
             *self._start_copy(tokens, kv, salt, extra, timeout, loading=False)
         )
@@ -242,11 +285,56 @@ class KVCache:
         keys = self._keys(tokens, salt, extra)
         return _submit(lambda: self._native.lookup(keys, _arguments.amount("timeout", timeout)))
 
-    def _start_holders(
+    def _lookup_blocks(self, tokens: Any, *, salt: str | None, extra: Any) -> int:
+        """How many leading tokens have their keys and values, with or without a state."""
+        return self._finish(self._start_lookup(tokens, salt, extra, 30.0))
+
+    def _find_holders(
         self, tokens: Any, salt: str | None, extra: Any, timeout: float
-    ) -> tuple[_native.Call, Callable[[], list[tuple[str, int]]]]:
-        keys = self._keys(tokens, salt, extra)
-        return _submit(lambda: self._native.holders(keys, _arguments.amount("timeout", timeout)))
+    ) -> Steps[list[tuple[str, int]]]:
+        if self._states:
+            found = yield from self._state_call(tokens, salt, extra, timeout).holders()
+        else:
+            keys, seconds = self._keys(tokens, salt, extra), _arguments.amount("timeout", timeout)
+            call, outcome = _submit(lambda: self._native.holders(keys, seconds))
+            yield call
+            found = outcome()
+        return [(address, blocks * self.block_tokens) for address, blocks in found]
+
+    def _state_call(self, tokens: Any, salt: str | None, extra: Any, timeout: float) -> StateCall:
+        ids = _token_array(tokens)
+        scope = _arguments.raw("salt", salt), pack_extra(extra)
+
+        def prefix(blocks: int | None) -> _native.Keys:
+            leading = ids if blocks is None else ids[: blocks * self.block_tokens]
+            return self._native.keys(leading.tobytes(), *scope)
+
+        return StateCall(self._native, prefix, self._attention_layers > 0, timeout)
+
+    def _copy_states(
+        self,
+        tokens: Any,
+        kv: Layers,
+        states: Any,
+        salt: str | None,
+        extra: Any,
+        timeout: float,
+        *,
+        loading: bool,
+    ) -> Steps[int]:
+        views = self._states.views(states, writable=loading)
+        halves = _halves(kv, writable=loading)
+        if len(halves) != 2 * self._attention_layers:
+            raise InvalidArgument(
+                f"kv has {len(halves) // 2} layers, but the model has "
+                f"{self._attention_layers or 'no'} attention layers"
+            )
+        ids = _token_array(tokens)
+        if not loading:
+            check_boundary(len(ids), self.block_tokens)
+        call = self._state_call(ids, salt, extra, timeout)
+        blocks = yield from (call.load if loading else call.store)(halves, views)
+        return blocks * self.block_tokens
 
     def _start_copy(
         self,
@@ -259,15 +347,7 @@ class KVCache:
         loading: bool,
     ) -> tuple[_native.Call, object]:
         keys = self._keys(tokens, salt, extra)
-        try:
-            halves = [
-                half for layer_keys, layer_values in kv for half in (layer_keys, layer_values)
-            ]
-        except (TypeError, ValueError):
-            raise InvalidArgument("kv must have a (keys, values) pair for each layer") from None
-        views = [
-            None if half is None else _arguments.tensor(half, writable=loading) for half in halves
-        ]
+        views = _halves(kv, writable=loading)
         start = self._native.load if loading else self._native.store
         call = _submit(
             lambda: start(keys, _native.kv_tensors(views), _arguments.amount("timeout", timeout))

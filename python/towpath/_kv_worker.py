@@ -5,20 +5,49 @@ from typing import Any
 
 from towpath import _arguments, _gpu, _native, _waiting
 from towpath._errors import InvalidArgument
-from towpath._kv_cache import KVCache, pack_extra
+from towpath._kv_cache import KVCache, _token_array, pack_extra
+from towpath._kv_states import (
+    STATE_GROUP,
+    StateCall,
+    StateSizes,
+    Steps,
+    check_boundary,
+    run,
+    run_async,
+    state_after,
+)
 from towpath.backends import _submit
+
+_STATES_LAYOUT = "states"
 
 
 @dataclass(frozen=True)
 class KVPool:
     """Paged tensors of an engine's own: one for each layer, or one for all.
 
-    `layout` may be left out only if a single layout fits the shapes.
+    `layout` may be left out only if a single layout fits the shapes. With the layout "states",
+    there is a tensor for each of the model's `state_sizes`, whose first axis counts the states.
     """
 
     tensors: Any
     num_blocks: int
     layout: str | None = None
+
+
+def _describe(
+    name: str, pool: KVPool, states: StateSizes
+) -> tuple[str, list[_native.Tensor], int, str, int]:
+    name = _arguments.text("a pool's name", name)
+    blocks = _arguments.whole("num_blocks", pool.num_blocks, 1)
+    if pool.layout != _STATES_LAYOUT:
+        tensors = _arguments.tensors(pool.tensors, writable=True)
+        return name, tensors, blocks, _arguments.text("layout", pool.layout or ""), 0
+    try:
+        tensors = states.views(pool.tensors, writable=True, is_pool=True)
+    except InvalidArgument as problem:
+        raise InvalidArgument(f'pool "{name}": {problem}') from None
+    # To the native worker, a state is a page of one token with no values.
+    return name, tensors, blocks, "page_token_latent", STATE_GROUP
 
 
 def _block_ids(name: str, ids: Any) -> list[int]:
@@ -106,16 +135,11 @@ class KVWorker(KVCache):
     ) -> None:
         options.setdefault("block_tokens", page_size)
         registered = [("device", KVPool(tensors, num_blocks, layout)), *(pools or {}).items()]
-        described = [
-            (
-                _arguments.text("a pool's name", name),
-                _arguments.tensors(pool.tensors, writable=True),
-                _arguments.whole("num_blocks", pool.num_blocks, 1),
-                _arguments.text("layout", pool.layout or ""),
-                0,
-            )
-            for name, pool in registered
-        ]
+        states = StateSizes(
+            options.get("state_sizes"), _arguments.dtype(options.get("dtype", "bfloat16"))
+        )
+        described = [_describe(name, pool, states) for name, pool in registered]
+        self._state_pools = {name for name, pool in registered if pool.layout == _STATES_LAYOUT}
         self._on_gpu = {name: _gpu.sample(pool.tensors) for name, pool in registered}
         super().__init__(node, **options)
         self._worker, self._native = _native.start_worker(
@@ -145,6 +169,27 @@ class KVWorker(KVCache):
     async def wait_until_ready_async(self) -> None:
         await self._finish_async(self._startup)
 
+    def lookup_keys(
+        self,
+        keys: Sequence[str | bytes],
+        *,
+        salt: str | None = None,
+        extra: Any = None,
+        timeout: float = 30.0,
+    ) -> int:
+        """A `lookup` by the engine's own keys, which counts in blocks."""
+        return run(self._lookup_keys(keys, salt, extra, timeout))
+
+    async def lookup_keys_async(
+        self,
+        keys: Sequence[str | bytes],
+        *,
+        salt: str | None = None,
+        extra: Any = None,
+        timeout: float = 30.0,
+    ) -> int:
+        return await run_async(self._lookup_keys(keys, salt, extra, timeout))
+
     def transfer(
         self,
         source: str | None,
@@ -157,6 +202,7 @@ class KVWorker(KVCache):
         dst_blocks: Any = None,
         salt: str | None = None,
         extra: Any = None,
+        states: bool = False,
         by_layer: bool = True,
         timeout: float = 30.0,
     ) -> KVTransfer:
@@ -164,26 +210,33 @@ class KVWorker(KVCache):
 
         A pool's blocks go by id, and a tier's by `tokens` or by the engine's own `keys`. A `source`
         of None is whichever tier has them; a `destination` of None is memory.
+
+        Between a tier and a pool of states, it copies the one state that follows the last of those
+        blocks. `states` asks for the same between two tiers.
         """
-        if keys is None:
-            made = self._keys([] if tokens is None else tokens, salt, extra)
-        elif tokens is not None or isinstance(keys, str | bytes):
+        if keys is not None and tokens is not None:
             raise InvalidArgument("give either tokens, or a sequence of keys")
+        ids = _token_array([] if tokens is None else tokens)
+        if keys is None:
+            made = self._keys(ids, salt, extra)
         else:
-            made = self._native.engine_keys(
-                [_arguments.raw("a key", each) for each in keys],
-                None if parent is None else _arguments.raw("parent", parent),
-                _arguments.raw("salt", salt),
-                pack_extra(extra),
-            )
+            made = self._engine_keys(keys, parent, salt, extra)
+        from_ids, to_ids = (
+            _block_ids("src_blocks", src_blocks),
+            _block_ids("dst_blocks", dst_blocks),
+        )
+        between_pools = source in self._on_gpu and destination in self._on_gpu
+        if not between_pools and (states or self._state_pools & {source, destination}):
+            check_boundary(len(ids), self.block_tokens)
+            made = self._state_key(made, max(len(from_ids), len(to_ids)))
         stream = _gpu.follow([self._on_gpu.get(name or "") for name in (source, destination)])
         native = _submit(
             lambda: self._worker.transfer(
                 _arguments.text("source", source or ""),
                 _arguments.text("destination", destination or ""),
                 made,
-                _block_ids("src_blocks", src_blocks),
-                _block_ids("dst_blocks", dst_blocks),
+                from_ids,
+                to_ids,
                 _arguments.amount("timeout", timeout),
                 bool(by_layer),
                 stream,
@@ -198,3 +251,39 @@ class KVWorker(KVCache):
 
     def __enter__(self) -> "KVWorker":
         return self
+
+    def _engine_keys(
+        self, keys: Sequence[str | bytes], parent: str | bytes | None, salt: str | None, extra: Any
+    ) -> _native.Keys:
+        if isinstance(keys, str | bytes):
+            raise InvalidArgument("give either tokens, or a sequence of keys")
+        return self._native.engine_keys(
+            [_arguments.raw("a key", each) for each in keys],
+            None if parent is None else _arguments.raw("parent", parent),
+            _arguments.raw("salt", salt),
+            pack_extra(extra),
+        )
+
+    def _state_key(self, keys: _native.Keys, block_ids: int) -> _native.Keys:
+        if not self._states:
+            raise InvalidArgument("the transfer is of a state, but the model has no state_sizes")
+        if len(keys) == 0:
+            raise InvalidArgument("a state goes by the tokens or keys before it; none were given")
+        if block_ids > 1:
+            raise InvalidArgument(
+                f"a transfer has the one state after its last block, but {block_ids} ids were given"
+            )
+        return state_after(keys, len(keys))
+
+    def _lookup_keys(
+        self, keys: Sequence[str | bytes], salt: str | None, extra: Any, timeout: float
+    ) -> Steps[int]:
+        def prefix(blocks: int | None) -> _native.Keys:
+            return self._engine_keys(keys if blocks is None else keys[:blocks], None, salt, extra)
+
+        if self._states:
+            steps = StateCall(self._native, prefix, self._attention_layers > 0, timeout).lookup()
+            return (yield from steps)
+        made, seconds = prefix(None), _arguments.amount("timeout", timeout)
+        yield (call := _submit(lambda: self._native.lookup(made, seconds)))
+        return call.count()
