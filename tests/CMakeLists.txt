@@ -48,7 +48,7 @@ towpath_add_tests(node
   SOURCES node/cluster_test.cpp node/node_test.cpp
   USES towpath::node)
 towpath_add_tests(client
-  SOURCES client/kv_cache_test.cpp client/kv_worker_test.cpp
+  SOURCES client/kv_cache_test.cpp client/kv_groups_test.cpp client/kv_worker_test.cpp
   USES towpath::client)
 towpath_add_tests(simulator
   SOURCES simulator/simulation_test.cpp
