@@ -5,15 +5,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lmcache.lmcache_native import Bitmap
-from lmcache.v1.distributed.api import MemoryResidency, MemorySegment, MemoryTags
 from lmcache.v1.distributed.internal_api import L2StoreResult
 from lmcache.v1.distributed.l2_adapters.base import L2AdapterInterface
 
 from towpath._block_store import DEFAULT_NODE, OPTIONS, check_option_names
-from towpath._errors import InvalidArgument
+from towpath._errors import InvalidArgument, Unsupported
 from towpath.lmcache._l2_objects import Objects
 from towpath.lmcache._l2_parents import Parents, names_of, parents_by_order
 from towpath.lmcache._l2_tasks import Tasks
+
+try:
+    from lmcache.v1.distributed.api import MemoryResidency, MemorySegment, MemoryTags
+except ImportError as problem:
+    raise Unsupported(f"Towpath's L2 adapter needs LMCache 0.5.7 or later: {problem}") from None
 
 # The threads mostly wait: for a copy, for room, or for a slow tier.
 _THREADS = 8
@@ -103,11 +107,11 @@ class TowpathL2Adapter(L2AdapterInterface):
         def look_up() -> Any:
             names = names_of(keys)
             parents = parents_by_order(keys, names)
-            found = self._objects.pin(keys, names, parents, group_layout_descs)
-            self._parents.learn(names, parents, found)
-            if not self._objects.problem:
-                self._forget(key for key, flag in zip(keys, found, strict=True) if not flag)
-            return _bitmap(found)
+            with self._objects.pinning(keys, names, parents, group_layout_descs) as found:
+                self._parents.learn(names, parents, found)
+                if not self._objects.problem:
+                    self._forget(key for key, flag in zip(keys, found, strict=True) if not flag)
+                return _bitmap(found)
 
         return self._lookups.submit(look_up, Bitmap(len(keys)))
 

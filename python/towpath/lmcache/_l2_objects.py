@@ -1,7 +1,9 @@
 """The objects of LMCache's multiprocess server, as blocks."""
 
 import collections
+import contextlib
 import ctypes
+import itertools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -60,20 +62,26 @@ class Objects:
     def pinned_keys(self) -> int:
         return sum(len(blocks.pins) for blocks in list(self._stores.values()))
 
-    def pin(
+    @contextlib.contextmanager
+    def pinning(
         self, keys: Sequence[Any], names: Names, parents: ParentNames, hints: Mapping[int, Any]
-    ) -> list[bool]:
+    ) -> Iterator[list[bool]]:
+        """Gives which keys it pinned. They stay pinned, unless something raises."""
         pinned = [False] * len(keys)
-        for (family, salt), places in _by_family(keys).items():
-            layout = self._layouts.of_lookup(family, hints.get(family[1]))
-            if layout is None:
-                self._latest = self._layouts.records
-                continue
-            blocks = self._blocks(family[0], layout, salt)
-            flags = blocks.pin_each(_pick(names, places), _pick(parents, places))
-            for place, flag in zip(places, flags, strict=True):
-                pinned[place] = flag
-        return pinned
+        try:
+            for (family, salt), places in _by_family(keys).items():
+                layout = self._layouts.of_lookup(family, hints.get(family[1]))
+                if layout is None:
+                    self._latest = self._layouts.records
+                    continue
+                blocks = self._blocks(family[0], layout, salt)
+                flags = blocks.pin_each(_pick(names, places), _pick(parents, places))
+                for place, flag in zip(places, flags, strict=True):
+                    pinned[place] = flag
+            yield pinned
+        except BaseException:
+            self.unpin(list(itertools.compress(keys, pinned)))
+            raise
 
     def unpin(self, keys: Sequence[Any]) -> None:
         for (family, salt), places in _by_family(keys).items():

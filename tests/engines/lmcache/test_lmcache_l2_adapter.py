@@ -197,6 +197,13 @@ def test_listeners_and_usage_follow_what_is_stored(adapter):
     assert "a" not in adapter.real.get_usage().bytes_by_cache_salt
 
 
+def test_a_lookup_that_fails_midway_keeps_no_lock(adapter, node, caplog):
+    adapter.store(KEYS)
+    assert adapter.lock(KEYS + keys_of(0, model_name="m" * 2000)) == [0] * 8
+    assert "1024" in caplog.text
+    wait_for_no_leases(node)
+
+
 def test_serialised_objects_are_found_by_their_source_and_padded_with_zeros(start_adapter):
     first, packed = start_adapter(), layout_of([5000], torch.uint8)
     assert first.look_up(KEYS) == [0] * 4

@@ -1,17 +1,24 @@
 """The L2 adapter in LMCache's real multiprocess server, and under its own benchmark."""
 
 import json
+import os
+import re
+import signal
 import socket
 import sys
+import time
 from pathlib import Path
 
-import pytest
 from l2_adapters import spec_of
 from lmcache.cli.commands.bench.server_bench.client import ServerBenchClient
 from lmcache.cli.commands.bench.server_bench.config import BenchConfig
-from processes import Process, free_port, run, wait_until
+from processes import ROOT, Process, free_port, run, wait_until
 
 CHUNK, RANKS = 32, 2
+PROGRAMS = Path(sys.executable).parent
+DOCS_COMMANDS = re.findall(
+    r"^```sh\n(.*?)^```", (ROOT / "docs/lmcache.md").read_text(), re.S | re.M
+)
 
 
 class Server(Process):
@@ -28,7 +35,7 @@ class Server(Process):
 
     def stop(self):
         # It unlinks its shared memory only on Ctrl-C.
-        self.process.send_signal(2)
+        self.process.send_signal(signal.SIGINT)
         self.process.wait()
 
     def is_ready(self):
@@ -40,19 +47,18 @@ class Server(Process):
 class Engine:
     """LMCache's own stand-in for an engine, with two ranks of paged tensors."""
 
-    def __init__(self, spec):
-        self.spec, self.requests = spec, 0
+    def __init__(self, spec, mode="engine_driven", shapes="(2,64,16,2,64):float16:4"):
+        self.spec, self.mode, self.shapes, self.requests = spec, mode, shapes, 0
 
     def __enter__(self):
         self.server = Server(self.spec)
-        shapes = "(2,64,16,2,64):float16:4"
         url = f"tcp://127.0.0.1:{self.server.port}"
         self.client = ServerBenchClient(
-            BenchConfig(url, "", "cpu", "auto", RANKS, False, 0, shapes, 64, 16), print
+            BenchConfig(url, "", "cpu", self.mode, RANKS, False, 0, self.shapes, 64, 16), print
         )
         try:
             while not self.server.is_ready():
-                self.server.goes_to_sleep()
+                time.sleep(0.1)
             self.client.start()
         except BaseException:
             self.__exit__()
@@ -114,6 +120,16 @@ def test_a_restarted_server_hits_and_outlives_its_node(start_node):
         assert "Traceback" not in engine.server.log()
 
 
+def test_layers_of_two_shapes_hit_where_the_server_does_the_copies(start_node):
+    """This is the mode that LMCache uses with a GPU."""
+    node = start_node(memory="32MiB")
+    shapes = "(2,64,16,2,64):float16:3;(2,64,16,4,32):bfloat16:1"
+    with Engine(spec_of(node=node.address), "lmcache_driven", shapes) as engine:
+        assert engine.serve(1) == 0
+        wait_for_chunks(node, 4)
+        wait_until(lambda: engine.serve(1) == 4 and node.status()["counters"]["hit_blocks"] >= 8)
+
+
 def test_encrypted_chunks_hit_after_a_restart(start_node, tmp_path):
     node = start_node(memory="32MiB")
     (key := tmp_path / "key").write_bytes(bytes(range(32)))
@@ -124,22 +140,31 @@ def test_encrypted_chunks_hit_after_a_restart(start_node, tmp_path):
             wait_for_chunks(node, 4)
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_lmcaches_benchmark_verifies_the_adapter(start_node, tmp_path, transport):
+def test_the_docs_give_the_settings_that_are_tested():
+    for code in DOCS_COMMANDS:
+        (spec,) = re.findall(r"--l2-adapter '(.*?)'", code, re.S)
+        assert json.loads(spec) == spec_of(node="127.0.0.1:7411")
+
+
+def test_lmcaches_benchmark_verifies_the_adapter_as_the_docs_say(start_node):
+    node = start_node(memory="128MiB")
+    code = DOCS_COMMANDS[1].replace("127.0.0.1:7411", node.address)
+    variables = os.environ | {"PATH": f"{PROGRAMS}:{os.environ['PATH']}"}
+    said = run("bash", "-e", "-c", code, env=variables)
+    assert "All 128 keys data verified OK" in said and "found=128/128" in said
+    assert [each["model"] for each in node.status()["namespaces"]] == ["lmcache-object-sizes"]
+
+
+def test_lmcaches_benchmark_finds_over_tcp_what_an_earlier_run_stored(start_node, tmp_path):
     node = start_node(memory="128MiB")
 
-    def bench(*flags):
-        spec, output = spec_of(node=node.address, require=transport), tmp_path / "result.json"
-        said = run(
-            *(Path(sys.executable).with_name("lmcache"), "bench", "l2", "--in-flight=4"),
-            *("--l2-adapter", json.dumps(spec), "--lookup-max-hit-rate=1", "--format=json"),
-            *("--output", output, *flags),
-        )
+    def successes(flag):
+        spec, output = spec_of(node=node.address, require="tcp"), tmp_path / "result.json"
+        flags = ["--in-flight=4", "--lookup-max-hit-rate=1", "--format=json", "--output", output]
+        run(PROGRAMS / "lmcache", "bench", "l2", "--l2-adapter", json.dumps(spec), *flags, flag)
         phases = json.loads(output.read_text())["metrics"].values()
-        return said, [each["total_success"] for each in phases if "operation" in each]
+        return [each["total_success"] for each in phases if "operation" in each]
 
-    said, successes = bench("--no-skip-verify")
-    assert "All 128 keys data verified OK" in said and successes == [128] * 3
-    if transport == "shm":
-        assert bench("--only=lookup")[1] == [128]
+    assert successes("--no-skip-verify") == [128] * 3
+    assert successes("--only=lookup") == [128]
     wait_until(lambda: node.status()["leases"] == 0)
