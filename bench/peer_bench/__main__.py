@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 
 from peer_bench import report, rounds
-from peer_bench.contests import CONTESTS, ROOT
+from peer_bench.catalog import CONTESTS, select
+from peer_bench.contests import ROOT
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -21,15 +22,18 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument(
-        "--docs", action="store_true", help="write docs/peers.svg and docs/performance.md's table"
+        "--docs",
+        action="store_true",
+        help="write these rows into docs/performance.md and its chart",
     )
+    parser.add_argument("--alone", action="store_true", help="run only Towpath, as for a profile")
     parser.add_argument(
         "--disk", default="/var/tmp", metavar="DIR", help="where to put 5 GB (default: /var/tmp)"
     )
     parser.add_argument("--plan", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if given.docs and given.rows:
-        parser.error("--docs writes all rows, so name none")
+    if given.docs and given.alone:
+        parser.error("--docs needs the peers' figures, so leave out --alone")
     if not Path(given.disk).is_dir():
         parser.error(f"--disk: {given.disk!r} is not a directory")
     chosen = set() if given.rows else set(known)
@@ -44,9 +48,12 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     given = parse_arguments()
-    contests = [each for each in CONTESTS if any(row.name in given.rows for row in each.rows)]
+    contests = select(given.rows, given.alone)
     if given.plan:
         names = {each.environment for contest in contests for each in contest.entrants}
+        if given.docs:
+            # That one can draw the chart.
+            names.add("peers")
         print("environments:", *sorted(names))
         return
     # The first process of a namespace ignores the signals that it does not handle.

@@ -8,6 +8,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 THREADS = len(os.sched_getaffinity(0))
 TOWPATH = "Towpath"
+ROUNDS = 9
 KIB, MIB = 1 << 10, 1 << 20
 
 
@@ -24,6 +25,11 @@ class Entrant:
     environment: str = "peers"
     #: For Towpath's further settings, which get rows of their own.
     suffix: str = ""
+    #: In a contest that goes row by row, the only parts that it does. Empty stands for all.
+    parts: tuple[str, ...] = ()
+
+    def does(self, row: "Row") -> bool:
+        return not self.parts or row.part in self.parts
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,16 @@ class Row:
     name: str
     #: What the workers call this part of a trial.
     part: str
-    #: "GB/s", or a time for each operation.
+    #: "GB/s", "tokens/s", or a time for each operation.
     unit: str
     #: The least ratio to each system; "" stands for the others.
     targets: dict[str, float]
+    #: The system that the row's ratio is to, if that is not simply the best peer.
+    baseline: str = ""
+    #: Whether the rounds are pieces of one workload, and so count by their mean.
+    mean: bool = False
+    #: Rows that share their trials must have the same number.
+    rounds: int = ROUNDS
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,8 @@ class Contest:
     rows: list[Row]
     work: dict[str, Any]
     entrants: list[Entrant]
+    #: Whether each row has rounds of its own, in which the workers are told the part to do.
+    row_by_row: bool = False
 
 
 TORCH_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}

@@ -5,13 +5,16 @@ import subprocess
 import textwrap
 from pathlib import Path
 
+from peer_bench import chart, table
+from peer_bench.catalog import CONTESTS
 from peer_bench.contests import THREADS
-from peer_bench.report import Result, amount, misses
+from peer_bench.report import Result
 
 START, END = "<!-- peers -->", "<!-- /peers -->"
 METHOD = """\
 `bench/peers [--json] [ROW...]` installs the peers and measures them beside Towpath, all from \
-Python; `--docs` writes this section. Each system takes nine turns in alternating order while the \
+Python; `--docs` writes the rows that it ran into this section, and `--alone` runs only \
+Towpath. Each system takes nine turns in alternating order while the \
 others are stopped, on the same cores, and every result is verified. A ratio is the median of \
 those nine pairs, and above 1 means that Towpath is better. Ratios in bold miss their target. \
 Peers run with several settings, of which the table shows the best and the JSON all. CPU is \
@@ -32,7 +35,31 @@ WORK = """\
   C++ connector by itself, reading into huge pages.
 - **MoE:** a layer of Qwen3-30B-A3B's shape with random BF16 weights, at 1 and 512 tokens, with
   a thread for each core. Each token's output must be within 2% of FP32. PyTorch runs eagerly,
-  expert by expert."""
+  expert by expert.
+- **vLLM:** each connector serves the same engine, vLLM's CPU build, with a random FP32 Llama
+  that has 64 KiB of KV a token and little compute. The scheduler and the worker share a
+  process, as on one GPU, and the model leaves one core free. Each connector has a cache of 384
+  MiB, and vLLM's own has 144 MiB. Every answer's log probabilities must be within 0.002 of
+  those that transformers computes with no cache.
+  - `hit` is the time to the first token on a prefix of 2,048 tokens that only the connector
+    has, minus that of a hit in the same engine's own cache. A turn is the median of seven such
+    pairs, and the JSON has both times.
+  - `trace` is the mean time to the first token over 540 requests, after 120 to warm up, and its
+    ratio is one of means. The requests come one at a time, from a seeded model of [coding
+    agents' conversations](https://github.com/callanjfox/kv-cache-tester) with 512 times fewer
+    tokens. The conversations grow and pause, and together need over twice the cache; the pauses
+    set the order, and are not waited out. The JSON has the share of tokens that were cached.
+  - `miss` is the prompt and answer tokens a second for four new prompts at once, of 260 tokens
+    with answers of 8, over 15 turns. Its baseline is the engine with no connector. The prompts
+    are then asked for again, and the JSON has the share that was saved.
+  - Mooncake keeps its cache inside the engine's process, so a load is a plain copy and a
+    restart loses it. Towpath and LMCache keep theirs in a server, and share memory with it.
+    The peers' leases and eviction are sped up to suit the small cache, which for LMCache takes
+    a change to its server's timer. Each peer has one choice of settings for `trace`, and one
+    for the other rows.
+- **LMCache's adapters:** `l2` is LMCache's own `bench l2`, which stores, looks up, loads and
+  verifies 64 objects of 2 MiB, in four batches at once. The figure is the bytes in and out over
+  the time of the three steps, and the JSON has each step."""
 
 
 def _hardware(disk: str) -> str:
@@ -43,90 +70,41 @@ def _hardware(disk: str) -> str:
     vectors = next((name for flag, name in features.items() if flag in flags), "no AVX2")
     system = subprocess.check_output(["findmnt", "-fno", "FSTYPE", "-T", disk], text=True).strip()
     return (
-        f"The figures are from a {'virtual ' * ('hypervisor' in flags)}machine with {THREADS} "
-        f"cores ({model[1] if model else 'unknown model'}, {vectors}) and {system}."
+        f"a {'virtual ' * ('hypervisor' in flags)}machine with {THREADS} "
+        f"cores ({model[1] if model else 'unknown model'}, {vectors}) and {system}"
     )
 
 
-def _best_settings(result: Result) -> list[Result]:
-    """One entry for each peer, the strongest peer first."""
-    best: dict[str, Result] = {}
-    for peer in sorted(result["peers"], key=lambda each: each.get("ratio", float("inf"))):
-        best.setdefault(peer["name"], peer)
-    return list(best.values())
-
-
-def _table(results: list[Result]) -> str:
-    lines = ["| row | Towpath | peer | its figure | its CPU | ratio | target |", "| --- " * 7 + "|"]
-    for result in results:
-        unit = result["unit"]
-        first = [f"`{result['name']}`", f"{amount(result['value'])} {unit}"]
-        for peer in _best_settings(result):
-            if "problem" in peer:
-                cells = [peer["name"], "did not run: " + peer["problem"].replace("|", "/")]
-                cells += [""] * 3
-            else:
-                ratio = f"{peer['ratio']:.2f}"
-                cells = [
-                    f"{peer['name']} ({peer['settings']})",
-                    f"{amount(peer['value'])} {unit}",
-                    f"{peer['cpu_seconds'] / result['cpu_seconds']:.2f}",
-                    f"**{ratio}**" if misses(peer) else ratio,
-                    f"{peer['target']:g}" if peer["target"] else "",
-                ]
-            lines.append("| " + " | ".join(first + cells) + " |")
-            first = ["", ""]
-    return "\n".join(lines)
-
-
-def _draw(results: list[Result], path: Path) -> None:
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    # Text stays text, and the same figures give the same file.
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "peers", "font.size": 9})
-    figure = Figure(figsize=(7, 0.8 + 0.25 * len(results)), layout="constrained")
-    axes = figure.subplots()
-    ratios = [each["ratio"] for each in results]
-    bars = axes.barh(
-        [each["name"] for each in results],
-        [ratio - 1 for ratio in ratios],
-        left=1,
-        color=["#2a7ab0" if ratio >= 1 else "#c8553d" for ratio in ratios],
-    )
-    labels = [f"{each['ratio']:.2f} of {each['baseline']}" for each in results]
-    axes.bar_label(bars, labels, padding=3)
-    axes.set_xscale("log", base=2)
-    axes.set_xlim(min(*ratios, 1) / 2.5, max(*ratios, 1) * 2.5)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.set_xlabel("Towpath's speed, relative to the best peer's")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
+def _place(entry: table.Entry) -> int:
+    """Rows keep the order of the contests, and a row's further settings come right after it."""
+    names = [
+        row.name + entrant.suffix
+        for contest in CONTESTS
+        for row in contest.rows
+        for entrant in contest.entrants
+    ]
+    return names.index(entry.name) if entry.name in names else len(names)
 
 
 def write(results: list[Result], folder: Path, disk: str) -> None:
-    versions = {
-        peer["name"]: peer["version"]
-        for each in results
-        for peer in each["peers"]
-        if peer["version"]
-    }
-    listed = ", ".join(f"{name} {version}" for name, version in versions.items())
-    parts = [
-        START,
-        textwrap.fill(METHOD, 108),
-        textwrap.fill(f"{_hardware(disk)} The peers are {listed}.", 108, break_on_hyphens=False),
-        "![Towpath's speed in each row, relative to the best peer's](peers.svg)",
-        _table(results),
-        WORK,
-        END,
-    ]
+    """Rows that are not among the results keep their figures, hardware and versions."""
     page = folder / "performance.md"
     text = page.read_text(encoding="utf-8")
     if START not in text or END not in text:
         text += f"\n## Beside its peers\n\n{START}\n{END}\n"
-    before, after = text.partition(START)[0], text.partition(END)[2]
+    before, _, rest = text.partition(START)
+    section, _, after = rest.partition(END)
+    measured = [table.Entry.of(each, _hardware(disk)) for each in results]
+    latest = {each.name: each for each in [*table.parse(section), *measured]}
+    entries = sorted(latest.values(), key=_place)
+    parts = [
+        START,
+        textwrap.fill(METHOD, table.WIDTH),
+        *table.sources(entries),
+        "![Towpath's speed in each row, relative to the best peer's](peers.svg)",
+        table.table(entries),
+        WORK,
+        END,
+    ]
     page.write_text(before + "\n\n".join(parts) + after, encoding="utf-8")
-    _draw([each for each in results if each["baseline"]], folder / "peers.svg")
+    chart.draw([bar for each in entries if (bar := each.bar())], folder / "peers.svg")

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 import re
 import socket
 import subprocess
@@ -67,6 +68,30 @@ def keys_of(seed: int, count: int) -> list[str]:
     return [f"{seed}-{index}" for index in range(count)]
 
 
+def serve_towpath(memory: int) -> str:
+    """Starts a node, and returns its address."""
+    serve = ["serve", "--listen", "127.0.0.1:0", "--memory", str(memory)]
+    reader, writer = os.pipe()
+    subprocess.Popen([sys.executable, "-m", "towpath", *serve], stdout=writer)
+    os.close(writer)
+    # The node's output stays open for as long as this process lives.
+    with open(reader, closefd=False) as output:
+        said = output.readline().split()
+    require(len(said) > 1, "its node did not start")
+    return said[1]
+
+
+def serve_mooncake(program: str, port_flag: str, **flags: object) -> str:
+    """Starts one of Mooncake's programs, and returns its address."""
+    found = importlib.util.find_spec("mooncake")
+    assert found and found.origin
+    port = free_port()
+    listed = [f"--{name}={value}" for name, value in (flags | {port_flag: port}).items()]
+    subprocess.Popen([Path(found.origin).with_name(program), *listed])
+    wait_for_port(port)
+    return f"127.0.0.1:{port}"
+
+
 class Store(Versioned):
     blocks: Any
 
@@ -106,13 +131,7 @@ class Towpath(Store):
 
     def __init__(self, blocks: int) -> None:
         self.blocks = pages(blocks, BLOCK)
-        serve = ["serve", "--listen", "127.0.0.1:0", "--memory", str(2 * blocks * BLOCK)]
-        self.node = subprocess.Popen(
-            [sys.executable, "-m", "towpath", *serve], stdout=subprocess.PIPE, text=True
-        )
-        assert self.node.stdout
-        address = self.node.stdout.readline().split()[1]
-        self.worker = open_worker(address, self.blocks, require="shm")
+        self.worker = open_worker(serve_towpath(2 * blocks * BLOCK), self.blocks, require="shm")
 
     def store(self, keys: list[str]) -> None:
         transfer_all(self.worker, "device", "memory", keys)
@@ -131,8 +150,8 @@ class Mooncake(ThreadedStore):
 
         size = blocks * BLOCK
         # Heartbeats pause between turns.
-        master = self._serve("mooncake_master", "rpc_port", metrics_port=0, client_ttl=3600)
-        holder = self._serve(
+        master = serve_mooncake("mooncake_master", "rpc_port", metrics_port=0, client_ttl=3600)
+        holder = serve_mooncake(
             "mooncake_client",
             "port",
             host="127.0.0.1",
@@ -151,16 +170,6 @@ class Mooncake(ThreadedStore):
             require(started == 0, "it did not connect")
             self.blocks = pages(blocks, BLOCK)
         require(client.register_buffer(self.blocks.ctypes.data, size) == 0, "it did not register")
-
-    @staticmethod
-    def _serve(program: str, port_flag: str, **flags: object) -> str:
-        found = importlib.util.find_spec("mooncake")
-        assert found and found.origin
-        port = free_port()
-        listed = [f"--{name}={value}" for name, value in (flags | {port_flag: port}).items()]
-        subprocess.Popen([Path(found.origin).with_name(program), *listed])
-        wait_for_port(port)
-        return f"127.0.0.1:{port}"
 
     def _batches(self, call: Any, keys: list[str], success: int) -> None:
         def batch(_thread: int, names: list[str], blocks: Any) -> None:

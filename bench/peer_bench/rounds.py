@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,9 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from peer_bench.contests import ROOT, THREADS, TOWPATH, Contest, Entrant
+from peer_bench.contests import ROOT, THREADS, TOWPATH, Contest, Entrant, Row
 
-ROUNDS = 9
 PATIENCE_SECONDS = 180
 # A peer's settings leave after the trial rounds if others of its settings are this much faster.
 HOPELESS = 2
@@ -31,6 +29,8 @@ class Timing(NamedTuple):
     cpu_seconds: float
     operations: int
     size: int
+    #: Further figures that explain it.
+    details: dict[str, float] | None = None
 
 
 @dataclass
@@ -41,9 +41,6 @@ class Record:
     problem: str = ""
     #: For each part of the work, a timing from each round.
     timings: dict[str, list[Timing]] = field(default_factory=dict)
-
-    def seconds(self, part: str) -> float:
-        return statistics.median(each.seconds for each in self.timings[part])
 
 
 class Process:
@@ -76,8 +73,8 @@ class Process:
     def start(self) -> None:
         self.record.version = self._ask("start") or ""
 
-    def take_turn(self, seed: int) -> None:
-        for part, timing in (self._ask(seed) or {}).items():
+    def take_turn(self, *arguments: object) -> None:
+        for part, timing in (self._ask(arguments) or {}).items():
             self.record.timings.setdefault(part, []).append(Timing(*timing))
 
     def end(self) -> None:
@@ -114,44 +111,51 @@ class Process:
         return None
 
 
-def _is_hopeless(record: Record, others: list[Record]) -> bool:
-    def best(each: Record, part: str) -> float:
-        return min(timing.seconds for timing in each.timings[part])
+def _is_hopeless(record: Record, others: list[Record], rows: list[Row]) -> bool:
+    def best(each: Record, row: Row) -> float:
+        return min(timing.seconds for timing in each.timings[row.part])
 
     return record.entrant.system != TOWPATH and any(
-        all(best(record, part) > HOPELESS * best(other, part) for part in record.timings)
+        all(best(record, row) > HOPELESS * best(other, row) for row in rows)
         for other in others
-        if other.entrant.system == record.entrant.system
+        if other is not record and other.entrant.system == record.entrant.system
     )
 
 
-def _play(processes: list[Process], seeds: range) -> list[Process]:
+def _play(processes: list[Process], seeds: range, arguments: list[str]) -> list[Process]:
     """Returns those that are still running."""
     for seed in seeds:
         for each in processes if seed % 2 else reversed(processes):
-            each.take_turn(seed)
+            each.take_turn(seed, *arguments)
         processes = [each for each in processes if not each.record.problem]
     return processes
 
 
+def _measure(contest: Contest, processes: list[Process], rows: list[Row]) -> None:
+    """Plays the rounds of rows that share their trials."""
+    print("Measuring", " and ".join(row.name for row in rows), file=sys.stderr)
+    arguments = [rows[0].part] if contest.row_by_row else []
+    running = [each for each in processes if each.record.entrant.does(rows[0])]
+    running = _play([each for each in running if not each.record.problem], range(1, 3), arguments)
+    records = [each.record for each in running]
+    finalists = [each for each in running if not _is_hopeless(each.record, records, rows)]
+    for each in running:
+        for part in {row.part for row in rows}:
+            # The first round was to warm up, and the second counts only for those that leave.
+            del each.record.timings[part][: 2 if each in finalists else 1]
+        if each not in finalists and not contest.row_by_row:
+            each.end()
+    _play(finalists, range(3, 3 + rows[0].rounds), arguments)
+
+
 def run(contest: Contest, scratch: Path) -> list[Record]:
-    print("Measuring", " and ".join(row.name for row in contest.rows), file=sys.stderr)
+    print("Starting the systems of", contest.rows[0].name, file=sys.stderr)
     with contextlib.ExitStack() as stack:
         processes = []
         for entrant in contest.entrants:
             processes.append(Process(entrant, contest.work, scratch))
             stack.callback(processes[-1].end)
             processes[-1].start()
-        running = _play([each for each in processes if not each.record.problem], range(1, 3))
-        records = [each.record for each in running]
-        finalists = [each for each in running if not _is_hopeless(each.record, records)]
-        for each in running:
-            if each in finalists:
-                each.record.timings.clear()
-            else:
-                each.end()
-                # The first round was to warm up.
-                for timings in each.record.timings.values():
-                    del timings[0]
-        _play(finalists, range(3, 3 + ROUNDS))
+        for rows in [[row] for row in contest.rows] if contest.row_by_row else [contest.rows]:
+            _measure(contest, processes, rows)
         return [each.record for each in processes]

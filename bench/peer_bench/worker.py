@@ -10,7 +10,7 @@ from typing import Any
 
 def main() -> None:
     name, descriptor, options = sys.argv[1:]
-    module, _, kind = name.partition(".")
+    module, _, kind = name.rpartition(".")
     channel = socket.socket(fileno=int(descriptor)).makefile("rw")
     entrant: Any = None
     while line := channel.readline():
@@ -20,7 +20,7 @@ def main() -> None:
                 entrant = make(**json.loads(options))
                 reply = {"result": entrant.version()}
             else:
-                reply = {"result": entrant.trial(json.loads(line))}
+                reply = {"result": entrant.trial(*json.loads(line))}
         except Exception as problem:
             traceback.print_exc()
             reply = {"problem": f"{type(problem).__name__}: {problem}".splitlines()[0]}
