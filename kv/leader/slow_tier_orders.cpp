@@ -115,8 +115,12 @@ void slow_tier::send_batch(storage_verb verb, std::vector<dispatch>& orders) {
       const auto cells = memory_.checksums(in_memory);
       next.order.checksums.insert(next.order.checksums.end(), cells.begin(), cells.end());
     }
-    next.order.blocks.push_back({key, index_.key_of(index_.parent_of(work.own)),
-                                 index_.written_at(work.own), records_[work.own]});
+    // A block can be written before its parent has come here, and a restart must still join them.
+    const auto parent = index_.parent_of(work.own);
+    const auto& parent_key = writing && parent == no_block
+                                 ? memory_.key_of(memory_.parent_of(in_memory))
+                                 : index_.key_of(parent);
+    next.order.blocks.push_back({key, parent_key, index_.written_at(work.own), records_[work.own]});
     next.locate.push_back(in_memory);
     sent.jobs.push_back(work);
     sent.bytes += space.block_bytes;

@@ -91,6 +91,12 @@ struct hybrid_node {
     must(cache.store(state_after(keys, blocks), data_of(states, 1, number).tensors()));
   }
 
+  void restart(const disk_settings& disk) {
+    node.reset();
+    node = start_node({}, disk);
+    cache = connect_to(*node, hybrid_model());
+  }
+
   std::size_t count(const kv_keys& keys) {
     return std::ranges::count(must(cache.contains(keys)), true);
   }
@@ -251,21 +257,53 @@ BOOST_AUTO_TEST_CASE(groups_that_are_chained_leave_together) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_state_that_reaches_the_disk_before_its_blocks_still_descends_from_them) {
+  for (const bool restarts : {false, true}) {
+    const temporary_folder folder;
+    const disk_settings small{{folder.path()}, 1 * mib};
+    restart(small);
+    for (token_id number = 1; number <= 8; ++number) {
+      const auto keys = keys_of(number, 3);
+      auto room = must(cache.allocate(keys));
+      must(cache.store(state_after(keys, 3), data_of(states, 1, number).tensors()));
+      must(cache.flush());
+      must(cache.store(std::move(room), data_of(0, 3, number).tensors()));
+    }
+    if (restarts)
+      restart(small);
+    // Were the two unrelated, the disk would evict by age and keep the blocks, which are newer.
+    must(cache.flush());
+    for (token_id number = 1; number <= 8; ++number)
+      must(cache.load(keys_of(number, 3), data_of(0, 3).tensors()));
+    std::size_t left = 0;
+    for (token_id other = 9; other < 100; ++other) {
+      put(other, 3);
+      must(cache.flush());
+      int broken = 0;
+      left = 0;
+      for (token_id number = 1; number <= 8; ++number) {
+        const auto found = count(keys_of(number, 3)) + count(state_after(keys_of(number, 3), 3));
+        broken += found % 4 != 0 ? 1 : 0;
+        left += found;
+      }
+      BOOST_REQUIRE_LE(broken, 1);
+    }
+    BOOST_TEST(left == 0);
+    node.reset();
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_lookup_says_where_each_block_is) {
   using enum kv_source;
   const temporary_folder folder;
-  const auto restart = [&] {
-    node.reset();
-    node = start_node({}, {{folder.path()}, 8 * mib});
-    cache = connect_to(*node, hybrid_model());
-  };
-  restart();
+  const disk_settings large{{folder.path()}, 8 * mib};
+  restart(large);
   put(1, 2);
   put(2, 2);
   BOOST_CHECK((must(cache.sources(keys_of(1, 5))) == std::vector{memory, memory}));
 
   // The lookup reads them ahead, but they count for the disk until they have been loaded.
-  restart();
+  restart(large);
   for (int time = 0; time < 2; ++time)
     BOOST_CHECK((must(cache.sources(keys_of(1, 5))) == std::vector{disk, disk}));
   must(cache.load(keys_of(1, 1), data_of(0, 1).tensors()));
@@ -278,6 +316,7 @@ BOOST_AUTO_TEST_CASE(a_lookup_says_where_each_block_is) {
   BOOST_CHECK((must(other.sources(keys_of(2, 5))) == std::vector{other_node, other_node, memory}));
   BOOST_CHECK((must(cache.sources(keys_of(2, 5))) == std::vector{disk, disk, other_node}));
   BOOST_CHECK(must(cache.sources(keys_of(3, 5))).empty());
+  node.reset();
 }
 
 BOOST_AUTO_TEST_CASE(a_client_says_how_it_reaches_its_node_and_tells_a_new_one_apart) {
