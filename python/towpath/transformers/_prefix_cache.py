@@ -1,5 +1,6 @@
 """Prefix reuse for the causal language models of transformers 5."""
 
+import contextlib
 import hashlib
 import inspect
 import json
@@ -10,9 +11,13 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
+from towpath import _arguments
 from towpath._errors import Error, InvalidArgument, PeerLost, Unsupported
 from towpath._kv_cache import KVCache
 from towpath._weight_sums import weight_sums
+from towpath.transformers._checkpoints import checkpoints, is_worth_stepping
+from towpath.transformers._state_probe import probe
+from towpath.transformers._stateful_model import StatefulModel, forget_images
 
 _log = logging.getLogger("towpath")
 
@@ -44,6 +49,9 @@ class PrefixCache:
 
     `node` and `options` are as for `KVCache`. `name` is what `towpath purge --model` takes, and is
     the model's own by default. A node that fails costs only the reuse.
+
+    The states of state-space and linear-attention layers are kept at the end of each prompt, and
+    about every `state_interval` tokens within it. A hit ends at one of those positions.
     """
 
     def __init__(
@@ -52,23 +60,32 @@ class PrefixCache:
         node: str | Sequence[str] | None = None,
         *,
         name: str | None = None,
+        state_interval: int = 256,
         **options: Any,
     ) -> None:
         self.model = model
         #: How many prompt tokens the last call did not have to compute.
         self.reused_tokens = 0
         self._config = model.config.get_text_config(decoder=True)
-        kinds = set(getattr(self._config, "layer_types", None) or ()) - _PER_TOKEN_LAYERS
-        if kinds or model.config.is_encoder_decoder or getattr(model, "_is_stateful", False):
-            raise Unsupported(
-                f"{type(model).__name__} has {', '.join(sorted(kinds)) or 'layers'} whose state "
-                "cannot be cached in blocks of tokens"
-            )
+        if model.config.is_encoder_decoder:
+            raise Unsupported(f"{type(model).__name__} has an encoder, whose state is not cached")
         inputs = inspect.signature(model.forward).parameters
         self._cache_argument = "cache" if "cache" in inputs else "past_key_values"
         self._name = name or model.config.name_or_path or type(model).__name__
         self._node, self._options = node, options
-        self._shapes, self._dtype = self._probe()
+        self._block_tokens = _arguments.whole("block_tokens", options.get("block_tokens", 16), 1)
+        interval = _arguments.whole("state_interval", state_interval, 1)
+        self._state_interval = interval + -interval % self._block_tokens
+        self._stateful: StatefulModel | None = None
+        self._needs_steps = False
+        kinds = set(getattr(self._config, "layer_types", None) or ()) - _PER_TOKEN_LAYERS
+        if kinds or getattr(model, "_is_stateful", False):
+            self._stateful, self._needs_steps = probe(model, self._cache_argument)
+            self._shapes, self._dtype = self._stateful.shapes, self._stateful.dtype
+        else:
+            self._shapes, self._dtype = self._probe()
+        # Some models with states treat a single token as a decoding step, with other arithmetic.
+        self._tokens_left = 2 if self._stateful and not self._needs_steps else 1
         self._cache: KVCache | None = None
         self.refresh()
         self._connected()
@@ -80,38 +97,35 @@ class PrefixCache:
         self.reused_tokens = 0
         if not self._is_plain(input_ids, arguments):
             return self.model.generate(input_ids, **arguments)
-        past = self.load(input_ids, salt=salt, extra=extra)
         if arguments.get("attention_mask") is None:
             arguments["attention_mask"] = torch.ones_like(input_ids)
+        if self._stateful:
+            return self._generate_with_states(self._stateful, input_ids, salt, extra, arguments)
+        past = self.load(input_ids, salt=salt, extra=extra)
         output = self.model.generate(input_ids, **arguments, **{self._cache_argument: past})
         self.store(input_ids, past, salt=salt, extra=extra)
         return output
 
     def load(self, input_ids: Any, *, salt: str | None = None, extra: Any = None) -> Any:
-        """A `DynamicCache` with the prompt's cached prefix, which leaves at least one token."""
+        """A `DynamicCache` with the prompt's cached prefix, which leaves at least one token.
+
+        For a model that ignores its states in a pass over several tokens, it computes all but the
+        last token after a hit. Either way, `reused_tokens` is the length of the result.
+        """
         tokens = self._tokens(input_ids)
+        self.reused_tokens = 0
+        forget_images(self.model)
+        scope = self._scope(len(tokens), salt, extra)
+        if self._stateful:
+            past, start = self._load_states(self._stateful, tokens, scope)
+            if self._needs_steps and start:
+                self._advance(self._stateful, past, tokens, start, len(tokens) - 1)
+                start = len(tokens) - 1
+            self.reused_tokens = start
+            return past
         # With no configuration, sliding-window layers keep the old tokens that a store needs.
         past = DynamicCache()
-        self.reused_tokens = 0
-        scope = self._scope(len(tokens), salt, extra)
-        if scope is None:
-            return past
-        try:
-            cache = self._connected()
-            found = cache.lookup(tokens[:-1], **scope)
-            kv = [
-                [torch.empty(heads, found, size, dtype=self._dtype) for heads, size in layer]
-                for layer in self._shapes
-            ]
-            count = cache.load(tokens[:found], kv, **scope) if found else 0
-        except Error as problem:
-            self._carry_on(problem)
-            return past
-        # Phi's models drop a cache that stops short of a threshold which the prompt passes. In
-        # transformers 5.19 they then compute the remaining tokens alone, which gives wrong logits.
-        threshold = getattr(self._config, "original_max_position_embeddings", None)
-        if threshold and count <= threshold < len(tokens):
-            return past
+        count, kv = self._fetch(tokens, scope)
         for index, pair in enumerate(kv if count else []):
             keys, values = (half[None, :, :count].to(self._devices[index]) for half in pair)
             # An update would copy them, so it only makes the layer.
@@ -123,9 +137,21 @@ class PrefixCache:
     def store(
         self, input_ids: Any, past: Any, *, salt: str | None = None, extra: Any = None
     ) -> None:
-        """Stores the prompt's part of `past`, which `load` made and the model has filled."""
+        """Stores the prompt's part of `past`, which `load` made and the model has filled.
+
+        States cannot be wound back, so with those `past` must have exactly the tokens of
+        `input_ids`, and they must be whole blocks.
+        """
         tokens = self._tokens(input_ids)
         scope = self._scope(len(tokens), salt, extra)
+        if self._stateful and scope is not None:
+            if (length := int(past.get_seq_length())) != len(tokens):
+                raise InvalidArgument(
+                    f"the cache has the states after {length} tokens, not after these {len(tokens)}"
+                )
+            saved = {length: self._stateful.copy_states(past)}
+            self._store_states(self._stateful, tokens, past, saved, scope)
+            return
         if scope is None or past.get_seq_length() < len(tokens):
             return
         if any(getattr(layer, "is_sliding", False) for layer in past.layers):
@@ -167,6 +193,104 @@ class PrefixCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _fetch(
+        self, tokens: list[int], scope: dict[str, Any] | None, states: Any = None
+    ) -> tuple[int, list[list[Any]]]:
+        """Returns how many tokens it loaded, and their keys and values. Also fills `states`."""
+        if scope is None:
+            return 0, []
+        try:
+            cache = self._connected()
+            found = cache.lookup(tokens[: -self._tokens_left], **scope)
+            if found == 0 or not self._is_useful(found, len(tokens)):
+                return 0, []
+            kv = [
+                [torch.empty(heads, found, size, dtype=self._dtype) for heads, size in layer]
+                for layer in self._shapes
+            ]
+            count = cache.load(tokens[:found], kv, states=states, **scope)
+        except Error as problem:
+            self._carry_on(problem)
+            return 0, []
+        return (count, kv) if self._is_useful(count, len(tokens)) else (0, [])
+
+    def _is_useful(self, cached: int, total: int) -> bool:
+        # Phi's models drop a cache that stops short of a threshold which the prompt passes. In
+        # transformers 5.19 they then compute the remaining tokens alone, which gives wrong logits.
+        threshold = getattr(self._config, "original_max_position_embeddings", None)
+        if threshold and cached <= threshold < total:
+            return False
+        return not self._needs_steps or is_worth_stepping(cached, total)
+
+    def _load_states(
+        self, stateful: StatefulModel, tokens: list[int], scope: dict[str, Any] | None
+    ) -> tuple[Any, int]:
+        states = stateful.empty_states()
+        count, kv = self._fetch(tokens, scope, states)
+        return stateful.restore(kv, states, count) if count else stateful.new_cache(), count
+
+    def _generate_with_states(
+        self,
+        stateful: StatefulModel,
+        input_ids: Any,
+        salt: str | None,
+        extra: Any,
+        arguments: dict[str, Any],
+    ) -> Any:
+        """Computes the prompt in pieces, since a state exists only between two passes."""
+        tokens = self._tokens(input_ids)
+        scope = self._scope(len(tokens), salt, extra)
+        if scope is None:
+            return self.model.generate(input_ids, **arguments)
+        forget_images(self.model)
+        past, position = self._load_states(stateful, tokens, scope)
+        self.reused_tokens = position
+        saved = {}
+        for end in self._plan(tokens, position, scope):
+            self._advance(stateful, past, tokens, position, end)
+            saved[end], position = stateful.copy_states(past), end
+        if self._needs_steps and position:
+            self._advance(stateful, past, tokens, position, len(tokens) - 1)
+        output = self.model.generate(input_ids, **arguments, **{self._cache_argument: past})
+        self._store_states(stateful, tokens, past, saved, scope)
+        return output
+
+    def _plan(self, tokens: list[int], start: int, scope: dict[str, Any]) -> list[int]:
+        """After how many tokens to copy the states."""
+        end = (len(tokens) - self._tokens_left) // self._block_tokens * self._block_tokens
+        shared = 0
+        if end - start > self._block_tokens and self._shapes and self._cache is not None:
+            # The node's failure has been logged by the load, or will be by the store.
+            with contextlib.suppress(Error):
+                shared = self._cache._lookup_blocks(tokens[:end], **scope)
+        planned = checkpoints(start, end, self._state_interval, shared)
+        if self._needs_steps and start == 0:
+            # All that follows the first checkpoint goes token by token.
+            return [each for each in planned if each == end or is_worth_stepping(each, len(tokens))]
+        return planned
+
+    def _advance(
+        self, stateful: StatefulModel, past: Any, tokens: list[int], start: int, end: int
+    ) -> None:
+        step = 1 if self._needs_steps and start else end - start
+        for at in range(start, end, step):
+            stateful.forward(tokens[at : at + step], at, past)
+
+    def _store_states(
+        self,
+        stateful: StatefulModel,
+        tokens: list[int],
+        past: Any,
+        saved: dict[int, list[Any]],
+        scope: dict[str, Any],
+    ) -> None:
+        kv = stateful.keys_and_values(past, max(saved, default=0))
+        try:
+            for end, states in saved.items():
+                self._connected().store(tokens[:end], kv, states=states, **scope)
+        except Error as problem:
+            self._carry_on(problem)
+
     def _probe(self) -> tuple[list[list[tuple[int, int]]], Any]:
         """Runs one token, since no configuration says reliably what each layer keeps."""
         past = DynamicCache()
@@ -189,6 +313,7 @@ class PrefixCache:
                 model=self._name,
                 key_shapes=[keys for keys, _ in self._shapes],
                 value_shapes=[values for _, values in self._shapes],
+                state_sizes=self._stateful.state_sizes if self._stateful else None,
                 dtype=self._dtype,
                 **self._options,
             )
@@ -249,6 +374,9 @@ class PrefixCache:
                 return None
             if kind == "longrope":
                 regimes.append(prompt_tokens > rope["original_max_position_embeddings"])
+        # A long prompt's first pieces would be computed with the frequencies of a short one.
+        if self._stateful and any(regimes):
+            return None
         if self._weight_versions() != self._weights_seen:
             self.refresh()
         config = {

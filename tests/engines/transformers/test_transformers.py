@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-import towpath
 from processes import ROOT
 
 REASON = "transformers is tested by `scripts/test engines`"
@@ -123,11 +122,6 @@ def test_a_lost_node_costs_only_the_reuse_and_a_new_one_is_used(node, start_node
     assert reused(cache, 50) == 0
     start_node(memory="16MiB", listen=node.address)
     assert [reused(cache, 50), reused(cache, 50)] == [0, 48]
-
-
-def test_a_state_space_model_is_refused_by_name():
-    with pytest.raises(towpath.Unsupported, match="MambaForCausalLM"):
-        PrefixCache(make("mamba"), memory="1MiB")
 
 
 def test_the_example_reuses_a_real_models_prefix_after_a_restart():
