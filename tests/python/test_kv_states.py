@@ -1,11 +1,13 @@
 """Models that keep opaque states, through KVCache and KVWorker."""
 
 import asyncio
+import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
 import towpath
+from processes import ROOT, run
 from state_data import ATTENTION, BLOCK, STATES, Prompt, kv_of, states_of
 
 HYBRID = {**STATES, **ATTENTION}
@@ -213,3 +215,7 @@ def test_mistaken_transfers_of_states_are_named():
         ]:
             with pytest.raises(towpath.InvalidArgument, match=words):
                 worker.transfer("states", destination, **arguments).wait()
+
+
+def test_the_example_runs():
+    assert run(sys.executable, ROOT / "examples/hybrid_states.py") == "tokens reused: 32\n"
