@@ -17,9 +17,7 @@ tell."""
 @contextlib.contextmanager
 def _own_node() -> Iterator[dict[str, Any]]:
     """Gives the connector's settings for it."""
-    import psutil
-
-    memory = min(4 << 30, psutil.virtual_memory().available // 4)
+    memory = min(4 << 30, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8)
     with tempfile.TemporaryDirectory(prefix="towpath-check-") as folder:
         credentials = os.path.join(folder, "credentials")
         flags = ["--listen", "127.0.0.1:0", "--memory", f"{memory >> 20}MiB"]
@@ -101,5 +99,5 @@ if __name__ == "__main__":
         sys.exit(main(sys.argv[1:]))
     except Exception:
         # Python's own status for this would say that the hits are wrong.
-        sys.excepthook(*sys.exc_info())  # type: ignore[arg-type]
+        sys.excepthook(*sys.exc_info())
         sys.exit(3)

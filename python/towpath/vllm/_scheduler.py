@@ -52,6 +52,8 @@ class Scheduler:
         self._stays: dict[str, Stay] = {}
         self._waiting: dict[str, Any] = {}
         self._running: set[str] = set()
+        #: Requests whose load has failed, and that have no pages since.
+        self._failed: set[str] = set()
         self._has_waited = False
 
     def on_new_request(self, request: Any) -> None:
@@ -85,11 +87,12 @@ class Scheduler:
             if self._groups.states and self._role.is_kv_producer:
                 # vLLM ends a step there, which leaves a state for the next request that does so.
                 request.shared_prefix_boundary = max(request.shared_prefix_boundary, match.shared)
-        return match.hit - stay.local
+        return 0 if match.hit == stay.local or self._is_stuck(stay) else match.hit - stay.local
 
     def on_allocated(self, request: Any, pages: Any, external_tokens: int) -> None:
         stay = self._stays[request.request_id]
         self._waiting.pop(request.request_id, None)
+        self._failed.discard(request.request_id)
         self._step.reused |= self._stamps.stamp(pages, stay.stamp, stay.local)
         stay.allocations += 1
         if stay.answer and not stay.loads:
@@ -129,6 +132,7 @@ class Scheduler:
             if (stay := self._stays.get(request_id)) is None or not stay.tiers:
                 continue
             if request_id in output.failed_recving:
+                self._failed.add(request_id)
                 self._stats.count("failed_loads")
             else:
                 for tier, tokens in stay.tiers.items():
@@ -139,6 +143,7 @@ class Scheduler:
         """What a decoding engine needs to know of a request that was prefilled for it."""
         self._waiting.pop(request.request_id, None)
         self._running.discard(request.request_id)
+        self._failed.discard(request.request_id)
         stay = self._stays.pop(request.request_id, None)
         if not (stay and parameter(request, "do_remote_decode")):
             return None
@@ -200,6 +205,14 @@ class Scheduler:
             and stay.loads < _LOAD_ATTEMPTS
             and self._finder.limit(stay) > stay.local
         )
+
+    def _is_stuck(self, stay: Stay) -> bool:
+        """vLLM goes on reserving pages for a request whose load has failed, and admits no load that
+        needs them, not even that request's next one. It does admit a request that computes."""
+        if self._running or not self._failed:
+            return False
+        is_stuck, stay.was_offered_in_vain = stay.was_offered_in_vain, True
+        return is_stuck
 
     def _count_bypass(self, stay: Stay, reason: str, detail: str = "") -> None:
         if reason not in stay.counted:

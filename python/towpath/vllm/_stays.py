@@ -34,6 +34,8 @@ class Stay:
     #: The tokens of its load, by tier.
     tiers: dict[str, int] = field(default_factory=dict)
     handoff_deadline: float | None = None
+    #: Whether it has been offered a hit while nothing could free pages for it.
+    was_offered_in_vain: bool = False
     allocations: int = 0
     has_run: bool = False
     #: The reasons for which it has been counted as bypassed.

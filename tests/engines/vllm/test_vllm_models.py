@@ -3,43 +3,14 @@
 import shutil
 
 import pytest
-import torch
 import towpath
 import transformers
 from processes import wait_until
 from safetensors.torch import load_file, save_file
-from vllm_engines import BLOCK, Engine, Store, prompt
-
-SMALL = {
-    "vocab_size": 256,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    # Large enough that the output depends on what the layers attend to.
-    "initializer_range": 0.2,
-}
+from vllm_engines import BLOCK, Engine, prompt
+from vllm_models import SMALL, checkpoint, word_tokenizer
 
 pytestmark = pytest.mark.timeout(900)
-
-
-@pytest.fixture
-def store(tmp_path):
-    with Store(tmp_path) as made:
-        yield made
-
-
-def checkpoint(folder, config, kind=transformers.AutoModelForCausalLM):
-    torch.manual_seed(0)
-    kind.from_config(config).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture
-def llama(tmp_path):
-    return checkpoint(tmp_path / "llama", transformers.LlamaConfig(**SMALL))
 
 
 def retrain(folder):
@@ -165,7 +136,7 @@ FAMILIES = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sliding_windows_are_reused(store, tmp_path, family):
     with Engine(checkpoint(tmp_path / "model", FAMILIES[family]), store) as engine:
-        expected = store.fill(engine, prompt(0, 6), blocks=6)
+        expected = store.fill(engine, prompt(0, 6), blocks=12 if "full" in family else 6)
         assert_reused(engine, prompt(0, 6), expected, 6 * BLOCK)
 
 
@@ -175,9 +146,9 @@ def test_the_cpus_reference_mla_backend_is_refused(store, tmp_path):
         Engine(folder, store, attention_config={"backend": "CPU_MLA"}, max_model_len=64)
 
 
-def test_a_state_space_model_is_refused_by_name(store, tmp_path):
+def test_states_without_prefix_caching_are_refused_by_name(store, tmp_path):
     config = transformers.MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=2)
-    with pytest.raises(towpath.Unsupported, match=r"layers.0.mixer keeps a MambaSpec"):
+    with pytest.raises(towpath.Unsupported, match=r"layers.0.mixer.*--enable-prefix-caching"):
         Engine(checkpoint(tmp_path / "model", config), store, enable_prefix_caching=False)
 
 
@@ -188,7 +159,6 @@ def test_a_misspelt_setting_is_refused_by_name(store, llama):
 
 def test_images_are_part_of_the_key(store, tmp_path):
     from PIL import Image
-    from tokenizers import Tokenizer, models, pre_tokenizers
 
     vision = transformers.CLIPVisionConfig(
         hidden_size=64,
@@ -212,14 +182,10 @@ def test_images_are_part_of_the_key(store, tmp_path):
     }
     save_file(renamed, folder / "renamed", {"format": "pt"})
     (folder / "renamed").replace(folder / "model.safetensors")
-    words = Tokenizer(
-        models.WordLevel({"<image>" if n == 5 else f"w{n}": n for n in range(256)}, "w0")
-    )
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
         transformers.PreTrainedTokenizerFast(
-            tokenizer_object=words, extra_special_tokens={"image_token": "<image>"}
+            tokenizer_object=word_tokenizer(**{"<image>": 5}), extra_special_tokens={"image_token": "<image>"}
         ),
         patch_size=8,
         vision_feature_select_strategy="default",

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import towpath
-from towpath.vllm._pages import describe
+from towpath.vllm._pages import by_head, opaque
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 
 BLOCKS, TOKENS, SIZE = 6, 16, 8
@@ -17,12 +17,7 @@ LAYOUTS = {
     "(B,N,latent)": (lambda b, n, h: torch.randn(b, n, 72), 0, None),
     "(B,1,N,latent)": (lambda b, n, h: torch.randn(b, 1, n, 72), 0, None),
 }
-
-
-def spec(**options):
-    return FullAttentionSpec(
-        block_size=TOKENS, num_kv_heads=1, head_size=SIZE, dtype=torch.float32, **options
-    )
+SPEC = FullAttentionSpec(block_size=TOKENS, num_kv_heads=1, head_size=SIZE, dtype=torch.float32)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -38,12 +33,12 @@ def test_blocks_arrive_in_the_right_pages_and_ranks(
         {name: make(BLOCKS * split, TOKENS // split, 4).to(kind) for name, kind in dtypes.items()}
         for _ in range(2)
     )
-    specs = dict.fromkeys(dtypes, spec(max_tp_shards=None if head_axis else 1))
+    specs = dict.fromkeys(dtypes, SPEC)
 
     def rank_of(caches, rank, ranks):
         if head_axis:
             caches = {name: each.chunk(ranks, head_axis)[rank] for name, each in caches.items()}
-        pages = describe(caches, specs, BLOCKS, ranks)
+        pages = by_head(caches, specs, BLOCKS, dict.fromkeys(specs, ranks if head_axis else 1))
         made = towpath.KVWorker(
             node.address,
             pages.tensors,
@@ -54,7 +49,9 @@ def test_blocks_arrive_in_the_right_pages_and_ranks(
             rank=rank,
             world_size=ranks,
             wait=False,
-            **vars(pages.geometry),
+            key_shapes=[(each.heads * each.shards, each.key_size) for each in pages.shapes],
+            value_shapes=[(each.heads * each.shards, each.value_size) for each in pages.shapes],
+            block_tokens=pages.tokens,
         )
         return cleanup.enter_context(made)
 
@@ -74,6 +71,17 @@ def test_blocks_arrive_in_the_right_pages_and_ranks(
         assert torch.equal(by_block(each), expected[name])
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("split", [1, 2], ids=["whole blocks", "split by the kernel"])
+def test_opaque_pages_cover_a_block_and_nothing_else(layout, split):
+    make, page_axis, _ = LAYOUTS[layout]
+    cache = make(BLOCKS * split, TOKENS // split, 4).zero_()
+    for piece in opaque({"layer": cache}, {"layer": SPEC}, BLOCKS, 1).tensors:
+        piece[2] += 1
+    expected = (torch.arange(BLOCKS) == 2).to(torch.uint8)[:, None]
+    assert (cache.view(torch.uint8).movedim(page_axis, 0).reshape(BLOCKS, -1) == expected).all()
+
+
 @pytest.mark.parametrize(
     ("shape", "blocks", "words"),
     [
@@ -84,4 +92,4 @@ def test_blocks_arrive_in_the_right_pages_and_ranks(
 )
 def test_a_shape_is_never_guessed_at(shape, blocks, words):
     with pytest.raises(towpath.Unsupported, match=words):
-        describe({"layer": torch.zeros(shape)}, {"layer": spec()}, blocks, 1)
+        by_head({"layer": torch.zeros(shape)}, {"layer": SPEC}, blocks, {"layer": 1})

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 
@@ -71,7 +72,10 @@ def sampling(tokens, handoff=None):
 def start(model, options):
     global llm
     from vllm import LLM
+    from vllm.model_executor.models import registry
 
+    # vLLM would import itself once more, in another process, to look at each new architecture.
+    registry._run_in_subprocess = lambda inspect: inspect()
     llm = LLM(str(model), **options)
 
 
@@ -97,12 +101,7 @@ def generate(llm, prompts, tokens=4, salt=None, adapter=None, handoff=None, forg
 class Engine:
     def __init__(self, model, store=None, role="kv_both", settings=None, environment=(), **options):
         if store is not None:
-            options["kv_transfer_config"] = {
-                "kv_connector": "TowpathConnector",
-                "kv_connector_module_path": "towpath.vllm",
-                "kv_role": role,
-                "kv_connector_extra_config": store.settings | (settings or {}),
-            }
+            options["kv_transfer_config"] = store.connector(role, **settings or {})
         defaults = {
             "dtype": "float32",
             "enforce_eager": True,
@@ -149,18 +148,29 @@ class Engine:
 
 def set_variable(name, value):
     os.environ[name] = value
+    if name == "PYTHONPATH":
+        sys.path.insert(0, value)
 
 
 class Store:
     """A node that can be started again at its address."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, *flags, memory="512MiB"):
+        self.flags = ("--memory", memory, *flags)
         self.credentials = ("--credentials", folder / "credentials")
         self.node = self.start("127.0.0.1:0")
         self.settings = {"node": self.node.address, "credentials": str(self.credentials[1])}
 
     def start(self, address):
-        return Node("--listen", address, "--memory", "512MiB", *self.credentials)
+        return Node("--listen", address, *self.flags, *self.credentials)
+
+    def connector(self, role="kv_both", **settings):
+        return {
+            "kv_connector": "TowpathConnector",
+            "kv_connector_module_path": "towpath.vllm",
+            "kv_role": role,
+            "kv_connector_extra_config": self.settings | settings,
+        }
 
     def restart(self):
         self.node.__exit__()
@@ -171,6 +181,9 @@ class Store:
 
     def blocks(self):
         return self.status()["tiers"][0]["blocks"]
+
+    def wait_for_saves(self):
+        wait_until(lambda: self.blocks() > 0 and self.status()["leases"] == 0)
 
     def fill(self, engine, one_prompt, blocks=3, **options):
         """Has the engine answer a prompt that the node lacks, and waits for its saves."""

@@ -1,0 +1,98 @@
+"""Models with states or sliding windows, through vLLM's real server."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from processes import wait_until
+from vllm_engines import Engine, prompt
+from vllm_models import HYBRIDS, hybrid
+from vllm_servers import FLAGS, Server
+
+pytestmark = pytest.mark.timeout(1200)
+
+# Few enough that four growing requests preempt each other.
+PAGES = {"Qwen3.5": 26, "Qwen3-Next": 26, "Gemma 3": 120, "gpt-oss": 52, "LFM2": 44}
+
+
+def assert_recomputes_alike(server, family, answer, tokens):
+    # LFM2's output on the CPU depends on earlier requests, with no connector too.
+    if family != "LFM2":
+        recomputed = server(tokens, len(answer.tokens), salt=f"{id(answer)} {len(tokens)}")
+        assert (answer, recomputed.cached) == (recomputed, 0)
+
+
+def ask_at_once(server, prompts, count, midway=lambda: None):
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        answers = [pool.submit(server, tokens, count) for tokens in prompts]
+        wait_until(lambda: server.metric("vllm:num_requests_running") or answers[0].done())
+        midway()
+        return [each.result() for each in answers]
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_hits_survive_a_restart_preemption_and_a_failing_node(store, tmp_path, family):
+    model, dtype = hybrid(tmp_path / "model", family)
+    flags = {"dtype": dtype, "max_model_len": 640, "max_num_batched_tokens": 192}
+    flags["num_gpu_blocks_override"] = PAGES[family]
+    first_turn = prompt(0, 9)
+    with Server(model, store.connector(), **flags) as server:
+        first = server.wait_until_ready()(first_turn)
+        wait_until(lambda: server(prompt(1, 0)) and server.metric("vllm:towpath_saves_total") >= 2)
+        (line,) = server.lines("Towpath uses")
+        assert f"{store.node.address} over shm" in line and "a checkpoint" in line
+
+    with Server(model, store.connector(timeout=5), **flags) as server:
+
+        def ask(tokens):
+            server.forget()
+            answer = server(tokens)
+            assert_recomputes_alike(server, family, answer, tokens)
+            return answer.cached
+
+        server.wait_until_ready()
+        assert ask(first_turn + first.tokens + prompt(2, 2)) == 288
+        assert server.metric("vllm:towpath_hit_tokens_total", tier="memory") == 288
+        assert server.metric("vllm:external_prefix_cache_hits_total") == 288
+        assert server.metric("vllm:towpath_load_seconds_count") == 1
+        assert server.metric("vllm:towpath_connected") == 2
+
+        # The first to leave midway takes an earlier checkpoint, and adds one where it left.
+        shared = (first_turn + first.tokens + prompt(2, 2))[:230]
+        assert 128 <= ask(shared + prompt(3, 5)) <= 192
+        assert ask(shared + prompt(4, 5)) == (192 if "Qwen" in family else 224)
+
+        crowd = [prompt(f"crowd {seed}", 5) for seed in range(4)]
+        answers = ask_at_once(server, crowd, 250)
+        assert server.metric("vllm:num_preemptions_total") > 0
+        for tokens, answer in zip(crowd, answers, strict=True):
+            assert ask(tokens + answer.tokens) == 384
+
+        for fault in ("freeze", "kill"):
+            server.forget()
+            answers = ask_at_once(server, crowd, 60, getattr(store.node, fault))
+            assert [len(each.tokens) for each in answers] == [60] * 4
+            assert ask(first_turn) == 0
+            assert server.metric("vllm:towpath_connected", process="scheduler") == 0
+            store.node.thaw() if fault == "freeze" else store.restart()
+            wait_until(lambda: ask(first_turn) == 288)
+            for tokens, answer in zip(crowd, answers, strict=True):
+                ask(tokens + answer.tokens)
+        assert server.metric("vllm:towpath_dropped_saves_total") > 0
+        assert server.lines("Going on without Towpath") and server.lines("answers again")
+
+
+def capacity(llm):
+    from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
+
+    scheduler = llm.llm_engine.engine_core.engine_core.scheduler
+    return get_kv_cache_capacity(scheduler.vllm_config, scheduler.kv_cache_config)[0]
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_the_connector_costs_vllm_no_capacity(store, tmp_path, family, record_property):
+    model, dtype = hybrid(tmp_path / "model", family)
+    options = FLAGS | {"dtype": dtype, "max_model_len": 2048, "num_gpu_blocks_override": None}
+    with Engine(model, **options) as plain, Engine(model, store, **options) as connected:
+        tokens = plain.run(capacity)
+        record_property("tokens", tokens)
+        assert connected.run(capacity) == tokens
