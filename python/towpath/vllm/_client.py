@@ -66,7 +66,10 @@ class Client:
         return self._worker.transfer("", pool, keys, [], pages, timeout, False, stream).whole()
 
     def ping(self, timeout: float) -> None:
-        _waiting.block(self.cache.lookup(self.cache.engine_keys([b""], None, b"", []), timeout))
+        """Raises unless the node answers."""
+        call = self.cache.lookup(self.cache.engine_keys([b""], None, b"", []), timeout)
+        _waiting.block(call)
+        call.count()
 
     def close(self) -> None:
         """Ends all transfers, and only then lets go of the tensors."""

@@ -50,7 +50,7 @@ _NEEDED = {
         "Request": "cache_salt lora_request mm_features num_preemptions prompt_embeds "
         "prompt_is_token_ids resumable shared_prefix_boundary skip_reading_prefix_cache"
     },
-    "v1.worker.worker_base": {"WorkerBase": "execute_model get_model"},
+    "v1.worker.worker_base": {"WorkerBase": "get_model"},
 }
 
 

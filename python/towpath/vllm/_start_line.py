@@ -8,7 +8,11 @@ from towpath.vllm._stats import log
 
 
 def log_start(
-    settings: Settings, groups: Groups, layout: Layout, connection: Connection | None
+    settings: Settings,
+    revision: str | None,
+    groups: Groups,
+    layout: Layout,
+    connection: Connection | None,
 ) -> None:
     a_token = a_checkpoint = 0
     for group in groups.all:
@@ -25,12 +29,13 @@ def log_start(
     if connection:
         node = f"node {connection.address} over {connection.transport}"
     log.info(
-        "Towpath uses %s%s, for model %r in namespace %s: %d bytes a token%s, in blocks of %d "
-        'tokens. Engines share blocks within a namespace; the "model" setting gives copies of one '
-        "model one name.",
+        "Towpath uses %s%s, for model %r %s, in namespace %s: %d bytes a token%s, in blocks of %d "
+        "tokens. To share with an engine that calls these weights otherwise, give both the same "
+        '"model" and "revision" in kv_connector_extra_config.',
         node,
         f", with ranks {layout.ranks}" if layout.ranks else "",
         settings.model,
+        f"at revision {revision!r}" if revision else "with fingerprinted weights",
         layout.namespace,
         a_token,
         f" and up to {a_checkpoint} a checkpoint" if a_checkpoint else "",

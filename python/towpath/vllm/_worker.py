@@ -14,7 +14,7 @@ from towpath._errors import Unsupported
 from towpath.vllm import _keys, _pages, _ranks
 from towpath.vllm._client import Client
 from towpath.vllm._groups import Groups, layer_specs
-from towpath.vllm._internals import call_before, calling
+from towpath.vllm._internals import call_before, calling, require
 from towpath.vllm._link import Link
 from towpath.vllm._messages import Report, Step
 from towpath.vllm._settings import Settings, starting_revision
@@ -77,14 +77,15 @@ class Worker:
         self._link = Link(connect, settings.lookup_timeout, self._stats)
         self._link.open()
         if self._number == (share.layout.ranks or [0])[0]:
-            log_start(settings, groups, share.layout, self._link.connection)
+            log_start(settings, revision, groups, share.layout, self._link.connection)
         self._transfers = Transfers(self._link, groups, set(pools), settings.timeout, self._stats)
         self._step = Step()
         self._reported = self._weights.state
         self._was_connected = True
         self._shortfalls: dict[str, int] = {}
         # The V2 runner clears and copies into a step's new pages before it tells the connector.
-        call_before(engine, "execute_model", self._free_reused_pages)
+        require(engine, ["model_runner"])
+        call_before(engine.model_runner, "execute_model", self._before_runner)
         # Sleep unmaps the pages.
         call_before(engine, "sleep", self.end_saves)
         # A script with the engine in its own process may exit right after its last request.
@@ -92,6 +93,7 @@ class Worker:
 
     def before_step(self, step: Step) -> None:
         self._step = step
+        self._free_reused_pages(step)
         self._weights.refresh(step.resets)
 
     def start_loads(self, step: Step) -> None:
@@ -150,10 +152,12 @@ class Worker:
         self.end_saves()
         self._link.close()
 
-    def _free_reused_pages(self, scheduler_output: Any) -> None:
-        if not self._transfers.saves:
-            return
-        for step in _steps_in(getattr(scheduler_output, "kv_connector_metadata", None)):
+    def _before_runner(self, scheduler_output: Any, *_: Any, **__: Any) -> None:
+        for step in _steps_in(scheduler_output.kv_connector_metadata):
+            self._free_reused_pages(step)
+
+    def _free_reused_pages(self, step: Step) -> None:
+        if step.reused and self._transfers.saves:
             in_the_way = [
                 save
                 for save in self._transfers.saves
@@ -162,12 +166,10 @@ class Worker:
             self._transfers.end_saves(in_the_way, _GRACE_SECONDS, "page_reused")
 
 
-
 def _steps_in(metadata: Any) -> Iterator[Step]:
     """A `MultiConnector` has one for each of its children."""
     if isinstance(metadata, Step):
-        if metadata.reused:
-            yield metadata
+        yield metadata
     elif isinstance(children := getattr(metadata, "metadata", None), tuple):
         for child in children:
             yield from _steps_in(child)

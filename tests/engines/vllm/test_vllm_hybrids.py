@@ -1,5 +1,6 @@
 """Models with states or sliding windows, through vLLM's real server."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,14 +12,20 @@ from vllm_servers import FLAGS, Server
 pytestmark = pytest.mark.timeout(1200)
 
 # Few enough that four growing requests preempt each other.
-PAGES = {"Qwen3.5": 26, "Qwen3-Next": 26, "Gemma 3": 120, "gpt-oss": 52, "LFM2": 44}
+PAGES = {"Qwen3.5": 26, "Qwen3-Next": 26, "Gemma 3": 70, "gpt-oss": 52, "LFM2": 44}
+SALTS = (f"salt {number}" for number in itertools.count())
 
 
-def assert_recomputes_alike(server, family, answer, tokens):
-    # LFM2's output on the CPU depends on earlier requests, with no connector too.
-    if family != "LFM2":
-        recomputed = server(tokens, len(answer.tokens), salt=f"{id(answer)} {len(tokens)}")
-        assert (answer, recomputed.cached) == (recomputed, 0)
+def assert_recomputes_alike(server, answer, tokens, rounded):
+    """In BF16, blocks that were decoded or batched are rounded otherwise than a lone prompt's. That
+    can turn a close choice of token, where a wrong block changes the figures by 1 or more."""
+    recomputed = server(tokens, len(answer.tokens), salt=next(SALTS))
+    assert recomputed.cached == 0
+    if not rounded:
+        assert answer == recomputed
+    pairs = zip(answer.tokens, recomputed.tokens, strict=True)
+    alike = 1 + len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    assert answer.logprobs[:alike] == pytest.approx(recomputed.logprobs[:alike], abs=0.15)
 
 
 def ask_at_once(server, prompts, count, midway=lambda: None):
@@ -43,10 +50,12 @@ def test_hits_survive_a_restart_preemption_and_a_failing_node(store, tmp_path, f
 
     with Server(model, store.connector(timeout=5), **flags) as server:
 
-        def ask(tokens):
+        def ask(tokens, rounded=False):
             server.forget()
             answer = server(tokens)
-            assert_recomputes_alike(server, family, answer, tokens)
+            # LFM2's output on the CPU depends on earlier requests, with no connector too.
+            if family != "LFM2":
+                assert_recomputes_alike(server, answer, tokens, rounded and dtype == "bfloat16")
             return answer.cached
 
         server.wait_until_ready()
@@ -65,7 +74,7 @@ def test_hits_survive_a_restart_preemption_and_a_failing_node(store, tmp_path, f
         answers = ask_at_once(server, crowd, 250)
         assert server.metric("vllm:num_preemptions_total") > 0
         for tokens, answer in zip(crowd, answers, strict=True):
-            assert ask(tokens + answer.tokens) == 384
+            assert ask(tokens + answer.tokens, rounded=True) == 384
 
         for fault in ("freeze", "kill"):
             server.forget()
@@ -76,7 +85,7 @@ def test_hits_survive_a_restart_preemption_and_a_failing_node(store, tmp_path, f
             store.node.thaw() if fault == "freeze" else store.restart()
             wait_until(lambda: ask(first_turn) == 288)
             for tokens, answer in zip(crowd, answers, strict=True):
-                ask(tokens + answer.tokens)
+                ask(tokens + answer.tokens, rounded=True)
         assert server.metric("vllm:towpath_dropped_saves_total") > 0
         assert server.lines("Going on without Towpath") and server.lines("answers again")
 

@@ -185,7 +185,8 @@ def test_images_are_part_of_the_key(store, tmp_path):
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32),
         transformers.PreTrainedTokenizerFast(
-            tokenizer_object=word_tokenizer(**{"<image>": 5}), extra_special_tokens={"image_token": "<image>"}
+            tokenizer_object=word_tokenizer(**{"<image>": 5}),
+            extra_special_tokens={"image_token": "<image>"},
         ),
         patch_size=8,
         vision_feature_select_strategy="default",

@@ -3,9 +3,11 @@
 import concurrent.futures
 import json
 import time
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from processes import towpath, wait_until
 from safetensors.torch import save_file
 from vllm_engines import BLOCK, Answer, Engine, Store, generate, prompt, sampling
@@ -47,6 +49,15 @@ def test_a_restarted_engine_reuses_the_prefix_and_gives_the_same_tokens(
     after = engine(prompt("restart", 6), tokens=12)
     assert after.cached == 6 * BLOCK
     assert after == before_restart == plain(prompt("restart", 6), tokens=12)
+
+
+def test_a_copy_under_another_path_hits_once_it_is_given_the_hubs_names(store, before_restart):
+    """Offline, vLLM calls a model by its folder in the hub's cache."""
+    folder = Path(snapshot_download(MODEL, allow_patterns="config.json"))
+    named = {"model": MODEL, "revision": folder.name}
+    with Engine(folder, store, settings=named) as copy:
+        again = copy(prompt("restart", 6), tokens=12)
+        assert (again, again.cached) == (before_restart, 6 * BLOCK)
 
 
 def test_only_what_follows_the_engines_own_prefix_is_loaded(store, engine):

@@ -289,6 +289,7 @@ def test_a_failover_and_an_outage_are_logged_and_counted(start, store, said, tmp
         assert engine.counts["bypassed_requests:node_away"] == 3
         assert engine.counts["dropped_saves:node_away"] >= 1
         assert len(said("Requests bypass Towpath: a node does not answer")) == 1
+        assert len(said("Going on without Towpath")) == 2 and not said("answers again")
 
 
 def test_hits_are_counted_by_tier(start, tmp_path):

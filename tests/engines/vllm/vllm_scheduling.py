@@ -75,7 +75,7 @@ class Weights(torch.nn.Module):
 class Worker(WorkerBase):
     def __init__(self, config, cache_config, layout):
         self.vllm_config, self.groups = config, cache_config.kv_cache_groups
-        self.model, self.requests = Weights(), {}
+        self.model, self.model_runner, self.requests = Weights(), self, {}
         memory = torch.zeros(cache_config.kv_cache_tensors[0].size, dtype=torch.int8)
         own = {name: group.kv_cache_spec for group in self.groups for name in group.layer_names}
         caches = {}

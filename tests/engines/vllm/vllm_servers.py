@@ -46,7 +46,13 @@ class Server:
     def __init__(self, model, transfer, environment=(), **options):
         port = free_port()
         self.url, self.output = f"http://127.0.0.1:{port}", tempfile.TemporaryFile("a+")  # noqa: SIM115
-        flags = as_flags(host="127.0.0.1", port=port, kv_transfer_config=transfer, enable_prompt_tokens_details=True, **options)
+        flags = as_flags(
+            host="127.0.0.1",
+            port=port,
+            kv_transfer_config=transfer,
+            enable_prompt_tokens_details=True,
+            **options,
+        )
         variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
         self.process = psutil.Popen(
             [sys.executable, "-c", PROGRAM, "serve", str(model), *flags],
