@@ -99,7 +99,11 @@ class TowpathConnector(KVConnectorBase_V1, SupportsHMA):
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         self._scheduler = Scheduler(
-            self._vllm_config, self._settings, self._groups, self._kv_cache_config, kv_cache_manager
+            self._vllm_config,
+            self._settings,
+            self._groups,
+            kv_cache_manager,
+            is_alone=self._is_alone,
         )
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Any) -> None:
@@ -130,11 +134,7 @@ class TowpathConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.on_output(connector_output)
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
-        handoff = self._scheduler.on_finished(request)
-        # A MultiConnector ends the engine if two of its children return the same key.
-        if handoff and self._is_alone:
-            handoff |= {"do_remote_prefill": True, "do_remote_decode": False}
-        return False, handoff
+        return False, self._scheduler.on_finished(request)
 
     request_finished_all_groups = request_finished
 

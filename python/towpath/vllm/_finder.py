@@ -24,10 +24,9 @@ class Finder:
         self._asked = [each for each in groups.all if groups.number(each.index) in here]
 
     def limit(self, stay: Stay) -> int:
-        """The longest hit that the request can take. One token is left to sample from."""
-        groups, tokens = self._groups, stay.request.num_tokens
-        most = min(tokens - 1, tokens - groups.dropped * groups.alignment)
-        return groups.floor(most if stay.limit is None else min(most, stay.limit))
+        """The longest hit that the request can take."""
+        most = self._groups.prompt_end(stay.request.num_tokens)
+        return most if stay.limit is None else min(most, self._groups.floor(stay.limit))
 
     def look_ahead(self, stay: Stay) -> None:
         """Has a recent answer ready for when vLLM asks."""

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from vllm import envs
 from vllm.v1 import kv_cache_interface as specs
 
 from towpath._errors import Unsupported
@@ -88,6 +89,10 @@ class Groups:
         """Towpath's number for a group. Its group 0 cannot hold opaque pages."""
         return index + self.opaque
 
+    def prompt_end(self, tokens: int) -> int:
+        """The longest hit for a prompt of this length. One token is left to sample from."""
+        return self.floor(min(tokens - 1, tokens - self.dropped * self.alignment))
+
     def floor(self, tokens: int) -> int:
         return max(tokens, 0) // self.alignment * self.alignment
 
@@ -110,6 +115,12 @@ def _check_engine(config: Any) -> None:
     ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
     if parallel.distributed_executor_backend == "external_launcher" and ranks > 1:
         raise _refusal("several ranks under external_launcher", "use the mp or ray executor")
+    # That executor passes on only the last stage's reports.
+    is_ray = parallel.distributed_executor_backend == "ray"
+    if is_ray and parallel.pipeline_parallel_size > 1 and not envs.VLLM_USE_RAY_V2_EXECUTOR_BACKEND:
+        raise _refusal(
+            "a pipeline on Ray's compiled graphs", "unset VLLM_USE_RAY_V2_EXECUTOR_BACKEND"
+        )
     if config.model_config.is_diffusion:
         raise _refusal("a model whose tokens attend to later ones")
     if not config.model_config.is_prefix_caching_supported:

@@ -12,6 +12,11 @@ def parameter(request: Any, name: str) -> Any:
     return given.get(name) if isinstance(given, dict) else None
 
 
+def is_nixls(request: Any) -> bool:
+    """Whether NIXL's connector has been told where to fetch the whole prompt."""
+    return bool(parameter(request, "do_remote_prefill") and parameter(request, "remote_block_ids"))
+
+
 class Handoffs:
     def __init__(self, block_size: int, model: str, namespace: str, shapes: object) -> None:
         self._block_size, self._shapes = block_size, digest(shapes)
@@ -22,9 +27,9 @@ class Handoffs:
         return {_BLOCKS: blocks, _KEY: self._key(keys, revision, blocks), _ENGINE: self._engine}
 
     def promised(self, request: Any) -> int:
-        """How many tokens are worth waiting for. If another connector brings them, none are."""
+        """How many tokens are worth waiting for."""
         blocks = parameter(request, _BLOCKS)
-        if not isinstance(blocks, int) or parameter(request, "remote_block_ids"):
+        if not isinstance(blocks, int):
             return 0
         return max(blocks, 0) * self._block_size
 

@@ -30,10 +30,13 @@ _NEEDED = {
     "config": {"VllmConfig": "num_prefill_lookahead_tokens"},
     "config.speculative": {"SpeculativeConfig": "use_eagle_block_drop"},
     "v1.core.block_pool": {"BlockPool": "cached_block_hash_to_block"},
-    "v1.core.kv_cache_manager": {"KVCacheManager": "block_pool get_block_ids"},
+    "v1.core.kv_cache_manager": {
+        "KVCacheManager": "block_pool get_block_ids get_computed_blocks kv_cache_config"
+    },
     "v1.core.sched.output": {
         "KVConnectorBlockState": "boundary_state_offloads",
-        "SchedulerOutput": "kv_cache_block_copies kv_connector_block_state preempted_req_ids",
+        "SchedulerOutput": "kv_cache_block_copies kv_connector_block_state new_block_ids_to_zero "
+        "preempted_req_ids",
     },
     "v1.kv_cache_interface": {
         "AttentionSpec": "kv_quant_mode max_tp_shards num_head_slots tokens_per_state",

@@ -56,6 +56,9 @@ class Step(KVConnectorMetadata):
     idle: bool = False
     #: How often vLLM's prefix cache has been reset. Each time, the workers read their weights.
     resets: int = 0
+    #: A request is waiting to be admitted, or runs. Otherwise the engine may be asleep, with its
+    #: weights unmapped.
+    is_awake: bool = False
     #: The scheduler has not yet heard how the workers store their blocks.
     wants_layout: bool = False
 

@@ -101,7 +101,7 @@ class Planner:
         half of what they share, and that prompt adds a checkpoint where it left.
         """
         groups, step = self._groups, self._groups.alignment
-        prompt_end = groups.floor(request.num_prompt_tokens - 1) - groups.dropped * step
+        prompt_end = groups.prompt_end(request.num_prompt_tokens)
         stretches: list[tuple[int, int]] = []
         for at in range(self._considered + step, end + 1, step):
             is_wanted = (

@@ -1,4 +1,4 @@
-"""The connector's half in the scheduler, which decides what to load and to save."""
+"""The connector's half in the scheduler, which follows requests and decides what to load."""
 
 import itertools
 import time
@@ -9,13 +9,14 @@ from towpath.vllm import _keys
 from towpath.vllm._client import Client
 from towpath.vllm._finder import Finder
 from towpath.vllm._groups import Groups
-from towpath.vllm._handoff import Handoffs, parameter
+from towpath.vllm._handoff import Handoffs, is_nixls, parameter
 from towpath.vllm._link import Link
 from towpath.vllm._messages import Layout, Order, Report, Scope, Step, Weights
 from towpath.vllm._runs import Planner
+from towpath.vllm._saver import Saver
 from towpath.vllm._settings import Settings, starting_revision
 from towpath.vllm._stats import Recorder, Stats
-from towpath.vllm._stays import PageStamps, Stay
+from towpath.vllm._stays import Stay
 
 # An engine with nothing to run sleeps this long after a step, so it may as well wait for the node.
 _IDLE_PATIENCE_SECONDS = 0.001
@@ -35,17 +36,17 @@ class Scheduler:
     _handoffs: Handoffs
 
     def __init__(
-        self, config: Any, settings: Settings, groups: Groups, cache_config: Any, manager: Any
+        self, config: Any, settings: Settings, groups: Groups, manager: Any, *, is_alone: bool
     ) -> None:
+        """`is_alone` says that there is no `MultiConnector`."""
         self._config, self._settings, self._groups = config, settings, groups
         self._manager, self._role = manager, config.kv_transfer_config
-        self._interval = cache_config.prefix_cache_retention_interval
-        # A draft model that looks several tokens ahead computes the last ones again.
-        self._unsettled = max(config.num_prefill_lookahead_tokens - 1, 0)
+        self._is_alone = is_alone
+        self._interval = manager.kv_cache_config.prefix_cache_retention_interval
         self._starting_revision = starting_revision(config, settings)
         self._prefix_cache = manager.block_pool.cached_block_hash_to_block
         self._stats = Recorder("scheduler")
-        self._stamps = PageStamps(groups)
+        self._saver = Saver(config, groups, manager, self._stats)
         self._has_layout = False
         self._ranks_away: set[int] = set()
         self._step = Step()
@@ -54,7 +55,7 @@ class Scheduler:
         self._running: set[str] = set()
         #: Requests whose load has failed, and that have no pages since.
         self._failed: set[str] = set()
-        self._has_waited = False
+        self._has_waited = self._was_empty = False
 
     def on_new_request(self, request: Any) -> None:
         self._waiting[request.request_id] = request
@@ -63,12 +64,16 @@ class Scheduler:
 
     def matched_tokens(self, request: Any, local_tokens: int) -> int | None:
         """How many more tokens can be loaded, or None until that is known."""
+        self._step.is_awake = True
         if not self._knows_weights():
             return None
         stay = self._stay_of(request)
         stay.local = local_tokens
+        if stay.allocations:
+            self._failed.add(request.request_id)
+        self._saver.ask_for_prompts_state(request, local_tokens)
         if stay.bypass:
-            self._count_bypass(stay, stay.bypass)
+            stay.count_bypass(self._stats, stay.bypass)
         if not self._may_load(stay):
             return 0
         is_idle = not (self._running or self._has_waited)
@@ -77,7 +82,7 @@ class Scheduler:
         if match is None:
             return None
         if self._link.client is None or self._ranks_away:
-            self._count_bypass(stay, "node_away")
+            stay.count_bypass(self._stats, "node_away")
             return 0
         if self._awaits_handoff(stay, match.hit):
             stay.answer = None
@@ -86,14 +91,14 @@ class Scheduler:
             stay.planner.junctions.add(match.shared)
             if self._groups.states and self._role.is_kv_producer:
                 # vLLM ends a step there, which leaves a state for the next request that does so.
-                request.shared_prefix_boundary = max(request.shared_prefix_boundary, match.shared)
+                request.shared_prefix_boundary = match.shared
         return 0 if match.hit == stay.local or self._is_stuck(stay) else match.hit - stay.local
 
     def on_allocated(self, request: Any, pages: Any, external_tokens: int) -> None:
         stay = self._stays[request.request_id]
         self._waiting.pop(request.request_id, None)
         self._failed.discard(request.request_id)
-        self._step.reused |= self._stamps.stamp(pages, stay.stamp, stay.local)
+        self._step.reused |= self._saver.stamps.stamp(pages, stay.stamp, stay.local)
         stay.allocations += 1
         if stay.answer and not stay.loads:
             self._stats.count("lookup_tokens", amount=request.num_tokens - stay.local)
@@ -110,15 +115,11 @@ class Scheduler:
 
     def take_step(self, output: Any) -> Step:
         self._notice_reset()
+        self._was_empty = not output.num_scheduled_tokens
+        self._step.is_awake |= not self._was_empty
         self._running -= output.preempted_req_ids or set()
-        self._stamp_new_pages(output)
-        state = output.kv_connector_block_state
-        offers = state.boundary_state_offloads if state else {}
-        for request_id, tokens in output.num_scheduled_tokens.items():
-            self._on_scheduled(self._stays[request_id], tokens, offers.get(request_id, []))
-        for request_id in offers.keys() - output.num_scheduled_tokens.keys():
-            if (stay := self._stays.get(request_id)) and request_id in self._running:
-                self._plan_save(stay, 0, offers[request_id])
+        self._running.update(output.num_scheduled_tokens)
+        self._saver.plan(output, self._stays, self._step)
         self._look_ahead(list(itertools.islice(self._waiting.values(), _LOOKAHEAD)))
         step, self._step = self._step, Step(resets=self._step.resets)
         step.idle, step.wants_layout = not self._running, not self._has_layout
@@ -150,7 +151,11 @@ class Scheduler:
         tokens = min(stay.planner.servable, self._groups.floor(request.num_prompt_tokens))
         if tokens <= 0 or self._ranks_away:
             return None
-        return self._handoffs.offer(stay.keys, stay.scope.revision, tokens)
+        offer = self._handoffs.offer(stay.keys, stay.scope.revision, tokens)
+        # A MultiConnector ends the engine if two of its children return the same key.
+        if self._is_alone:
+            offer |= {"do_remote_prefill": True, "do_remote_decode": False}
+        return offer
 
     def take_stats(self) -> Stats | None:
         if not self._has_layout or self._link.is_opening:
@@ -202,6 +207,8 @@ class Scheduler:
         return (
             self._role.is_kv_consumer
             and not (stay.bypass or stay.request.skip_reading_prefix_cache)
+            # A MultiConnector takes its first child's hit, even if the next has a longer one.
+            and (self._is_alone or not is_nixls(stay.request))
             and stay.loads < _LOAD_ATTEMPTS
             and self._finder.limit(stay) > stay.local
         )
@@ -209,15 +216,10 @@ class Scheduler:
     def _is_stuck(self, stay: Stay) -> bool:
         """vLLM goes on reserving pages for a request whose load has failed, and admits no load that
         needs them, not even that request's next one. It does admit a request that computes."""
-        if self._running or not self._failed:
+        if not (self._was_empty and self._failed):
             return False
         is_stuck, stay.was_offered_in_vain = stay.was_offered_in_vain, True
         return is_stuck
-
-    def _count_bypass(self, stay: Stay, reason: str, detail: str = "") -> None:
-        if reason not in stay.counted:
-            stay.counted.add(reason)
-            self._stats.bypass(reason, detail)
 
     def _stay_of(self, request: Any) -> Stay:
         """For a request that has no pages."""
@@ -257,67 +259,10 @@ class Scheduler:
             return False
         if stay.handoff_deadline is None:
             if why := self._handoffs.mismatch(stay.request, stay.keys, stay.scope.revision):
-                self._count_bypass(stay, "handoff_mismatch", why)
+                stay.count_bypass(self._stats, "handoff_mismatch", why)
                 return False
             stay.handoff_deadline = time.monotonic() + self._settings.lookup_timeout
         if time.monotonic() < stay.handoff_deadline:
             return True
-        self._count_bypass(stay, "handoff_late")
+        stay.count_bypass(self._stats, "handoff_late")
         return False
-
-    def _stamp_new_pages(self, output: Any) -> None:
-        running = output.scheduled_cached_reqs
-        for request_id, added in zip(running.req_ids, running.new_block_ids, strict=True):
-            if added and request_id not in running.resumed_req_ids:
-                self._step.reused |= self._stamps.stamp(added, self._stays[request_id].stamp)
-        for copy in output.kv_cache_block_copies or ():
-            self._stamps.copy(copy.src_block_id, copy.dst_block_id)
-            self._step.reused.add(copy.dst_block_id)
-
-    def _on_scheduled(self, stay: Stay, tokens: int, offers: list[tuple[int, int, int]]) -> None:
-        request = stay.request
-        if not stay.has_run:
-            self._on_first_step(stay)
-        start, prompt = request.num_computed_tokens, request.num_prompt_tokens
-        # Where drafts may be rejected, only vLLM knows which position a state has reached.
-        if self._config.speculative_config is None or start + tokens <= prompt:
-            stay.planner.note_step_end(start + tokens)
-        self._plan_save(stay, tokens, offers)
-        # A proxy that passes nothing on can only rely on the blocks being there with the answer.
-        if not self._role.is_kv_consumer and start < prompt <= start + tokens:
-            self._step.waits_for_saves |= not parameter(request, "do_remote_decode")
-
-    def _on_first_step(self, stay: Stay) -> None:
-        request = stay.request
-        stay.has_run = True
-        self._running.add(request.request_id)
-        start, pages = request.num_computed_tokens, self._manager.get_block_ids(request.request_id)
-        reason = None
-        if not self._stamps.are(pages, stay.stamp, start):
-            reason = "stale_prefix"
-        elif start >= stay.local + self._groups.alignment and stay.allocations == 1:
-            reason = "unchecked_prefix"
-        if reason:
-            self._count_bypass(stay, reason)
-            stay.stamp = None
-            self._stamps.stamp(pages, None, stay.local)
-        stay.planner.resume_at(start)
-        # The state of a hit is saved too, since the node may lack what vLLM's own cache had.
-        if start == stay.local:
-            stay.planner.note_step_end(start)
-        stay.planner.junctions.add(self._groups.floor(request.shared_prefix_boundary))
-
-    def _plan_save(self, stay: Stay, tokens: int, offers: list[tuple[int, int, int]]) -> None:
-        request = stay.request
-        # Tokens beyond num_tokens are drafts, or not yet sampled.
-        known = min(request.num_computed_tokens + tokens - self._unsettled, request.num_tokens)
-        may_save = self._role.is_kv_producer and stay.stamp and not stay.bypass
-        if not (may_save and (offers or stay.planner.has_work(known))):
-            return
-        offered: dict[int, dict[int, int]] = {}
-        for group, page, position in offers:
-            if position % self._groups.alignment == 0:
-                offered.setdefault(position, {})[group] = page
-        pages = self._manager.get_block_ids(request.request_id)
-        if runs := stay.planner.save(request, pages, known, offered):
-            self._step.saves.append(Order(request.request_id, stay.scope, runs))

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from towpath import _native
+from towpath import _native, _waiting
 from towpath._errors import DeadlineExceeded, Error
 from towpath.vllm._groups import Groups
 from towpath.vllm._link import Link
@@ -93,18 +93,23 @@ class Transfers:
                 self._stats.count("dropped_saves", save.failure)
                 self._stats.warn_once("Towpath drops saves", _DROPS[save.failure])
 
-    def end_saves(self, saves: list[Transfer], patience: float, reason: str) -> None:
-        """Returns once none of them reads its pages any more."""
+    def end_saves(self, patience: float, reason: str, pages: set[int] | None = None) -> None:
+        """Returns once no save reads these pages, or any, and leaves its other runs to go on."""
         deadline = time.monotonic() + patience
-        late = [save for save in saves if not save.wait(deadline)]
+        late = [
+            (save, call)
+            for save in self.saves
+            for run, call in save.calls
+            if not (call.reached(True) or (pages is not None and pages.isdisjoint(run.pages)))
+            and not call.wait(True, deadline - time.monotonic())
+        ]
         if late:
             self._link.on_failure(DeadlineExceeded(f"a save did not end within {patience} s"))
-        for save in late:
+        for save, call in late:
             save.failure = reason
-            save.cancel()
-        for save in late:
-            while not save.wait(time.monotonic() + 1):
-                pass
+            call.cancel()
+        for _, call in late:
+            _waiting.block(call)
 
     @staticmethod
     def _split(transfers: list[Transfer]) -> tuple[list[Transfer], list[Transfer]]:

@@ -86,15 +86,17 @@ class Worker:
         # The V2 runner clears and copies into a step's new pages before it tells the connector.
         require(engine, ["model_runner"])
         call_before(engine.model_runner, "execute_model", self._before_runner)
-        # Sleep unmaps the pages.
-        call_before(engine, "sleep", self.end_saves)
+        # These unmap the pages.
+        for method in ("sleep", "discard"):
+            call_before(engine, method, self.end_saves)
         # A script with the engine in its own process may exit right after its last request.
         atexit.register(self.close)
 
     def before_step(self, step: Step) -> None:
         self._step = step
         self._free_reused_pages(step)
-        self._weights.refresh(step.resets)
+        if step.is_awake:
+            self._weights.refresh(step.resets)
 
     def start_loads(self, step: Step) -> None:
         for order in step.loads:
@@ -145,7 +147,7 @@ class Worker:
         return self._stats.take(self._link.client is not None)
 
     def end_saves(self, *_: Any, **__: Any) -> None:
-        self._transfers.end_saves(self._transfers.saves, self._timeout, "failed")
+        self._transfers.end_saves(self._timeout, "failed")
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -158,12 +160,7 @@ class Worker:
 
     def _free_reused_pages(self, step: Step) -> None:
         if step.reused and self._transfers.saves:
-            in_the_way = [
-                save
-                for save in self._transfers.saves
-                if not all(step.reused.isdisjoint(run.pages) for run in save.order.runs)
-            ]
-            self._transfers.end_saves(in_the_way, _GRACE_SECONDS, "page_reused")
+            self._transfers.end_saves(_GRACE_SECONDS, "page_reused", step.reused)
 
 
 def _steps_in(metadata: Any) -> Iterator[Step]:

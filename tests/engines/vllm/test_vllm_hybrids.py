@@ -50,12 +50,15 @@ def test_hits_survive_a_restart_preemption_and_a_failing_node(store, tmp_path, f
 
     with Server(model, store.connector(timeout=5), **flags) as server:
 
-        def ask(tokens, rounded=False):
-            server.forget()
-            answer = server(tokens)
+        def compare(answer, tokens, rounded):
             # LFM2's output on the CPU depends on earlier requests, with no connector too.
             if family != "LFM2":
                 assert_recomputes_alike(server, answer, tokens, rounded and dtype == "bfloat16")
+
+        def ask(tokens, rounded=False):
+            server.forget()
+            answer = server(tokens)
+            compare(answer, tokens, rounded)
             return answer.cached
 
         server.wait_until_ready()
@@ -70,16 +73,18 @@ def test_hits_survive_a_restart_preemption_and_a_failing_node(store, tmp_path, f
         assert 128 <= ask(shared + prompt(3, 5)) <= 192
         assert ask(shared + prompt(4, 5)) == (192 if "Qwen" in family else 224)
 
-        crowd = [prompt(f"crowd {seed}", 5) for seed in range(4)]
-        answers = ask_at_once(server, crowd, 250)
+        crowd = [prompt(f"crowd {seed}", 1) for seed in range(4)]
+        answers = ask_at_once(server, crowd, 360)
         assert server.metric("vllm:num_preemptions_total") > 0
-        for tokens, answer in zip(crowd, answers, strict=True):
-            assert ask(tokens + answer.tokens, rounded=True) == 384
+        crowd = [tokens + answer.tokens for tokens, answer in zip(crowd, answers, strict=True)]
+        assert [ask(tokens, rounded=True) for tokens in crowd] == [384] * 4
 
         for fault in ("freeze", "kill"):
             server.forget()
             answers = ask_at_once(server, crowd, 60, getattr(store.node, fault))
-            assert [len(each.tokens) for each in answers] == [60] * 4
+            for tokens, answer in zip(crowd, answers, strict=True):
+                assert len(answer.tokens) == 60
+                compare(answer, tokens, rounded=True)
             assert ask(first_turn) == 0
             assert server.metric("vllm:towpath_connected", process="scheduler") == 0
             store.node.thaw() if fault == "freeze" else store.restart()

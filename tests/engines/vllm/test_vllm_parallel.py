@@ -1,5 +1,7 @@
 """Engines of several ranks, replicas and machines, and the connector beside NIXL's."""
 
+import re
+
 import pytest
 import transformers
 from processes import free_port, wait_until
@@ -16,6 +18,7 @@ PIPELINE = {
     "compilation_config": {"mode": 2, "backend": "eager"},
 }
 FLAGS = {"dtype": "float32", "max_model_len": 384}
+REPLICAS = FLAGS | {"data_parallel_size": 2, "api_server_count": 1}
 
 
 def assert_hits(server, tokens, cached=3 * BLOCK, **options):
@@ -77,19 +80,22 @@ def test_drafts_that_are_rejected_never_reach_the_node(store, llama):
         assert (again, again.cached) == (engine(longer, salt="other"), 4 * BLOCK)
 
 
-@pytest.mark.parametrize("experts", [False, True], ids=["dense", "experts"])
-def test_data_parallel_replicas_reuse_each_others_prefixes(store, llama, tmp_path, experts):
-    """Each replica has half of the experts, and so other weights than its neighbour."""
-    model, flags = llama, FLAGS | {"data_parallel_size": 2, "api_server_count": 1}
-    if experts:
-        config = transformers.GraniteMoeConfig(**SMALL, num_local_experts=4)
-        model = with_tokenizer(checkpoint(tmp_path / "model", config))
-    with Server(model, store.connector(), **flags) as server:
+def test_data_parallel_replicas_reuse_each_others_prefixes(store, llama):
+    with Server(llama, store.connector(), **REPLICAS) as server:
         first = server.wait_until_ready()(prompt(0), replica=0)
         store.wait_for_saves()
         again = server(prompt(0), replica=1)
         assert (again, again.cached) == (first, 3 * BLOCK)
         assert server.metric("vllm:towpath_hit_tokens_total", engine="1") == 3 * BLOCK
+
+
+def test_replicas_that_split_the_experts_have_one_namespace(store, tmp_path):
+    """The CPU build starts such replicas, but lacks the collective that their first step needs."""
+    config = transformers.GraniteMoeConfig(**SMALL, num_local_experts=4)
+    model = with_tokenizer(checkpoint(tmp_path / "model", config))
+    with Server(model, store.connector(), **REPLICAS) as server:
+        one, two = re.findall(r"in namespace (\w+)", server.wait_until_ready().log())
+        assert one == two
 
 
 def test_ranks_on_two_machines_each_use_their_own_node(store, llama, tmp_path):
@@ -132,7 +138,7 @@ def test_it_works_beside_nixl_in_either_order(store, llama):
             handoff = prefiller(tokens, 1, handoff={"do_remote_decode": True}).handoff
             assert handoff["remote_block_ids"] and handoff["towpath_blocks"] == 3
             assert decoder(tokens, handoff=handoff) == decoder(tokens, salt="other")
-        assert two.metric("vllm:nixl_bytes_transferred_count") == 1
+            assert decoder.metric("vllm:nixl_bytes_transferred_count") == 1
         # A load that fails must not fail the request, whatever the policy of the outer connector.
         store.node.kill()
         for server in servers:

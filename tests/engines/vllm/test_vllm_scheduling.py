@@ -138,7 +138,7 @@ def test_the_block_that_eagle_drops_is_not_loaded(start, name):
 @pytest.mark.parametrize("seed", range(36))
 def test_no_mix_of_settings_faults_and_pressure_gives_wrong_bytes(start, tmp_path, seed):
     draw, name = random.Random(seed), list(MODELS)[seed % len(MODELS)]
-    drafts = [None] if "chunked" in name or "state" in MODELS[name] else [None, "ngram", "eagle"]
+    drafts = [None] if "chunked" in name else [None, "ngram", "eagle"]
     with Store(tmp_path, memory=draw.choice(["64KiB", "16MiB"])) as store:
         engine = start(
             name,
@@ -221,6 +221,21 @@ def test_a_failed_load_that_fills_most_of_the_engine_does_not_wait_for_itself(st
     transfers.take_loads = lambda: [(order, 14 * BLOCK) for order, _ in take_loads()]
     assert engine(tokens, forget=False) == 0
     assert engine.counts["failed_loads:"] == 1
+
+
+def test_a_step_of_a_sleeping_engine_reads_no_weights(start):
+    """Sleep resets the prefix cache and unmaps the weights, and an abort still takes a step."""
+    engine = start()
+    engine(text(0, 50))
+    engine.forget()
+    engine.scheduler.set_pause_state(type(engine.scheduler.pause_state).PAUSED_ALL)
+    engine.worker.model.state_dict = lambda: pytest.fail("the weights were read")
+    request = engine.submit(text(0, 50))
+    engine.scheduler.finish_requests(request.request_id, type(request.status).FINISHED_ABORTED)
+    engine.drain()
+    del engine.worker.model.state_dict
+    engine.scheduler.set_pause_state(type(engine.scheduler.pause_state).UNPAUSED)
+    assert engine(text(0, 50), forget=False) == 3 * BLOCK
 
 
 def test_a_silent_node_never_holds_up_running_requests(start, store, monkeypatch):

@@ -97,7 +97,7 @@ class Worker(WorkerBase):
     def sleep(self):
         """The connector wraps this and the next, and no test calls them."""
 
-    reload_weights = update_weights = finish_weight_update = apply_model = sleep
+    discard = reload_weights = update_weights = finish_weight_update = apply_model = sleep
 
     def execute_model(self, output):
         added = self.update_requests(output)
