@@ -6,6 +6,7 @@ from typing import Any
 
 from towpath import _arguments
 from towpath.vllm import _keys
+from towpath.vllm._admission import Admission
 from towpath.vllm._client import Client
 from towpath.vllm._finder import Finder
 from towpath.vllm._groups import Groups
@@ -53,9 +54,8 @@ class Scheduler:
         self._stays: dict[str, Stay] = {}
         self._waiting: dict[str, Any] = {}
         self._running: set[str] = set()
-        #: Requests whose load has failed, and that have no pages since.
-        self._failed: set[str] = set()
-        self._has_waited = self._was_empty = False
+        self._admission = Admission(config, groups, manager.kv_cache_config.num_blocks)
+        self._has_waited = False
 
     def on_new_request(self, request: Any) -> None:
         self._waiting[request.request_id] = request
@@ -70,7 +70,7 @@ class Scheduler:
         stay = self._stay_of(request)
         stay.local = local_tokens
         if stay.allocations:
-            self._failed.add(request.request_id)
+            self._admission.on_failed_load(request.request_id)
         self._saver.ask_for_prompts_state(request, local_tokens)
         if stay.bypass:
             stay.count_bypass(self._stats, stay.bypass)
@@ -92,12 +92,14 @@ class Scheduler:
             if self._groups.states and self._role.is_kv_producer:
                 # vLLM ends a step there, which leaves a state for the next request that does so.
                 request.shared_prefix_boundary = match.shared
-        return 0 if match.hit == stay.local or self._is_stuck(stay) else match.hit - stay.local
+        if match.hit == stay.local or self._admission.must_compute(request):
+            return 0
+        return None if self._admission.must_wait(request, match.hit) else match.hit - stay.local
 
     def on_allocated(self, request: Any, pages: Any, external_tokens: int) -> None:
         stay = self._stays[request.request_id]
         self._waiting.pop(request.request_id, None)
-        self._failed.discard(request.request_id)
+        self._admission.forget(request.request_id)
         self._step.reused |= self._saver.stamps.stamp(pages, stay.stamp, stay.local)
         stay.allocations += 1
         if stay.answer and not stay.loads:
@@ -106,6 +108,7 @@ class Scheduler:
             hit = stay.local + external_tokens
             runs = stay.planner.load(pages, stay.local, hit)
             self._step.loads.append(Order(request.request_id, stay.scope, runs))
+            self._admission.on_load(request, hit)
             stay.tiers = stay.answer.tiers(stay.local, hit)
             stay.local, stay.loads = hit, stay.loads + 1
         stay.asking = stay.answer = None
@@ -115,8 +118,8 @@ class Scheduler:
 
     def take_step(self, output: Any) -> Step:
         self._notice_reset()
-        self._was_empty = not output.num_scheduled_tokens
-        self._step.is_awake |= not self._was_empty
+        self._admission.on_step(not output.num_scheduled_tokens)
+        self._step.is_awake |= bool(output.num_scheduled_tokens)
         self._running -= output.preempted_req_ids or set()
         self._running.update(output.num_scheduled_tokens)
         self._saver.plan(output, self._stays, self._step)
@@ -133,7 +136,7 @@ class Scheduler:
             if (stay := self._stays.get(request_id)) is None or not stay.tiers:
                 continue
             if request_id in output.failed_recving:
-                self._failed.add(request_id)
+                self._admission.on_failed_load(request_id)
                 self._stats.count("failed_loads")
             else:
                 for tier, tokens in stay.tiers.items():
@@ -144,7 +147,7 @@ class Scheduler:
         """What a decoding engine needs to know of a request that was prefilled for it."""
         self._waiting.pop(request.request_id, None)
         self._running.discard(request.request_id)
-        self._failed.discard(request.request_id)
+        self._admission.forget(request.request_id)
         stay = self._stays.pop(request.request_id, None)
         if not (stay and parameter(request, "do_remote_decode")):
             return None
@@ -212,14 +215,6 @@ class Scheduler:
             and stay.loads < _LOAD_ATTEMPTS
             and self._finder.limit(stay) > stay.local
         )
-
-    def _is_stuck(self, stay: Stay) -> bool:
-        """vLLM goes on reserving pages for a request whose load has failed, and admits no load that
-        needs them, not even that request's next one. It does admit a request that computes."""
-        if not (self._was_empty and self._failed):
-            return False
-        is_stuck, stay.was_offered_in_vain = stay.was_offered_in_vain, True
-        return is_stuck
 
     def _stay_of(self, request: Any) -> Stay:
         """For a request that has no pages."""

@@ -34,8 +34,6 @@ class Stay:
     #: The tokens of its load, by tier.
     tiers: dict[str, int] = field(default_factory=dict)
     handoff_deadline: float | None = None
-    #: Whether it has been offered a hit while nothing could free pages for it.
-    was_offered_in_vain: bool = False
     allocations: int = 0
     #: How far its steps have been scheduled, or None before the first.
     scheduled: int | None = None

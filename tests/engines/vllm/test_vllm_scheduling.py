@@ -223,6 +223,25 @@ def test_a_failed_load_that_fills_most_of_the_engine_does_not_wait_for_itself(st
     assert engine.counts["failed_loads:"] == 1
 
 
+@pytest.mark.parametrize("draft", [None, "eagle"])
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_loads_leave_each_other_the_pages_for_a_first_step(start, name, draft):
+    """Some sizes of the pool fit a number of loads exactly, and nothing besides."""
+    options = {"max_model_len": 320, "max_num_batched_tokens": 32, "draft": draft}
+    engine, prompts = start(name, pages=80, **options), [text(seed, 290) for seed in range(4)]
+    for tokens in prompts:
+        engine(tokens)
+    pool = engine.scheduler.kv_cache_manager.block_pool
+    for taken in range(26):
+        engine.forget()
+        engine.scheduler.connector._scheduler._admission._pages = 79 - taken
+        set_aside = pool.get_new_blocks(taken)
+        requests = [engine.submit(tokens) for tokens in prompts]
+        engine.run()
+        pool.free_blocks(set_aside)
+        assert all(engine.cached[each.request_id] >= 17 * BLOCK for each in requests)
+
+
 def test_a_step_of_a_sleeping_engine_reads_no_weights(start):
     """Sleep resets the prefix cache and unmaps the weights, and an abort still takes a step."""
     engine = start()

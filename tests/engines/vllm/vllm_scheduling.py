@@ -271,11 +271,14 @@ class Simulated:
         if not output.total_num_scheduled_tokens:
             time.sleep(0.001)
 
-    def drain(self):
+    def run(self):
         deadline = time.monotonic() + 30
         while self.scheduler.has_requests() or self.in_flight:
             assert time.monotonic() < deadline, self.describe()
             self.step()
+
+    def drain(self):
+        self.run()
         assert self.scheduler.kv_cache_manager.usage == 0
 
     def describe(self):
