@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from towpath.vllm._keys import RequestKeys, digest
+from towpath.vllm._identity import digest
+from towpath.vllm._keys import RequestKeys
 
 _BLOCKS, _KEY, _ENGINE = "towpath_blocks", "towpath_key", "towpath_engine"
 

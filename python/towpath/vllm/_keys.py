@@ -7,8 +7,6 @@ name and path.
 import array
 import functools
 import hashlib
-import json
-import re
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +14,9 @@ import torch
 import vllm
 from vllm.lora.utils import get_adapter_absolute_path
 
-# Where the model was loaded from, and by what, does not shape its keys and values.
-_IRRELEVANT_CONFIG = {"_name_or_path", "transformers_version", "_commit_hash"}
+from towpath.vllm._identity import computation, digest
+
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.*", "new_embeddings.*", "*.tensors")
-
-
-def _plain(value: Any) -> Any:
-    """The value without what differs between processes or machines."""
-    if isinstance(value, dict):
-        return {str(k): _plain(v) for k, v in value.items() if k not in _IRRELEVANT_CONFIG}
-    if isinstance(value, set | frozenset):
-        return sorted(map(str, value))
-    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value
-
-
-def _text(value: Any) -> str:
-    return json.dumps(_plain(value), sort_keys=True, default=str)
-
-
-def digest(*values: Any) -> str:
-    return hashlib.sha256(_text(values).encode()).hexdigest()[:32]
 
 
 def tensor_bytes(tensor: Any) -> Any:
@@ -44,25 +25,7 @@ def tensor_bytes(tensor: Any) -> Any:
 
 def engine_identity(config: Any, name: str, page_format: str) -> str:
     """Everything but the weights and the request."""
-    model, media, draft = (
-        config.model_config,
-        config.model_config.multimodal_config,
-        config.speculative_config,
-    )
-    architecture = _text(model.hf_config.to_dict())
-    # vLLM picks these frequencies once, by the longest request that it allows.
-    by_length = re.search(r'"(rope_)?type": "(longrope|su|dynamic)"', architecture)
-    return digest(
-        name,
-        vllm.__version__,
-        page_format,
-        architecture,
-        model.max_model_len if by_length else None,
-        [model.dtype, model.quantization, getattr(model, "quantization_config", None)],
-        [model.model_impl, model.disable_sliding_window, config.cache_config.cache_dtype],
-        media and [media.mm_processor_kwargs, media.media_io_kwargs, media.video_pruning_rate],
-        draft and [draft.method, draft.model],
-    )
+    return digest(name, vllm.__version__, page_format, *computation(config))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ from vllm.distributed import get_dp_group, get_pp_group, get_tp_group
 from towpath._errors import Error, Unsupported
 from towpath.vllm._client import Client
 from towpath.vllm._groups import Groups
-from towpath.vllm._keys import digest
+from towpath.vllm._identity import digest
 from towpath.vllm._messages import Layer, Layout
 from towpath.vllm._pages import Shape
 from towpath.vllm._settings import Settings

@@ -11,6 +11,7 @@ from towpath.vllm._client import Client
 from towpath.vllm._finder import Finder
 from towpath.vllm._groups import Groups
 from towpath.vllm._handoff import Handoffs, is_nixls, parameter
+from towpath.vllm._identity import digest
 from towpath.vllm._link import Link
 from towpath.vllm._messages import Layout, Order, Report, Scope, Step, Weights
 from towpath.vllm._runs import Planner
@@ -238,12 +239,12 @@ class Scheduler:
         elif lora and files is None:
             bypass = "unreadable_adapter"
         scope = Scope(
-            salt if len(_arguments.raw("salt", salt)) <= _MAX_SALT_BYTES else _keys.digest(salt),
+            salt if len(_arguments.raw("salt", salt)) <= _MAX_SALT_BYTES else digest(salt),
             _keys.revision_of(self._starting_revision, self._weights.fingerprints),
             self._weights.stamp(lora.lora_int_id if lora else 0),
             (lora.lora_int_id, files) if files else None,
         )
-        keys = _keys.RequestKeys(request, _keys.digest(self._identity, salt, files))
+        keys = _keys.RequestKeys(request, digest(self._identity, salt, files))
         planner = Planner(self._groups, keys, self._interval)
         return Stay(request, request.num_preemptions, scope, keys, planner, bypass, scope.stamp)
 

@@ -1,18 +1,15 @@
 """What shapes the bytes of vLLM's offloaded chunks, besides the tokens that its own keys cover."""
 
-import hashlib
 import inspect
-import json
 import logging
-import re
 from pathlib import Path
 from typing import Any
 
 import vllm
 from vllm.config import VllmConfig
 
-# Where the model was loaded from, and by what, does not shape its keys and values.
-_IRRELEVANT_CONFIG = {"_name_or_path", "transformers_version", "_commit_hash"}
+from towpath.vllm._identity import computation, digest
+
 _WEIGHT_SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors"}
 
 _log = logging.getLogger("towpath")
@@ -32,7 +29,7 @@ def chunk_scope(config: Any, *, has_revision: bool) -> str:
         engine and _computation(engine),
         None if has_revision or engine is None else _weights(engine.model_config),
     ]
-    return hashlib.sha256(_text(parts).encode()).hexdigest()
+    return digest(parts)
 
 
 def _chunk_layout(config: Any) -> list[Any]:
@@ -59,19 +56,12 @@ def _engine_config() -> Any:
 
 
 def _computation(engine: Any) -> list[Any]:
-    model, cache, draft = engine.model_config, engine.cache_config, engine.speculative_config
-    media = model.multimodal_config
-    architecture = _text(model.hf_config.to_dict())
-    # vLLM picks these frequencies once, by the longest request that it allows.
-    by_length = re.search(r'"(rope_)?type": "(longrope|su|dynamic)"', architecture)
+    cache, draft = engine.cache_config, engine.speculative_config
     return [
-        architecture,
-        model.max_model_len if by_length else None,
-        [model.dtype, model.quantization, getattr(model, "quantization_config", None)],
-        [model.model_impl, model.disable_sliding_window, engine.attention_config.backend],
-        [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype, engine.use_v2_model_runner],
-        media and [media.mm_processor_kwargs, media.media_io_kwargs, media.video_pruning_rate],
-        draft and [draft.method, draft.model, draft.revision],
+        *computation(engine),
+        [engine.attention_config.backend, engine.use_v2_model_runner],
+        [cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype],
+        draft and draft.revision,
     ]
 
 
@@ -79,23 +69,10 @@ def _weights(model: Any) -> Any:
     """The hub's commit, or the files of a local checkpoint by their sizes and times."""
     path = Path(model.model)
     if not path.exists():
-        return getattr(model.hf_config, "_commit_hash", None) or model.revision
+        return getattr(model.revision, "resolved", None) or model.revision
     files = sorted(path.iterdir()) if path.is_dir() else [path]
     return [
         (file.name, file.stat().st_size, file.stat().st_mtime_ns)
         for file in files
         if file.suffix in _WEIGHT_SUFFIXES
     ]
-
-
-def _plain(value: Any) -> Any:
-    """The value without what differs between processes or machines."""
-    if isinstance(value, dict):
-        return {str(k): _plain(v) for k, v in value.items() if k not in _IRRELEVANT_CONFIG}
-    if isinstance(value, set | frozenset):
-        return sorted(map(str, value))
-    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value
-
-
-def _text(value: Any) -> str:
-    return json.dumps(_plain(value), sort_keys=True, default=str)

@@ -14,8 +14,9 @@ from vllm.model_executor.model_loader import get_model_loader
 
 from towpath._errors import Unsupported
 from towpath._weight_sums import weight_sums
+from towpath.vllm._identity import digest
 from towpath.vllm._internals import call_before, require
-from towpath.vllm._keys import adapter_digest, digest
+from towpath.vllm._keys import adapter_digest
 from towpath.vllm._messages import Scope, Weights
 from towpath.vllm._ranks import gather_replicas
 

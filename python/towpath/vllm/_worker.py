@@ -14,6 +14,7 @@ from towpath._errors import Unsupported
 from towpath.vllm import _keys, _pages, _ranks
 from towpath.vllm._client import Client
 from towpath.vllm._groups import Groups, layer_specs
+from towpath.vllm._identity import digest
 from towpath.vllm._internals import call_before, calling, require
 from towpath.vllm._link import Link
 from towpath.vllm._messages import Report, Step
@@ -60,7 +61,7 @@ class Worker:
                 *_ranks.whereabouts(config, settings),
             )
         )
-        namespace = _keys.digest(
+        namespace = digest(
             _keys.engine_identity(config, settings.model, _ranks.page_format_of(ranks, groups)),
             _keys.revision_of(revision, dict(enumerate(each.fingerprint for each in ranks))),
         )
