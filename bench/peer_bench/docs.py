@@ -50,7 +50,7 @@ WORK = """\
     tokens. The conversations grow and pause, and together need over twice the cache; the pauses
     set the order, and are not waited out. The JSON has the share of tokens that were cached.
   - `miss` is the prompt and answer tokens a second for four new prompts at once, of 260 tokens
-    with answers of 8, over 15 turns. Its baseline is the engine with no connector. The prompts
+    with answers of 8, over 45 turns. Its baseline is the engine with no connector. The prompts
     are then asked for again, and the JSON has the share that was saved.
   - Mooncake keeps its cache inside the engine's process, so a load is a plain copy and a
     restart loses it. Towpath and LMCache keep theirs in a server, and share memory with it.

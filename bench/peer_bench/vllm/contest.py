@@ -63,7 +63,7 @@ CONTEST = Contest(
     [
         Row("vllm.hit", "hit", "ms", {"": 1.5}),
         Row("vllm.trace", "trace", "ms", {"": 1.0}, mean=True),
-        Row("vllm.miss", "miss", "tokens/s", {NO_CONNECTOR: 0.98}, NO_CONNECTOR, rounds=15),
+        Row("vllm.miss", "miss", "tokens/s", {NO_CONNECTOR: 0.98}, NO_CONNECTOR, rounds=45),
     ],
     {"cache_bytes": 384 * MIB},
     [

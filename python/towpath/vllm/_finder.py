@@ -1,4 +1,4 @@
-"""Asks the node for the prefixes of waiting requests, without holding the scheduler up."""
+"""Asks the node for the prefixes of waiting requests, without holding the running ones up."""
 
 import time
 
@@ -12,6 +12,9 @@ from towpath.vllm._stays import Stay
 
 # A request that waits in vLLM's queue is looked up again after this long.
 _FRESH_SECONDS = 1.0
+# What all the requests of one step may wait for a node that has been answering within this time.
+# It saves them a whole step, which would otherwise run half empty.
+_PATIENCE_SECONDS = 0.001
 
 
 class Finder:
@@ -22,6 +25,11 @@ class Finder:
         # Only the first rank's node is asked. What another lacks shows when a load falls short.
         here = {each.group for each in layout.layers}
         self._asked = [each for each in groups.all if groups.number(each.index) in here]
+        self._patience = _PATIENCE_SECONDS
+        self._is_prompt = True
+
+    def on_step(self) -> None:
+        self._patience = _PATIENCE_SECONDS
 
     def limit(self, stay: Stay) -> int:
         """The longest hit that the request can take."""
@@ -30,16 +38,20 @@ class Finder:
 
     def look_ahead(self, stay: Stay) -> None:
         """Has a recent answer ready for when vLLM asks."""
-        self._collect(stay, 0)
+        self._collect(stay)
         if stay.answer is None or time.monotonic() > stay.answer.began + _FRESH_SECONDS:
             self._ask(stay)
 
-    def match(self, stay: Stay, patience: float) -> Match | None:
+    def match(self, stay: Stay, *, is_idle: bool) -> Match | None:
         """None until the node has answered. If it cannot, the match is what vLLM has."""
-        self._collect(stay, 0)
+        self._collect(stay)
         if (found := self._known(stay)) is None:
             self._ask(stay)
-            self._collect(stay, patience)
+            if stay.asking and self._patience > 0 and (self._is_prompt or is_idle):
+                began = time.monotonic()
+                self._is_prompt = stay.asking.wait(self._patience)
+                self._patience -= time.monotonic() - began
+            self._collect(stay)
             found = self._known(stay)
         if found is None and self._link.client is None and not self._link.is_opening:
             return Match(stay.local, stay.local)
@@ -60,15 +72,16 @@ class Finder:
         except Error as problem:
             self._link.on_failure(problem)
 
-    def _collect(self, stay: Stay, patience: float) -> None:
+    def _collect(self, stay: Stay) -> None:
         lookup = stay.asking
-        if lookup is None or not lookup.wait(patience):
+        if lookup is None or not lookup.wait(0):
             return
         stay.asking = None
         try:
-            self._stats.time("lookup", lookup.finish())
+            seconds = lookup.finish()
         except Error as problem:
             self._link.on_failure(problem)
         else:
-            stay.answer = lookup
+            stay.answer, self._is_prompt = lookup, seconds < _PATIENCE_SECONDS
+            self._stats.time("lookup", seconds)
             self._link.note_connection()

@@ -20,8 +20,6 @@ from towpath.vllm._settings import Settings, starting_revision
 from towpath.vllm._stats import Recorder, Stats
 from towpath.vllm._stays import Stay
 
-# An engine with nothing to run sleeps this long after a step, so it may as well wait for the node.
-_IDLE_PATIENCE_SECONDS = 0.001
 # How many of the requests at the head of vLLM's queue are looked up before their turn.
 _LOOKAHEAD = 16
 # The second takes what is left after a block was evicted or damaged.
@@ -56,7 +54,6 @@ class Scheduler:
         self._waiting: dict[str, Any] = {}
         self._running: set[str] = set()
         self._admission = Admission(config, groups, manager.kv_cache_config.num_blocks)
-        self._has_waited = False
 
     def on_new_request(self, request: Any) -> None:
         self._waiting[request.request_id] = request
@@ -77,9 +74,7 @@ class Scheduler:
             stay.count_bypass(self._stats, stay.bypass)
         if not self._may_load(stay):
             return 0
-        is_idle = not (self._running or self._has_waited)
-        self._has_waited = True
-        match = self._finder.match(stay, _IDLE_PATIENCE_SECONDS if is_idle else 0)
+        match = self._finder.match(stay, is_idle=not self._running)
         if match is None:
             return None
         if self._link.client is None or self._ranks_away:
@@ -127,7 +122,8 @@ class Scheduler:
         self._look_ahead(list(itertools.islice(self._waiting.values(), _LOOKAHEAD)))
         step, self._step = self._step, Step(resets=self._step.resets)
         step.idle, step.wants_layout = not self._running, not self._has_layout
-        self._has_waited = False
+        if self._has_layout:
+            self._finder.on_step()
         return step
 
     def on_output(self, output: Any) -> None:
