@@ -1,5 +1,6 @@
 """A connection to a node, for the blocks of one layout."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from towpath import _arguments, _gpu, _native, _waiting
@@ -36,6 +37,10 @@ class Client:
         self._worker: _native.Worker | None = None
         self._tensors: object = None
         self._on_gpu: Any = None
+        self.legacy: Client | None = None
+        if layout.legacy_layers:
+            older = replace(layout, layers=layout.legacy_layers, legacy_layers=None)
+            self.legacy = Client(settings, older, stage, rank, ranks)
 
     def register(self, pools: dict[int, tuple[list[Any], str]], blocks: int) -> None:
         """Takes each group's tensors and their layout."""
@@ -45,6 +50,8 @@ class Client:
         ]
         self._tensors, self._on_gpu = described, _gpu.sample(next(iter(pools.values()))[0])
         self._worker, self.cache = _native.start_worker(self.cache, described, b"", 60.0)
+        if self.legacy:
+            self.legacy.register(pools, blocks)
 
     def connection(self) -> Connection | None:
         found = self.cache.connection()
@@ -70,9 +77,13 @@ class Client:
         call = self.cache.lookup(self.cache.engine_keys([b""], None, b"", []), timeout)
         _waiting.block(call)
         call.count()
+        if self.legacy:
+            self.legacy.ping(timeout)
 
     def close(self) -> None:
         """Ends all transfers, and only then lets go of the tensors."""
+        if self.legacy:
+            self.legacy.close()
         if self._worker is not None:
             self._worker.close()
         self.cache.close()

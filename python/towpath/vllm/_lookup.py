@@ -73,19 +73,29 @@ class Lookup:
             self._calls[group] = ask(client.keys(scope, groups.number(group.index), own), timeout)
         self._answers: dict[Group, Any] = {}
         self._matches: dict[tuple[int, int], Match | None] = {}
+        self._end = span.stop
+        self._legacy = client.legacy and Lookup(
+            client.legacy, groups, asked, keys, scope, span, timeout
+        )
+        #: Whether the answers are those for the first release's blocks, which match further.
+        self.is_legacy = False
 
     def wait(self, seconds: float) -> bool:
         """Whether all calls have ended, within about this long."""
         deadline = time.monotonic() + seconds
         return all(
             call.reached(True) or (seconds and call.wait(True, deadline - time.monotonic()))
-            for call, _ in self._calls.values()
+            for call in self._all_calls()
         )
 
     def finish(self) -> float:
         """Takes the answers, and returns how long they took. Raises if a call has failed."""
         self._answers = {group: outcome() for group, (_, outcome) in self._calls.items()}
-        return max(call.seconds() for call, _ in self._calls.values())
+        if self._legacy:
+            self._legacy.finish()
+            if self._legacy._longest_hit() > self._longest_hit():
+                self._answers, self.is_legacy = self._legacy._answers, True
+        return max(call.seconds() for call in self._all_calls())
 
     def match(self, local: int, limit: int) -> Match | None:
         """For a request of which vLLM has `local` tokens. None if this lookup cannot tell."""
@@ -101,6 +111,14 @@ class Lookup:
         size = group.block_size
         sources = self._answers[group][(local - self.start) // size : (hit - self.start) // size]
         return {TIERS[each]: count * size for each, count in collections.Counter(sources).items()}
+
+    def _all_calls(self) -> list[_native.Call]:
+        own = [call for call, _ in self._calls.values()]
+        return own + self._legacy._all_calls() if self._legacy else own
+
+    def _longest_hit(self) -> int:
+        match = self._match(self.start, self._end)
+        return match.hit if match else self.start
 
     def _match(self, local: int, limit: int) -> Match | None:
         found: dict[Group, Sequence[bool]] = {}

@@ -42,6 +42,8 @@ class Order:
     request_id: str
     scope: Scope
     runs: list[Run]
+    #: The blocks are loaded as `Layout.legacy_layers` describes them.
+    is_legacy: bool = False
 
 
 @dataclass
@@ -101,6 +103,9 @@ class Layout:
     ranks: list[int] | None
     #: A short name for all that must be equal for two engines to share blocks.
     namespace: str
+    #: The first release stored every rank's copy of a head. Where that differs from `layers`, its
+    #: blocks are loaded too, and then saved anew.
+    legacy_layers: list[Layer] | None = None
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ class Shape(NamedTuple):
     key_size: int
     value_size: int
     shards: int
+    #: vLLM's specification of the layer says how many shards it has.
+    is_declared: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ def by_head(
         # Where the kernel splits a block into several pages, each counts as a layer.
         for part in cache.unflatten(page_axis, (blocks, -1)).unbind(page_axis + 1):
             tensors.append(part)
-            shapes.append(Shape(heads, key_size, value_size, shards[name]))
+            shapes.append(
+                Shape(heads, key_size, value_size, shards[name], bool(spec.max_tp_shards))
+            )
     if len(kinds) != 1:
         raise Unsupported(f"the layers differ in layout or page size: {sorted(kinds)}")
     ((layout, tokens),) = kinds

@@ -105,20 +105,23 @@ def share_of(number: int, ranks: list[Rank], groups: Groups, namespace: str) -> 
     stages: dict[int, list[int]] = {}
     for other in beside:
         stages.setdefault(ranks[other].stage, []).append(other)
-    layers = []
+    layers, legacy_layers = [], []
     for stage, members in stages.items():
         is_whole = len(members) == sum(each.stage == stage for each in ranks)
         for index, shapes in ranks[members[0]].shapes.items():
-            for heads, key_size, value_size, shards in shapes:
-                heads *= shards if is_whole else len(members)
-                group = groups.number(index)
-                layers.append(Layer(heads, key_size, value_size, groups.opaque, group, stage))
+            for heads, key_size, value_size, shards, is_declared in shapes:
+                rest = key_size, value_size, groups.opaque, groups.number(index), stage
+                layers.append(Layer(heads * (shards if is_whole else len(members)), *rest))
+                legacy_layers.append(Layer(heads * (shards if is_declared else len(ranks)), *rest))
+    # The first release served only one group and one stage, on one node.
+    was_served = len(groups.all) == len(stages) == 1 and len(beside) == len(ranks)
     layout = Layout(
         layers,
         page_tokens.pop(),
         page_format_of(ranks, groups),
         beside if len(beside) < len(ranks) else None,
         namespace,
+        legacy_layers if was_served and legacy_layers != layers else None,
     )
     own = stages[ranks[number].stage]
     return Share(layout, ranks[number].stage, own.index(number), len(own))

@@ -103,7 +103,8 @@ class Scheduler:
         if external_tokens and stay.answer:
             hit = stay.local + external_tokens
             runs = stay.planner.load(pages, stay.local, hit)
-            self._step.loads.append(Order(request.request_id, stay.scope, runs))
+            order = Order(request.request_id, stay.scope, runs, stay.answer.is_legacy)
+            self._step.loads.append(order)
             self._admission.on_load(request, hit)
             stay.tiers = stay.answer.tiers(stay.local, hit)
             stay.local, stay.loads = hit, stay.loads + 1

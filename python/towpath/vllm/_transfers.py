@@ -50,6 +50,8 @@ class Transfers:
 
     def start(self, order: Order, *, saving: bool, allowed: bool) -> None:
         transfer, client = Transfer(order), self._link.client
+        if client and order.is_legacy:
+            client = client.legacy
         (self.saves if saving else self.loads).append(transfer)
         if client is None or not allowed:
             transfer.failure = "node_away" if allowed else "weights_changed"
