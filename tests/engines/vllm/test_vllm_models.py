@@ -8,7 +8,7 @@ import transformers
 from processes import wait_until
 from safetensors.torch import load_file, save_file
 from vllm_engines import BLOCK, Engine, prompt
-from vllm_models import SMALL, checkpoint, word_tokenizer
+from vllm_models import SMALL, checkpoint, hybrid, word_tokenizer
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -135,7 +135,9 @@ FAMILIES = {
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sliding_windows_are_reused(store, tmp_path, family):
-    with Engine(checkpoint(tmp_path / "model", FAMILIES[family]), store) as engine:
+    # Each group of layers takes pages of its own, so two groups need twice as many.
+    folder = checkpoint(tmp_path / "model", FAMILIES[family])
+    with Engine(folder, store, num_gpu_blocks_override=32) as engine:
         expected = store.fill(engine, prompt(0, 6), blocks=12 if "full" in family else 6)
         assert_reused(engine, prompt(0, 6), expected, 6 * BLOCK)
 
@@ -147,9 +149,15 @@ def test_the_cpus_reference_mla_backend_is_refused(store, tmp_path):
 
 
 def test_states_without_prefix_caching_are_refused_by_name(store, tmp_path):
+    folder, dtype = hybrid(tmp_path / "model", "LFM2")
+    with pytest.raises(towpath.Unsupported, match=r"0.short_conv.*--enable-prefix-caching"):
+        Engine(folder, store, dtype=dtype, enable_prefix_caching=False)
+
+
+def test_a_model_without_attention_is_refused(store, tmp_path):
     config = transformers.MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=2)
-    with pytest.raises(towpath.Unsupported, match=r"layers.0.mixer.*--enable-prefix-caching"):
-        Engine(checkpoint(tmp_path / "model", config), store, enable_prefix_caching=False)
+    with pytest.raises(towpath.Unsupported, match="vLLM supports no prefix caching"):
+        Engine(checkpoint(tmp_path / "model", config), store)
 
 
 def test_a_misspelt_setting_is_refused_by_name(store, llama):
