@@ -105,7 +105,7 @@ void pooled_session::start_leased(operation_id id, operation& work, time_point n
   auto parts = found->second;
   parts.erase(std::ranges::find_if_not(parts, has_session), parts.end());
   if (parts.empty())
-    return end(id, fail(errc::peer_lost, "the node that gave the lease was lost"));
+    return end(id, fail(errc::peer_lost, "lost {}, which gave the lease", found->second[0].node));
   work.now_at = stage::running;
   work.starts = most_starts;
   work.home = parts[0].run.holder == 0 ? parts[0].link : link_table::no_node;
@@ -199,6 +199,8 @@ void pooled_session::on_part_ended(link_id link, client_session::ending ended, t
     }
   }
   done.lease = ended.outcome ? ended.outcome->lease : lease_id{};
+  if (done.lease != lease_id{})
+    done.node = links_.name_of(link);
   done.outcome = std::move(ended.outcome);
   if (work.now_at == stage::locating)
     work.located = std::move(ended.located);

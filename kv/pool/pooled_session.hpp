@@ -53,6 +53,8 @@ private:
     lease_id lease{};
     std::optional<result<kv_outcome>> outcome;
     operation_id number{};
+    /// The node that gave the lease, as errors name it. The link is gone once that node is lost.
+    std::string node;
   };
 
   enum class stage { waiting, locating, running };

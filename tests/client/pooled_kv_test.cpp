@@ -131,6 +131,16 @@ BOOST_AUTO_TEST_CASE(a_pin_holds_blocks_on_every_holder) {
   BOOST_CHECK(all_report("\"leases\":0"));
 }
 
+BOOST_AUTO_TEST_CASE(a_load_from_a_lost_nodes_lease_names_the_node) {
+  must(caches[2].store(keys_of(1), source.tensors()));
+  auto pinned = must(caches[2].pin(keys_of(1)));
+  const auto address = nodes[2]->address();
+  nodes[2] = nullptr;
+  BOOST_TEST(fails(caches[2].lookup(keys_of(1)), errc::peer_lost, address));
+  const kv_data loaded{small_model(), block_tokens};
+  BOOST_TEST(fails(caches[2].load(pinned, loaded.tensors()), errc::peer_lost, address));
+}
+
 BOOST_AUTO_TEST_CASE(a_lost_node_costs_only_its_own_blocks_and_its_clients_move_on) {
   store_in_turns();
   const auto address = nodes[2]->address();

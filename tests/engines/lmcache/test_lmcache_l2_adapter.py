@@ -229,13 +229,7 @@ def test_a_dead_node_is_a_miss_until_it_returns(adapter, start_node, node):
     assert not adapter.try_store(KEYS, objects_of(4)).is_successful()
     status = adapter.real.report_status()
     assert (status["is_healthy"], status["locked_keys"]) == (False, 0)
-
-    # The failed load may have paused the calls, and only the next one that is made names the node.
-    def names_the_node():
-        assert not adapter.try_store(KEYS, objects_of(4)).is_successful()
-        return node.address in adapter.real.report_status()["problem"]
-
-    wait_until(names_the_node)
+    assert node.address in status["problem"]
     assert_comes_to_work(adapter, start_node(memory="1MiB", listen=node.address))
 
 
