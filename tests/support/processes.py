@@ -137,6 +137,10 @@ class Node(Process):
     def status(self, *flags):
         return towpath_json("status", "--node", self.address, *flags)
 
+    def blocks(self, *flags):
+        """How many blocks are in its memory."""
+        return self.status(*flags)["tiers"][0]["blocks"]
+
     def members(self):
         return sorted(each["address"] for each in self.status()["members"])
 

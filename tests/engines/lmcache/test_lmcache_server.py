@@ -89,12 +89,8 @@ class Engine:
         return lookup.hit_chunks
 
 
-def blocks_of(node):
-    return node.status()["tiers"][0]["blocks"]
-
-
 def wait_for_chunks(node, count):
-    wait_until(lambda: blocks_of(node) >= count * RANKS and node.status()["leases"] == 0)
+    wait_until(lambda: node.blocks() >= count * RANKS and node.status()["leases"] == 0)
 
 
 def test_a_restarted_server_hits_and_outlives_its_node(start_node):
@@ -116,7 +112,7 @@ def test_a_restarted_server_hits_and_outlives_its_node(start_node):
         node = start_node(memory="32MiB", listen=node.address)
         prompts = iter(range(4, 10_000))
         # The first prompt to reach the new node may have only some of its ranks stored.
-        wait_until(lambda: engine.serve(next(prompts)) == 0 and blocks_of(node) >= 4 * RANKS)
+        wait_until(lambda: engine.serve(next(prompts)) == 0 and node.blocks() >= 4 * RANKS)
         wait_for_chunks(node, 4)
         assert "Traceback" not in engine.server.log()
 

@@ -150,7 +150,7 @@ def test_the_cpus_reference_mla_backend_is_refused(store, tmp_path):
 
 def test_states_without_prefix_caching_are_refused_by_name(store, tmp_path):
     folder, dtype = hybrid(tmp_path / "model", "LFM2")
-    with pytest.raises(towpath.Unsupported, match=r"0.short_conv.*--enable-prefix-caching"):
+    with pytest.raises(towpath.Unsupported, match=r"layers.0.short_conv.*--enable-prefix-caching"):
         Engine(folder, store, dtype=dtype, enable_prefix_caching=False)
 
 

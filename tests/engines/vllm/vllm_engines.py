@@ -180,7 +180,7 @@ class Store:
         return self.node.status(*self.credentials)
 
     def blocks(self):
-        return self.status()["tiers"][0]["blocks"]
+        return self.node.blocks(*self.credentials)
 
     def wait_for_saves(self):
         wait_until(lambda: self.blocks() > 0 and self.status()["leases"] == 0)
