@@ -24,7 +24,7 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(tomlplusplus REQUIRED)
 
-foreach(layer core messages actors transports kv experts node client cli)
+foreach(layer core messages actors transports control relay kv experts testing node client cli)
   add_subdirectory(${layer})
 endforeach()
 

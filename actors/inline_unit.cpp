@@ -8,7 +8,7 @@ namespace towpath {
 namespace {
 
 // An actor with more to do than this goes to the scheduler, so that polling continues.
-constexpr std::size_t messages_a_turn = 64;
+constexpr std::size_t messages_per_turn = 64;
 
 } // namespace
 
@@ -23,7 +23,7 @@ void inline_unit::run() {
   while (!jobs_.empty()) {
     auto* job = jobs_.front();
     jobs_.pop_front();
-    if (job->resume(this, messages_a_turn) == caf::resumable::resume_later)
+    if (job->resume(this, messages_per_turn) == caf::resumable::resume_later)
       system().scheduler().enqueue(job);
     else
       intrusive_ptr_release(job);

@@ -19,7 +19,7 @@ std::vector<holder_id> liveness::advance(time_point now) {
     return hung;
   next_check_ = now + interval_;
   for (auto& [holder, missed] : missed_checks_)
-    if (++missed > checks_a_timeout)
+    if (++missed > checks_per_timeout)
       hung.push_back(holder);
   for (const auto holder : hung)
     forget(holder);

@@ -16,7 +16,7 @@ enum class holder_id : std::uint64_t {};
 class liveness {
 public:
   /// A silent holder is reported after between 1 and 1.25 times `timeout`.
-  explicit liveness(duration timeout) : interval_(timeout / checks_a_timeout) {}
+  explicit liveness(duration timeout) : interval_(timeout / checks_per_timeout) {}
 
   /// How often a holder should show that it is alive.
   duration heartbeat_interval() const { return interval_; }
@@ -35,7 +35,7 @@ public:
   time_point next_check() const { return missed_checks_.empty() ? never : next_check_; }
 
 private:
-  static constexpr int checks_a_timeout = 4;
+  static constexpr int checks_per_timeout = 4;
 
   duration interval_;
   time_point next_check_;

@@ -14,14 +14,14 @@ using namespace std::chrono_literals;
 constexpr std::uint64_t hello_topic = 1;
 constexpr std::uint64_t heartbeat_topic = 2;
 
-constexpr duration least_backoff = 100ms;
-constexpr duration most_backoff = 1s;
+constexpr duration min_backoff = 100ms;
+constexpr duration max_backoff = 1s;
 constexpr duration longest_absence = 10min;
-constexpr std::size_t most_contacts = 1024;
-constexpr std::size_t most_address_bytes = 300;
+constexpr std::size_t max_contacts = 1024;
+constexpr std::size_t max_address_bytes = 300;
 
 // Hellos spread addresses at once. Some heartbeats do too, for two nodes that missed each other.
-constexpr std::uint64_t heartbeats_a_list = 8;
+constexpr std::uint64_t heartbeats_per_list = 8;
 
 bool is_loopback(std::string_view address) {
   return address.starts_with("127.") || address.starts_with("[::1]");
@@ -44,8 +44,8 @@ void membership::set_seeds(const std::set<std::string>& addresses, time_point no
 }
 
 void membership::learn(const std::string& address, time_point now) {
-  if (address == address_ || address.size() > most_address_bytes ||
-      (contacts_.size() >= most_contacts && !contacts_.contains(address)))
+  if (address == address_ || address.size() > max_address_bytes ||
+      (contacts_.size() >= max_contacts && !contacts_.contains(address)))
     return;
   contacts_[address].forget_at = now + longest_absence;
 }
@@ -77,7 +77,7 @@ void membership::on_failed(const std::string& address, const error& reason, time
   if (std::exchange(each.problem, reason.message) != reason.message)
     log(log_level::warning, "cannot join {}: {}", address, reason.message);
   each.tried = true;
-  each.backoff = std::clamp(each.backoff * 2, least_backoff, most_backoff);
+  each.backoff = std::clamp(each.backoff * 2, min_backoff, max_backoff);
   each.due = now + each.backoff;
 }
 
@@ -179,7 +179,7 @@ void membership::drop(channel_id channel, const error& reason, time_point now) {
   effects_.members_changed = true;
   for (auto& [address, each] : contacts_)
     if (each.id == state.peer->id) {
-      each.due = now + least_backoff;
+      each.due = now + min_backoff;
       each.forget_at = now + longest_absence;
       each.problem = reason.message;
     }
@@ -193,7 +193,8 @@ void membership::advance(time_point now) {
   if (now >= next_heartbeat_) {
     next_heartbeat_ = now + heartbeat_interval;
     wire_writer write;
-    write(++heartbeats_ % heartbeats_a_list == 0 ? member_addresses() : std::vector<std::string>{});
+    write(++heartbeats_ % heartbeats_per_list == 0 ? member_addresses()
+                                                   : std::vector<std::string>{});
     const frame heartbeat{frame_kind::notice, heartbeat_topic, write.take()};
     for (const auto& [id, channel] : links_)
       effects_.frames.emplace_back(channel, heartbeat);

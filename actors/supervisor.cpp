@@ -13,7 +13,7 @@
 namespace towpath {
 namespace {
 
-constexpr std::size_t restarts_a_window = 3;
+constexpr std::size_t restarts_per_window = 3;
 constexpr auto restart_window = std::chrono::minutes{1};
 
 class supervisor final : public caf::event_based_actor {
@@ -72,7 +72,7 @@ private:
     const auto now = clock().now();
     std::erase_if(restarts_, [now](time_point then) { return now - then > restart_window; });
     restarts_.push_back(now);
-    return restarts_.size() <= restarts_a_window;
+    return restarts_.size() <= restarts_per_window;
   }
 
   void stop(caf::error reason) {

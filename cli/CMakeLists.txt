@@ -5,7 +5,7 @@ add_executable(towpath
   bench/process_use.cpp child_node.cpp config_check.cpp credentials.cpp experts.cpp main.cpp
   output.cpp progress.cpp purge.cpp replay.cpp
   replay/chat_workload.cpp replay/replayer.cpp replay/trace.cpp serve.cpp status.cpp)
-target_link_libraries(towpath PRIVATE towpath::client fmt::fmt CLI11::CLI11
+target_link_libraries(towpath PRIVATE towpath::client towpath::testing fmt::fmt CLI11::CLI11
                                       nlohmann_json::nlohmann_json)
 towpath_include_folder(towpath cli PRIVATE)
 set_source_files_properties(main.cpp PROPERTIES

@@ -1,7 +1,7 @@
 #include <towpath/cli/child_node.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/unique_fd.hpp>
+#include <towpath/core/os/unique_fd.hpp>
 
 #include <algorithm>
 #include <array>

@@ -4,7 +4,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
-#include <towpath/node/settings.hpp>
+#include <towpath/node/config/settings.hpp>
 
 namespace towpath::cli {
 

@@ -1,6 +1,6 @@
 #include <towpath/cli/commands.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/node/settings.hpp>
+#include <towpath/node/config/settings.hpp>
 
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>

@@ -5,7 +5,7 @@
 #include <towpath/cli/replay/replayer.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/core/resources.hpp>
+#include <towpath/core/os/resources.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/kv/footprint.hpp>
 

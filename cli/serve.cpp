@@ -4,8 +4,8 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/node/config/settings.hpp>
 #include <towpath/node/server.hpp>
-#include <towpath/node/settings.hpp>
 
 #include <csignal>
 #include <future>

@@ -2,15 +2,15 @@
 
 #include <towpath/client/backends.hpp>
 #include <towpath/client/node_dialer.hpp>
+#include <towpath/control/control_protocol.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/thread.hpp>
 #include <towpath/core/request_id.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/core/thread.hpp>
 #include <towpath/experts/grpc/channel.hpp>
 #include <towpath/experts/router/expert_call.hpp>
 #include <towpath/experts/router/gpu_batch.hpp>
 #include <towpath/experts/trace_context.hpp>
-#include <towpath/node/control_protocol.hpp>
 #include <towpath/node/server.hpp>
 
 #include <condition_variable>
@@ -56,15 +56,17 @@ status check_transport(const std::string& name) {
 }
 
 /// Takes the time that it needs off `timeout`.
-result<std::unique_ptr<moe::gpu_batch>> stage(moe::router& routes, const moe::token_batch& batch,
-                                              const forward_options& options, duration& timeout) {
+result<std::unique_ptr<detail::experts::gpu_batch>> stage(detail::experts::router& routes,
+                                                          const detail::experts::token_batch& batch,
+                                                          const forward_options& options,
+                                                          duration& timeout) {
   const auto table = routes.table();
   if (table->model.hidden == 0)
     return routes.why_unusable();
   TOWPATH_CHECK(batch.validate_tensors(table->model));
   const auto deadline = deadline_after(steady_clock::now(), timeout);
   auto ask_at = steady_clock::now() + interrupt_interval;
-  auto staged = moe::gpu_batch::stage(batch, [&] {
+  auto staged = detail::experts::gpu_batch::stage(batch, [&] {
     const auto now = steady_clock::now();
     if (now >= deadline || !options.interrupted || now < ask_at)
       return now >= deadline;
@@ -89,7 +91,7 @@ struct experts::state {
   std::string model_in_use;
   std::shared_ptr<doorbell> bell = std::make_shared<doorbell>();
   std::shared_ptr<executor> connector = make_thread_executor(connect_threads);
-  std::shared_ptr<moe::router> routes;
+  std::shared_ptr<detail::experts::router> routes;
   std::atomic<bool> closing{false};
   std::thread keeper;
 
@@ -106,7 +108,7 @@ struct experts::state {
     TOWPATH_TRY(made, node_dialer::create(options.credentials, options.require, options.tls,
                                           embedded.get()));
     dialer = std::move(made);
-    moe::router_environment world{
+    detail::experts::router_environment world{
         .clock = steady_clock::now,
         .connector = connector,
         .make_transport = [this](const std::string& name) { return dialer.make_path(name); },
@@ -120,7 +122,7 @@ struct experts::state {
         .found_transport = dialer.required()};
     if (options.discover && !embedded)
       world.survey = [this](const std::string& address) { return survey(address); };
-    routes = std::make_shared<moe::router>(options.model, std::move(world));
+    routes = std::make_shared<detail::experts::router>(options.model, std::move(world));
     for (const auto& each : hosts)
       TOWPATH_CHECK(add(each));
     keeper = start_thread("towpath-router", [this] {
@@ -131,16 +133,16 @@ struct experts::state {
   }
 
   status add_worker(const expert_host& host) const {
-    if (options.tls || !(host.transport.empty() || host.transport == moe::grpc_name))
+    if (options.tls || !(host.transport.empty() || host.transport == detail::experts::grpc_name))
       return fail(errc::invalid_argument, "{} is reached over plain gRPC, which rules out {}",
                   quote(host.address), options.tls ? "tls" : quote(host.transport));
-    TOWPATH_TRY(channel, moe::grpc_channel());
+    TOWPATH_TRY(channel, detail::experts::grpc_channel());
     TOWPATH_TRY(worker, channel.make_worker(host.address));
-    return routes->add({host.address, moe::grpc_name}, std::move(worker));
+    return routes->add({host.address, detail::experts::grpc_name}, std::move(worker));
   }
 
   status add(expert_host host) const {
-    if (host.address.starts_with(moe::grpc_scheme))
+    if (host.address.starts_with(detail::experts::grpc_scheme))
       return add_worker(host);
     TOWPATH_CHECK(dialer.check_address(host.address));
     host.transport = host.transport.empty() ? dialer.required() : host.transport;
@@ -166,14 +168,14 @@ struct experts::state {
     model_in_use = std::move(name);
   }
 
-  result<moe::host_survey> survey(const std::string& address) {
+  result<detail::experts::host_survey> survey(const std::string& address) {
     TOWPATH_TRY(body, dialer.call(address, control::expert_hosts_verb,
                                   steady_clock::now() + longest_attach));
     TOWPATH_TRY(listed, control::decode_expert_hosts(body));
     const std::lock_guard lock{model_mutex};
     const auto& wanted = options.model.empty() ? model_in_use : options.model;
     std::set<std::string> models;
-    moe::host_survey found{false};
+    detail::experts::host_survey found{false};
     for (const auto& [host, model] : listed) {
       if (!wanted.empty() && model != wanted)
         continue;
@@ -221,20 +223,21 @@ experts::~experts() = default;
 status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_view& expert_ids,
                         const tensor_view& weights, const tensor_view& out,
                         const forward_options& options) {
-  moe::token_batch batch{layer, x, expert_ids, weights, out};
+  detail::experts::token_batch batch{layer, x, expert_ids, weights, out};
   auto timeout = options.timeout;
-  std::unique_ptr<moe::gpu_batch> staged;
-  if (moe::is_on_gpu(batch)) {
+  std::unique_ptr<detail::experts::gpu_batch> staged;
+  if (detail::experts::is_on_gpu(batch)) {
     TOWPATH_TRY(copied, stage(*state_->routes, batch, options, timeout));
     staged = std::move(copied);
     batch = staged->on_cpu();
   }
   const auto replied = std::make_shared<doorbell>();
-  moe::expert_call call{state_->routes, std::move(batch), timeout, [replied] { replied->ring(); }};
+  detail::experts::expert_call call{state_->routes, std::move(batch), timeout,
+                                    [replied] { replied->ring(); }};
   auto ask_at = options.interrupted ? steady_clock::now() + interrupt_interval : never;
-  const moe::trace_context trace{options.traceparent, options.tracestate};
+  const detail::experts::trace_context trace{options.traceparent, options.tracestate};
   TOWPATH_CHECK(trace.check());
-  const moe::scoped_trace traced{trace};
+  const detail::experts::scoped_trace traced{trace};
   std::optional<scoped_request_id> named;
   if (!trace.parent.empty() && scoped_request_id::current().empty())
     named.emplace(trace.parent);
@@ -251,7 +254,7 @@ status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_
 
 experts_model experts::model() const {
   const auto table = state_->routes->table();
-  return {table->model.name, table->model.hidden, table->model.experts_a_layer,
+  return {table->model.name, table->model.hidden, table->model.experts_per_layer,
           table->model.layers};
 }
 
@@ -269,7 +272,7 @@ result<std::string> experts::select(std::uint32_t layer, std::uint32_t expert) c
   const auto* way = table->find({layer, expert});
   if (way == nullptr)
     return fail(errc::invalid_argument, "the model has no expert {} of layer {}", expert, layer);
-  const auto* chosen = moe::select_replica(*way, steady_clock::now());
+  const auto* chosen = detail::experts::select_replica(*way, steady_clock::now());
   if (chosen == nullptr)
     return fail(errc::unreachable, "no host can serve expert {} of layer {}", expert, layer);
   return chosen->link->address();

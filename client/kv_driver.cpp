@@ -1,10 +1,10 @@
 #include <towpath/client/kv_driver.hpp>
 
+#include <towpath/control/control_protocol.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/thread.hpp>
 #include <towpath/core/random.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/core/thread.hpp>
-#include <towpath/node/control_protocol.hpp>
 
 namespace towpath {
 namespace {
@@ -261,7 +261,7 @@ void kv_driver::settle(guard lock) {
     callback();
 }
 
-void kv_driver::dispatch(kv::pooled_session::transfer_order order) {
+void kv_driver::dispatch(kv::cluster_session::transfer_order order) {
   auto& work = *pending_.at(order.operation);
   const auto found = connections_.find(order.link);
   const auto over = found == connections_.end() ? connection{} : found->second;
@@ -276,7 +276,7 @@ void kv_driver::dispatch(kv::pooled_session::transfer_order order) {
   work.changed.notify_all();
 }
 
-void kv_driver::copy(const connection& over, const kv::pooled_session::transfer_order& order) {
+void kv_driver::copy(const connection& over, const kv::cluster_session::transfer_order& order) {
   auto& request = *order.part.request;
   auto report = over.path ? run_transfer(*over.path, over.channel, request, order.part.deadline)
                           : run_local_copy(request, order.part.deadline);

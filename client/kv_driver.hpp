@@ -3,7 +3,7 @@
 #include <towpath/client/kv_cache.hpp>
 #include <towpath/client/node_dialer.hpp>
 #include <towpath/core/executor.hpp>
-#include <towpath/kv/pool/pooled_session.hpp>
+#include <towpath/kv/client/cluster_session.hpp>
 
 #include <condition_variable>
 #include <thread>
@@ -64,13 +64,13 @@ private:
 
   /// Carries out the session's effects. Unlocks, since callbacks run last.
   void settle(guard lock);
-  void dispatch(kv::pooled_session::transfer_order order);
-  void copy(const connection& over, const kv::pooled_session::transfer_order& order);
+  void dispatch(kv::cluster_session::transfer_order order);
+  void copy(const connection& over, const kv::cluster_session::transfer_order& order);
   void keep_time();
 
   node_dialer dialer_;
   std::mutex mutex_;
-  kv::pooled_session session_;
+  kv::cluster_session session_;
   duration connect_timeout_{};
   std::map<kv::link_id, connection> connections_;
   std::map<kv::operation_id, std::shared_ptr<pending>> pending_;

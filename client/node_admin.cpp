@@ -1,10 +1,10 @@
 #include <towpath/client/node_admin.hpp>
 
+#include <towpath/control/control_client.hpp>
+#include <towpath/control/control_protocol.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/kv/limits.hpp>
-#include <towpath/node/control_client.hpp>
-#include <towpath/node/control_protocol.hpp>
 
 namespace towpath {
 namespace {
@@ -41,12 +41,12 @@ result<purge_counts> purge_node(const std::string& address, const purge_filter& 
 
 result<std::uint64_t> load_experts(const std::string& address, const expert_selection& which,
                                    const std::string& credentials, duration timeout) {
-  return change_experts(address, {true, which}, credentials, timeout);
+  return change_experts(address, {true, which.layers, which.ids}, credentials, timeout);
 }
 
 result<std::uint64_t> unload_experts(const std::string& address, const expert_selection& which,
                                      const std::string& credentials, duration timeout) {
-  return change_experts(address, {false, which}, credentials, timeout);
+  return change_experts(address, {false, which.layers, which.ids}, credentials, timeout);
 }
 
 } // namespace towpath

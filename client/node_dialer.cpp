@@ -1,9 +1,9 @@
 #include <towpath/client/node_dialer.hpp>
 
 #include <towpath/client/backends.hpp>
+#include <towpath/control/control_client.hpp>
+#include <towpath/control/control_protocol.hpp>
 #include <towpath/core/fail.hpp>
-#include <towpath/node/control_client.hpp>
-#include <towpath/node/control_protocol.hpp>
 #include <towpath/node/data_paths.hpp>
 #include <towpath/node/server.hpp>
 #include <towpath/transports/net/address.hpp>
@@ -42,7 +42,7 @@ result<channel_ticket> node_dialer::attach(const std::string& address, const cha
   // Some containers have a machine id of their own, which must not overrule the user.
   const auto machine = required_ == "shm" && expected == incarnation{} ? "" : machine_id();
   TOWPATH_TRY(body, call(address, verb, deadline,
-                         control::encode_ticket_wish({expected, transport, machine})));
+                         control::encode_ticket_request({expected, transport, machine})));
   TOWPATH_TRY(ticket, control::decode_ticket(body));
   point_at(address, ticket);
   return ticket;

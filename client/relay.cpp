@@ -9,11 +9,11 @@
 namespace towpath {
 namespace {
 
-constexpr std::uint64_t most_polled_bytes = std::uint64_t{2} << 20U;
+constexpr std::uint64_t max_polled_bytes = std::uint64_t{2} << 20U;
 
 /// Long enough for a slow copy.
 duration time_to_poll(std::uint64_t put_bytes) {
-  return std::chrono::microseconds{put_bytes <= most_polled_bytes ? put_bytes / 3000 : 0};
+  return std::chrono::microseconds{put_bytes <= max_polled_bytes ? put_bytes / 3000 : 0};
 }
 
 } // namespace

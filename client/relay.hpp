@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/core/backend_registry.hpp>
-#include <towpath/node/relay_options.hpp>
+#include <towpath/relay/relay_options.hpp>
 #include <towpath/transports/relay_completion.hpp>
 #include <towpath/transports/relay_metadata.hpp>
 

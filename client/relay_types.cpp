@@ -2,7 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/random.hpp>
-#include <towpath/node/relay_stage.hpp>
+#include <towpath/relay/relay_stage.hpp>
 
 #include <set>
 #include <shared_mutex>
@@ -10,7 +10,7 @@
 namespace towpath {
 namespace {
 
-using namespace relaying;
+using namespace detail::relay;
 
 /// The running actors, until the relay is closed. Operations may outlive that.
 class stage_holder {
@@ -42,7 +42,8 @@ private:
 
 /// The completion as an order carries it. It ends if the order is dropped unanswered, as when the
 /// relay is closed or its actor has failed.
-std::shared_ptr<relay_completion> entrust(const std::shared_ptr<relay_completion>& completion) {
+std::shared_ptr<relay_completion>
+end_when_dropped(const std::shared_ptr<relay_completion>& completion) {
   return {completion.get(), [completion](relay_completion*) {
             completion->end({error{errc::cancelled, "the relay is closed"}});
           }};
@@ -193,7 +194,7 @@ private:
     const auto id = order.facts.id;
     order.facts.timeout = timeout.value_or(default_timeout);
     order.facts.firm = timeout.has_value();
-    order.facts.completion = entrust(completion);
+    order.facts.completion = end_when_dropped(completion);
     stage_->post(std::move(order));
     return relay_operation{completion,
                            {[stage = stage_, id] { stage->post(cancel_order{id}); },
@@ -209,7 +210,7 @@ private:
 
   void drain(std::optional<std::string> request_id, duration grace) {
     const auto drained = std::make_shared<relay_completion>();
-    stage_->post(drain_order{std::move(request_id), grace, entrust(drained)});
+    stage_->post(drain_order{std::move(request_id), grace, end_when_dropped(drained)});
     drained->wait_until(relay_step::ended, never);
   }
 
@@ -219,29 +220,29 @@ private:
   std::atomic<operation_id> last_id_{0};
 };
 
-using wish_list = std::vector<relay_stage::path_wish>;
+using choice_list = std::vector<relay_stage::path_choice>;
 
 /// Every transport by priority, or the one that this thread has asked for. NCCL's own sockets take
 /// no credentials, so it is used only by name.
-wish_list all_paths(const relay_options& options) {
+choice_list all_paths(const relay_options& options) {
   if (auto wanted = backend_choice::current().name_for("transport"); !wanted.empty())
     return {{std::move(wanted)}};
-  wish_list wishes;
+  choice_list choices;
   for (const auto& name : backend_registry::global().names(
            "transport", options.device.kind == device_kind::cpu ? "transfer" : "pull"))
     if (name != "nccl")
-      wishes.push_back({name, false});
-  return wishes;
+      choices.push_back({name, false});
+  return choices;
 }
 
-/// With no `wishes`, it takes all paths.
-void add_type(const std::string& name, int priority, const wish_list& wishes) {
+/// With no `choices`, it takes all paths.
+void add_type(const std::string& name, int priority, const choice_list& choices) {
   const relay_factory make =
-      [wishes](const relay_options& options) -> result<std::unique_ptr<relay>> {
+      [choices](const relay_options& options) -> result<std::unique_ptr<relay>> {
     if (options.world_size != 0 && options.rank >= options.world_size)
       return fail(errc::invalid_argument, "rank {} is not in a world of {}", options.rank,
                   options.world_size);
-    TOWPATH_TRY(stage, relay_stage::start(options, wishes.empty() ? all_paths(options) : wishes));
+    TOWPATH_TRY(stage, relay_stage::start(options, choices.empty() ? all_paths(options) : choices));
     return std::unique_ptr<relay>{
         std::make_unique<native_relay>(std::move(stage), options.world_size)};
   };

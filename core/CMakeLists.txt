@@ -5,16 +5,16 @@ if(XXHASH_HAS_DISPATCH)
   set_source_files_properties(checksum.cpp PROPERTIES COMPILE_DEFINITIONS TOWPATH_XXH_DISPATCH)
 endif()
 
-set(kernels kernels/portable.cpp)
+set(kernels copy/portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND kernels kernels/avx2.cpp kernels/avx512.cpp)
+  list(APPEND kernels copy/avx2.cpp copy/avx512.cpp)
 endif()
 # The kernels stay optimised in debug builds, where tests would otherwise crawl. Their loops are
 # aligned because one that happens to straddle a cache line is 7% slower on Zen 3.
 set(tuned -O2 -falign-loops=64)
-set_source_files_properties(kernels/portable.cpp PROPERTIES COMPILE_OPTIONS "${tuned}")
-set_source_files_properties(kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "${tuned};-mavx2")
-set_source_files_properties(kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "${tuned};-mavx512f")
+set_source_files_properties(copy/portable.cpp PROPERTIES COMPILE_OPTIONS "${tuned}")
+set_source_files_properties(copy/avx2.cpp PROPERTIES COMPILE_OPTIONS "${tuned};-mavx2")
+set_source_files_properties(copy/avx512.cpp PROPERTIES COMPILE_OPTIONS "${tuned};-mavx512f")
 
 set(gpu gpu/paged_copy.cpp gpu/port.cpp gpu/range_copy.cpp)
 if(TOWPATH_CUDA)
@@ -39,11 +39,10 @@ else()
 endif()
 
 towpath_add_layer(core
-  SOURCES backend_constraints.cpp backend_registry.cpp byte_stream.cpp checksum.cpp
-          copy_plan.cpp cpu.cpp dtype.cpp error.cpp
-          executor.cpp log.cpp mapping.cpp packed_copy.cpp poller.cpp random.cpp request_id.cpp
-          resources.cpp
-          strided_copy.cpp tensor_view.cpp text.cpp text_file.cpp thread_pool.cpp units.cpp
+  SOURCES backend_constraints.cpp backend_registry.cpp checksum.cpp cpu.cpp dtype.cpp error.cpp
+          log.cpp random.cpp request_id.cpp tensor_view.cpp text.cpp text_file.cpp units.cpp
+          copy/byte_stream.cpp copy/copy_plan.cpp copy/packed_copy.cpp copy/strided_copy.cpp
+          os/executor.cpp os/mapping.cpp os/poller.cpp os/resources.cpp os/thread_pool.cpp
           ${gpu} ${kernels}
   API backend_constraints.hpp backend_registry.hpp cpu.hpp dtype.hpp error.hpp executor.hpp
       ids.hpp log_level.hpp request_id.hpp result.hpp strided_copy.hpp tensor_view.hpp time.hpp

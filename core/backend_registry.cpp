@@ -1,6 +1,6 @@
 #include <towpath/core/backend_registry.hpp>
 
-#include <towpath/core/copy_plan.hpp>
+#include <towpath/core/copy/copy_plan.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/log.hpp>

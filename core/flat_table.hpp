@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/core/mapping.hpp>
+#include <towpath/core/os/mapping.hpp>
 #include <towpath/core/units.hpp>
 
 #include <algorithm>

@@ -5,14 +5,14 @@
 namespace towpath {
 namespace {
 
-constexpr std::size_t most_bytes = 128;
+constexpr std::size_t max_bytes = 128;
 
 thread_local std::string current_id;
 
 } // namespace
 
 scoped_request_id::scoped_request_id(std::string_view id)
-    : previous_(std::exchange(current_id, std::string{id.substr(0, most_bytes)})) {}
+    : previous_(std::exchange(current_id, std::string{id.substr(0, max_bytes)})) {}
 
 scoped_request_id::~scoped_request_id() {
   current_id = std::move(previous_);

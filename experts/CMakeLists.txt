@@ -15,14 +15,17 @@ set_source_files_properties(kernels/avx512.cpp PROPERTIES
   COMPILE_OPTIONS "${unrolled};-mavx512f;-mavx512bw;-mavx512bf16;-mavx512vnni")
 
 towpath_add_layer(experts
-  SOURCES numerics.cpp protocol.cpp trace_context.cpp grpc/channel.cpp ${kernels}
+  SOURCES numerics.cpp protocol.cpp trace_context.cpp
           checkpoint/checkpoint.cpp checkpoint/matrix_source.cpp checkpoint/model_config.cpp
-          checkpoint/random_checkpoint.cpp checkpoint/safetensors.cpp
-          host/engine.cpp host/gpu_engine.cpp host/host_actor.cpp host/host_state.cpp host/loader.cpp
+          checkpoint/safetensors.cpp
+          grpc/channel.cpp
+          host/engine.cpp host/gpu_engine.cpp host/host_actor.cpp host/host_state.cpp
+          host/loader.cpp
           placement/placer.cpp placement/plan.cpp
-          router/batch.cpp router/expert_call.cpp router/host_link.cpp router/route_table.cpp
-          router/gpu_batch.cpp router/router.cpp
+          router/batch.cpp router/expert_call.cpp router/gpu_batch.cpp router/host_link.cpp
+          router/route_table.cpp router/router.cpp
           weights/expert.cpp weights/floats.cpp weights/packing.cpp
+          ${kernels}
   API expert_hosts.hpp expert_settings.hpp
   USES towpath::transports
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 inline constexpr std::uint32_t max_layers = 4096;
 /// Of all layers together.
@@ -27,4 +27,4 @@ constexpr std::size_t max_tokens(std::uint32_t hidden) {
   return 4 * mib / (std::max(hidden, 512U) * sizeof(float));
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

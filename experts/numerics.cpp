@@ -4,7 +4,7 @@
 
 #include <optional>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 /// The weights' format, if the kernel is one of those that do the same operations in the same
@@ -34,4 +34,4 @@ std::string describe_difference(std::string_view own, std::string_view other) {
       compare_numerics(own, other) == agreement::all_but_bf16 ? " for bfloat16 activations" : "");
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -6,7 +6,7 @@
 #include <string_view>
 
 // A numerics id is KERNEL/VERSION/FORMAT for a host, and any text for a foreign worker.
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// The activations for which two numerics give the same bits.
 enum class agreement { none, all_but_bf16, all };
@@ -21,4 +21,4 @@ inline bool covers(agreement found, dtype activations) {
 /// Says how they differ, which they must.
 std::string describe_difference(std::string_view own, std::string_view other);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -7,15 +7,15 @@
 
 #include <algorithm>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
-constexpr std::size_t most_message_bytes = 1024;
+constexpr std::size_t max_message_bytes = 1024;
 
 template <class Visitor, class Message>
 void visit_fields(Visitor& visit, Message& m) {
   if constexpr (std::is_same_v<std::remove_const_t<Message>, catalogue>)
-    visit(m.model.name, m.model.fingerprint, m.model.hidden, m.model.experts_a_layer,
+    visit(m.model.name, m.model.fingerprint, m.model.hidden, m.model.experts_per_layer,
           m.model.layers, m.numerics, m.experts, m.peers);
   else
     visit(m.type, m.layer, m.hidden, m.timeout_ms, m.weights, m.tokens, m.experts, m.request_id);
@@ -77,11 +77,11 @@ result<catalogue> decode_catalogue(std::span<const std::byte> bytes) {
   visit_fields(read, message);
   const auto& model = message.model;
   const auto exists = [&model](const held_expert& each) {
-    return each.id.index < model.experts_a_layer &&
+    return each.id.index < model.experts_per_layer &&
            std::ranges::binary_search(model.layers, each.id.layer);
   };
   if (!read.complete() || model.hidden == 0 || model.hidden > max_width || model.layers.empty() ||
-      model.experts_a_layer == 0 || model.layers.size() * model.experts_a_layer > max_experts ||
+      model.experts_per_layer == 0 || model.layers.size() * model.experts_per_layer > max_experts ||
       std::ranges::adjacent_find(model.layers, std::greater_equal{}) != model.layers.end() ||
       !std::ranges::all_of(message.experts, exists))
     return malformed(bytes.size());
@@ -119,8 +119,8 @@ forward_reply decode_reply(std::span<const std::byte> bytes) {
   else
     reply.rows = error{code <= errc::internal ? code : errc::protocol,
                        printable({reinterpret_cast<const char*>(rest.data()),
-                                  std::min(rest.size(), most_message_bytes)})};
+                                  std::min(rest.size(), max_message_bytes)})};
   return reply;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -5,7 +5,7 @@
 #include <towpath/experts/weights/expert.hpp>
 
 // The frames between a router and a host. docs/formats.md describes them.
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 inline constexpr std::uint16_t protocol_version = 1;
 
@@ -13,7 +13,7 @@ struct model_identity {
   std::string name;
   std::uint64_t fingerprint = 0;
   std::uint32_t hidden = 0;
-  std::uint32_t experts_a_layer = 0;
+  std::uint32_t experts_per_layer = 0;
   /// Those that have experts, in rising order.
   std::vector<std::uint32_t> layers;
 };
@@ -78,4 +78,4 @@ result<catalogue> decode_catalogue(std::span<const std::byte> bytes);
 result<forward_request> decode_request(std::span<const std::byte> bytes);
 forward_reply decode_reply(std::span<const std::byte> bytes);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -6,12 +6,12 @@
 
 #include <algorithm>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 constexpr std::size_t parent_bytes = 55;
-constexpr std::size_t most_parent_bytes = 128;
-constexpr std::size_t most_state_bytes = 2048;
+constexpr std::size_t max_parent_bytes = 128;
+constexpr std::size_t max_state_bytes = 2048;
 
 thread_local const trace_context* current_trace = nullptr;
 
@@ -21,7 +21,7 @@ bool is_header_text(std::string_view text) {
 
 /// A later version may add fields, behind a dash.
 bool is_traceparent(std::string_view text) {
-  if (text.size() < parent_bytes || text.size() > most_parent_bytes || !is_header_text(text))
+  if (text.size() < parent_bytes || text.size() > max_parent_bytes || !is_header_text(text))
     return false;
   for (std::size_t at = 0; at < parent_bytes; ++at) {
     const std::string_view allowed = at == 2 || at == 35 || at == 52 ? "-" : "0123456789abcdef";
@@ -42,9 +42,9 @@ status trace_context::check() const {
     return fail(errc::invalid_argument,
                 "the traceparent {} is not 00-TRACE-PARENT-FLAGS, with 32, 16 and 2 hex digits",
                 quote(parent));
-  if (state.size() > most_state_bytes || !is_header_text(state))
+  if (state.size() > max_state_bytes || !is_header_text(state))
     return fail(errc::invalid_argument, "the tracestate {} must be printable ASCII, up to {} bytes",
-                quote(state), most_state_bytes);
+                quote(state), max_state_bytes);
   return {};
 }
 
@@ -70,4 +70,4 @@ scoped_trace::~scoped_trace() {
   current_trace = previous_;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

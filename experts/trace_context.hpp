@@ -4,7 +4,7 @@
 
 #include <string>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// The two fields of W3C Trace Context. Towpath records no spans, so it passes them on unchanged.
 struct trace_context {
@@ -33,4 +33,4 @@ private:
   const trace_context* previous_;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -65,9 +65,9 @@ result<seed> start_keys(const kv_model& model, const kv_scope& scope, std::size_
   if (scope.salt.size() > kv::max_name_bytes)
     return fail(errc::invalid_argument, "the salt has {} bytes; the limit is {}", scope.salt.size(),
                 kv::max_name_bytes);
-  if (blocks > kv::max_blocks_a_call)
+  if (blocks > kv::max_blocks_per_call)
     return fail(errc::invalid_argument, "the request has {} blocks; the limit is {}", blocks,
-                kv::max_blocks_a_call);
+                kv::max_blocks_per_call);
   auto contents =
       std::make_shared<kv_keys::contents>(kv_keys::contents{.model = model.name,
                                                             .revision = model.revision,

@@ -2,7 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/kv/block_geometry.hpp>
+#include <towpath/kv/client/block_geometry.hpp>
 #include <towpath/kv/key_contents.hpp>
 
 namespace towpath {

@@ -13,8 +13,8 @@ inline constexpr std::uint64_t max_block_bytes = 64 * gib;
 /// A cell is one head of all the layers of one shape: the least that a part can hold.
 inline constexpr std::size_t max_cells = 4096;
 
-inline constexpr std::size_t max_blocks_a_call = std::size_t{1} << 18U;
-inline constexpr std::size_t max_cells_a_call = std::size_t{1} << 22U;
-inline constexpr std::size_t max_operations_a_client = 4096;
+inline constexpr std::size_t max_blocks_per_call = std::size_t{1} << 18U;
+inline constexpr std::size_t max_cells_per_call = std::size_t{1} << 22U;
+inline constexpr std::size_t max_operations_per_client = 4096;
 
 } // namespace towpath::kv

@@ -100,9 +100,9 @@ kv_source source_in(const reply& answer, std::size_t at) {
                                          : kv_source::unknown;
 }
 
-status check_call_size(std::size_t blocks, std::size_t cells_a_block) {
+status check_call_size(std::size_t blocks, std::size_t cells_per_block) {
   const auto most =
-      std::min(max_blocks_a_call, max_cells_a_call / std::max<std::size_t>(cells_a_block, 1));
+      std::min(max_blocks_per_call, max_cells_per_call / std::max<std::size_t>(cells_per_block, 1));
   if (blocks > most)
     return fail(errc::invalid_argument, "the request has {} blocks; the limit for this model is {}",
                 blocks, most);

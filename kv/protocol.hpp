@@ -185,7 +185,7 @@ constexpr std::uint64_t seal(std::uint64_t checksum) {
 }
 
 /// Refuses a call that is past the stated limits.
-status check_call_size(std::size_t blocks, std::size_t cells_a_block);
+status check_call_size(std::size_t blocks, std::size_t cells_per_block);
 
 byte_buffer encode(const request& message);
 byte_buffer encode(const reply& message);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/core/byte_stream.hpp>
+#include <towpath/core/copy/byte_stream.hpp>
 #include <towpath/core/gpu/access.hpp>
 #include <towpath/core/stop_gate.hpp>
 

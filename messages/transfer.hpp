@@ -1,7 +1,7 @@
 #pragma once
 
+#include <towpath/core/copy/packed_copy.hpp>
 #include <towpath/core/gpu/access.hpp>
-#include <towpath/core/packed_copy.hpp>
 #include <towpath/core/stop_gate.hpp>
 #include <towpath/messages/location.hpp>
 

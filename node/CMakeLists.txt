@@ -1,22 +1,22 @@
 find_package(Boost 1.74 REQUIRED)
 
 towpath_add_layer(node
-  SOURCES builtin_backends.cpp config_file.cpp control_client.cpp control_port.cpp
-          control_protocol.cpp control_system.cpp data_paths.cpp expert_service.cpp gateway.cpp
-          node_actors.cpp node_config.cpp relay_stage.cpp server.cpp settings.cpp slow_tiers.cpp
-          status_document.cpp
+  SOURCES builtin_backends.cpp data_paths.cpp expert_service.cpp gateway.cpp node_actors.cpp
+          server.cpp slow_tiers.cpp
+          ../relay/relay_stage.cpp
           cluster/cluster_service.cpp cluster/etcd_client.cpp cluster/etcd_registry.cpp
           cluster/expert_agent.cpp cluster/join_target.cpp cluster/member_calls.cpp
           cluster/purge_log.cpp
-          http/metrics.cpp http/routes.cpp http/server.cpp
-  API local_node.hpp node_config.hpp relay_options.hpp
-  USES towpath::kv towpath::experts
+          config/config_file.cpp config/node_config.cpp config/settings.cpp
+          status/http_server.cpp status/metrics.cpp status/routes.cpp status/status_document.cpp
+  API local_node.hpp node_config.hpp relay_options.hpp 
+  USES towpath::relay towpath::kv towpath::experts
   PRIVATE CAF::io sodium::sodium prometheus::prometheus $<BUILD_INTERFACE:Boost::headers>
           $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
-file(READ http/page.html page)
+file(READ status/page.html page)
 file(CONFIGURE OUTPUT generated/page.inc CONTENT "R\"page(@page@)page\"\n" @ONLY)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS http/page.html)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS status/page.html)
 target_include_directories(towpath_node PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
 
 # Header-only, so that programs need no shared library for it.

@@ -2,10 +2,10 @@
 
 #include <towpath/experts/grpc/channel.hpp>
 #include <towpath/experts/kernels/backends.hpp>
-#include <towpath/kv/disk/disk_tier.hpp>
-#include <towpath/kv/memory/memory_tier.hpp>
-#include <towpath/kv/policy/eviction_policy.hpp>
-#include <towpath/kv/s3/s3_tier.hpp>
+#include <towpath/kv/leader/policy/eviction_policy.hpp>
+#include <towpath/kv/tiers/disk/disk_tier.hpp>
+#include <towpath/kv/tiers/memory/memory_tier.hpp>
+#include <towpath/kv/tiers/s3/s3_tier.hpp>
 #include <towpath/transports/cuda/cuda_transport.hpp>
 #include <towpath/transports/nccl/nccl_transport.hpp>
 #include <towpath/transports/rdma/rdma_transport.hpp>
@@ -30,10 +30,10 @@ void register_builtin_backends() {
              kv::s3::s3_backend,
              kv::learned_backend,
              kv::lru_backend,
-             moe::grpc_backend,
+             detail::experts::grpc_backend,
          })
       static_cast<void>(backend_registry::global().add(describe()));
-    for (auto& kernel : moe::kernel_backends())
+    for (auto& kernel : detail::experts::kernel_backends())
       static_cast<void>(backend_registry::global().add(std::move(kernel)));
   });
 }

@@ -1,10 +1,6 @@
 #include <towpath/node/data_paths.hpp>
 
 #include <towpath/core/log.hpp>
-#include <towpath/transports/net/address.hpp>
-
-#include <filesystem>
-#include <fstream>
 
 namespace towpath {
 
@@ -36,36 +32,6 @@ listen_on_network(const node_config& config, const network_identity& network,
       log(log_level::warning, "not serving over {}: {}", name, path.error().message);
   }
   return paths;
-}
-
-const std::string& machine_id() {
-  static const auto id = [] {
-    std::string line;
-    std::ifstream file{"/proc/sys/kernel/random/boot_id"};
-    std::getline(file, line);
-    return line;
-  }();
-  return id;
-}
-
-std::optional<std::string> socket_path_of(std::string_view address) {
-  constexpr std::string_view scheme = "unix:";
-  if (address.starts_with(scheme) && !parse_address(address))
-    return std::string{address.substr(scheme.size())};
-  return address.starts_with('/') ? std::optional{std::string{address}} : std::nullopt;
-}
-
-void point_at(const std::string& address, channel_ticket& ticket) {
-  if (const auto path = socket_path_of(address)) {
-    if (ticket.transport == "shm")
-      ticket.address = std::filesystem::path{*path}.replace_filename(
-          std::filesystem::path{ticket.address}.filename());
-    return;
-  }
-  for (const std::string_view any : {"0.0.0.0:", "[::]:"})
-    for (const std::string prefix : {"", "tls:"})
-      if (ticket.transport != "shm" && ticket.address.starts_with(prefix + std::string{any}))
-        ticket.address.replace(prefix.size(), any.size() - 1, address, 0, address.rfind(':'));
 }
 
 } // namespace towpath

@@ -1,7 +1,7 @@
 #include <towpath/node/expert_service.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/resources.hpp>
+#include <towpath/core/os/resources.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/experts/grpc/channel.hpp>
 
@@ -12,7 +12,8 @@ namespace towpath {
 result<prepared_experts> prepared_experts::create(const node_config& config,
                                                   const std::optional<network_identity>& network) {
   const auto& settings = config.experts;
-  TOWPATH_TRY(model, moe::hosted_model::open(settings, moe::files_in(settings.checkpoint)));
+  TOWPATH_TRY(model, detail::experts::hosted_model::open(
+                         settings, detail::experts::files_in(settings.checkpoint)));
   TOWPATH_TRY(ids, model.choose(settings.selection));
   if (const auto each = model.source->shape().bytes(); settings.memory != 0) {
     if (settings.memory < each)
@@ -31,7 +32,7 @@ result<prepared_experts> prepared_experts::create(const node_config& config,
                           .socket_mode = config.socket_mode}));
   std::shared_ptr<transport> grpc;
   if (!config.grpc.empty()) {
-    TOWPATH_TRY(channel, moe::grpc_channel());
+    TOWPATH_TRY(channel, detail::experts::grpc_channel());
     TOWPATH_TRY(port, channel.open_port(config.grpc, config.max_clients));
     grpc = std::move(port);
   }
@@ -41,13 +42,13 @@ result<prepared_experts> prepared_experts::create(const node_config& config,
     made.paths = listen_on_network(config, *network, nullptr);
   made.paths.emplace("shm", std::move(local));
   if (grpc)
-    made.paths.emplace(moe::grpc_name, std::move(grpc));
+    made.paths.emplace(detail::experts::grpc_name, std::move(grpc));
   return made;
 }
 
 expert_service prepared_experts::spawn(caf::actor_system& system, unsigned threads) && {
   expert_service service{.model = model.identity, .expert_bytes = model.source->shape().bytes()};
-  moe::host_environment environment{
+  detail::experts::host_environment environment{
       std::move(model),       std::move(experts),    threads != 0 ? threads : usable_cores(), {},
       make_thread_executor(), make_thread_executor()};
   environment.path_names.clear();
@@ -56,9 +57,9 @@ expert_service prepared_experts::spawn(caf::actor_system& system, unsigned threa
     environment.paths.push_back(service.paths[name] = spawn_io_actor(
                                     system, path, make_thread_executor(), environment.delivery));
   }
-  service.host = moe::spawn_host(system, std::move(environment));
+  service.host = detail::experts::spawn_host(system, std::move(environment));
   // Its clients ask for no tickets, so its one channel is opened for them.
-  if (const auto grpc = service.paths.find(moe::grpc_name); grpc != service.paths.end())
+  if (const auto grpc = service.paths.find(detail::experts::grpc_name); grpc != service.paths.end())
     caf::anon_send(grpc->second, msg::invite{service.host});
   return service;
 }

@@ -9,14 +9,14 @@ namespace towpath {
 struct expert_service {
   expert_host_actor host;
   std::map<std::string, transport_actor> paths;
-  moe::model_identity model;
+  detail::experts::model_identity model;
   std::size_t expert_bytes = 0;
 };
 
 /// All that can fail about starting one, done before any actor exists.
 struct prepared_experts {
-  moe::hosted_model model;
-  moe::expert_map experts;
+  detail::experts::hosted_model model;
+  detail::experts::expert_map experts;
   std::map<std::string, std::shared_ptr<transport>> paths;
 
   /// Loads the experts, and listens on every transport that works here. A node with no `network`

@@ -2,9 +2,9 @@
 
 #include <towpath/actors/membership.hpp>
 #include <towpath/actors/service_actor.hpp>
+#include <towpath/control/control_protocol.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/node/control_protocol.hpp>
 
 #include <algorithm>
 
@@ -50,21 +50,21 @@ result<ticket_source> route_for(const node_services& node, const msg::control_re
   }
   if (wanted.verb != control::attach_verb && !for_experts)
     return unknown_verb(wanted.verb);
-  TOWPATH_TRY(wish, control::decode_ticket_wish(wanted.body));
-  if (wish.sender != incarnation{} && wish.sender != node.identity.id)
+  TOWPATH_TRY(asked, control::decode_ticket_request(wanted.body));
+  if (asked.sender != incarnation{} && asked.sender != node.identity.id)
     return fail(errc::stale_handle, "the node has restarted");
-  if (wish.transport == "shm" && !wish.machine.empty() && !machine_id().empty() &&
-      wish.machine != machine_id())
+  if (asked.transport == "shm" && !asked.machine.empty() && !machine_id().empty() &&
+      asked.machine != machine_id())
     return fail(errc::no_capable_backend, "it is on another machine, and so shares no memory");
   if (for_experts)
-    return node.experts.host ? offer_path(node.experts.paths, wish.transport, node.experts.host)
+    return node.experts.host ? offer_path(node.experts.paths, asked.transport, node.experts.host)
                              : no_experts();
   // A client that asks for this very run has heard of it from a member, so it has joined.
   if (const auto stage = node.life->now_at();
-      (stage == life_cycle::stage::joining && wish.sender == incarnation{}) ||
+      (stage == life_cycle::stage::joining && asked.sender == incarnation{}) ||
       stage == life_cycle::stage::stopping)
     return fail(errc::unreachable, "the node is {}", node.life->name());
-  return offer_path(node.paths, wish.transport, node.leader);
+  return offer_path(node.paths, asked.transport, node.leader);
 }
 
 /// A member that has left is away, and will catch up.
@@ -213,8 +213,7 @@ private:
     if (node_.experts_are_placed)
       return done(
           fail(errc::invalid_argument, "with experts_memory, the cluster picks its experts"));
-    ask(node_.experts.host,
-        msg::change_experts{change->load, change->which.layers, change->which.ids}, done,
+    ask(node_.experts.host, msg::change_experts{change->load, change->layers, change->ids}, done,
         [done](const msg::experts_changed& made) {
           done(made.count ? result<std::string>{std::to_string(*made.count)} : made.count.error());
         });
@@ -263,10 +262,10 @@ gateway_actor spawn_relay_gateway(caf::actor_system& system, incarnation self, t
                             const msg::control_request& wanted) -> result<ticket_source> {
     if (wanted.verb != control::relay_verb)
       return unknown_verb(wanted.verb);
-    TOWPATH_TRY(wish, control::decode_ticket_wish(wanted.body));
-    if (wish.sender != self)
+    TOWPATH_TRY(asked, control::decode_ticket_request(wanted.body));
+    if (asked.sender != self)
       return fail(errc::stale_handle, "the metadata is from an earlier run of the sender");
-    return offer_path(paths, wish.transport, relay);
+    return offer_path(paths, asked.transport, relay);
   };
   return system.spawn<gateway>(node_services{}, std::move(route));
 }

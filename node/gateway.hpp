@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/node/cluster/cluster_service.hpp>
-#include <towpath/node/status_document.hpp>
+#include <towpath/node/status/status_document.hpp>
 
 #include <map>
 

@@ -2,7 +2,7 @@
 
 #include <towpath/actors/supervisor.hpp>
 #include <towpath/core/random.hpp>
-#include <towpath/kv/client_actor.hpp>
+#include <towpath/kv/client/client_actor.hpp>
 #include <towpath/node/gateway.hpp>
 #include <towpath/node/local_node.hpp>
 
@@ -11,7 +11,7 @@
 namespace towpath {
 namespace {
 
-constexpr std::uint64_t least_default_write_limit = 256 * mib;
+constexpr std::uint64_t min_default_write_limit = 256 * mib;
 
 // Transfers share the copy pool, so a second thread only keeps small ones from waiting for large.
 constexpr unsigned transfer_threads = 2;
@@ -92,7 +92,7 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
 
   const auto write_limit = config.client_write_limit != 0
                                ? config.client_write_limit
-                               : std::max(config.memory / 2, least_default_write_limit);
+                               : std::max(config.memory / 2, min_default_write_limit);
   auto state = std::make_shared<kv::leader_state>(
       kv::leader_config{tier.name, config.memory, write_limit, config.lease_timeout,
                         environment.wall_clock, config.ttl, environment.id, address,
@@ -100,7 +100,7 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
       std::move(policy));
   for (auto& [store, description] : slow) {
     node->slow_tiers.push_back(kv::spawn_storage_tier(
-        system, store, tier.exported, environment.make_executor(description.traits.most_orders())));
+        system, store, tier.exported, environment.make_executor(description.traits.max_orders())));
     state->add_tier(std::move(description), *kv::make_policy(config.policy));
   }
   node->leader_state = state;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/kv/leader/leader.hpp>
-#include <towpath/kv/tier.hpp>
+#include <towpath/kv/tiers/tier.hpp>
 #include <towpath/node/cluster/cluster_service.hpp>
 #include <towpath/node/slow_tiers.hpp>
 #include <towpath/transports/io_actor.hpp>

@@ -1,12 +1,12 @@
 #include <towpath/node/server.hpp>
 
+#include <towpath/control/control_port.hpp>
+#include <towpath/control/control_protocol.hpp>
+#include <towpath/control/control_system.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/node/control_port.hpp>
-#include <towpath/node/control_protocol.hpp>
-#include <towpath/node/control_system.hpp>
-#include <towpath/node/http/routes.hpp>
 #include <towpath/node/node_actors.hpp>
+#include <towpath/node/status/routes.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
 #include <caf/scoped_actor.hpp>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/kv/leader/slow_tier.hpp>
-#include <towpath/kv/storage/medium_factory.hpp>
+#include <towpath/kv/tiers/medium_factory.hpp>
 #include <towpath/node/node_config.hpp>
 
 namespace towpath {

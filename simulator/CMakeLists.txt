@@ -7,4 +7,5 @@ towpath_add_layer(simulator
           simulated_storage.cpp simulation.cpp
   API expert_scenario.hpp kv_scenario.hpp relay_scenario.hpp seeds.hpp
       simulated_node.hpp simulation.hpp
-  USES towpath::node)
+  USES towpath::node
+  PRIVATE towpath::testing)

@@ -1,13 +1,13 @@
 #include <towpath/simulator/expert_scenario.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/experts/checkpoint/random_checkpoint.hpp>
 #include <towpath/experts/host/host_actor.hpp>
 #include <towpath/experts/router/expert_call.hpp>
 #include <towpath/experts/router/local_forward.hpp>
-#include <towpath/experts/router/random_batch.hpp>
 #include <towpath/node/builtin_backends.hpp>
 #include <towpath/simulator/simulated_network.hpp>
+#include <towpath/testing/random_batch.hpp>
+#include <towpath/testing/random_checkpoint.hpp>
 
 #include <caf/event_based_actor.hpp>
 #include <caf/send.hpp>
@@ -19,15 +19,16 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t actions_a_run = 120;
+constexpr std::size_t actions_per_run = 120;
 constexpr auto ample_timeout = 20s;
 
 // The first two each have half of the experts, and stay up. The last has other weights.
 constexpr std::size_t steady_hosts = 2;
 constexpr std::size_t all_hosts = 5;
 
-moe::hosted_model open_model(std::uint64_t seed) {
-  return *moe::hosted_model::open({.name = "m"}, moe::random_checkpoint({2, 6, 24, 20, seed}));
+detail::experts::hosted_model open_model(std::uint64_t seed) {
+  return *detail::experts::hosted_model::open(
+      {.name = "m"}, detail::experts::random_checkpoint({2, 6, 24, 20, seed}));
 }
 
 class scenario : public std::enable_shared_from_this<scenario> {
@@ -58,11 +59,11 @@ private:
   };
 
   struct call {
-    moe::random_batch batch;
+    detail::experts::random_batch batch;
     byte_buffer expected;
     duration timeout;
     time_point deadline;
-    std::unique_ptr<moe::expert_call> running;
+    std::unique_ptr<detail::experts::expert_call> running;
     time_point wakes_at = never;
   };
 
@@ -81,7 +82,7 @@ private:
         },
         1min));
     router_->settle_weights();
-    for (std::size_t done = 0; done < actions_a_run; ++done) {
+    for (std::size_t done = 0; done < actions_per_run; ++done) {
       act();
       if (run_.chance(0.6))
         TOWPATH_CHECK(run_.run_for(run_.random_time(100ms)));
@@ -117,13 +118,13 @@ private:
     auto experts = *model.load(*model.choose({"", at == 0 ? "0-2" : at == 1 ? "3-5" : ""}));
     made.io = spawn_io_actor(run_.system(), network_->make_transport(made.process, {}),
                              run_.make_executor(made.process), event_delivery::scheduled);
-    made.actor = moe::spawn_host(run_.system(), {std::move(model),
-                                                 std::move(experts),
-                                                 1,
-                                                 {made.io},
-                                                 run_.make_executor(made.process),
-                                                 run_.make_executor(made.process),
-                                                 event_delivery::scheduled});
+    made.actor = detail::experts::spawn_host(run_.system(), {std::move(model),
+                                                             std::move(experts),
+                                                             1,
+                                                             {made.io},
+                                                             run_.make_executor(made.process),
+                                                             run_.make_executor(made.process),
+                                                             event_delivery::scheduled});
     made.tickets = std::make_shared<std::deque<channel_ticket>>();
     run_.assign(made.io, made.process);
     run_.assign(made.actor, made.process);
@@ -162,9 +163,9 @@ private:
   }
 
   void start_router() {
-    router_ = std::make_shared<moe::router>(
+    router_ = std::make_shared<detail::experts::router>(
         "",
-        moe::router_environment{
+        detail::experts::router_environment{
             [&run = run_] { return run.now(); },
             run_.make_executor(),
             [network = network_](const std::string&) { return network->make_transport({}, {}); },
@@ -188,9 +189,10 @@ private:
   void submit() {
     const auto timeout = run_.chance(0.2) ? run_.random_time(200ms) : ample_timeout;
     const auto number = ++last_call_;
-    moe::random_batch batch{model_.identity, static_cast<std::int64_t>(run_.random(9)),
-                            static_cast<std::int64_t>(1 + run_.random(3)),
-                            run_.chance(0.5) ? dtype::bf16 : dtype::f32, run_.random(UINT64_MAX)};
+    detail::experts::random_batch batch{model_.identity, static_cast<std::int64_t>(run_.random(9)),
+                                        static_cast<std::int64_t>(1 + run_.random(3)),
+                                        run_.chance(0.5) ? dtype::bf16 : dtype::f32,
+                                        run_.random(UINT64_MAX)};
     byte_buffer scratch;
     static_cast<void>(forward_locally(engine_, weights_, batch.views, scratch));
     const auto expected = batch.out;
@@ -198,7 +200,7 @@ private:
     auto& made =
         calls_.emplace(number, call{std::move(batch), expected, timeout, run_.now() + timeout})
             .first->second;
-    made.running = std::make_unique<moe::expert_call>(
+    made.running = std::make_unique<detail::experts::expert_call>(
         router_, made.batch.views, timeout,
         later([number](scenario& self) { self.advance(number); }));
     advance(number);
@@ -224,11 +226,11 @@ private:
 
   simulation& run_;
   std::shared_ptr<simulated_network> network_ = std::make_shared<simulated_network>(run_);
-  moe::hosted_model model_ = open_model(1);
-  moe::expert_map weights_ = *model_.load(*model_.choose({}));
-  moe::engine engine_{model_.source->shape(), model_.kernel, 1};
+  detail::experts::hosted_model model_ = open_model(1);
+  detail::experts::expert_map weights_ = *model_.load(*model_.choose({}));
+  detail::experts::engine engine_{model_.source->shape(), model_.kernel, 1};
   std::array<host, all_hosts> hosts_;
-  std::shared_ptr<moe::router> router_;
+  std::shared_ptr<detail::experts::router> router_;
   time_point router_wakes_at_ = never;
   std::map<std::uint64_t, call> calls_;
   std::uint64_t last_call_ = 0;

@@ -1,7 +1,7 @@
 #include <towpath/simulator/kv_scenario.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/kv/call_gpus.hpp>
+#include <towpath/kv/client/call_gpus.hpp>
 #include <towpath/simulator/block_buffer.hpp>
 #include <towpath/simulator/node_parts.hpp>
 #include <towpath/simulator/rogue_frame.hpp>
@@ -25,7 +25,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t actions_a_run = 150;
+constexpr std::size_t actions_per_run = 150;
 constexpr std::size_t clients_at_once = 5;
 constexpr auto longest_timeout = 1500ms;
 constexpr auto longest_freeze = 1200ms;
@@ -97,7 +97,7 @@ private:
   };
 
   status act_and_settle() {
-    for (std::size_t done = 0; done < actions_a_run; ++done) {
+    for (std::size_t done = 0; done < actions_per_run; ++done) {
       act();
       // Often no time at all, so that actions race.
       if (run_.chance(0.6))

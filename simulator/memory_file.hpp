@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/core/wire.hpp>
-#include <towpath/kv/disk/disk_file.hpp>
+#include <towpath/kv/tiers/disk/disk_file.hpp>
 
 #include <algorithm>
 #include <cerrno>

@@ -1,10 +1,10 @@
 #include <towpath/simulator/relay_scenario.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/relay/relay_actor.hpp>
 #include <towpath/simulator/scenario_gpu.hpp>
 #include <towpath/simulator/simulated_network.hpp>
 #include <towpath/transports/cuda/cuda_transport.hpp>
-#include <towpath/transports/relay/relay_actor.hpp>
 
 #include <caf/event_based_actor.hpp>
 
@@ -15,12 +15,12 @@ namespace towpath::simulator {
 namespace {
 
 using namespace std::chrono_literals;
-using namespace relaying;
+using namespace detail::relay;
 
-constexpr std::size_t actions_a_run = 100;
+constexpr std::size_t actions_per_run = 100;
 constexpr std::size_t stages_at_once = 3;
 constexpr std::uint64_t pool_bytes = 128 * kib;
-constexpr int tickets_a_path = 24;
+constexpr int tickets_per_path = 24;
 constexpr auto longest_timeout = 1500ms;
 constexpr auto longest_freeze = 800ms;
 constexpr std::size_t ended_buffers_watched = 4;
@@ -56,7 +56,7 @@ struct watched {
 void stock_tickets(caf::event_based_actor* self, const transport_actor& io,
                    const transport_user& user, const std::shared_ptr<stage>& owner,
                    const std::string& path) {
-  for (int count = 0; count < tickets_a_path; ++count)
+  for (int count = 0; count < tickets_per_path; ++count)
     self->request(io, caf::infinite, msg::invite{user})
         .then([owner, path](const msg::invited& made) {
           owner->tickets[path].push_back(*made.ticket);
@@ -80,7 +80,7 @@ public:
     run_.add_check("the relay's promises", [self = shared_from_this()] { return self->check(); });
     while (stages_.size() < stages_at_once)
       stages_.push_back(start_stage());
-    for (std::size_t done = 0; done < actions_a_run; ++done) {
+    for (std::size_t done = 0; done < actions_per_run; ++done) {
       if (run_.chance(0.6))
         TOWPATH_CHECK(run_.run_for(run_.random_time(60ms)));
       act();

@@ -1,7 +1,7 @@
 #include <towpath/simulator/node_parts.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/kv/client_actor.hpp>
+#include <towpath/kv/client/client_actor.hpp>
 
 #include <caf/send.hpp>
 

@@ -1,7 +1,7 @@
 #include <towpath/simulator/simulated_storage.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/kv/disk/disk_medium.hpp>
+#include <towpath/kv/tiers/disk/disk_medium.hpp>
 
 #include <algorithm>
 
@@ -20,7 +20,7 @@ public:
     return {.name = "s3",
             .footprint = inner_->traits().footprint,
             .orders_in_flight = 3,
-            .erasures_an_order = 2};
+            .erasures_per_order = 2};
   }
 
   std::uint64_t capacity() const override { return inner_->capacity(); }
@@ -74,10 +74,10 @@ std::shared_ptr<kv::medium> simulated_storage::open(const std::string& name,
   };
   const bool remote = name == "s3";
   const auto places = remote ? std::vector{settings.s3.url} : settings.disk.directories;
-  std::vector<std::unique_ptr<kv::disk::pool_file>> pool;
+  std::vector<std::unique_ptr<kv::disk::block_file>> pool;
   for (const auto& place : places) {
     const auto [file, fresh] = files_.try_emplace(place, std::make_shared<file_contents>());
-    pool.push_back(std::make_unique<kv::disk::pool_file>(
+    pool.push_back(std::make_unique<kv::disk::block_file>(
         std::make_unique<memory_file>(file->second, sabotage),
         (remote ? settings.s3.size : settings.disk.size) / places.size()));
   }

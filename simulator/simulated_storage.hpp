@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/kv/storage/medium_factory.hpp>
+#include <towpath/kv/tiers/medium_factory.hpp>
 #include <towpath/simulator/memory_file.hpp>
 #include <towpath/simulator/simulation.hpp>
 

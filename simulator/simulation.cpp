@@ -14,7 +14,7 @@ namespace towpath::simulator {
 namespace {
 
 // Actors that keep each other busy would otherwise hang the test, since time never moves.
-constexpr std::size_t most_steps_at_one_time = 1'000'000;
+constexpr std::size_t max_steps_at_one_time = 1'000'000;
 
 struct deterministic_config : caf::actor_system_config {
   deterministic_config() { set("scheduler.policy", caf::atom("testing")); }
@@ -135,7 +135,7 @@ struct simulation::world {
       for (const auto& [name, check] : checks)
         if (const auto held = check(); !held)
           violate(about(name, held.error()).message);
-      if (steps_at_this_time > most_steps_at_one_time)
+      if (steps_at_this_time > max_steps_at_one_time)
         violate("the actors keep each other busy, and time never moves");
     }
     return violation ? status{*violation} : status{};
@@ -193,8 +193,8 @@ fault_rates& simulation::faults() {
 }
 
 void simulation::draw_faults() {
-  const auto rate = [this](std::uint64_t most_percent) {
-    return chance(0.3) ? 0 : static_cast<double>(1 + random(most_percent)) / 100;
+  const auto rate = [this](std::uint64_t max_percent) {
+    return chance(0.3) ? 0 : static_cast<double>(1 + random(max_percent)) / 100;
   };
   faults().delay = rate(60);
   faults().longest_delay = random_time(std::chrono::milliseconds{200});

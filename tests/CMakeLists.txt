@@ -43,7 +43,7 @@ towpath_add_tests(kv
           kv/policy_test.cpp kv/s3_settings_test.cpp kv/tiers_test.cpp)
 towpath_add_tests(experts
   SOURCES experts/host_test.cpp experts/kernel_test.cpp experts/placement_test.cpp
-  USES towpath::experts)
+  USES towpath::testing)
 towpath_add_tests(node
   SOURCES node/cluster_test.cpp node/node_test.cpp
   USES towpath::node)
@@ -66,14 +66,14 @@ foreach(variant shm tcp tls ipv6)
   add_test(NAME transport/${variant} COMMAND transport_tests -- ${variant})
   add_test(NAME relay/${variant} COMMAND relay_tests -- ${variant})
 endforeach()
-add_executable(remote_tests client/experts_test.cpp client/pooled_kv_test.cpp)
-target_link_libraries(remote_tests PRIVATE test_support towpath::client)
+add_executable(remote_tests client/experts_test.cpp client/cluster_kv_test.cpp)
+target_link_libraries(remote_tests PRIVATE test_support towpath::client towpath::testing)
 foreach(variant shm tcp tls)
   add_test(NAME remote/${variant} COMMAND remote_tests -- ${variant})
 endforeach()
 add_executable(gpu_tests gpu/gpu_copy_test.cpp gpu/gpu_experts_test.cpp gpu/gpu_kv_test.cpp
                          gpu/gpu_process_test.cpp gpu/gpu_relay_test.cpp)
-target_link_libraries(gpu_tests PRIVATE test_support towpath::client)
+target_link_libraries(gpu_tests PRIVATE test_support towpath::client towpath::testing)
 add_executable(gpu_peer gpu/gpu_peer.cpp)
 target_link_libraries(gpu_peer PRIVATE test_support towpath::client)
 add_dependencies(gpu_tests gpu_peer)
@@ -101,7 +101,7 @@ add_test(NAME relay/staged COMMAND relay_tests -- staged)
 set_tests_properties(transport/ipv6 relay/ipv6 PROPERTIES SKIP_RETURN_CODE 77)
 # The guest is emulated, and with sanitizers too slow. The relay's tests leave its links down.
 if(NOT TOWPATH_SANITIZE)
-  set(few experts_test/each_host*:pooled_kv_test/blocks_stored*)
+  set(few experts_test/each_host*:cluster_kv_test/blocks_stored*)
   add_test(NAME rdma COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with-soft-roce sh -c
            "./transport_tests -- rdma && ./remote_tests -t '${few}' -- rdma && ./relay_tests -- rdma"
            WORKING_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
@@ -147,12 +147,12 @@ endfunction()
 
 towpath_add_fuzzer(parsers
   core/dtype.cpp core/tensor_view.cpp experts/protocol.cpp experts/weights/floats.cpp
-  kv/pool/directory_protocol.cpp transports/frame_stream.cpp transports/net/address.cpp
-  transports/relay/protocol.cpp transports/relay_metadata.cpp transports/shm/frame_pipe.cpp)
+  kv/directory/directory_protocol.cpp transports/frame_stream.cpp transports/net/address.cpp
+  relay/protocol.cpp transports/relay_metadata.cpp transports/shm/frame_pipe.cpp)
 towpath_add_fuzzer(recovery
-  actors/range_allocator.cpp kv/disk/disk_format.cpp kv/disk/pool_file.cpp kv/s3/s3_format.cpp)
+  actors/range_allocator.cpp kv/tiers/disk/disk_format.cpp kv/tiers/disk/block_file.cpp kv/tiers/s3/s3_format.cpp)
 towpath_add_fuzzer(checkpoint
-  core/dtype.cpp core/mapping.cpp core/resources.cpp core/tensor_view.cpp core/text_file.cpp
+  core/dtype.cpp core/os/mapping.cpp core/os/resources.cpp core/tensor_view.cpp core/text_file.cpp
   experts/checkpoint/checkpoint.cpp experts/checkpoint/matrix_source.cpp
   experts/checkpoint/model_config.cpp experts/checkpoint/safetensors.cpp experts/weights/expert.cpp
   experts/weights/floats.cpp experts/weights/packing.cpp)

@@ -1,13 +1,11 @@
 towpath_add_layer(transports
-  SOURCES arena.cpp frame_stream.cpp io_actor.cpp ranged_transfer.cpp shared_file.cpp transport.cpp
+  SOURCES arena.cpp frame_stream.cpp io_actor.cpp ranged_transfer.cpp relay_completion.cpp
+          relay_metadata.cpp shared_file.cpp transport.cpp
           cuda/cuda_transport.cpp cuda/mapping_cache.cpp
           nccl/gpu_pair.cpp nccl/link.cpp nccl/nccl_transport.cpp
           net/address.cpp net/credentials.cpp net/curl.cpp net/tcp_socket.cpp net/tls.cpp
           rdma/device.cpp rdma/queue_pair.cpp rdma/rdma_transport.cpp rdma/session.cpp
           rdma/verbs.cpp
-          relay/fetcher.cpp relay/operation_table.cpp relay/pool.cpp relay/protocol.cpp
-          relay/publisher.cpp
-          relay/relay_actor.cpp relay_completion.cpp relay_metadata.cpp
           shm/frame_pipe.cpp shm/handshake.cpp shm/link.cpp shm/lobby.cpp shm/shm_transport.cpp
           shm/tensor_access.cpp shm/unix_socket.cpp
           tcp/data_link.cpp tcp/frame_link.cpp tcp/handshake.cpp tcp/stream.cpp

@@ -4,7 +4,7 @@
 #include <towpath/core/gpu/paged_copy.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/core/resources.hpp>
+#include <towpath/core/os/resources.hpp>
 #include <towpath/transports/ranged_transfer.hpp>
 
 #include <algorithm>

@@ -11,7 +11,7 @@ namespace towpath {
 namespace {
 
 constexpr std::uint64_t batch_bytes = 2 * mib;
-constexpr std::size_t ranges_a_stream = 65536;
+constexpr std::size_t ranges_per_stream = 65536;
 
 result<std::size_t> count_current(const location_list& remote, const range_mover& move) {
   std::vector<remote_range> ranges;
@@ -134,7 +134,7 @@ result<transfer_report> ranged_transfer(const arena_shape& remote, const transfe
   std::span extents{request.remote.extents};
   for (std::size_t first = 0, end = 0; first < count; first = end) {
     std::vector<remote_range> ranges;
-    for (; end < count && (streams ? ranges.size() < ranges_a_stream : end < first + batch);
+    for (; end < count && (streams ? ranges.size() < ranges_per_stream : end < first + batch);
          ++end) {
       add_ranges(layout, extents, ranges);
       extents = extents.subspan(request.remote.locations[end].extents);

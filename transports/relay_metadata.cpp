@@ -3,8 +3,8 @@
 #include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/tensor_view.hpp>
+#include <towpath/relay/protocol.hpp>
 #include <towpath/transports/net/address.hpp>
-#include <towpath/transports/relay/protocol.hpp>
 
 #include <algorithm>
 #include <charconv>
@@ -63,7 +63,7 @@ result<relay_metadata> relay_metadata::parse(std::string_view text) {
   relay_metadata parsed;
   std::uint32_t count = 0;
   read(parsed.address, parsed.sender, parsed.put, parsed.secret, count);
-  parsed.tensors.resize(std::min<std::size_t>(count, relaying::max_tensors));
+  parsed.tensors.resize(std::min<std::size_t>(count, detail::relay::max_tensors));
   for (auto& each : parsed.tensors)
     read(each.type, each.shape);
   std::uint64_t checksum = 0;

@@ -1,7 +1,7 @@
 #include <towpath/transports/shared_file.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/thread_pool.hpp>
+#include <towpath/core/os/thread_pool.hpp>
 #include <towpath/core/units.hpp>
 
 #include <atomic>

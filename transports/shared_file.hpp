@@ -1,7 +1,7 @@
 #pragma once
 
-#include <towpath/core/mapping.hpp>
-#include <towpath/core/unique_fd.hpp>
+#include <towpath/core/os/mapping.hpp>
+#include <towpath/core/os/unique_fd.hpp>
 
 namespace towpath {
 

@@ -2,7 +2,7 @@
 
 #include <towpath/cli/bench/measure.hpp>
 #include <towpath/core/fail.hpp>
-#include <towpath/core/thread_pool.hpp>
+#include <towpath/core/os/thread_pool.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
 #include <cstring>

@@ -6,43 +6,45 @@
 #include <towpath/client/experts.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/core/resources.hpp>
+#include <towpath/core/os/resources.hpp>
 #include <towpath/core/units.hpp>
-#include <towpath/experts/checkpoint/random_checkpoint.hpp>
 #include <towpath/experts/host/loader.hpp>
 #include <towpath/experts/router/local_forward.hpp>
-#include <towpath/experts/router/random_batch.hpp>
+#include <towpath/testing/random_batch.hpp>
+#include <towpath/testing/random_checkpoint.hpp>
 
 namespace towpath::cli {
 namespace {
 
 // One layer of Qwen3-30B-A3B.
-constexpr moe::random_model qwen{.experts = 128, .hidden = 2048, .intermediate = 768};
+constexpr detail::experts::random_model qwen{.experts = 128, .hidden = 2048, .intermediate = 768};
 constexpr std::int64_t top_k = 8;
 constexpr std::int64_t prefill_tokens = 512;
-constexpr std::size_t decodes_a_trial = 64;
+constexpr std::size_t decodes_per_trial = 64;
 constexpr std::size_t peak_rounds = 5'000'000;
 
 class expert_bench {
 public:
-  expert_bench(moe::hosted_model model, moe::expert_map weights)
+  expert_bench(detail::experts::hosted_model model, detail::experts::expert_map weights)
       : model_(std::move(model)), weights_(std::move(weights)),
         engine_(model_.source->shape(), model_.kernel, usable_cores()) {
     for (const auto& name : backends().names("experts", "forward"))
-      if (const auto kernel = moe::select_kernel(moe::weight_format::bf16, name);
+      if (const auto kernel =
+              detail::experts::select_kernel(detail::experts::weight_format::bf16, name);
           kernel && !kernel->functions.on_gpu)
         all_kernels_.push_back(kernel->functions);
   }
 
   static result<std::unique_ptr<expert_bench>> open(const expert_settings& settings) {
-    TOWPATH_TRY(model, moe::hosted_model::open(settings, moe::files_in(settings.checkpoint)));
+    TOWPATH_TRY(model, detail::experts::hosted_model::open(
+                           settings, detail::experts::files_in(settings.checkpoint)));
     TOWPATH_TRY(weights, model.load(*model.choose({})));
     return std::make_unique<expert_bench>(std::move(model), std::move(weights));
   }
 
   result<bench_row> measure_decode(const std::string& name) {
     TOWPATH_TRY(times, compare(
-                           name, [this] { return time_locally(1, decodes_a_trial); },
+                           name, [this] { return time_locally(1, decodes_per_trial); },
                            [this] { return seconds_to_read() * top_k / qwen.experts; }));
     return times.as_bandwidth(name, "memory read", top_k * model_.source->shape().bytes());
   }
@@ -63,15 +65,17 @@ public:
                           {"--experts", settings.checkpoint, "--experts-kernel", settings.kernel}));
     TOWPATH_TRY(remote,
                 experts::connect({{host->address(), "shm"}}, {.credentials = host->credentials()}));
-    const auto forward = [&remote](const moe::token_batch& batch) {
+    const auto forward = [&remote](const detail::experts::token_batch& batch) {
       return remote.forward(batch.layer, batch.x, batch.expert_ids, batch.weights, batch.out);
     };
     TOWPATH_TRY(times,
                 compare(
-                    "experts.remote", [&] { return time_batches(1, decodes_a_trial, forward); },
-                    [this] { return time_locally(1, decodes_a_trial); }));
-    const moe::random_batch here{model_.identity, prefill_tokens, top_k, dtype::bf16, 0};
-    const moe::random_batch there{model_.identity, prefill_tokens, top_k, dtype::bf16, 0};
+                    "experts.remote", [&] { return time_batches(1, decodes_per_trial, forward); },
+                    [this] { return time_locally(1, decodes_per_trial); }));
+    const detail::experts::random_batch here{model_.identity, prefill_tokens, top_k, dtype::bf16,
+                                             0};
+    const detail::experts::random_batch there{model_.identity, prefill_tokens, top_k, dtype::bf16,
+                                              0};
     TOWPATH_CHECK(forward_locally(engine_, weights_, here.views, scratch_));
     TOWPATH_CHECK(forward(there.views));
     if (here.out != there.out)
@@ -87,9 +91,10 @@ public:
 
 private:
   /// Each call has a routing of its own.
-  result<double> time_batches(std::int64_t tokens, std::size_t calls,
-                              const std::function<status(const moe::token_batch&)>& forward) {
-    std::vector<moe::random_batch> batches;
+  result<double>
+  time_batches(std::int64_t tokens, std::size_t calls,
+               const std::function<status(const detail::experts::token_batch&)>& forward) {
+    std::vector<detail::experts::random_batch> batches;
     while (batches.size() < calls)
       batches.emplace_back(model_.identity, tokens, top_k, dtype::bf16, ++seed_);
     return time_each(calls,
@@ -97,7 +102,7 @@ private:
   }
 
   result<double> time_locally(std::int64_t tokens, std::size_t calls) {
-    return time_batches(tokens, calls, [this](const moe::token_batch& batch) {
+    return time_batches(tokens, calls, [this](const detail::experts::token_batch& batch) {
       return forward_locally(engine_, weights_, batch, scratch_);
     });
   }
@@ -120,7 +125,8 @@ private:
 
   /// For all of the layer's weights.
   double seconds_to_read() {
-    return 1 / best_rate(qwen.experts, [this](const moe::expert_kernel& kernel, std::size_t task) {
+    return 1 / best_rate(qwen.experts, [this](const detail::experts::expert_kernel& kernel,
+                                              std::size_t task) {
              const auto& memory = weights_.at({0, static_cast<std::uint32_t>(task)})->memory;
              kernel.read_memory(memory.data(), model_.source->shape().bytes());
              return 1.0 / qwen.experts;
@@ -128,16 +134,17 @@ private:
   }
 
   double peak_operations() {
-    return best_rate(4 * cores_.threads(), [](const moe::expert_kernel& kernel, std::size_t) {
-      return kernel.peak_operations(peak_rounds);
-    });
+    return best_rate(4 * cores_.threads(),
+                     [](const detail::experts::expert_kernel& kernel, std::size_t) {
+                       return kernel.peak_operations(peak_rounds);
+                     });
   }
 
-  moe::hosted_model model_;
-  moe::expert_map weights_;
-  moe::engine engine_;
+  detail::experts::hosted_model model_;
+  detail::experts::expert_map weights_;
+  detail::experts::engine engine_;
   thread_pool cores_{usable_cores()};
-  std::vector<moe::expert_kernel> all_kernels_;
+  std::vector<detail::experts::expert_kernel> all_kernels_;
   byte_buffer scratch_;
   std::uint64_t seed_ = 0;
 };

@@ -7,10 +7,10 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/experts/checkpoint/random_checkpoint.hpp>
 #include <towpath/experts/host/loader.hpp>
 #include <towpath/experts/router/local_forward.hpp>
-#include <towpath/experts/router/random_batch.hpp>
+#include <towpath/testing/random_batch.hpp>
+#include <towpath/testing/random_checkpoint.hpp>
 
 #include <algorithm>
 
@@ -23,9 +23,9 @@ constexpr std::uint64_t working_set = relay_gpu_bytes;
 // As in the suites for the CPU: Llama 3 8B's blocks of 2 MiB, and one layer of Qwen3-30B-A3B.
 constexpr std::int64_t layers = 32;
 constexpr std::int64_t pages = working_set / (2 * mib);
-constexpr moe::random_model qwen{.experts = 128, .hidden = 2048, .intermediate = 768};
+constexpr detail::experts::random_model qwen{.experts = 128, .hidden = 2048, .intermediate = 768};
 constexpr std::int64_t top_k = 8;
-constexpr std::size_t decodes_a_trial = 64;
+constexpr std::size_t decodes_per_trial = 64;
 
 class gpu_bench {
 public:
@@ -87,13 +87,14 @@ public:
   }
 
   status measure_experts() {
-    TOWPATH_TRY(model, moe::hosted_model::open({.kernel = "cuda"}, random_checkpoint(qwen)));
+    TOWPATH_TRY(model,
+                detail::experts::hosted_model::open({.kernel = "cuda"}, random_checkpoint(qwen)));
     TOWPATH_TRY(weights, model.load(*model.choose({})));
-    moe::engine engine{model.source->shape(), model.kernel, 1};
+    detail::experts::engine engine{model.source->shape(), model.kernel, 1};
     byte_buffer scratch;
     const auto decode = [&, seed = std::uint64_t{0}]() mutable {
-      std::vector<moe::random_batch> batches;
-      while (batches.size() < decodes_a_trial)
+      std::vector<detail::experts::random_batch> batches;
+      while (batches.size() < decodes_per_trial)
         batches.emplace_back(model.identity, 1, top_k, dtype::bf16, ++seed);
       return time_each(batches.size(), [&, next = batches.begin()]() mutable {
         return forward_locally(engine, weights, next++->views, scratch);

@@ -14,7 +14,7 @@ namespace {
 // The smallest block there is, so that the index is what gets measured.
 constexpr std::uint32_t block_bytes = 64;
 constexpr std::size_t request_blocks = 100;
-constexpr std::size_t requests_a_trial = 400;
+constexpr std::size_t requests_per_trial = 400;
 constexpr std::uint64_t few_blocks = 100'000;
 constexpr std::uint64_t many_blocks = 1'000'000;
 constexpr auto idle_time = std::chrono::seconds{3};
@@ -41,7 +41,7 @@ public:
   result<double> run() {
     std::vector<std::pair<kv_keys, kv_keys>> requests;
     // From the newer half, nearly all of which is still cached.
-    for (; requests.size() < requests_a_trial; ++prompts_)
+    for (; requests.size() < requests_per_trial; ++prompts_)
       requests.emplace_back(
           *keys_of(prompts_ - 1 - static_cast<token_id>(random_() % (capacity_ / 2))),
           *keys_of(prompts_));

@@ -5,8 +5,8 @@
 #include <towpath/cli/pattern.hpp>
 #include <towpath/client/kv_worker.hpp>
 #include <towpath/core/fail.hpp>
-#include <towpath/core/mapping.hpp>
-#include <towpath/core/resources.hpp>
+#include <towpath/core/os/mapping.hpp>
+#include <towpath/core/os/resources.hpp>
 #include <towpath/core/units.hpp>
 
 #include <algorithm>

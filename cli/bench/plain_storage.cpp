@@ -3,8 +3,8 @@
 #include <towpath/cli/bench/measure.hpp>
 #include <towpath/cli/pattern.hpp>
 #include <towpath/core/fail.hpp>
-#include <towpath/core/thread_pool.hpp>
-#include <towpath/kv/s3/s3_client.hpp>
+#include <towpath/core/os/thread_pool.hpp>
+#include <towpath/kv/tiers/s3/s3_client.hpp>
 #include <towpath/transports/shared_file.hpp>
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 #include <towpath/cli/bench/process_use.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/resources.hpp>
+#include <towpath/core/os/resources.hpp>
 #include <towpath/core/units.hpp>
 
 #include <ctime>

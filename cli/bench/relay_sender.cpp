@@ -1,7 +1,7 @@
 #include <towpath/cli/bench/relay_sender.hpp>
 
 #include <towpath/cli/pattern.hpp>
-#include <towpath/core/byte_stream.hpp>
+#include <towpath/core/copy/byte_stream.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/transports/transport.hpp>

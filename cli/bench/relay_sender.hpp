@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/client/relay.hpp>
-#include <towpath/core/mapping.hpp>
+#include <towpath/core/os/mapping.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/messages/frame.hpp>
 

@@ -7,7 +7,7 @@
 #include <towpath/cli/progress.hpp>
 #include <towpath/cli/scratch_folder.hpp>
 #include <towpath/core/fail.hpp>
-#include <towpath/core/resources.hpp>
+#include <towpath/core/os/resources.hpp>
 #include <towpath/transports/transport.hpp>
 
 #include <cstring>

@@ -7,9 +7,9 @@
 #include <towpath/client/kv_worker.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/os/resources.hpp>
 #include <towpath/core/random.hpp>
-#include <towpath/core/resources.hpp>
-#include <towpath/kv/disk/disk_tier.hpp>
+#include <towpath/kv/tiers/disk/disk_tier.hpp>
 
 #include <cstring>
 
@@ -65,7 +65,7 @@ public:
   }
 
 private:
-  std::int64_t blocks_a_prompt() const {
+  std::int64_t blocks_per_prompt() const {
     return static_cast<std::int64_t>(bytes_ / model_.block_bytes() / prompts);
   }
 
@@ -73,7 +73,7 @@ private:
     return kv_tensors::paged(
         std::vector{tensor_view::contiguous(
             memory.data() + bytes_ / prompts * prompt, dtype::bf16,
-            {blocks_a_prompt(), layers, 2, model_.block_tokens, heads, head_size})},
+            {blocks_per_prompt(), layers, 2, model_.block_tokens, heads, head_size})},
         paged_layout::fully_contiguous);
   }
 
@@ -85,7 +85,8 @@ private:
     sets_[0] = std::exchange(sets_[1], {});
     return time_each(1, [&]() -> status {
       for (std::size_t prompt = 0; prompt < prompts; ++prompt) {
-        const std::vector<token_id> tokens(blocks_a_prompt() * model_.block_tokens, ++last_prompt_);
+        const std::vector<token_id> tokens(blocks_per_prompt() * model_.block_tokens,
+                                           ++last_prompt_);
         TOWPATH_TRY(keys, cache.keys(tokens));
         TOWPATH_TRY(pages, pages_of(source, prompt));
         TOWPATH_TRY(counts, cache.store(keys, pages));
@@ -125,9 +126,9 @@ private:
   }
 
   status expect_all(std::size_t blocks) const {
-    if (std::cmp_not_equal(blocks, blocks_a_prompt()))
+    if (std::cmp_not_equal(blocks, blocks_per_prompt()))
       return fail(errc::internal, "the benchmark moved {} of a prompt's {} blocks", blocks,
-                  blocks_a_prompt());
+                  blocks_per_prompt());
     return {};
   }
 

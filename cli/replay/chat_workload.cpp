@@ -15,8 +15,8 @@ constexpr std::uint64_t mean_turns = 6;
 std::vector<trace_request> generate_chats(std::uint64_t seed) {
   // The engine's raw output is the same in every standard library; the distributions are not.
   std::mt19937_64 random{seed};
-  const auto extend = [&random](trace_request& prompt, std::uint64_t most_blocks) {
-    for (auto added = 1 + random() % most_blocks; added > 0; --added)
+  const auto extend = [&random](trace_request& prompt, std::uint64_t max_blocks) {
+    for (auto added = 1 + random() % max_blocks; added > 0; --added)
       prompt.push_back(random());
   };
   std::vector<trace_request> system_prompts(system_prompt_count);

@@ -3,8 +3,8 @@
 #include <towpath/cli/pattern.hpp>
 #include <towpath/cli/progress.hpp>
 #include <towpath/core/fail.hpp>
-#include <towpath/core/mapping.hpp>
-#include <towpath/core/resources.hpp>
+#include <towpath/core/os/mapping.hpp>
+#include <towpath/core/os/resources.hpp>
 
 #include <algorithm>
 

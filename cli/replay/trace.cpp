@@ -56,9 +56,9 @@ result<trace_request> parse_request(std::string_view line) {
   };
   if (!ids->is_array())
     return refuse(*ids);
-  if (ids->size() > kv::max_blocks_a_call)
+  if (ids->size() > kv::max_blocks_per_call)
     return fail(errc::invalid_argument, "\"hash_ids\" has {} ids; the limit is {}", ids->size(),
-                kv::max_blocks_a_call);
+                kv::max_blocks_per_call);
   trace_request request;
   for (const auto& id : *ids) {
     if (!id.is_number_integer())

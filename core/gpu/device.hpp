@@ -3,8 +3,8 @@
 #include <towpath/core/gpu/expert_jobs.hpp>
 #include <towpath/core/gpu/strided_job.hpp>
 #include <towpath/core/gpu/tile_job.hpp>
+#include <towpath/core/os/unique_fd.hpp>
 #include <towpath/core/result.hpp>
-#include <towpath/core/unique_fd.hpp>
 
 #include <memory>
 #include <span>

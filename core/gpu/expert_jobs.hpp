@@ -51,7 +51,7 @@ struct lane_grid {
 /// experts that have too few rows for the tensor cores.
 struct streaming_job {
   static constexpr const char* kernel = "stream_rows";
-  static constexpr std::uint32_t most_warps = 16384;
+  static constexpr std::uint32_t max_warps = 16384;
 
   /// For each row, the address of bfloat16 [outputs][inputs].
   address matrices;
@@ -108,7 +108,7 @@ struct biased_rows {
 /// Bias, clamp, activation, product and rounding in one pass. A row has its gates, then its ups.
 struct activation_job {
   static constexpr const char* kernel = "activate";
-  static constexpr std::uint32_t most_warps = 8192;
+  static constexpr std::uint32_t max_warps = 8192;
 
   lane_grid grid;
   biased_rows in;
@@ -136,7 +136,7 @@ struct activation_job {
 /// Adds the bias to an expert's rows, and rounds them.
 struct rounding_job {
   static constexpr const char* kernel = "round_rows";
-  static constexpr std::uint32_t most_warps = 8192;
+  static constexpr std::uint32_t max_warps = 8192;
 
   lane_grid grid;
   biased_rows in;
@@ -157,7 +157,7 @@ struct rounding_job {
 /// Weights each token's rows and sums them in top-k order, to the same bits as the CPU does.
 struct combining_job {
   static constexpr const char* kernel = "combine";
-  static constexpr std::uint32_t most_warps = 8192;
+  static constexpr std::uint32_t max_warps = 8192;
 
   /// [tokens][hidden]
   lane_grid grid;

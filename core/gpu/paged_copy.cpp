@@ -52,7 +52,7 @@ struct tile_tables {
                    dense ? 0 : group.column_stride, group.packed_offset, tile_bytes, row_bytes,
                    dense ? row_bytes : group.element_bytes, group.first_checksum, chunks,
                    static_cast<std::uint32_t>(divide_up(tile_bytes, checksum_chunk))});
-    first_chunks.push_back(std::exchange(chunks, chunks + group.tiles * entry.chunks_a_tile));
+    first_chunks.push_back(std::exchange(chunks, chunks + group.tiles * entry.chunks_per_tile));
     // The stride of an axis of one is arbitrary.
     alignment_bits |= entry.data | entry.page_stride | entry.run_stride | entry.run_bytes |
                       entry.packed_offset | (group.tiles > 1 ? entry.tile_stride : 0) |
@@ -135,7 +135,7 @@ paged_copy(lane& mine, copy_direction direction, const packed_layout& layout,
                 .chunks = tables.chunks,
                 .unit = tables.unit(),
                 .pack = direction == copy_direction::pack,
-                .checksums_a_record = layout.checksums};
+                .checksums_per_record = layout.checksums};
   const auto table = queue_tables(mine, tables, checksums, work);
   work.checksums = hashes ? work.checksums : 0;
   auto outcome = table ? run_stages(mine, tables, work, options) : table.error();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/core/byte_stream.hpp>
+#include <towpath/core/copy/byte_stream.hpp>
 #include <towpath/core/gpu/access.hpp>
 
 // `byte_stream.hpp` for tensors on a GPU. Each call returns only once the GPU has let go, and none

@@ -6,12 +6,12 @@ namespace towpath::gpu {
 
 /// A tensor as a row-major stream of units. Axes go from the innermost out, with strides in bytes.
 struct unit_stream {
-  static constexpr std::uint32_t most_axes = 17;
+  static constexpr std::uint32_t max_axes = 17;
 
   address start;
   std::uint32_t axes;
-  std::uint64_t counts[most_axes];
-  std::int64_t strides[most_axes];
+  std::uint64_t counts[max_axes];
+  std::int64_t strides[max_axes];
 
   TOWPATH_KERNEL address address_of(std::uint64_t unit) const {
     auto found = start;
@@ -26,8 +26,8 @@ struct unit_stream {
 /// Copies units `first` up to `end` of one stream to the same units of another.
 struct strided_job {
   static constexpr const char* kernel = "copy_strided";
-  static constexpr std::uint32_t most_warps = 8192;
-  static constexpr std::uint64_t units_an_item = std::uint64_t{4} * warp_lanes;
+  static constexpr std::uint32_t max_warps = 8192;
+  static constexpr std::uint64_t units_per_item = std::uint64_t{4} * warp_lanes;
 
   unit_stream to;
   unit_stream from;
@@ -35,13 +35,13 @@ struct strided_job {
   std::uint64_t end;
   std::uint32_t unit;
 
-  std::uint64_t items() const { return (end - first + units_an_item - 1) / units_an_item; }
+  std::uint64_t items() const { return (end - first + units_per_item - 1) / units_per_item; }
 
   template <class Machine>
   TOWPATH_KERNEL void run(std::uint64_t item) const {
-    const auto begin = first + item * units_an_item;
+    const auto begin = first + item * units_per_item;
     Machine::each_lane([&](std::uint32_t lane) {
-      for (auto at = begin + lane; at < begin + units_an_item && at < end; at += warp_lanes)
+      for (auto at = begin + lane; at < begin + units_per_item && at < end; at += warp_lanes)
         move_unit<Machine>(to.address_of(at), from.address_of(at), unit);
     });
   }

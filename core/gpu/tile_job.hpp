@@ -19,7 +19,7 @@ struct tile_entry {
   std::uint32_t first_checksum;
   /// Of a record's chunks, which are counted through all its groups.
   std::uint32_t first_chunk;
-  std::uint32_t chunks_a_tile;
+  std::uint32_t chunks_per_tile;
 
   TOWPATH_KERNEL address address_of(address tile, std::uint32_t offset) const {
     const auto in_row = offset % row_bytes;
@@ -42,7 +42,7 @@ struct record_entry {
 struct tile_job {
   static constexpr const char* kernel = "move_tiles";
   /// Enough to fill the bus, and few enough to leave most of the GPU to the engine.
-  static constexpr std::uint32_t most_warps = 1024;
+  static constexpr std::uint32_t max_warps = 1024;
   static constexpr std::uint32_t chunk_bytes = 1024;
 
   /// Arrays of the entries above.
@@ -57,7 +57,7 @@ struct tile_job {
   bool pack;
   /// If set, the unit is 16 and all chunks are whole.
   address checksums;
-  std::uint32_t checksums_a_record;
+  std::uint32_t checksums_per_record;
   address keys;
 
   std::uint64_t items() const { return std::uint64_t{record_count} * chunks; }
@@ -68,8 +68,8 @@ struct tile_job {
     const auto chunk = first_chunk + static_cast<std::uint32_t>(item % chunks);
     const auto group = group_of<Machine>(chunk);
     const auto record = load<Machine, record_entry>(records, number);
-    const auto tile_number = (chunk - group.first_chunk) / group.chunks_a_tile;
-    const auto begin = (chunk - group.first_chunk) % group.chunks_a_tile * chunk_bytes;
+    const auto tile_number = (chunk - group.first_chunk) / group.chunks_per_tile;
+    const auto begin = (chunk - group.first_chunk) % group.chunks_per_tile * chunk_bytes;
     const address tile =
         group.data + record.page * group.page_stride + tile_number * group.tile_stride;
     const auto position = group.packed_offset + std::uint64_t{tile_number} * group.tile_bytes;
@@ -100,7 +100,7 @@ struct tile_job {
     });
     if (Machine::leads())
       Machine::add(checksums +
-                       8 * (number * checksums_a_record + group.first_checksum + tile_number),
+                       8 * (number * checksums_per_record + group.first_checksum + tile_number),
                    sums.checksum(*secret, position + begin));
   }
 

@@ -3,7 +3,7 @@
 #include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 constexpr std::size_t sampled_values = 32;
@@ -41,12 +41,12 @@ status checkpoint::survey() {
             first[0].format,
             config_.fp8_block[1] / group_inputs,
             config_.is_gpt_oss()};
-  const std::array sizes{config_.hidden, config_.intermediate, config_.experts_a_layer};
+  const std::array sizes{config_.hidden, config_.intermediate, config_.experts_per_layer};
   mix(fingerprint_, std::span{sizes});
   mix(fingerprint_, std::span{config_.layers});
   mix(fingerprint_, std::span{&config_.gate, 1});
   for (const auto layer : config_.layers)
-    for (std::uint32_t index = 0; index < config_.experts_a_layer; ++index) {
+    for (std::uint32_t index = 0; index < config_.experts_per_layer; ++index) {
       TOWPATH_TRY(source, source_of({layer, index}));
       for (const auto& matrix : source)
         if (matrix.format != shape_.format)
@@ -84,4 +84,4 @@ result<expert_ptr> checkpoint::load(expert_id id) {
   return expert_ptr{made};
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// The experts of a model that is stored as safetensors with a config.json. Thread-safe.
 class checkpoint {
@@ -34,4 +34,4 @@ private:
   tensor_directory tensors_;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

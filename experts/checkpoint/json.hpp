@@ -5,16 +5,16 @@
 
 #include <nlohmann/json.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 using json = nlohmann::json;
 
 /// What lies deeper than any checkpoint needs is left out, so that nothing recurses far.
 inline result<json> parse_object(std::string_view text, std::string_view file) {
-  constexpr int most_depth = 16;
+  constexpr int max_depth = 16;
   try {
-    auto parsed = json::parse(
-        text, [](int depth, json::parse_event_t, json&) { return depth <= most_depth; });
+    auto parsed =
+        json::parse(text, [](int depth, json::parse_event_t, json&) { return depth <= max_depth; });
     if (!parsed.is_object())
       return fail(errc::invalid_argument, "{}: not a JSON object", file);
     return parsed;
@@ -27,4 +27,4 @@ inline result<json> parse_object(std::string_view text, std::string_view file) {
   }
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -9,7 +9,7 @@
 
 #include <algorithm>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 using sizes = std::vector<std::int64_t>;
@@ -58,7 +58,7 @@ result<matrix_source> complete(matrix_source matrix, tensor_directory& tensors,
   const std::vector<std::string> floats{"F32", "F16", "BF16"};
   const auto find = [&](const char* suffix, std::initializer_list<std::size_t> axes,
                         const std::vector<std::string>& types) {
-    sizes shape(matrix.stacked ? 1 : 0, model.experts_a_layer);
+    sizes shape(matrix.stacked ? 1 : 0, model.experts_per_layer);
     shape.insert(shape.end(), axes.begin(), axes.end());
     return find_checked(tensors, name + suffix, shape, types);
   };
@@ -163,7 +163,7 @@ status matrix_source::read(std::size_t expert, std::size_t rows, std::size_t col
   const bool in_blocks = format == weight_format::mxfp4;
   const auto element = size_of(type_of(values)->element);
   const auto row_bytes = in_blocks ? inputs / 2 : inputs * element;
-  const auto scales_a_row = divide_up(inputs, in_blocks ? group_inputs : fp8_block[1]);
+  const auto scales_per_row = divide_up(inputs, in_blocks ? group_inputs : fp8_block[1]);
   const auto slab_rows = std::max<std::size_t>(slab_bytes / row_bytes / step, 1);
   byte_buffer slab;
   byte_buffer powers;
@@ -181,25 +181,25 @@ status matrix_source::read(std::size_t expert, std::size_t rows, std::size_t col
       TOWPATH_CHECK(read_floats(*bias, in_tensor, biases));
     const auto top_block = top / fp8_block[0];
     if (in_blocks) {
-      powers.resize(count * scales_a_row);
-      TOWPATH_CHECK(scales->read(in_tensor * scales_a_row, powers));
+      powers.resize(count * scales_per_row);
+      TOWPATH_CHECK(scales->read(in_tensor * scales_per_row, powers));
     } else if (scales) {
-      factors.resize(((top + count - 1) / fp8_block[0] - top_block + 1) * scales_a_row);
+      factors.resize(((top + count - 1) / fp8_block[0] - top_block + 1) * scales_per_row);
       TOWPATH_CHECK(read_floats(
-          *scales, (expert * divide_up(stored_rows, fp8_block[0]) + top_block) * scales_a_row,
+          *scales, (expert * divide_up(stored_rows, fp8_block[0]) + top_block) * scales_per_row,
           factors));
     }
     for (std::size_t row = 0; row < count; row += step) {
       source_row next{format, inputs, &slab[row * row_bytes], nullptr, fp8_block[1] / group_inputs};
       if (in_blocks)
-        next.scales = &powers[row * scales_a_row];
+        next.scales = &powers[row * scales_per_row];
       else if (scales)
         next.scales = reinterpret_cast<const std::byte*>(
-            &factors[((top + row) / fp8_block[0] - top_block) * scales_a_row]);
+            &factors[((top + row) / fp8_block[0] - top_block) * scales_per_row]);
       visit(begin + row / step, next, biases[row]);
     }
   }
   return {};
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -5,7 +5,7 @@
 #include <towpath/experts/weights/expert.hpp>
 #include <towpath/experts/weights/packing.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// Where one matrix of each of some experts lies in a checkpoint. Its shapes have been checked.
 struct matrix_source {
@@ -35,4 +35,4 @@ using expert_source = std::array<matrix_source, 3>;
 
 result<expert_source> locate(tensor_directory& tensors, const model_config& model, expert_id id);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

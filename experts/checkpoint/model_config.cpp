@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 /// The first of `keys` that is there, or else `absent`.
@@ -42,9 +42,9 @@ status read_layers(json& config, model_config& model) {
   for (auto layer = first; layer < layers; ++layer)
     if ((layer + 1) % step == 0 && std::find(dense.begin(), dense.end(), layer) == dense.end())
       model.layers.push_back(layer);
-  if (model.layers.empty() || model.layers.size() * model.experts_a_layer > max_experts)
+  if (model.layers.empty() || model.layers.size() * model.experts_per_layer > max_experts)
     return fail(errc::invalid_argument, "the model has {} experts; it must have from 1 to {}",
-                model.layers.size() * model.experts_a_layer, max_experts);
+                model.layers.size() * model.experts_per_layer, max_experts);
   return {};
 }
 
@@ -94,7 +94,7 @@ result<model_config> read_config(json& config) {
                                 max_experts));
   model.hidden = hidden;
   model.intermediate = middle;
-  model.experts_a_layer = experts;
+  model.experts_per_layer = experts;
   TOWPATH_CHECK(read_layers(config, model));
   TOWPATH_CHECK(read_activation(config, model));
   TOWPATH_CHECK(read_fp8_block(config, model));
@@ -109,4 +109,4 @@ result<model_config> model_config::parse(std::string_view text) {
   return model ? model : about("config.json", model.error());
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

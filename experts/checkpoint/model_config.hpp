@@ -6,14 +6,14 @@
 #include <array>
 #include <vector>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// What config.json says about a model's experts.
 struct model_config {
   std::string family;
   std::uint32_t hidden = 0;
   std::uint32_t intermediate = 0;
-  std::uint32_t experts_a_layer = 0;
+  std::uint32_t experts_per_layer = 0;
   /// Those that have experts.
   std::vector<std::uint32_t> layers;
   activation gate;
@@ -26,4 +26,4 @@ struct model_config {
   static result<model_config> parse(std::string_view text);
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -1,22 +1,22 @@
 #include <towpath/experts/checkpoint/safetensors.hpp>
 
+#include <towpath/core/os/unique_fd.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/text_file.hpp>
-#include <towpath/core/unique_fd.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/experts/checkpoint/json.hpp>
 
 #include <fcntl.h>
 #include <sys/stat.h>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 constexpr const char* single_file = "model.safetensors";
 constexpr const char* index_file = "model.safetensors.index.json";
 
 // The format's own limit.
-constexpr std::uint64_t most_header_bytes = 100'000'000;
+constexpr std::uint64_t max_header_bytes = 100'000'000;
 
 status read_exactly(int file, std::uint64_t offset, std::span<std::byte> into) {
   while (!into.empty()) {
@@ -47,7 +47,7 @@ std::optional<std::vector<std::int64_t>> counts_in(const json& entry, const char
 result<std::string> read_header(const checkpoint_file& file) {
   std::uint64_t length = 0;
   TOWPATH_CHECK(file.read(0, std::as_writable_bytes(std::span{&length, 1})));
-  if (length > most_header_bytes)
+  if (length > max_header_bytes)
     return fail(errc::invalid_argument, "it is no safetensors file; a Git LFS pointer, perhaps");
   if (length > file.size - sizeof length)
     return fail(errc::invalid_argument, "the file is truncated within its header");
@@ -76,9 +76,9 @@ file_opener files_in(const std::string& folder) {
 
 result<std::string> read_whole(const file_opener& open_file, const std::string& name) {
   TOWPATH_TRY(file, open_file(name));
-  if (file.size > most_header_bytes)
+  if (file.size > max_header_bytes)
     return fail(errc::invalid_argument, "{} is over the limit of {}", file.name,
-                format_size(most_header_bytes));
+                format_size(max_header_bytes));
   std::string text(file.size, '\0');
   if (const auto read = file.read(0, std::as_writable_bytes(std::span{text})); !read)
     return about(file.name, read.error());
@@ -163,4 +163,4 @@ result<stored_tensor> tensor_directory::find(const std::string& name) {
   return found->second;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// A file of a checkpoint. It is read and not mapped, so that it takes none of our memory, and so
 /// that its shrinking is an error and no fault.
@@ -60,4 +60,4 @@ private:
 /// The text of a JSON file of the checkpoint.
 result<std::string> read_whole(const file_opener& open_file, const std::string& name);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -6,7 +6,7 @@
 #include <towpath/experts/grpc/worker.hpp>
 #endif
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 backend grpc_backend() {
   backend described{.kind = "channel", .name = grpc_name, .operations = {{"forward", {}}}};
@@ -24,4 +24,4 @@ result<expert_channel> grpc_channel() {
       {"channel", "forward"}, backend_choice::current_or("channel", grpc_name));
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

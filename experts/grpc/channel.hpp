@@ -7,7 +7,7 @@ namespace towpath {
 class transport;
 }
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 class foreign_worker;
 
@@ -18,7 +18,7 @@ inline constexpr std::string_view grpc_scheme = "grpc://";
 struct expert_channel {
   /// Listens on HOST:PORT. The transport has one channel, on which all its clients' calls come.
   result<std::shared_ptr<transport>> (*open_port)(const std::string& address,
-                                                  std::size_t most_connections);
+                                                  std::size_t max_connections);
 
   /// Checks a grpc:// address, and connects to nothing yet.
   result<std::shared_ptr<foreign_worker>> (*make_worker)(const std::string& address);
@@ -29,4 +29,4 @@ backend grpc_backend();
 /// Fails with the reason why this build or machine has none.
 result<expert_channel> grpc_channel();
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

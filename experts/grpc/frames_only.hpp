@@ -2,7 +2,7 @@
 
 #include <towpath/transports/transport.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// A transport that translates expert frames on one channel, and has nothing else.
 class frames_only_transport : public transport {
@@ -30,4 +30,4 @@ protected:
   }
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -1,15 +1,15 @@
 #include <towpath/experts/grpc/library.hpp>
 
 #include <towpath/core/log.hpp>
-#include <towpath/core/shared_library.hpp>
-#include <towpath/core/thread.hpp>
+#include <towpath/core/os/shared_library.hpp>
+#include <towpath/core/os/thread.hpp>
 
 #include <grpc/compression.h>
 #include <grpc/support/log.h>
 
 #include <unistd.h>
 
-namespace towpath::moe::rpc {
+namespace towpath::detail::experts::rpc {
 namespace {
 
 using completion = std::function<void(bool)>;
@@ -138,12 +138,12 @@ grpc_arg number_argument(const char* key, std::size_t value) {
   return {GRPC_ARG_INTEGER, const_cast<char*>(key), {.integer = static_cast<int>(value)}};
 }
 
-std::vector<grpc_arg> arguments_for(std::size_t most_message_bytes) {
+std::vector<grpc_arg> arguments_for(std::size_t max_message_bytes) {
   // The library inflates a message before it checks the size, so none may be compressed.
-  return {number_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, most_message_bytes),
+  return {number_argument(GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, max_message_bytes),
           number_argument(GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1),
           number_argument(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0),
           number_argument(GRPC_ARG_ENABLE_CHANNELZ, 0)};
 }
 
-} // namespace towpath::moe::rpc
+} // namespace towpath::detail::experts::rpc

@@ -23,7 +23,7 @@
   each(resource_quota_arg_vtable) each(resource_quota_unref)
 // clang-format on
 
-namespace towpath::moe::rpc {
+namespace towpath::detail::experts::rpc {
 
 /// gRPC's C library, which is loaded and started on first use, and then stays.
 struct library {
@@ -84,6 +84,6 @@ std::string_view text_of(const grpc_slice& slice);
 grpc_arg number_argument(const char* key, std::size_t value);
 
 /// Those that both ends have.
-std::vector<grpc_arg> arguments_for(std::size_t most_message_bytes);
+std::vector<grpc_arg> arguments_for(std::size_t max_message_bytes);
 
-} // namespace towpath::moe::rpc
+} // namespace towpath::detail::experts::rpc

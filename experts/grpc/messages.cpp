@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <charconv>
 
-namespace towpath::moe::kit {
+namespace towpath::detail::experts::kit {
 namespace {
 
 // Field numbers: of the request, of each of its sequences, and of the reply.
@@ -21,8 +21,8 @@ constexpr protozero::pbf_tag_type expert_field = 2;
 constexpr protozero::pbf_tag_type output_field = 1;
 constexpr auto delimited = protozero::pbf_wire_type::length_delimited;
 
-constexpr std::size_t most_header_bytes = 4096;
-constexpr std::size_t most_axes = 3;
+constexpr std::size_t max_header_bytes = 4096;
+constexpr std::size_t max_axes = 3;
 
 constexpr std::array<std::pair<dtype, std::string_view>, 3> type_names{
     {{dtype::f32, "F32"}, {dtype::f16, "F16"}, {dtype::bf16, "BF16"}}};
@@ -51,9 +51,9 @@ result<tensor> decode_safetensors(std::string_view blob) {
   std::uint64_t length = 0;
   if (blob.size() >= sizeof length)
     std::memcpy(&length, blob.data(), sizeof length);
-  if (length == 0 || length > std::min(most_header_bytes, blob.size() - sizeof length))
+  if (length == 0 || length > std::min(max_header_bytes, blob.size() - sizeof length))
     return fail(errc::protocol, "the tensor is not safetensors with a header of up to {} bytes",
-                most_header_bytes);
+                max_header_bytes);
   TOWPATH_TRY(header, parse_object(blob.substr(sizeof length, length), "the tensor's header"));
   header.erase("__metadata__");
   if (header.size() != 1 || !header["data"].is_object())
@@ -67,7 +67,7 @@ result<tensor> decode_safetensors(std::string_view blob) {
                 quote(name != nullptr ? *name : ""));
   tensor found{type->first, {}, std::as_bytes(std::span{blob.substr(sizeof length + length)})};
   const auto& shape = entry["shape"];
-  bool fits = shape.is_array() && shape.size() <= most_axes;
+  bool fits = shape.is_array() && shape.size() <= max_axes;
   std::uint64_t bytes = size_of(found.type);
   for (std::size_t axis = 0; fits && axis < shape.size(); ++axis)
     fits = shape[axis].is_number_unsigned() &&
@@ -203,4 +203,4 @@ void convert(const std::byte* from, dtype from_type, std::byte* to, dtype to_typ
   }
 }
 
-} // namespace towpath::moe::kit
+} // namespace towpath::detail::experts::kit

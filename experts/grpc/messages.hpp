@@ -7,7 +7,7 @@
 #include <vector>
 
 // The request and reply of Expert Kit's Forward call. docs/formats.md describes them.
-namespace towpath::moe::kit {
+namespace towpath::detail::experts::kit {
 
 inline constexpr const char* forward_method = "/ek.worker.v1.ComputationService/Forward";
 
@@ -52,4 +52,4 @@ inline std::byte* tail_of(std::string& message, std::size_t bytes) {
   return reinterpret_cast<std::byte*>(message.data()) + (message.size() - bytes);
 }
 
-} // namespace towpath::moe::kit
+} // namespace towpath::detail::experts::kit

@@ -2,8 +2,8 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/core/poller.hpp>
-#include <towpath/core/thread.hpp>
+#include <towpath/core/os/poller.hpp>
+#include <towpath/core/os/thread.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/experts/grpc/frames_only.hpp>
 #include <towpath/experts/grpc/port_state.hpp>
@@ -15,11 +15,11 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 constexpr rpc::server::limits port_limits{
-    .request_bytes = 64 * mib, .buffered_bytes = 256 * mib, .calls_a_connection = 256};
+    .request_bytes = 64 * mib, .buffered_bytes = 256 * mib, .calls_per_connection = 256};
 
 // Out of descriptors, the listener would stay readable.
 constexpr auto accept_pause = std::chrono::milliseconds{100};
@@ -84,9 +84,9 @@ ino_t identity_of(int descriptor) {
 
 class grpc_port final : public frames_only_transport {
 public:
-  grpc_port(unique_fd listener, std::size_t most_connections, std::shared_ptr<mailbox> box,
+  grpc_port(unique_fd listener, std::size_t max_connections, std::shared_ptr<mailbox> box,
             std::unique_ptr<rpc::server> server)
-      : listener_(std::move(listener)), most_connections_(most_connections), box_(std::move(box)),
+      : listener_(std::move(listener)), max_connections_(max_connections), box_(std::move(box)),
         server_(std::move(server)) {}
 
   ~grpc_port() override { stop(); }
@@ -148,13 +148,13 @@ private:
     if (!socket)
       return errno == EAGAIN || errno == EINTR || errno == ECONNABORTED;
     // gRPC does not say when it closes one, but the descriptor then is no longer that socket.
-    if (connections_.size() >= most_connections_)
+    if (connections_.size() >= max_connections_)
       std::erase_if(connections_,
                     [](const auto& each) { return identity_of(each.first) != each.second; });
-    const bool full = connections_.size() >= most_connections_;
+    const bool full = connections_.size() >= max_connections_;
     if (!std::exchange(refusing_, full) && full)
       log(log_level::warning, "the gRPC port refuses connections: it has max_clients, {}",
-          most_connections_);
+          max_connections_);
     if (full)
       return true;
     connections_[socket.get()] = identity_of(socket.get());
@@ -163,7 +163,7 @@ private:
   }
 
   unique_fd listener_;
-  std::size_t most_connections_;
+  std::size_t max_connections_;
   std::shared_ptr<mailbox> box_;
   std::unique_ptr<rpc::server> server_;
   std::shared_ptr<transport_events> events_;
@@ -177,7 +177,7 @@ private:
 } // namespace
 
 result<std::shared_ptr<transport>> open_grpc_port(const std::string& address,
-                                                  std::size_t most_connections) {
+                                                  std::size_t max_connections) {
   TOWPATH_TRY(place, parse_address(address));
   TOWPATH_TRY(listener, tcp_listen(place));
   TOWPATH_TRY(events, poller::create());
@@ -188,8 +188,8 @@ result<std::shared_ptr<transport>> open_grpc_port(const std::string& address,
               }));
   log(log_level::info, "the experts are open to anyone at grpc://{}",
       local_address(listener.get()).to_string());
-  return std::make_shared<grpc_port>(std::move(listener), most_connections, std::move(box),
+  return std::make_shared<grpc_port>(std::move(listener), max_connections, std::move(box),
                                      std::move(server));
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

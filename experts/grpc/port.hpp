@@ -2,10 +2,10 @@
 
 #include <towpath/transports/transport.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// Serves Expert Kit's call. To the host it is one client, which `invite` admits.
 result<std::shared_ptr<transport>> open_grpc_port(const std::string& address,
-                                                  std::size_t most_connections);
+                                                  std::size_t max_connections);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -8,20 +8,20 @@
 #include <towpath/experts/limits.hpp>
 #include <towpath/experts/trace_context.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t most_calls = 1024;
-constexpr std::size_t most_reply_bytes = 256 * mib;
+constexpr std::size_t max_calls = 1024;
+constexpr std::size_t max_reply_bytes = 256 * mib;
 // Requests and replies together.
-constexpr std::size_t most_held_bytes = 512 * mib;
+constexpr std::size_t max_held_bytes = 512 * mib;
 constexpr duration longest_call = 60s;
 
 // Clients with no credentials leave room in the host's queue for those that have them.
-constexpr std::size_t most_host_bytes = 8 * mib;
-constexpr std::size_t most_host_calls = 256;
+constexpr std::size_t max_host_bytes = 8 * mib;
+constexpr std::size_t max_host_calls = 256;
 
 // Expert Kit's clients do not try again, so they wait for a full host.
 constexpr duration full_host_pause = 5ms;
@@ -30,8 +30,8 @@ constexpr duration full_host_pause = 5ms;
 
 bool port_state::on_call(std::uint64_t number, std::shared_ptr<rpc::served_call> call,
                          time_point now) {
-  if (jobs_.size() == most_calls) {
-    call->cancel(fail(errc::overloaded, "the port has {} calls already", most_calls));
+  if (jobs_.size() == max_calls) {
+    call->cancel(fail(errc::overloaded, "the port has {} calls already", max_calls));
     return false;
   }
   auto& fields = call->fields;
@@ -74,12 +74,12 @@ status port_state::admit(job& fresh) {
     return fail(errc::invalid_argument, "the hidden size is {}, but the model's is {}",
                 wanted.x.shape[1], model_.hidden);
   const auto reply_bytes = wanted.x.values.size() * wanted.top_k;
-  if (reply_bytes > most_reply_bytes)
+  if (reply_bytes > max_reply_bytes)
     return fail(errc::invalid_argument, "the reply would have {}, over {}; send fewer sequences",
-                format_size(reply_bytes), format_size(most_reply_bytes));
+                format_size(reply_bytes), format_size(max_reply_bytes));
   const auto bytes =
       fresh.message->size() + wanted.experts.size() * sizeof wanted.experts[0] + reply_bytes;
-  if (held_bytes_ + bytes > most_held_bytes)
+  if (held_bytes_ + bytes > max_held_bytes)
     return fail(errc::overloaded, "the port's calls hold {} already", format_size(held_bytes_));
   held_bytes_ += fresh.bytes = bytes;
   fresh.reply = kit::encode_reply(wanted.x.type, wanted.x.shape[0], wanted.top_k, model_.hidden);
@@ -171,8 +171,8 @@ std::vector<frame> port_state::take_frames(time_point now) {
     on_ended(jobs_.begin()->first);
   }
   paused_until_ = paused_until_ <= now ? never : paused_until_;
-  while (paused_until_ == never && !waiting_.empty() && host_bytes_ < most_host_bytes &&
-         at_host_.size() < most_host_calls) {
+  while (paused_until_ == never && !waiting_.empty() && host_bytes_ < max_host_bytes &&
+         at_host_.size() < max_host_calls) {
     const auto number = waiting_.front();
     waiting_.pop_front();
     auto& each = jobs_.at(number);
@@ -211,4 +211,4 @@ void port_state::finish(job& each, const status& outcome) {
   each.call->finish(outcome.error(), each.reply_fields);
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -7,7 +7,7 @@
 
 #include <deque>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// The gRPC port's logic: calls in, and frames for the host out. A call goes in rounds of one
 /// frame, and calls take turns. Call numbers must rise.
@@ -66,4 +66,4 @@ private:
   std::vector<frame> outgoing_;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <towpath/core/os/unique_fd.hpp>
 #include <towpath/core/result.hpp>
 #include <towpath/core/time.hpp>
-#include <towpath/core/unique_fd.hpp>
 
 #include <functional>
 #include <map>
@@ -10,7 +10,7 @@
 
 // Unary gRPC calls of plain bytes, on sockets that the caller has opened. All handlers run on one
 // thread that the process shares, and must not block.
-namespace towpath::moe::rpc {
+namespace towpath::detail::experts::rpc {
 
 /// The values of a repeated key are joined with commas.
 using metadata = std::map<std::string, std::string>;
@@ -24,7 +24,7 @@ std::optional<std::string> why_missing();
 class client {
 public:
   static result<std::unique_ptr<client>> over(unique_fd socket, const std::string& authority,
-                                              std::size_t most_reply_bytes);
+                                              std::size_t max_reply_bytes);
 
   virtual ~client() = default;
 
@@ -61,7 +61,7 @@ public:
     std::size_t request_bytes;
     /// Of requests that are still arriving. Beyond it, calls are cancelled.
     std::size_t buffered_bytes;
-    std::size_t calls_a_connection;
+    std::size_t calls_per_connection;
   };
 
   static result<std::unique_ptr<server>> start(const limits& most, call_handler on_call);
@@ -72,4 +72,4 @@ public:
   virtual void adopt(unique_fd socket) = 0;
 };
 
-} // namespace towpath::moe::rpc
+} // namespace towpath::detail::experts::rpc

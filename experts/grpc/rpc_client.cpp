@@ -2,17 +2,17 @@
 #include <towpath/core/text.hpp>
 #include <towpath/experts/grpc/library.hpp>
 
-namespace towpath::moe::rpc {
+namespace towpath::detail::experts::rpc {
 namespace {
 
-constexpr std::size_t most_detail_bytes = 512;
+constexpr std::size_t max_detail_bytes = 512;
 
 error failure_of(grpc_status_code code, std::string_view details) {
   const auto kind = code == GRPC_STATUS_UNAVAILABLE          ? errc::unreachable
                     : code == GRPC_STATUS_DEADLINE_EXCEEDED  ? errc::timeout
                     : code == GRPC_STATUS_RESOURCE_EXHAUSTED ? errc::overloaded
                                                              : errc::io;
-  return fail(kind, "{} (gRPC status {})", printable(details.substr(0, most_detail_bytes)),
+  return fail(kind, "{} (gRPC status {})", printable(details.substr(0, max_detail_bytes)),
               static_cast<int>(code));
 }
 
@@ -55,9 +55,9 @@ private:
 } // namespace
 
 result<std::unique_ptr<client>> client::over(unique_fd socket, const std::string& authority,
-                                             std::size_t most_reply_bytes) {
+                                             std::size_t max_reply_bytes) {
   TOWPATH_TRY(api, library::load());
-  auto listed = arguments_for(most_reply_bytes);
+  auto listed = arguments_for(max_reply_bytes);
   listed.push_back({GRPC_ARG_STRING,
                     const_cast<char*>(GRPC_ARG_DEFAULT_AUTHORITY),
                     {.string = const_cast<char*>(authority.c_str())}});
@@ -67,4 +67,4 @@ result<std::unique_ptr<client>> client::over(unique_fd socket, const std::string
                                         api->client_credentials, &arguments))};
 }
 
-} // namespace towpath::moe::rpc
+} // namespace towpath::detail::experts::rpc

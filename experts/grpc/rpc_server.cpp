@@ -4,10 +4,10 @@
 #include <future>
 #include <mutex>
 
-namespace towpath::moe::rpc {
+namespace towpath::detail::experts::rpc {
 namespace {
 
-constexpr auto longest_farewell = std::chrono::milliseconds{500};
+constexpr auto longest_shutdown = std::chrono::milliseconds{500};
 
 // A connection that answers no ping is dropped, and so is one that never spoke.
 constexpr std::size_t ping_interval_ms = 10'000;
@@ -149,7 +149,7 @@ public:
     const auto end = ended->get_future();
     api_.server_shutdown_and_notify(server_, api_.queue,
                                     tag_for([ended](bool) { ended->set_value(); }));
-    if (end.wait_for(longest_farewell) != std::future_status::ready)
+    if (end.wait_for(longest_shutdown) != std::future_status::ready)
       api_.server_cancel_all_calls(server_);
     end.wait();
     api_.server_destroy(server_);
@@ -177,7 +177,7 @@ result<std::unique_ptr<server>> server::start(const limits& most, call_handler o
                 {{GRPC_ARG_POINTER,
                   const_cast<char*>(GRPC_ARG_RESOURCE_QUOTA),
                   {.pointer = {quota.get(), api->resource_quota_arg_vtable()}}},
-                 number_argument(GRPC_ARG_MAX_CONCURRENT_STREAMS, most.calls_a_connection),
+                 number_argument(GRPC_ARG_MAX_CONCURRENT_STREAMS, most.calls_per_connection),
                  number_argument(GRPC_ARG_KEEPALIVE_TIME_MS, ping_interval_ms),
                  number_argument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, ping_timeout_ms),
                  number_argument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1),
@@ -186,4 +186,4 @@ result<std::unique_ptr<server>> server::start(const limits& most, call_handler o
       *api, grpc_channel_args{listed.size(), listed.data()}, std::move(on_call))};
 }
 
-} // namespace towpath::moe::rpc
+} // namespace towpath::detail::experts::rpc

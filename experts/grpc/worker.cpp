@@ -10,18 +10,18 @@
 #include <future>
 #include <random>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::size_t most_samples = 8;
+constexpr std::size_t max_samples = 8;
 constexpr duration longest_step = 3s;
 
 // Rounding to bfloat16 costs under 1%, int8 up to 3% and int4 up to 33%. Unrelated weights differ
 // by 140%.
-constexpr double most_difference = 0.1;
-constexpr double most_int4_difference = 0.5;
+constexpr double max_difference = 0.1;
+constexpr double max_int4_difference = 0.5;
 
 /// What a host gave for the test token.
 struct sample {
@@ -90,7 +90,7 @@ status compare(const sample& expected, const std::vector<float>& row, const std:
     difference += std::pow(double{row[at]} - expected.row[at], 2);
     size += std::pow(double{expected.row[at]}, 2);
   }
-  const auto most = expected.numerics.ends_with("/int4") ? most_int4_difference : most_difference;
+  const auto most = expected.numerics.ends_with("/int4") ? max_int4_difference : max_difference;
   if (!(difference <= most * most * size))
     return fail(errc::stale_handle,
                 "it is refused: it has other weights for expert {} of layer {}, whose result "
@@ -160,7 +160,7 @@ private:
       return fail(errc::unreachable, "no host of its experts is up to compare its weights with");
     std::vector<sample> taken;
     const auto deadline = steady_clock::now() + longest_step;
-    const auto count = std::min(ids.size(), most_samples);
+    const auto count = std::min(ids.size(), max_samples);
     for (std::size_t at = 0; at < count; ++at) {
       const auto spread = at * (ids.size() - 1) / std::max<std::size_t>(count - 1, 1);
       TOWPATH_TRY(next, take_sample(table, ids[spread], deadline));
@@ -183,4 +183,4 @@ result<std::shared_ptr<foreign_worker>> make_grpc_worker(const std::string& addr
   return std::make_shared<grpc_worker>(std::move(*parsed));
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

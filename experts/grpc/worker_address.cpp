@@ -6,7 +6,7 @@
 #include <towpath/experts/host/loader.hpp>
 #include <towpath/experts/weights/floats.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 result<std::optional<dtype>> parse_type(const std::string& name) {
@@ -53,4 +53,4 @@ result<worker_address> worker_address::parse(std::string_view text) {
   return made;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

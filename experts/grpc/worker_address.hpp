@@ -4,7 +4,7 @@
 #include <towpath/experts/expert_settings.hpp>
 #include <towpath/transports/net/address.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// What its user says of a gRPC worker, as grpc://HOST:PORT?KEY=VALUE&... docs/experts.md lists
 /// the keys.
@@ -21,4 +21,4 @@ struct worker_address {
   std::string numerics;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

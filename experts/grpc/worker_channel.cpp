@@ -1,7 +1,7 @@
 #include <towpath/experts/grpc/worker_channel.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/thread.hpp>
+#include <towpath/core/os/thread.hpp>
 #include <towpath/experts/grpc/messages.hpp>
 #include <towpath/experts/host/engine.hpp>
 #include <towpath/experts/limits.hpp>
@@ -14,13 +14,13 @@
 #include <poll.h>
 #include <sys/socket.h>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 // gRPC's servers take messages of up to 4 MiB unless they are told otherwise.
-constexpr std::size_t most_call_bytes = 2 * mib;
-constexpr std::size_t most_reply_bytes = 4 * mib;
-constexpr std::size_t most_unanswered_bytes = 64 * mib;
+constexpr std::size_t max_call_bytes = 2 * mib;
+constexpr std::size_t max_reply_bytes = 4 * mib;
+constexpr std::size_t max_unanswered_bytes = 64 * mib;
 
 /// Servers drop clients that ping often, so TCP has to notice a machine that has gone.
 void keep_alive(int socket) {
@@ -81,14 +81,14 @@ result<std::shared_ptr<worker_channel>> worker_channel::connect(worker_address a
   if (!second)
     return fail_errno(errc::io, "cannot duplicate a socket");
   TOWPATH_TRY(client,
-              rpc::client::over(std::move(socket), address.place.to_string(), most_reply_bytes));
+              rpc::client::over(std::move(socket), address.place.to_string(), max_reply_bytes));
   return std::make_shared<worker_channel>(std::move(address), std::move(client), std::move(second));
 }
 
 status worker_channel::compute(std::span<const std::byte> request,
                                std::function<void(byte_buffer)> done) {
   TOWPATH_TRY(wanted, decode_request(request));
-  if (const auto bytes = unanswered_bytes_.load(); bytes > most_unanswered_bytes)
+  if (const auto bytes = unanswered_bytes_.load(); bytes > max_unanswered_bytes)
     return fail(errc::overloaded, "{} of requests are unanswered", format_size(bytes));
   const auto rows = wanted.experts.size();
   const auto gathered = std::make_shared<gathering>(wanted, std::move(done));
@@ -97,7 +97,7 @@ status worker_channel::compute(std::span<const std::byte> request,
                              {kit::tracestate_key, trace.state},
                              {kit::request_id_key, wanted.request_id}};
   // Expert Kit's workers run all rows of a call through its first expert.
-  const auto most = most_call_bytes / (std::max(wanted.hidden, 512U) * sizeof(float));
+  const auto most = max_call_bytes / (std::max(wanted.hidden, 512U) * sizeof(float));
   for (std::size_t first = 0, end = 0; first < rows; first = end) {
     while (end < std::min(rows, first + most) && wanted.experts[end] == wanted.experts[first])
       ++end;
@@ -177,4 +177,4 @@ void worker_channel::deliver(frame content) {
     events_->on_frame(only_channel, std::move(content));
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

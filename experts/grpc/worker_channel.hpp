@@ -9,7 +9,7 @@
 #include <mutex>
 #include <thread>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// One connection to a gRPC worker, which a router's link takes for a host.
 class worker_channel final : public frames_only_transport,
@@ -55,4 +55,4 @@ private:
   std::shared_ptr<transport_events> events_;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -10,17 +10,17 @@
 #include <atomic>
 #include <deque>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 // As many rows as stay in a core's cache beside a band.
-constexpr std::size_t most_chunk_rows = 72;
-constexpr std::size_t most_middle_bytes = 16 * mib;
+constexpr std::size_t max_chunk_rows = 72;
+constexpr std::size_t max_middle_bytes = 16 * mib;
 
 // A task's first band is not prefetched, so tasks are as long as an even finish allows.
-constexpr std::size_t tasks_a_thread = 24;
-constexpr std::size_t least_task_bytes = 64 * kib;
-constexpr std::size_t tokens_a_task = 16;
+constexpr std::size_t tasks_per_thread = 24;
+constexpr std::size_t min_task_bytes = 64 * kib;
+constexpr std::size_t tokens_per_task = 16;
 
 operand_format operand_for(const expert_kernel& kernel, weight_format weights, dtype type) {
   if (weights == weight_format::int8 || weights == weight_format::int4)
@@ -43,7 +43,7 @@ status ensure(mapping& memory, std::size_t bytes) {
   return bytes > memory.size() ? memory.grow(round_up(bytes, page_size)) : status{};
 }
 
-using band_values = std::array<float, most_chunk_rows * band_outputs>;
+using band_values = std::array<float, max_chunk_rows * band_outputs>;
 
 void multiply(const expert_kernel& kernel, const packed_matrix& matrix, std::size_t band,
               operand_format operand, std::span<const std::byte* const> rows, band_values& out) {
@@ -76,7 +76,7 @@ status engine::run(dtype type, std::span<const std::byte* const> tokens,
   const auto input_bytes = row_bytes(shape_.hidden, work.operand);
   const auto middle_bytes = row_bytes(shape_.intermediate, work.operand);
   const auto wave_rows =
-      std::min(rows.size(), std::max(most_middle_bytes / middle_bytes, most_chunk_rows));
+      std::min(rows.size(), std::max(max_middle_bytes / middle_bytes, max_chunk_rows));
   TOWPATH_CHECK(ensure(inputs_, tokens.size() * input_bytes));
   TOWPATH_CHECK(ensure(middles_, wave_rows * middle_bytes));
   encode_tokens(type, work.operand, tokens);
@@ -86,7 +86,7 @@ status engine::run(dtype type, std::span<const std::byte* const> tokens,
   for (std::span rest{rows}; !rest.empty();) {
     const std::size_t same =
         std::ranges::upper_bound(rest, rest[0].weights, {}, &row_order::weights) - rest.begin();
-    const auto count = divide_up(same, divide_up(same, most_chunk_rows));
+    const auto count = divide_up(same, divide_up(same, max_chunk_rows));
     if (used + count > wave_rows) {
       run_wave(work);
       used = 0;
@@ -105,10 +105,10 @@ status engine::run(dtype type, std::span<const std::byte* const> tokens,
 
 void engine::encode_tokens(dtype type, operand_format operand,
                            std::span<const std::byte* const> tokens) {
-  pool_.for_each(divide_up(tokens.size(), tokens_a_task), pool_.threads(), [&](std::size_t task) {
+  pool_.for_each(divide_up(tokens.size(), tokens_per_task), pool_.threads(), [&](std::size_t task) {
     std::vector<float> values(round_up(shape_.hidden, group_inputs));
-    for (auto at = task * tokens_a_task; at < std::min(tokens.size(), (task + 1) * tokens_a_task);
-         ++at) {
+    for (auto at = task * tokens_per_task;
+         at < std::min(tokens.size(), (task + 1) * tokens_per_task); ++at) {
       widen(tokens[at], type, std::span{values}.first(shape_.hidden));
       kernel_.encode(values.data(), values.size() / group_inputs, operand,
                      inputs_.data() + at * row_bytes(shape_.hidden, operand));
@@ -127,7 +127,7 @@ void engine::run_wave(wave& work) {
   if (work.chunks.empty())
     return;
   const auto task_bytes = std::max(
-      work.chunks.size() * shape_.bytes() / pool_.threads() / tasks_a_thread, least_task_bytes);
+      work.chunks.size() * shape_.bytes() / pool_.threads() / tasks_per_thread, min_task_bytes);
   std::vector<task> tasks;
   for (const bool down : {false, true})
     for (auto& each : work.chunks) {
@@ -179,4 +179,4 @@ void engine::run_down(const wave& work, const chunk& rows, std::size_t band) con
            rows.rows[row].out + first * size_of(type));
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

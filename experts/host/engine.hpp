@@ -1,12 +1,12 @@
 #pragma once
 
 #include <towpath/core/dtype.hpp>
-#include <towpath/core/thread_pool.hpp>
+#include <towpath/core/os/thread_pool.hpp>
 #include <towpath/experts/weights/expert.hpp>
 
 #include <span>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// One token through one expert.
 struct row_order {
@@ -49,4 +49,4 @@ private:
   mapping middles_;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

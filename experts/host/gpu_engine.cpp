@@ -10,7 +10,7 @@
 #include <algorithm>
 #include <array>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// Gate over up, and down. Each is row-major, and padded with zeros.
 struct gpu_expert {
@@ -24,8 +24,8 @@ struct gpu_expert {
 namespace {
 
 // Up to here, reading the weights again from the cache costs less than a launch for each expert.
-constexpr std::size_t most_streamed_rows = 2;
-constexpr std::size_t most_wave_bytes = 128 * mib;
+constexpr std::size_t max_streamed_rows = 2;
+constexpr std::size_t max_wave_bytes = 128 * mib;
 constexpr std::size_t alignment = 256;
 
 struct matrix_size {
@@ -58,7 +58,7 @@ public:
       const auto same = sorted.first(
           std::ranges::upper_bound(sorted, sorted[0].weights, {}, &row_order::weights) -
           sorted.begin());
-      if (same.size() > most_streamed_rows)
+      if (same.size() > max_streamed_rows)
         large.push_back(same);
       else
         rows_.insert(rows_.end(), same.begin(), same.end());
@@ -206,7 +206,7 @@ status run_on_gpu(const expert_shape& shape, dtype type, std::span<const std::by
   std::ranges::stable_sort(rows, {}, &row_order::weights);
   TOWPATH_TRY(mine, rows[0].weights->on_gpu->way->take_lane());
   const auto row_bytes = 6 * std::size_t{shape.hidden} + 10 * std::size_t{shape.intermediate};
-  const auto step = divide_up(most_wave_bytes, row_bytes);
+  const auto step = divide_up(max_wave_bytes, row_bytes);
   for (std::size_t first = 0; first < rows.size(); first += step)
     TOWPATH_CHECK(
         wave{shape, type, std::span{rows}.subspan(first, std::min(step, rows.size() - first))}.run(
@@ -214,4 +214,4 @@ status run_on_gpu(const expert_shape& shape, dtype type, std::span<const std::by
   return {};
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

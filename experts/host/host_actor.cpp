@@ -2,7 +2,7 @@
 
 #include <towpath/actors/service_actor.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 struct batch_computed {
@@ -14,12 +14,12 @@ struct experts_loaded {
 };
 
 } // namespace
-} // namespace towpath::moe
+} // namespace towpath::detail::experts
 
-TOWPATH_LOCAL_MESSAGE(moe::batch_computed)
-TOWPATH_LOCAL_MESSAGE(moe::experts_loaded)
+TOWPATH_LOCAL_MESSAGE(detail::experts::batch_computed)
+TOWPATH_LOCAL_MESSAGE(detail::experts::experts_loaded)
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 using host_interface =
@@ -146,4 +146,4 @@ expert_host_actor spawn_host(caf::actor_system& system, host_environment environ
   return system.spawn<host>(std::move(environment));
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -4,7 +4,7 @@
 #include <towpath/messages/expert_host_actor.hpp>
 #include <towpath/transports/io_actor.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 struct host_environment {
   hosted_model model;
@@ -21,4 +21,4 @@ struct host_environment {
 
 expert_host_actor spawn_host(caf::actor_system& system, host_environment environment);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

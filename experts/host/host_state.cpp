@@ -5,12 +5,12 @@
 #include <towpath/core/request_id.hpp>
 #include <towpath/experts/limits.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 // Requests and their replies together. One call alone is always taken.
-constexpr std::uint64_t most_queued_bytes = 40 * mib;
-constexpr std::size_t most_queued_calls = 1024;
+constexpr std::uint64_t max_queued_bytes = 40 * mib;
+constexpr std::size_t max_queued_calls = 1024;
 
 } // namespace
 
@@ -87,8 +87,8 @@ status host_state::admit(call& fresh, time_point now) {
   fresh.deadline = now + std::chrono::milliseconds{wanted.timeout_ms};
   fresh.wanted = std::move(wanted);
   drop_expired(now);
-  if (bytes_ != 0 && (bytes_ + fresh.payload.size() + fresh.reply_bytes > most_queued_bytes ||
-                      queue_.size() == most_queued_calls))
+  if (bytes_ != 0 && (bytes_ + fresh.payload.size() + fresh.reply_bytes > max_queued_bytes ||
+                      queue_.size() == max_queued_calls))
     return fail(errc::overloaded, "its queue is full, with {} calls and {}", queue_.size(),
                 format_size(bytes_));
   return {};
@@ -212,4 +212,4 @@ expert_stats host_state::stats() const {
   return totals;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -10,7 +10,7 @@
 #include <map>
 #include <set>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 using expert_map = std::map<expert_id, expert_ptr>;
 
@@ -97,4 +97,4 @@ private:
   std::vector<outgoing> outgoing_;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

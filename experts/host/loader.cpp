@@ -2,7 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/core/resources.hpp>
+#include <towpath/core/os/resources.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/experts/host/gpu_engine.hpp>
 #include <towpath/experts/limits.hpp>
@@ -11,13 +11,13 @@
 #include <filesystem>
 #include <numeric>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 // Each has a few MiB of buffers.
-constexpr unsigned most_loading_threads = 8;
+constexpr unsigned max_loading_threads = 8;
 constexpr auto progress_interval = std::chrono::seconds{2};
-constexpr std::uint32_t most_threads = 1024;
+constexpr std::uint32_t max_threads = 1024;
 
 using number_range = std::pair<std::uint64_t, std::uint64_t>;
 
@@ -80,9 +80,9 @@ std::string name_of(const std::string& folder) {
 status check_settings(const expert_settings& settings) {
   if (settings.checkpoint.find('\0') != std::string::npos)
     return fail(errc::invalid_argument, "the path {} has a NUL in it", quote(settings.checkpoint));
-  if (settings.threads > most_threads)
+  if (settings.threads > max_threads)
     return fail(errc::invalid_argument, "{} threads are over the limit of {}", settings.threads,
-                most_threads);
+                max_threads);
   if (settings.replicas == 0 || settings.replicas > max_replicas)
     return fail(errc::invalid_argument, "the replicas must be from 1 to {}", max_replicas);
   if (settings.memory != 0 && !(settings.selection.layers + settings.selection.ids).empty())
@@ -106,7 +106,7 @@ result<hosted_model> hosted_model::open(const expert_settings& settings,
   const auto& config = source->config();
   return hosted_model{
       {settings.name.empty() ? name_of(settings.checkpoint) : settings.name, source->fingerprint(),
-       config.hidden, config.experts_a_layer, config.layers},
+       config.hidden, config.experts_per_layer, config.layers},
       fmt::format("{}/{}/{}", kernel.name, kernel.functions.version, to_string(format)),
       kernel.functions,
       source};
@@ -118,7 +118,7 @@ result<std::vector<expert_id>> hosted_model::choose(const expert_selection& sele
 
 result<std::vector<expert_id>> choose_experts(const model_identity& identity,
                                               const expert_selection& selection) {
-  std::vector<std::uint32_t> all(identity.experts_a_layer);
+  std::vector<std::uint32_t> all(identity.experts_per_layer);
   std::iota(all.begin(), all.end(), 0U);
   TOWPATH_TRY(layers, pick("layers with experts", selection.layers, identity.layers));
   TOWPATH_TRY(indices, pick("expert ids", selection.ids, all));
@@ -156,8 +156,8 @@ result<expert_map> hosted_model::load(std::span<const expert_id> ids,
     return {};
   };
   TOWPATH_CHECK(
-      thread_pool{std::min(usable_cores(), most_loading_threads)}.try_each(ids.size(), load_one));
+      thread_pool{std::min(usable_cores(), max_loading_threads)}.try_each(ids.size(), load_one));
   return loaded;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

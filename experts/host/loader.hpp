@@ -7,7 +7,7 @@
 
 #include <atomic>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// Checks all that needs no I/O.
 status check_settings(const expert_settings& settings);
@@ -32,4 +32,4 @@ struct hosted_model {
 result<std::vector<expert_id>> choose_experts(const model_identity& identity,
                                               const expert_selection& selection);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

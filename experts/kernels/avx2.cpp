@@ -2,7 +2,7 @@
 
 #include <immintrin.h>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 struct avx2 {
@@ -84,4 +84,4 @@ struct avx2 {
 
 constinit const expert_kernel avx2_kernel = vector_loops<avx2>::kernel(1);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -7,7 +7,7 @@
 #endif
 #include <immintrin.h>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 struct avx512 {
@@ -80,4 +80,4 @@ struct avx512 {
 
 constinit const expert_kernel avx512_kernel = vector_loops<avx512>::kernel(1);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

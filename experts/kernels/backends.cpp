@@ -6,7 +6,7 @@
 
 #include <climits>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 backend kernel_backend(std::string name, int priority, std::vector<cpu_feature> features,
@@ -68,4 +68,4 @@ std::vector<backend> kernel_backends() {
   return all;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

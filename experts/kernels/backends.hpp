@@ -3,7 +3,7 @@
 #include <towpath/core/backend_registry.hpp>
 #include <towpath/experts/kernels/kernel.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 struct chosen_kernel {
   std::string name;
@@ -17,4 +17,4 @@ result<chosen_kernel> select_kernel(std::optional<weight_format> format,
 /// The built-in backends of the kind "experts".
 std::vector<backend> kernel_backends();
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 // Plain data only, since files that are compiled for wider instruction sets include this.
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// A packed matrix is [panel][band][group]. A band has 64 outputs in four panels of 16, and a group
 /// 32 inputs. So a kernel reads four long streams, which memory serves faster than one. Each output
@@ -39,9 +39,9 @@ struct packed_matrix {
   std::size_t bands = 0;
   std::size_t groups = 0;
   std::byte* data = nullptr;
-  /// For fp8: [band][group / groups_a_scale][output].
+  /// For fp8: [band][group / groups_per_scale][output].
   float* scales = nullptr;
-  std::size_t groups_a_scale = 1;
+  std::size_t groups_per_scale = 1;
   /// Null, or one for each output.
   float* bias = nullptr;
 };
@@ -97,4 +97,4 @@ extern const expert_kernel reference_kernel;
 extern const expert_kernel avx2_kernel;
 extern const expert_kernel avx512_kernel;
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <numeric>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 std::array<float, group_inputs> inputs_of(const std::byte* row, operand_format format,
@@ -86,4 +86,4 @@ std::uint32_t read_memory(const std::byte* bytes, std::size_t size) {
 constinit const expert_kernel reference_kernel{1,      false,           multiply,   activate,
                                                encode, peak_operations, read_memory};
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -6,7 +6,7 @@
 
 #include <towpath/experts/kernels/kernel.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 template <class Isa>
 struct vector_loops {
@@ -114,7 +114,7 @@ struct vector_loops {
       else
         add_floats<Format, Rows, vectors>(
             sums, weights, rows, group * operand_bytes,
-            Format == fp8 ? job.scales + group / job.matrix->groups_a_scale * band_outputs
+            Format == fp8 ? job.scales + group / job.matrix->groups_per_scale * band_outputs
                           : nullptr);
     }
 #pragma GCC unroll 32
@@ -236,11 +236,11 @@ struct vector_loops {
   template <weight_format Format, operand_format Operand>
   static void multiply_as(const band_job& job) {
     constexpr auto panel_bytes = panel_bytes_of[static_cast<int>(Format)];
-    constexpr auto most_rows = Operand == operand_format::int8 ? 4 : Isa::tile_rows;
+    constexpr auto max_rows = Operand == operand_format::int8 ? 4 : Isa::tile_rows;
     const auto& matrix = *job.matrix;
     const auto band_bytes = matrix.groups * panel_bytes;
     const auto apart = matrix.bands * band_bytes;
-    const auto scale_rows = (matrix.groups + matrix.groups_a_scale - 1) / matrix.groups_a_scale;
+    const auto scale_rows = (matrix.groups + matrix.groups_per_scale - 1) / matrix.groups_per_scale;
     const auto* weights = matrix.data + job.band * band_bytes;
     const auto* scales =
         Format == fp8 ? matrix.scales + job.band * scale_rows * band_outputs : nullptr;
@@ -249,7 +249,7 @@ struct vector_loops {
           {weights, scales, &matrix, job.rows, job.out, nullptr, 0}, job.count);
 
     // The passes over some panels share the work of fetching the next.
-    const auto passes = (job.count + most_rows - 1) / most_rows;
+    const auto passes = (job.count + max_rows - 1) / max_rows;
     const auto step = (panel_bytes + passes * line - 1) / (passes * line) * line;
     for (std::size_t panel = 0; panel < band_panels; panel += Isa::tile_panels) {
       const auto next = panel + Isa::tile_panels;
@@ -259,7 +259,7 @@ struct vector_loops {
         const auto output = panel * panel_outputs;
         const auto fetched = pass * step * matrix.groups;
         const bool fetches = fetched < band_bytes;
-        run_rows<Format, Operand, Isa::tile_panels, most_rows>(
+        run_rows<Format, Operand, Isa::tile_panels, max_rows>(
             {weights + panel * apart, Format == fp8 ? scales + output : nullptr, &matrix,
              job.rows + first, job.out + first * band_outputs + output,
              fetches ? ahead + fetched : nullptr, fetches ? step : 0},
@@ -386,4 +386,4 @@ struct vector_loops {
   }
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

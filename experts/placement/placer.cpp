@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 constexpr std::chrono::duration<double> load_memory{5};
@@ -13,7 +13,7 @@ constexpr std::chrono::duration<double> load_memory{5};
 // A replica is hot above this many times the mean, and above this many rows a second. One that was
 // added for that stays until the load has fallen well below, so that it does not come and go.
 constexpr double hot_factor = 2;
-constexpr double least_hot_load = 10;
+constexpr double min_hot_load = 10;
 constexpr double cooled_share = 0.6;
 
 } // namespace
@@ -105,7 +105,7 @@ std::vector<std::uint32_t> placer::hot_extras(const survey& cluster) const {
       ++planned[host];
   const auto mean = std::reduce(load.begin(), load.end()) /
                     std::max(std::reduce(planned.begin(), planned.end()), 1U);
-  const auto bearable = std::max(hot_factor * mean, least_hot_load);
+  const auto bearable = std::max(hot_factor * mean, min_hot_load);
   std::vector<std::uint32_t> extras;
   for (std::uint32_t expert = 0; expert < experts_; ++expert) {
     const auto& replicas = plan_[expert];
@@ -169,4 +169,4 @@ std::vector<std::uint32_t> placer::leftovers(const survey& cluster, const std::v
   return spare;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -5,7 +5,7 @@
 
 #include <map>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// One host's part in placement: reports in, what to load and unload out. No host decides for
 /// another. Each loads what the plan gives it, and unloads only what the others have taken over.
@@ -57,4 +57,4 @@ private:
   bool handed_over_ = false;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -9,7 +9,7 @@
 #include <optional>
 #include <utility>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 class planner {
@@ -102,4 +102,4 @@ std::uint64_t plan_inputs(std::span<const host_report* const> hosts) {
   return digest;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

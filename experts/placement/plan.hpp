@@ -7,7 +7,7 @@
 
 // Here an expert is a number: its layer's position among those that have experts, times the experts
 // of a layer, plus its id.
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// What a host tells the other members about itself.
 struct host_report {
@@ -44,4 +44,4 @@ placement plan_placement(std::uint32_t experts, std::span<const host_report* con
 /// A digest of all that the plan depends on.
 std::uint64_t plan_inputs(std::span<const host_report* const> hosts);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 std::byte* address_of(const tensor_view& matrix, std::size_t row, std::size_t column) {
@@ -67,10 +67,11 @@ status token_batch::validate(const model_identity& model) const {
   TOWPATH_CHECK(validate_tensors(model));
   for (std::size_t token = 0; token < tokens(); ++token)
     for (std::size_t choice = 0; choice < top_k(); ++choice)
-      if (const auto index = expert_at(token, choice); index < 0 || index >= model.experts_a_layer)
+      if (const auto index = expert_at(token, choice);
+          index < 0 || index >= model.experts_per_layer)
         return fail(errc::invalid_argument,
                     "token {} has the expert id {}, but the ids are from 0 to {}", token, index,
-                    model.experts_a_layer - 1);
+                    model.experts_per_layer - 1);
   return {};
 }
 
@@ -117,4 +118,4 @@ void token_batch::combine(std::size_t first_token, std::size_t count,
   }
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

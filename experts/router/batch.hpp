@@ -5,7 +5,7 @@
 
 #include <functional>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// One call's tensors, with any strides.
 struct token_batch {
@@ -41,4 +41,4 @@ struct token_batch {
                std::span<const std::byte* const> rows) const;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -7,14 +7,14 @@
 
 #include <algorithm>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 using namespace std::chrono_literals;
 
 // A request is late after this many times what its host usually takes.
 constexpr int late_factor = 4;
-constexpr duration least_lateness = 20ms;
+constexpr duration min_lateness = 20ms;
 constexpr duration first_lateness = 250ms;
 
 // How long the usual numerics are waited for, before other bits are better than none.
@@ -273,7 +273,7 @@ void expert_call::send(request next, time_point now) {
   const auto cost = cost_of(next.groups.size(), next.rows);
   const auto usual = next.link->usual_time_for(cost);
   next.late_at =
-      now + (usual == duration{} ? first_lateness : std::max(usual * late_factor, least_lateness));
+      now + (usual == duration{} ? first_lateness : std::max(usual * late_factor, min_lateness));
   const auto deliver = [box = mailbox_, number = ++last_request_](result<byte_buffer> reply) {
     std::unique_lock lock{box->mutex};
     box->replies.emplace_back(number, std::move(reply));
@@ -311,4 +311,4 @@ time_point expert_call::next_wakeup() const {
   return next;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

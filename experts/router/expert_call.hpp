@@ -3,7 +3,7 @@
 #include <towpath/experts/router/batch.hpp>
 #include <towpath/experts/router/router.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// The replica that a call would send an expert's rows to now. Null if there is none.
 const replica* select_replica(const route& way, time_point now);
@@ -88,4 +88,4 @@ private:
   time_point retry_at_ = never;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -2,7 +2,7 @@
 
 #include <towpath/experts/router/route_table.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// A replica that is no Towpath node, and so says nothing of itself. Its catalogue is made up from
 /// its address, with a fingerprint only for the experts that it has been compared on.
@@ -15,4 +15,4 @@ public:
   virtual result<std::shared_ptr<transport>> connect(const route_table& table) = 0;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

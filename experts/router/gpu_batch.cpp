@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 constexpr std::array members{&token_batch::x, &token_batch::expert_ids, &token_batch::weights,
@@ -93,4 +93,4 @@ status gpu_batch::combine(std::size_t first_token, std::size_t count,
   return {};
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

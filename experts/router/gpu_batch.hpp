@@ -1,12 +1,12 @@
 #pragma once
 
+#include <towpath/core/copy/copy_kernel.hpp>
 #include <towpath/core/gpu/access.hpp>
-#include <towpath/core/kernels/copy_kernel.hpp>
 #include <towpath/experts/router/batch.hpp>
 
 #include <array>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 bool is_on_gpu(const token_batch& batch);
 
@@ -32,4 +32,4 @@ private:
   std::array<byte_buffer, 4> buffers_;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

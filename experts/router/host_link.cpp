@@ -2,10 +2,10 @@
 
 #include <towpath/core/fail.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
-constexpr std::size_t most_awaited = 4096;
+constexpr std::size_t max_awaited = 4096;
 
 // A host that is avoided says nothing new, so what it said must fade.
 constexpr auto report_lifetime = std::chrono::milliseconds{100};
@@ -48,8 +48,8 @@ result<std::shared_ptr<const catalogue>> host_link::offer() const {
 result<std::uint64_t> host_link::send(byte_buffer payload, std::uint64_t cost, reply_handler done) {
   std::unique_lock lock{mutex_};
   TOWPATH_CHECK(offer_);
-  if (awaited_.size() == most_awaited)
-    return fail(errc::overloaded, "{} requests are unanswered", most_awaited);
+  if (awaited_.size() == max_awaited)
+    return fail(errc::overloaded, "{} requests are unanswered", max_awaited);
   const auto number = ++last_number_;
   awaited_.emplace(number, awaited{cost, clock_(), std::move(done)});
   own_load_ += cost;
@@ -128,4 +128,4 @@ void host_link::on_reply(frame content) {
     done(std::move(content.payload));
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -6,7 +6,7 @@
 #include <atomic>
 #include <mutex>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// One connection to one host, with what has been measured on it. Thread-safe.
 class host_link final : public transport_events, public std::enable_shared_from_this<host_link> {
@@ -83,4 +83,4 @@ private:
   std::atomic<std::uint64_t> answered_{0};
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

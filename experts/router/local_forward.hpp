@@ -3,7 +3,7 @@
 #include <towpath/experts/host/host_state.hpp>
 #include <towpath/experts/router/batch.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// A batch with no host or router in the way, which the benchmark and the simulator compare with.
 /// The tokens of `x` are contiguous.
@@ -29,4 +29,4 @@ inline status forward_locally(engine& cores, const expert_map& experts, const to
   return outcome;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -5,17 +5,17 @@
 
 #include <algorithm>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 const route* route_table::find(expert_id id) const {
   const auto layer = std::ranges::lower_bound(model.layers, id.layer);
-  if (layer == model.layers.end() || *layer != id.layer || id.index >= model.experts_a_layer)
+  if (layer == model.layers.end() || *layer != id.layer || id.index >= model.experts_per_layer)
     return nullptr;
-  return &routes[(layer - model.layers.begin()) * model.experts_a_layer + id.index];
+  return &routes[(layer - model.layers.begin()) * model.experts_per_layer + id.index];
 }
 
 route_table weight_ledger::empty_table() const {
-  route_table table{model_, std::vector<route>(model_.layers.size() * model_.experts_a_layer)};
+  route_table table{model_, std::vector<route>(model_.layers.size() * model_.experts_per_layer)};
   for (const auto& [id, known] : known_)
     table.routes[table.find(id) - table.routes.data()].fingerprint = known.fingerprint;
   return table;
@@ -26,8 +26,8 @@ status weight_ledger::check(const catalogue& offer) const {
   if (!wanted_name_.empty() && model.name != wanted_name_)
     return fail(errc::not_found, "it serves {}, not {}", quote(model.name), quote(wanted_name_));
   if (model_.hidden != 0 &&
-      std::tie(model.fingerprint, model.hidden, model.experts_a_layer, model.layers) !=
-          std::tie(model_.fingerprint, model_.hidden, model_.experts_a_layer, model_.layers))
+      std::tie(model.fingerprint, model.hidden, model.experts_per_layer, model.layers) !=
+          std::tie(model_.fingerprint, model_.hidden, model_.experts_per_layer, model_.layers))
     return fail(errc::stale_handle, "it is refused: its {} has other weights than the {} in use",
                 quote(model.name), quote(model_.name));
   for (const auto& [id, fingerprint] : offer.experts)
@@ -96,4 +96,4 @@ bool weight_ledger::can_compare_anew(const catalogue& offer) const {
          std::ranges::any_of(offer.experts, [this](auto each) { return known_.contains(each.id); });
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

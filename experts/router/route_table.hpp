@@ -3,7 +3,7 @@
 #include <towpath/experts/numerics.hpp>
 #include <towpath/experts/router/host_link.hpp>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 struct replica {
   host_link* link;
@@ -78,4 +78,4 @@ private:
   std::map<expert_id, std::string> foreign_numerics_;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

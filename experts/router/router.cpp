@@ -6,16 +6,16 @@
 
 #include <algorithm>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr duration least_backoff = 50ms;
-constexpr duration most_backoff = 1s;
+constexpr duration min_backoff = 50ms;
+constexpr duration max_backoff = 1s;
 constexpr duration longest_opening = 5s;
-constexpr std::size_t most_hosts = 1024;
-constexpr std::size_t most_problem_bytes = 1024;
+constexpr std::size_t max_hosts = 1024;
+constexpr std::size_t max_problem_bytes = 1024;
 
 /// A host may have been added under another name.
 std::string own_address_in(const std::shared_ptr<const catalogue>& offer) {
@@ -42,9 +42,9 @@ status router::add(const expert_host& host, std::shared_ptr<foreign_worker> work
   }
   if (find(host.address))
     return fail(errc::invalid_argument, "{} is one of the hosts already", quote(host.address));
-  if (hosts_.size() == most_hosts)
+  if (hosts_.size() == max_hosts)
     return fail(errc::invalid_argument, "there are {} hosts already, which is the limit",
-                most_hosts);
+                max_hosts);
   hosts_.push_back({host, false, std::move(worker)});
   world_.wake();
   return {};
@@ -143,7 +143,7 @@ void router::connect(std::uint64_t attempt, const std::string& address,
       auto& contact = *find_attempt();
       restart(contact);
       contact.tried = contact.only_contact = true;
-      contact.due = table()->links.empty() ? now() + most_backoff : never;
+      contact.due = table()->links.empty() ? now() + max_backoff : never;
       return;
     }
   }
@@ -195,7 +195,7 @@ void router::on_failed(host& each, const error& reason, bool try_next_transport)
     log(log_level::warning, "the expert host {} is out of use: {}", each.wanted.address,
         reason.message);
   each.tried = true;
-  each.backoff = std::clamp(each.backoff * 2, least_backoff, most_backoff);
+  each.backoff = std::clamp(each.backoff * 2, min_backoff, max_backoff);
   each.due = now() + each.backoff;
 }
 
@@ -228,7 +228,7 @@ void router::add_found(std::span<const std::string> addresses) {
     const auto is_it = [&address](const host& each) {
       return each.wanted.address == address || own_address_in(each.offer) == address;
     };
-    if (hosts_.size() < most_hosts && !removed_.contains(address) &&
+    if (hosts_.size() < max_hosts && !removed_.contains(address) &&
         std::ranges::none_of(hosts_, is_it))
       hosts_.push_back({{address, world_.found_transport}, true});
   }
@@ -260,7 +260,7 @@ void router::follow_catalogues() {
   add_found(std::vector(listed.begin(), listed.end()));
   for (auto& each : hosts_)
     if (each.only_contact && each.attempt == 0 && table()->links.empty())
-      each.due = std::min(each.due, now() + most_backoff);
+      each.due = std::min(each.due, now() + max_backoff);
 }
 
 void router::admit(host& each, route_table& table) {
@@ -286,7 +286,7 @@ void router::rebuild() {
   for (const auto& each : hosts_)
     if (each.problem)
       problems.push_back(about(each.wanted.address, *each.problem).message);
-  fresh.problems = join(problems, "; ").substr(0, most_problem_bytes);
+  fresh.problems = join(problems, "; ").substr(0, max_problem_bytes);
   table_ = std::make_shared<const route_table>(std::move(fresh));
 }
 
@@ -328,4 +328,4 @@ std::vector<expert_host_status> router::hosts() const {
   return all;
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -7,7 +7,7 @@
 #include <list>
 #include <set>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 /// What a node knows of a model's hosts.
 struct host_survey {
@@ -121,4 +121,4 @@ private:
   std::uint64_t last_attempt_ = 0;
 };
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

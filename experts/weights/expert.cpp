@@ -1,21 +1,21 @@
 #include <towpath/experts/weights/expert.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/resources.hpp>
+#include <towpath/core/os/resources.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/experts/weights/packing.hpp>
 
 #include <sys/mman.h>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 std::array<packed_matrix, 2> matrices_of(const expert_shape& shape) {
   const auto middle = divide_up(shape.intermediate, group_inputs);
   return {{{shape.format, middle, divide_up(shape.hidden, group_inputs), nullptr, nullptr,
-            shape.groups_a_scale},
+            shape.groups_per_scale},
            {shape.format, divide_up(shape.hidden, band_outputs), middle, nullptr, nullptr,
-            shape.groups_a_scale}}};
+            shape.groups_per_scale}}};
 }
 
 std::size_t bytes_of(const packed_matrix& matrix, bool has_bias) {
@@ -44,4 +44,4 @@ result<std::shared_ptr<expert>> expert::create(const expert_shape& shape) {
   return std::make_shared<expert>(expert{matrices[0], matrices[1], 0, std::move(memory)});
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

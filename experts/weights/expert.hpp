@@ -1,12 +1,12 @@
 #pragma once
 
-#include <towpath/core/mapping.hpp>
+#include <towpath/core/os/mapping.hpp>
 #include <towpath/experts/kernels/kernel.hpp>
 
 #include <compare>
 #include <memory>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 struct gpu_expert;
 
@@ -23,7 +23,7 @@ struct expert_shape {
   std::uint32_t intermediate = 0;
   activation gate;
   weight_format format = weight_format::f32;
-  std::size_t groups_a_scale = 1;
+  std::size_t groups_per_scale = 1;
   bool has_bias = false;
 
   /// What one takes in memory.
@@ -51,4 +51,4 @@ struct expert {
 
 using expert_ptr = std::shared_ptr<const expert>;
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

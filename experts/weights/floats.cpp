@@ -3,7 +3,7 @@
 #include <array>
 #include <cstring>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 template <class Convert>
@@ -78,4 +78,4 @@ void narrow(std::span<const float> from, dtype type, std::byte* to) {
     std::memcpy(to, from.data(), from.size_bytes());
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <span>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 inline float from_bf16(std::uint16_t bits) {
   return std::bit_cast<float>(std::uint32_t{bits} << 16U);
@@ -32,4 +32,4 @@ bool is_plain_float(dtype type);
 void widen(const std::byte* from, dtype type, std::span<float> to);
 void narrow(std::span<const float> from, dtype type, std::byte* to);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

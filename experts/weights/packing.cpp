@@ -7,7 +7,7 @@
 #include <cstring>
 #include <vector>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 using enum weight_format;
@@ -30,8 +30,8 @@ std::byte* panel_of(const packed_matrix& matrix, std::size_t output, std::size_t
 }
 
 float& fp8_scale_of(const packed_matrix& matrix, std::size_t output, std::size_t group) {
-  const auto row = output / band_outputs * divide_up(matrix.groups, matrix.groups_a_scale) +
-                   group / matrix.groups_a_scale;
+  const auto row = output / band_outputs * divide_up(matrix.groups, matrix.groups_per_scale) +
+                   group / matrix.groups_per_scale;
   return matrix.scales[row * band_outputs + output % band_outputs];
 }
 
@@ -43,10 +43,10 @@ std::size_t value_bytes(weight_format format) {
 /// Deals a row's bytes out in units, of which each output has one in every line of a panel.
 template <std::size_t Unit>
 void deal(const packed_matrix& matrix, std::size_t output, std::span<const std::byte> bytes,
-          std::size_t units_a_group) {
+          std::size_t units_per_group) {
   for (std::size_t group = 0; !bytes.empty(); ++group) {
     auto* to = panel_of(matrix, output, group) + output % panel_outputs * Unit;
-    for (std::size_t unit = 0; unit < units_a_group && !bytes.empty();
+    for (std::size_t unit = 0; unit < units_per_group && !bytes.empty();
          ++unit, to += panel_outputs * Unit) {
       if (bytes.size() >= Unit)
         std::memcpy(to, bytes.data(), Unit);
@@ -96,15 +96,15 @@ std::string_view to_string(weight_format format) {
 
 void source_row::widen(std::span<float> into) const {
   if (format != fp8 && format != mxfp4)
-    return moe::widen(values,
-                      format == f32   ? dtype::f32
-                      : format == f16 ? dtype::f16
-                                      : dtype::bf16,
-                      into);
+    return detail::experts::widen(values,
+                                  format == f32   ? dtype::f32
+                                  : format == f16 ? dtype::f16
+                                                  : dtype::bf16,
+                                  into);
   for (std::size_t at = 0; at < into.size(); ++at) {
     const auto group = at / group_inputs;
     into[at] = format == fp8 ? from_f8_e4m3(read<std::uint8_t>(values + at)) *
-                                   read<float>(scales + group / groups_a_scale * sizeof(float))
+                                   read<float>(scales + group / groups_per_scale * sizeof(float))
                              : from_mxfp4(read<std::uint8_t>(values + at / 2) >> at % 2 * 4 & 15U,
                                           read<std::uint8_t>(scales + group));
   }
@@ -116,7 +116,7 @@ std::size_t data_bytes(const packed_matrix& matrix) {
 
 std::size_t scale_count(const packed_matrix& matrix) {
   return matrix.format == fp8
-             ? matrix.bands * divide_up(matrix.groups, matrix.groups_a_scale) * band_outputs
+             ? matrix.bands * divide_up(matrix.groups, matrix.groups_per_scale) * band_outputs
              : 0;
 }
 
@@ -129,9 +129,9 @@ void pack_row(const packed_matrix& matrix, std::size_t output, const source_row&
   case bf16:
     return deal<4>(matrix, output, {row.values, row.inputs * 2}, group_inputs / 2);
   case fp8:
-    for (std::size_t group = 0; group < matrix.groups; group += row.groups_a_scale)
+    for (std::size_t group = 0; group < matrix.groups; group += row.groups_per_scale)
       fp8_scale_of(matrix, output, group) =
-          read<float>(row.scales + group / row.groups_a_scale * sizeof(float));
+          read<float>(row.scales + group / row.groups_per_scale * sizeof(float));
     return deal<1>(matrix, output, {row.values, row.inputs}, group_inputs);
   case mxfp4:
     for (std::size_t group = 0; group < matrix.groups; ++group)
@@ -174,4 +174,4 @@ float weight_at(const packed_matrix& matrix, std::size_t output, std::size_t inp
   }
 }
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

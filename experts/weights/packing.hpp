@@ -6,7 +6,7 @@
 #include <span>
 #include <string_view>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 
 inline constexpr std::array all_weight_formats{
     weight_format::f32,   weight_format::f16,  weight_format::bf16, weight_format::fp8,
@@ -19,9 +19,9 @@ struct source_row {
   weight_format format;
   std::size_t inputs;
   const std::byte* values;
-  /// For fp8 a float for each `groups_a_scale` groups, and for mxfp4 a byte for each group.
+  /// For fp8 a float for each `groups_per_scale` groups, and for mxfp4 a byte for each group.
   const std::byte* scales = nullptr;
-  std::size_t groups_a_scale = 1;
+  std::size_t groups_per_scale = 1;
 
   void widen(std::span<float> into) const;
 };
@@ -35,4 +35,4 @@ void pack_row(const packed_matrix& matrix, std::size_t output, const source_row&
 
 float weight_at(const packed_matrix& matrix, std::size_t output, std::size_t input);
 
-} // namespace towpath::moe
+} // namespace towpath::detail::experts

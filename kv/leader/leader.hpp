@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/kv/leader/leader_state.hpp>
-#include <towpath/kv/storage/storage_tier.hpp>
+#include <towpath/kv/tiers/storage_tier.hpp>
 #include <towpath/messages/leader_actor.hpp>
 #include <towpath/messages/tier_actor.hpp>
 

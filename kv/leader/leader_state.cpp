@@ -12,10 +12,10 @@
 namespace towpath::kv {
 namespace {
 
-constexpr std::size_t max_leases_a_client = 16384;
-constexpr std::size_t max_leased_blocks_a_client = 4 * max_blocks_a_call;
+constexpr std::size_t max_leases_per_client = 16384;
+constexpr std::size_t max_leased_blocks_per_client = 4 * max_blocks_per_call;
 constexpr std::size_t max_waiting_calls = 1024;
-constexpr std::size_t max_waiting_keys = 2 * max_blocks_a_call;
+constexpr std::size_t max_waiting_keys = 2 * max_blocks_per_call;
 constexpr std::size_t namespaces_in_stats = 100;
 
 holder_id holder_of(channel_id client) {
@@ -50,7 +50,7 @@ leader_state::leader_state(leader_config config, std::unique_ptr<eviction_policy
 
 void leader_state::add_tier(slow_tier_config config, std::unique_ptr<eviction_policy> policy) {
   config.wall_clock = config_.wall_clock;
-  hits_a_tier_.push_back(0);
+  hits_per_tier_.push_back(0);
   tiers_.emplace_back(std::move(config), std::move(policy), index_);
   sweep_at_ = config_.ttl != duration{} ? time_point{} : never;
 }
@@ -152,8 +152,8 @@ status leader_state::admit_call(const client_state& holder, const request& wante
     return fail(errc::overloaded, "{} flushes are under way already", flushes_.size());
   if (wanted.verb != wire_verb::pin && wanted.verb != wire_verb::allocate)
     return {};
-  if (holder.leases.size() >= max_leases_a_client ||
-      holder.leased_blocks + wanted.keys.size() > max_leased_blocks_a_client)
+  if (holder.leases.size() >= max_leases_per_client ||
+      holder.leased_blocks + wanted.keys.size() > max_leased_blocks_per_client)
     return fail(errc::overloaded, "this client holds {} leases on {} blocks; release some first",
                 holder.leases.size(), holder.leased_blocks);
   if (wanted.verb == wire_verb::allocate && footprint(wanted.space.block_bytes) > index_.capacity())
@@ -376,7 +376,7 @@ cache_stats leader_state::stats() const {
     add_namespaces(tier.name(), tier.index());
   }
   for (std::size_t at = 0; at < totals.tiers.size(); ++at)
-    totals.tiers[at].hit_blocks = hits_a_tier_[at];
+    totals.tiers[at].hit_blocks = hits_per_tier_[at];
   for (const auto& [client, holder] : clients_) {
     totals.leases += holder.leases.size();
     if (const auto quarantined = held_by(client).quarantined_bytes; quarantined != 0)

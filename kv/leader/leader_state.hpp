@@ -1,9 +1,9 @@
 #pragma once
 
 #include <towpath/actors/liveness.hpp>
+#include <towpath/kv/directory/directory.hpp>
 #include <towpath/kv/leader/slow_tier.hpp>
 #include <towpath/kv/leader/worker_groups.hpp>
-#include <towpath/kv/pool/directory.hpp>
 #include <towpath/messages/frame.hpp>
 
 #include <list>
@@ -222,7 +222,7 @@ private:
   bool advance_load(pending_load& load, time_point now);
   bool advance_placing(pending_load& load, time_point now);
   void note_use(const pending_load& load, use_kind kind);
-  void extend(pending_load& load, std::uint64_t most_bytes = UINT64_MAX);
+  void extend(pending_load& load, std::uint64_t max_bytes = UINT64_MAX);
   void answer_pin(pending_load& load, time_point now);
   void shorten(pending_load& load, std::size_t blocks);
   bool is_filling(block_id block) const;
@@ -277,7 +277,7 @@ private:
   time_point now_;
   /// For each block of memory, which tier its next hit counts for. Zero is memory.
   flat_table<std::uint8_t> came_from_;
-  std::vector<std::uint64_t> hits_a_tier_{0};
+  std::vector<std::uint64_t> hits_per_tier_{0};
   histogram age_at_eviction_;
   histogram credit_waits_;
   /// Loads and then stores, for each path.

@@ -139,7 +139,7 @@ bool leader_state::answer_with_files(pending_load& load) {
     if (tier == nullptr || !tier->locate(key, content))
       break;
     ++content.blocks;
-    ++hits_a_tier_[source_of(key, wanted.from_tier) + 1];
+    ++hits_per_tier_[source_of(key, wanted.from_tier) + 1];
   }
   if (content.blocks == 0)
     return false;
@@ -163,7 +163,7 @@ void leader_state::note_use(const pending_load& load, use_kind kind) {
 }
 
 /// Holds further blocks of the leading run, and has those read that memory lacks.
-void leader_state::extend(pending_load& load, std::uint64_t most_bytes) {
+void leader_state::extend(pending_load& load, std::uint64_t max_bytes) {
   const auto& wanted = load.wanted;
   const bool only_memory = wanted.from_tier == config_.tier_name;
   const auto fits = [&wanted](const prefix_index& index, block_id block) {
@@ -187,7 +187,7 @@ void leader_state::extend(pending_load& load, std::uint64_t most_bytes) {
       const auto own = tier.index().find(keys[at]);
       const auto& space = tier.index().space_of(own);
       const auto bytes = footprint(space.block_bytes);
-      if (!fits(tier.index(), own) || bytes > std::min(most_bytes, index_.capacity()))
+      if (!fits(tier.index(), own) || bytes > std::min(max_bytes, index_.capacity()))
         return;
       // What some ranks have stored of it is no use.
       index_.remove(block);
@@ -200,7 +200,7 @@ void leader_state::extend(pending_load& load, std::uint64_t most_bytes) {
       mark_reused(block, true);
       tier.read(own, block);
       came_from_[block] = static_cast<std::uint8_t>(source + 1);
-      most_bytes -= bytes;
+      max_bytes -= bytes;
     }
     if (!tiers_.empty() && wanted.chained != 0 && !load.blocks.empty())
       index_.adopt(block, load.blocks.back());
@@ -270,7 +270,7 @@ void leader_state::answer_pin(pending_load& load, time_point now) {
   reply content{.onward = load.more ? static_cast<std::uint32_t>(load.blocks.size()) : 0};
   content.checksums.reserve(load.blocks.size() * load.wanted.part.size());
   for (const auto block : load.blocks) {
-    ++hits_a_tier_[tiers_.empty() ? 0 : std::exchange(came_from_[block], 0)];
+    ++hits_per_tier_[tiers_.empty() ? 0 : std::exchange(came_from_[block], 0)];
     const auto checksums = index_.checksums(block);
     for (const auto cell : load.wanted.part)
       content.checksums.push_back(checksums[cell]);

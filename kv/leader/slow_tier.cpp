@@ -246,7 +246,7 @@ status slow_tier::audit(std::map<block_id, std::uint32_t>& memory_holds) const {
       return fail(errc::internal, "the {} tier has a write queued for a block that needs none",
                   name());
   }
-  if (queued != queued_writes_ || in_flight_.size() > traits_.most_orders())
+  if (queued != queued_writes_ || in_flight_.size() > traits_.max_orders())
     return fail(errc::internal, "the {} tier miscounts its writes, or has too many orders", name());
   return index_.audit(holds);
 }

@@ -1,8 +1,8 @@
 #pragma once
 
+#include <towpath/kv/leader/prefix_index.hpp>
 #include <towpath/kv/leader/tier_health.hpp>
-#include <towpath/kv/prefix_index.hpp>
-#include <towpath/kv/storage/storage_order.hpp>
+#include <towpath/kv/tiers/storage_order.hpp>
 
 #include <deque>
 

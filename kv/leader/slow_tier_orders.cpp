@@ -22,10 +22,10 @@ constexpr auto longest_silence = 20s;
 
 constexpr auto capacity_doubted_for = 10s;
 
-constexpr std::uint64_t most_bytes_in_flight = 256 * mib;
+constexpr std::uint64_t max_bytes_in_flight = 256 * mib;
 
 // A small write costs a device about as much as this many bytes.
-constexpr std::uint64_t least_bytes_a_write = 16 * kib;
+constexpr std::uint64_t min_bytes_per_write = 16 * kib;
 
 } // namespace
 
@@ -43,7 +43,7 @@ std::vector<slow_tier::dispatch> slow_tier::take_orders(time_point now) {
   }
   while (!reads_.empty() && may_send(storage_verb::read))
     send_batch(storage_verb::read, orders);
-  if (erasures_.size() > traits_.erasures_an_order) {
+  if (erasures_.size() > traits_.erasures_per_order) {
     if (count_in_flight(storage_verb::sync).first == 0)
       send({.order = {storage_verb::sync}}, {}, orders);
     return orders;
@@ -76,7 +76,7 @@ std::pair<std::size_t, std::uint64_t> slow_tier::count_in_flight(storage_verb ve
 
 /// A read that hangs keeps its destination, so reads may never have much of the memory tier.
 std::uint64_t slow_tier::byte_limit(storage_verb verb) const {
-  return std::min(most_bytes_in_flight,
+  return std::min(max_bytes_in_flight,
                   verb == storage_verb::read ? memory_.capacity() / 4 : UINT64_MAX);
 }
 
@@ -90,12 +90,12 @@ void slow_tier::send_batch(storage_verb verb, std::vector<dispatch>& orders) {
   const bool writing = verb == storage_verb::write;
   auto& queue = writing ? writes_ : reads_;
   const auto& space = index_.space_of(queue.front().own);
-  const auto most_bytes = std::min(traits_.bytes_an_order, byte_limit(verb) / 2);
+  const auto max_bytes = std::min(traits_.bytes_per_order, byte_limit(verb) / 2);
   dispatch next{.order = {.verb = verb, .space = space}};
   order_in_flight sent{verb};
   for (; !queue.empty() && &index_.space_of(queue.front().own) == &space; drop_void_writes()) {
-    if (!sent.jobs.empty() && (sent.jobs.size() == traits_.blocks_an_order ||
-                               sent.bytes + next.order.space.block_bytes > most_bytes))
+    if (!sent.jobs.empty() && (sent.jobs.size() == traits_.blocks_per_order ||
+                               sent.bytes + next.order.space.block_bytes > max_bytes))
       break;
     const auto work = queue.front();
     const auto key = index_.key_of(work.own);
@@ -132,7 +132,7 @@ void slow_tier::send_batch(storage_verb verb, std::vector<dispatch>& orders) {
 void slow_tier::send(dispatch next, order_in_flight sent, std::vector<dispatch>& orders) {
   sent.verb = next.order.verb;
   const auto count =
-      sent.verb == storage_verb::read ? 0 : std::min(erasures_.size(), traits_.erasures_an_order);
+      sent.verb == storage_verb::read ? 0 : std::min(erasures_.size(), traits_.erasures_per_order);
   next.order.erase.assign(erasures_.end() - static_cast<std::ptrdiff_t>(count), erasures_.end());
   erasures_.resize(erasures_.size() - count);
   unsynced_ = unsynced_ || count != 0;
@@ -229,7 +229,7 @@ void slow_tier::end_writes(const order_in_flight& ended, const storage_report& r
       mark_written(work.own, report.records[at]);
       ++counters_.written_blocks;
       unsynced_ = true;
-      health_.on_written(std::max(space.block_bytes, least_bytes_a_write));
+      health_.on_written(std::max(space.block_bytes, min_bytes_per_write));
     } else if (outcome == block_outcome::unfit) {
       ++counters_.skipped_writes;
       remove_block(work.own);

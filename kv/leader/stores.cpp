@@ -11,7 +11,7 @@ namespace towpath::kv {
 namespace {
 
 // How many unwritten blocks one search for room passes over.
-constexpr std::size_t most_spared = 64;
+constexpr std::size_t max_spared = 64;
 
 constexpr std::size_t remembered_stores = std::size_t{1} << 21U;
 
@@ -186,7 +186,7 @@ leader_state::room leader_state::make_room(std::uint64_t bytes, bool patient) {
   if (index_.held_bytes() + bytes > index_.capacity())
     return room::held;
   std::vector<block_id> spared;
-  while (!index_.has_room(bytes) && spared.size() < most_spared) {
+  while (!index_.has_room(bytes) && spared.size() < max_spared) {
     const auto victim = index_.victim();
     if (!victim)
       break;

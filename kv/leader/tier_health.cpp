@@ -11,11 +11,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr duration least_backoff = 100ms;
-constexpr duration most_backoff = 2s;
+constexpr duration min_backoff = 100ms;
+constexpr duration max_backoff = 2s;
 
 // A tier slower than this runs out of patience, and its blocks are evicted unwritten.
-constexpr double least_bytes_a_second = 64 * mib;
+constexpr double min_bytes_per_second = 64 * mib;
 
 } // namespace
 
@@ -24,8 +24,8 @@ void tier_health::on_answer() {
 }
 
 void tier_health::on_written(std::uint64_t bytes) {
-  const std::chrono::duration<double> earned{static_cast<double>(bytes) / least_bytes_a_second};
-  patience_ = std::min(most_patience_, patience_ + std::chrono::ceil<duration>(earned));
+  const std::chrono::duration<double> earned{static_cast<double>(bytes) / min_bytes_per_second};
+  patience_ = std::min(max_patience_, patience_ + std::chrono::ceil<duration>(earned));
   backoff_ = {};
   recover(true, false);
 }
@@ -36,7 +36,7 @@ void tier_health::on_failure(const error& cause, bool readable, time_point now) 
     log(log_level::warning, "{}; it is passed over until it works again", problem_.message);
   // Orders that fail together count once.
   if (now >= retry_at_) {
-    backoff_ = std::clamp(backoff_ * 2, least_backoff, most_backoff);
+    backoff_ = std::clamp(backoff_ * 2, min_backoff, max_backoff);
     retry_at_ = now + backoff_;
   }
   failing_ = failing_ || readable;

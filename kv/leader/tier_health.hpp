@@ -10,9 +10,9 @@ namespace towpath::kv {
 /// Whether a slow tier may be used, when to try it again, and how long stores may wait for it.
 class tier_health {
 public:
-  /// `most_patience` is zero for a tier that stores never wait for.
-  tier_health(std::string name, duration most_patience)
-      : name_(std::move(name)), most_patience_(most_patience), patience_(most_patience) {}
+  /// `max_patience` is zero for a tier that stores never wait for.
+  tier_health(std::string name, duration max_patience)
+      : name_(std::move(name)), max_patience_(max_patience), patience_(max_patience) {}
 
   /// It has answered an order without a failure.
   void on_answer();
@@ -45,7 +45,7 @@ private:
   void recover(bool readable, bool failing);
 
   std::string name_;
-  duration most_patience_;
+  duration max_patience_;
   duration patience_;
   time_point awaited_since_ = never;
   bool readable_ = true;

@@ -64,9 +64,9 @@ void worker_groups::leave(channel_id client) {
 }
 
 error worker_groups::late(const std::string& name, const group& waiting, bool acknowledged) {
-  constexpr std::size_t most_named = 16;
+  constexpr std::size_t max_named = 16;
   std::vector<std::string> missing;
-  for (std::uint32_t rank = 0; rank < waiting.world_size && missing.size() < most_named; ++rank)
+  for (std::uint32_t rank = 0; rank < waiting.world_size && missing.size() < max_named; ++rank)
     if (const auto found = waiting.members.find(rank);
         found == waiting.members.end() || (acknowledged && !found->second.acknowledged))
       missing.push_back(std::to_string(rank));

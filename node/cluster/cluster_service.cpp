@@ -2,11 +2,11 @@
 
 #include <towpath/actors/membership.hpp>
 #include <towpath/actors/service_actor.hpp>
+#include <towpath/control/control_client.hpp>
+#include <towpath/control/control_protocol.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/node/cluster/expert_agent.hpp>
 #include <towpath/node/cluster/member_calls.hpp>
-#include <towpath/node/control_client.hpp>
-#include <towpath/node/control_protocol.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
 
 namespace towpath {
@@ -376,7 +376,7 @@ void cluster_service::begin_drain() const {
 result<prepared_cluster> prepared_cluster::create(const node_config& config,
                                                   const network_identity& network,
                                                   incarnation self) {
-  constexpr std::size_t most_members = 1024;
+  constexpr std::size_t max_members = 1024;
   TOWPATH_TRY(target, parse_join(config.cluster));
   if (target.etcd)
     TOWPATH_CHECK(etcd_registry::check(*target.etcd));
@@ -384,7 +384,7 @@ result<prepared_cluster> prepared_cluster::create(const node_config& config,
   const auto purge_file = folders.empty() ? "" : folders[0] + "/towpath.purges";
   TOWPATH_TRY(purges, purge_log::load(purge_file));
   TOWPATH_TRY(path, tcp::make_tcp_transport({.listen = true,
-                                             .max_peers = most_members,
+                                             .max_peers = max_members,
                                              .listen_host = network.listen_host,
                                              .credentials = network.credentials,
                                              .require_tls = true}));

@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 
 constexpr duration call_timeout = 2s;
 constexpr duration longest_watch = 30s;
-constexpr std::size_t most_line_bytes = 16 * mib;
+constexpr std::size_t max_line_bytes = 16 * mib;
 
 std::string to_base64(const std::string& bytes) {
   std::string text(sodium_base64_encoded_len(bytes.size(), sodium_base64_VARIANT_ORIGINAL), '\0');
@@ -76,7 +76,7 @@ struct exchange {
     for (auto end = text.find('\n', text.size() - size);
          end != std::string::npos && !self->has_enough; end = text.erase(0, end + 1).find('\n'))
       self->has_enough = !self->on_line({text.data(), end});
-    return self->has_enough || text.size() > most_line_bytes ? 0 : size;
+    return self->has_enough || text.size() > max_line_bytes ? 0 : size;
   }
 
   static int on_progress(exchange* self, curl_off_t, curl_off_t, curl_off_t, curl_off_t) {
@@ -136,7 +136,7 @@ status etcd_client::post(const char* path, const std::string& body, duration tim
 result<std::string> etcd_client::call(const char* path, const std::string& body) {
   std::string reply;
   const auto posted = post(path, body, call_timeout, [&reply](std::string_view line) {
-    return reply.append(line).size() <= most_line_bytes;
+    return reply.append(line).size() <= max_line_bytes;
   });
   if (const auto message = text_at(parse(reply), "/message"); !posted && !message.empty())
     return fail(errc::io, "{}: {}", posted.error().message, message);
@@ -181,8 +181,8 @@ result<etcd_client::listing> etcd_client::list() {
 }
 
 status etcd_client::watch(listing& known, const std::function<void()>& on_change) {
-  auto wish = range_of(target_.prefix);
-  wish["start_revision"] = std::to_string(known.revision + 1);
+  auto watched = range_of(target_.prefix);
+  watched["start_revision"] = std::to_string(known.revision + 1);
   const auto on_line = [&](std::string_view line) {
     const auto document = parse(line);
     const auto events = list_at(document, "/result/events");
@@ -197,7 +197,7 @@ status etcd_client::watch(listing& known, const std::function<void()>& on_change
       on_change();
     return document.contains("result") && !document["result"].contains("canceled");
   };
-  return post("/v3/watch", json{{"create_request", wish}}.dump(), longest_watch, on_line);
+  return post("/v3/watch", json{{"create_request", watched}}.dump(), longest_watch, on_line);
 }
 
 } // namespace towpath

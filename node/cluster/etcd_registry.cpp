@@ -3,7 +3,7 @@
 #include <towpath/actors/membership.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/core/thread.hpp>
+#include <towpath/core/os/thread.hpp>
 #include <towpath/node/cluster/etcd_client.hpp>
 
 #include <atomic>

@@ -10,26 +10,27 @@ namespace towpath {
 namespace {
 
 // Small enough that the first experts of a long load are soon in use.
-constexpr std::uint64_t bytes_a_change = gib;
+constexpr std::uint64_t bytes_per_change = gib;
 
 template <class Visitor, class Report>
 void visit_fields(Visitor& visit, Report& r) {
   visit(r.model, r.fingerprint, r.seed, r.slots, r.replicas, r.draining, r.plan, r.held, r.load);
 }
 
-moe::placer make_placer(const moe::model_identity& model, std::size_t expert_bytes,
-                        const std::string& address, std::uint64_t offered, std::uint32_t replicas) {
-  const auto slots = std::min<std::uint64_t>(offered / expert_bytes, moe::max_experts);
+detail::experts::placer make_placer(const detail::experts::model_identity& model,
+                                    std::size_t expert_bytes, const std::string& address,
+                                    std::uint64_t offered, std::uint32_t replicas) {
+  const auto slots = std::min<std::uint64_t>(offered / expert_bytes, detail::experts::max_experts);
   return {{model.name, model.fingerprint, checksum_of(std::as_bytes(std::span{address})),
            static_cast<std::uint32_t>(slots), replicas},
-          static_cast<std::uint32_t>(model.layers.size() * model.experts_a_layer),
-          divide_up(bytes_a_change, expert_bytes)};
+          static_cast<std::uint32_t>(model.layers.size() * model.experts_per_layer),
+          divide_up(bytes_per_change, expert_bytes)};
 }
 
 } // namespace
 
-expert_agent::expert_agent(moe::model_identity model, std::size_t expert_bytes, std::string address,
-                           std::uint64_t offered, std::uint32_t replicas)
+expert_agent::expert_agent(detail::experts::model_identity model, std::size_t expert_bytes,
+                           std::string address, std::uint64_t offered, std::uint32_t replicas)
     : model_(std::move(model)), address_(std::move(address)),
       placer_(make_placer(model_, expert_bytes, address_, offered, replicas)) {}
 
@@ -41,10 +42,10 @@ byte_buffer expert_agent::report() const {
 
 void expert_agent::on_report(const peer_message& received) {
   wire_reader read{received.payload};
-  moe::host_report report;
+  detail::experts::host_report report;
   visit_fields(read, report);
   if (read.ok() && report.model == model_.name && report.fingerprint == model_.fingerprint &&
-      report.replicas <= moe::max_replicas && std::ranges::is_sorted(report.held))
+      report.replicas <= detail::experts::max_replicas && std::ranges::is_sorted(report.held))
     reports_[received.link] = std::move(report);
 }
 
@@ -68,13 +69,13 @@ void expert_agent::measure(const expert_stats& stats, time_point now) {
   for (const auto& each : stats.held) {
     const auto position =
         std::ranges::lower_bound(model_.layers, each.layer) - model_.layers.begin();
-    rows[static_cast<std::uint32_t>(position) * model_.experts_a_layer + each.index] = each.rows;
+    rows[static_cast<std::uint32_t>(position) * model_.experts_per_layer + each.index] = each.rows;
   }
   placer_.measure(rows, now);
 }
 
 expert_agent::change expert_agent::step(time_point now) {
-  std::vector<const moe::host_report*> others;
+  std::vector<const detail::experts::host_report*> others;
   others.reserve(reports_.size());
   for (const auto& [link, report] : reports_)
     others.push_back(&report);
@@ -82,7 +83,7 @@ expert_agent::change expert_agent::step(time_point now) {
   change next{load};
   for (const auto number : numbers)
     next.experts.push_back(
-        {model_.layers[number / model_.experts_a_layer], number % model_.experts_a_layer});
+        {model_.layers[number / model_.experts_per_layer], number % model_.experts_per_layer});
   return next;
 }
 

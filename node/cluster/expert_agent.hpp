@@ -12,7 +12,7 @@ namespace towpath {
 class expert_agent {
 public:
   /// `offered` is zero for a host that was told which experts to have.
-  expert_agent(moe::model_identity model, std::size_t expert_bytes, std::string address,
+  expert_agent(detail::experts::model_identity model, std::size_t expert_bytes, std::string address,
                std::uint64_t offered, std::uint32_t replicas);
 
   byte_buffer report() const;
@@ -32,13 +32,13 @@ public:
   void measure(const expert_stats& stats, time_point now);
   change step(time_point now);
 
-  moe::placer& placer() { return placer_; }
+  detail::experts::placer& placer() { return placer_; }
 
 private:
-  moe::model_identity model_;
+  detail::experts::model_identity model_;
   std::string address_;
-  moe::placer placer_;
-  std::map<channel_id, moe::host_report> reports_;
+  detail::experts::placer placer_;
+  std::map<channel_id, detail::experts::host_report> reports_;
   std::vector<member> members_;
 };
 

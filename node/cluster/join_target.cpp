@@ -7,7 +7,7 @@
 namespace towpath {
 namespace {
 
-constexpr std::size_t most_addresses = 1024;
+constexpr std::size_t max_addresses = 1024;
 
 result<std::vector<std::string>> parse_addresses(std::string_view list) {
   std::vector<std::string> addresses;
@@ -19,9 +19,9 @@ result<std::vector<std::string>> parse_addresses(std::string_view list) {
       return fail(errc::invalid_argument, "{} cannot be joined: its port is 0", quote(each));
     addresses.push_back(address.to_string());
   }
-  if (addresses.empty() || addresses.size() > most_addresses)
+  if (addresses.empty() || addresses.size() > max_addresses)
     return fail(errc::invalid_argument, "there must be from 1 to {} addresses to join",
-                most_addresses);
+                max_addresses);
   return addresses;
 }
 

@@ -3,7 +3,7 @@
 #include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/core/unique_fd.hpp>
+#include <towpath/core/os/unique_fd.hpp>
 #include <towpath/core/units.hpp>
 
 #include <algorithm>
@@ -18,8 +18,8 @@ constexpr std::uint32_t magic = 0x67705754; // "TWpg"
 constexpr std::uint32_t format_version = 1;
 
 // The log is one value in etcd, which takes 1.5 MiB.
-constexpr std::size_t most_records = 4096;
-constexpr std::size_t most_name_bytes = 512 * kib;
+constexpr std::size_t max_records = 4096;
+constexpr std::size_t max_name_bytes = 512 * kib;
 
 bool covers(const purge_record& wide, const purge_record& narrow) {
   const auto& [model, tenant] = wide.filter;
@@ -55,7 +55,7 @@ std::vector<purge_record> purge_log::merge(std::span<const purge_record> purges)
   for (auto at = records_.size(); at-- > 0;) {
     const auto& [model, tenant] = records_[at].filter;
     bytes += model.value_or("").size() + tenant.value_or("").size();
-    if (bytes > most_name_bytes || records_.size() - at >= most_records) {
+    if (bytes > max_name_bytes || records_.size() - at >= max_records) {
       add({{}, records_[at].made_at});
       break;
     }

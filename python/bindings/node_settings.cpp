@@ -1,7 +1,7 @@
 #include <towpath/python/bindings/common.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/node/settings.hpp>
+#include <towpath/node/config/settings.hpp>
 
 namespace towpath::python {
 

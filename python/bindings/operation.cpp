@@ -1,7 +1,7 @@
 #include <towpath/python/bindings/common.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/unique_fd.hpp>
+#include <towpath/core/os/unique_fd.hpp>
 
 #include <sys/eventfd.h>
 

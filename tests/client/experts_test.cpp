@@ -6,12 +6,12 @@
 
 #include <towpath/client/experts.hpp>
 #include <towpath/client/node_admin.hpp>
-#include <towpath/experts/checkpoint/random_checkpoint.hpp>
 #include <towpath/experts/host/loader.hpp>
 #include <towpath/experts/router/local_forward.hpp>
-#include <towpath/experts/router/random_batch.hpp>
 #include <towpath/node/builtin_backends.hpp>
 #include <towpath/node/server.hpp>
+#include <towpath/testing/random_batch.hpp>
+#include <towpath/testing/random_checkpoint.hpp>
 
 #include <algorithm>
 #include <future>
@@ -19,13 +19,14 @@
 namespace towpath::test {
 namespace {
 
-constexpr moe::random_model small{.layers = 2, .experts = 6, .hidden = 48, .intermediate = 40};
+constexpr detail::experts::random_model small{
+    .layers = 2, .experts = 6, .hidden = 48, .intermediate = 40};
 
 struct cluster {
   cluster() {
     register_builtin_backends();
     must(save_checkpoint(random_checkpoint(small), folder.path()));
-    model = must(moe::hosted_model::open({}, random_checkpoint(small)));
+    model = must(detail::experts::hosted_model::open({}, random_checkpoint(small)));
     weights = must(model.load(must(model.choose({}))));
   }
 
@@ -56,9 +57,9 @@ struct cluster {
   status forward(experts& router, std::uint64_t seed, std::int64_t tokens = 5,
                  std::int64_t top_k = 3) const {
     const auto type = seed % 2 == 0 ? dtype::bf16 : dtype::f32;
-    const moe::random_batch here{model.identity, tokens, top_k, type, seed};
-    const moe::random_batch there{model.identity, tokens, top_k, type, seed};
-    moe::engine cores{model.source->shape(), model.kernel, 1};
+    const detail::experts::random_batch here{model.identity, tokens, top_k, type, seed};
+    const detail::experts::random_batch there{model.identity, tokens, top_k, type, seed};
+    detail::experts::engine cores{model.source->shape(), model.kernel, 1};
     byte_buffer scratch;
     must(forward_locally(cores, weights, here.views, scratch));
     const auto& call = there.views;
@@ -88,8 +89,8 @@ struct cluster {
   }
 
   temporary_folder folder;
-  moe::hosted_model model;
-  moe::expert_map weights;
+  detail::experts::hosted_model model;
+  detail::experts::expert_map weights;
 };
 
 } // namespace

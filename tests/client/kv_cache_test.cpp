@@ -1,7 +1,7 @@
 #include <support/served_node.hpp>
 
 #include <towpath/client/backends.hpp>
-#include <towpath/core/copy_plan.hpp>
+#include <towpath/core/copy/copy_plan.hpp>
 
 #include <atomic>
 #include <numeric>

@@ -1,7 +1,7 @@
 #include <support/peer_process.hpp>
 
-#include <towpath/core/mapping.hpp>
-#include <towpath/core/resources.hpp>
+#include <towpath/core/os/mapping.hpp>
+#include <towpath/core/os/resources.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
 #include <algorithm>

@@ -1,8 +1,8 @@
 #include <support/checks.hpp>
 #include <support/random_tensors.hpp>
 
-#include <towpath/core/packed_copy.hpp>
-#include <towpath/core/thread_pool.hpp>
+#include <towpath/core/copy/packed_copy.hpp>
+#include <towpath/core/os/thread_pool.hpp>
 
 #include <algorithm>
 

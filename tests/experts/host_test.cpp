@@ -1,13 +1,13 @@
 #include <support/checks.hpp>
 
-#include <towpath/experts/checkpoint/random_checkpoint.hpp>
 #include <towpath/experts/host/loader.hpp>
 #include <towpath/experts/limits.hpp>
+#include <towpath/testing/random_checkpoint.hpp>
 
 namespace towpath::test {
 namespace {
 
-using namespace moe;
+using namespace detail::experts;
 
 constexpr std::uint32_t hidden = 32;
 const client_id ann{0, channel_id{1}};

@@ -18,7 +18,7 @@
 namespace towpath::test {
 namespace {
 
-using namespace moe;
+using namespace detail::experts;
 using enum weight_format;
 
 /// The kernels that this processor runs. The others are named as skipped.
@@ -75,7 +75,7 @@ struct random_expert {
     const source_row row{stored, inputs, bytes.data(),
                          stored == fp8 ? reinterpret_cast<std::byte*>(factors.data())
                                        : powers.data(),
-                         matrix.groups_a_scale};
+                         matrix.groups_per_scale};
     pack_row(matrix, output, row);
     row.widen(values);
     values.push_back(matrix.bias != nullptr ? matrix.bias[output] = normal(random) : 0);

@@ -11,7 +11,7 @@
 namespace towpath::test {
 namespace {
 
-using namespace moe;
+using namespace detail::experts;
 
 constexpr std::uint32_t experts = 40;
 

@@ -9,7 +9,7 @@
 #include <cstring>
 #include <numeric>
 
-namespace towpath::moe {
+namespace towpath::detail::experts {
 namespace {
 
 using files = std::map<std::string, std::string>;
@@ -86,10 +86,10 @@ bool loads(const files& all, std::optional<weight_format> quantised) {
 }
 
 } // namespace
-} // namespace towpath::moe
+} // namespace towpath::detail::experts
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
-  using namespace towpath::moe;
+  using namespace towpath::detail::experts;
   static const auto valid = valid_checkpoints();
   if (size == 0) {
     if (!std::ranges::all_of(valid, [](const files& each) { return loads(each, {}); }))

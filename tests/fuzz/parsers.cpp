@@ -3,9 +3,9 @@
 
 #include <towpath/core/checksum.hpp>
 #include <towpath/experts/protocol.hpp>
-#include <towpath/kv/pool/directory_protocol.hpp>
+#include <towpath/kv/directory/directory_protocol.hpp>
+#include <towpath/relay/protocol.hpp>
 #include <towpath/transports/frame_stream.hpp>
-#include <towpath/transports/relay/protocol.hpp>
 #include <towpath/transports/relay_metadata.hpp>
 #include <towpath/transports/shm/frame_pipe.hpp>
 
@@ -72,11 +72,11 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   expect_same(kv::decode_request(bytes), bytes);
   expect_same(kv::decode_reply(bytes), bytes);
   expect_same(kv::decode_directory_message(bytes), bytes);
-  expect_same(relaying::decode_request(bytes), bytes);
-  expect_same(relaying::decode_reply(bytes), bytes);
-  expect_same(moe::decode_catalogue(bytes), bytes);
-  static_cast<void>(moe::decode_request(bytes));
-  static_cast<void>(moe::decode_reply(bytes));
+  expect_same(detail::relay::decode_request(bytes), bytes);
+  expect_same(detail::relay::decode_reply(bytes), bytes);
+  expect_same(detail::experts::decode_catalogue(bytes), bytes);
+  static_cast<void>(detail::experts::decode_request(bytes));
+  static_cast<void>(detail::experts::decode_reply(bytes));
   parse_metadata(bytes);
   parse_stream(bytes);
   parse_ring(bytes);

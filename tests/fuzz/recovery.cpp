@@ -4,8 +4,8 @@
 #include "../../simulator/memory_file.hpp"
 
 #include <towpath/core/checksum.hpp>
-#include <towpath/kv/disk/pool_file.hpp>
-#include <towpath/kv/s3/s3_format.hpp>
+#include <towpath/kv/tiers/disk/block_file.hpp>
+#include <towpath/kv/tiers/s3/s3_format.hpp>
 
 #include <algorithm>
 #include <cstdlib>
@@ -13,7 +13,7 @@
 namespace towpath::kv {
 namespace {
 
-using disk::pool_file;
+using disk::block_file;
 
 constexpr std::uint64_t file_pages = 24;
 
@@ -43,7 +43,7 @@ void plant_header(wire_reader& read, byte_buffer& file) {
 }
 
 /// Returns the headers' positions.
-std::set<std::uint64_t> check(const std::vector<pool_file::found_header>& found,
+std::set<std::uint64_t> check(const std::vector<block_file::found_header>& found,
                               std::uint64_t pages, std::set<std::uint64_t>& used) {
   std::set<std::uint64_t> positions;
   used = {0, 1};
@@ -75,8 +75,8 @@ void recover(std::span<const std::byte> input) {
   file.resize(file.size() - cut);
 
   const auto open = [&] {
-    return std::make_unique<pool_file>(std::make_unique<simulator::memory_file>(contents),
-                                       pages * page_size);
+    return std::make_unique<block_file>(std::make_unique<simulator::memory_file>(contents),
+                                        pages * page_size);
   };
   const auto pool = open();
   std::set<std::uint64_t> used;

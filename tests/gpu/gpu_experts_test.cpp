@@ -3,24 +3,25 @@
 
 #include <towpath/client/backends.hpp>
 #include <towpath/client/experts.hpp>
-#include <towpath/experts/checkpoint/random_checkpoint.hpp>
 #include <towpath/experts/host/gpu_engine.hpp>
 #include <towpath/experts/host/loader.hpp>
-#include <towpath/experts/router/random_batch.hpp>
 #include <towpath/experts/weights/packing.hpp>
+#include <towpath/testing/random_batch.hpp>
+#include <towpath/testing/random_checkpoint.hpp>
 
 #include <algorithm>
 
 namespace towpath::test {
 namespace {
 
-constexpr moe::random_model small{.layers = 2, .experts = 6, .hidden = 300, .intermediate = 41};
+constexpr detail::experts::random_model small{
+    .layers = 2, .experts = 6, .hidden = 300, .intermediate = 41};
 
 double relative_error(const byte_buffer& got, const byte_buffer& expected, dtype type) {
   std::vector<float> left(got.size() / size_of(type));
   std::vector<float> right(left.size());
-  moe::widen(got.data(), type, left);
-  moe::widen(expected.data(), type, right);
+  detail::experts::widen(got.data(), type, left);
+  detail::experts::widen(expected.data(), type, right);
   double difference = 0;
   double size = 0;
   for (std::size_t at = 0; at < left.size(); ++at) {
@@ -42,17 +43,18 @@ struct gpu_host : with_gpu {
          .experts = {.checkpoint = folder.path(), .quantize = quantize, .kernel = kernel}});
   }
 
-  static status forward(experts& router, const moe::token_batch& call, duration timeout = 30s) {
+  static status forward(experts& router, const detail::experts::token_batch& call,
+                        duration timeout = 30s) {
     return router.forward(call.layer, call.x, call.expert_ids, call.weights, call.out, {timeout});
   }
 
-  moe::random_batch batch(std::int64_t tokens, dtype type) const {
+  detail::experts::random_batch batch(std::int64_t tokens, dtype type) const {
     return {identity, tokens, 3, type, static_cast<std::uint64_t>(tokens)};
   }
 
   temporary_folder folder;
-  moe::model_identity identity{
-      .hidden = small.hidden, .experts_a_layer = small.experts, .layers = {0, 1}};
+  detail::experts::model_identity identity{
+      .hidden = small.hidden, .experts_per_layer = small.experts, .layers = {0, 1}};
 };
 
 } // namespace
@@ -76,30 +78,32 @@ BOOST_AUTO_TEST_CASE(the_cuda_kernel_agrees_with_the_reference) {
 }
 
 BOOST_AUTO_TEST_CASE(biases_and_clamps_are_applied) {
-  const moe::expert_shape shape{40, 33, {1.702F, 0.5F, 1}, moe::weight_format::bf16, 1, true};
-  const auto weights = must(moe::expert::create(shape));
+  const detail::experts::expert_shape shape{
+      40, 33, {1.702F, 0.5F, 1}, detail::experts::weight_format::bf16, 1, true};
+  const auto weights = must(detail::experts::expert::create(shape));
   std::mt19937 random{3};
   const auto noise = [&random](std::size_t count) {
     std::vector<float> values(count);
     std::ranges::generate(values, [&] { return static_cast<float>(random() % 64) / 64 - 0.5F; });
     byte_buffer narrowed(2 * count);
-    moe::narrow(values, dtype::bf16, narrowed.data());
+    detail::experts::narrow(values, dtype::bf16, narrowed.data());
     return narrowed;
   };
-  const auto fill = [&](const moe::packed_matrix& matrix, std::size_t output, std::size_t inputs) {
+  const auto fill = [&](const detail::experts::packed_matrix& matrix, std::size_t output,
+                        std::size_t inputs) {
     pack_row(matrix, output, {shape.format, inputs, noise(inputs).data()});
-    moe::widen(noise(1).data(), dtype::bf16, {&matrix.bias[output], 1});
+    detail::experts::widen(noise(1).data(), dtype::bf16, {&matrix.bias[output], 1});
   };
   for (std::size_t row = 0; row < 2 * shape.intermediate; ++row)
-    fill(weights->gate_up, moe::expert::output_of(row / 2, row % 2 != 0), shape.hidden);
+    fill(weights->gate_up, detail::experts::expert::output_of(row / 2, row % 2 != 0), shape.hidden);
   for (std::size_t row = 0; row < shape.hidden; ++row)
     fill(weights->down, row, shape.intermediate);
   const auto token = noise(shape.hidden);
   const std::array tokens{token.data()};
   byte_buffer expected(token.size());
   byte_buffer got(token.size());
-  must(moe::engine{shape, moe::reference_kernel, 1}.run(dtype::bf16, tokens,
-                                                        {{weights.get(), 0, expected.data()}}));
+  must(detail::experts::engine{shape, detail::experts::reference_kernel, 1}.run(
+      dtype::bf16, tokens, {{weights.get(), 0, expected.data()}}));
   const auto moved = must(move_to_gpu(shape, *weights));
   must(run_on_gpu(shape, dtype::bf16, tokens, {{moved.get(), 0, got.data()}}));
   BOOST_TEST(relative_error(got, expected, dtype::bf16) < 0.01);

@@ -1,7 +1,7 @@
 #include <support/checks.hpp>
 
-#include <towpath/kv/pool/directory.hpp>
-#include <towpath/kv/pool/holder_map.hpp>
+#include <towpath/kv/directory/directory.hpp>
+#include <towpath/kv/directory/holder_map.hpp>
 
 #include <algorithm>
 #include <random>

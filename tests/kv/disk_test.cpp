@@ -1,7 +1,7 @@
 #include <support/checks.hpp>
 #include <support/temporary_folder.hpp>
 
-#include <towpath/kv/disk/disk_tier.hpp>
+#include <towpath/kv/tiers/disk/disk_tier.hpp>
 
 #include <cstring>
 #include <random>

@@ -1,6 +1,6 @@
 #include <support/leader_harness.hpp>
 
-#include <towpath/kv/client_session.hpp>
+#include <towpath/kv/client/client_session.hpp>
 
 #include <algorithm>
 #include <random>

@@ -1,6 +1,6 @@
 #include <support/checks.hpp>
 
-#include <towpath/kv/prefix_index.hpp>
+#include <towpath/kv/leader/prefix_index.hpp>
 
 #include <algorithm>
 #include <cstring>
@@ -44,12 +44,11 @@ public:
     return requests;
   }
 
-  workload two_turn_chats(std::size_t least_gap, std::size_t most_gap) {
+  workload two_turn_chats(std::size_t min_gap, std::size_t max_gap) {
     std::multimap<std::size_t, chain> by_time;
     for (std::size_t chat = 0; chat < 2000; ++chat) {
       const auto first = by_time.emplace(chat, extended({}, 4, 20))->second;
-      by_time.emplace(chat + least_gap + random_() % (most_gap - least_gap + 1),
-                      extended(first, 1, 6));
+      by_time.emplace(chat + min_gap + random_() % (max_gap - min_gap + 1), extended(first, 1, 6));
     }
     workload requests;
     for (auto& [time, request] : by_time)

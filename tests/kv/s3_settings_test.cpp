@@ -1,8 +1,8 @@
 #include <support/checks.hpp>
 #include <support/temporary_folder.hpp>
 
-#include <towpath/kv/s3/s3_format.hpp>
-#include <towpath/kv/s3/s3_target.hpp>
+#include <towpath/kv/tiers/s3/s3_format.hpp>
+#include <towpath/kv/tiers/s3/s3_target.hpp>
 
 #include <fstream>
 

@@ -1,10 +1,10 @@
 #include <support/checks.hpp>
 #include <support/variant.hpp>
 
+#include <towpath/control/control_client.hpp>
+#include <towpath/control/control_protocol.hpp>
 #include <towpath/node/cluster/join_target.hpp>
 #include <towpath/node/cluster/purge_log.hpp>
-#include <towpath/node/control_client.hpp>
-#include <towpath/node/control_protocol.hpp>
 #include <towpath/node/server.hpp>
 
 namespace towpath::test {

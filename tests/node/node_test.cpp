@@ -1,8 +1,8 @@
 #include <support/checks.hpp>
 #include <support/kv_data.hpp>
 
-#include <towpath/node/control_protocol.hpp>
-#include <towpath/node/control_system.hpp>
+#include <towpath/control/control_protocol.hpp>
+#include <towpath/control/control_system.hpp>
 #include <towpath/node/local_node.hpp>
 #include <towpath/node/node_actors.hpp>
 #include <towpath/transports/net/address.hpp>

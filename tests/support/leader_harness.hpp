@@ -4,9 +4,9 @@
 
 #include <support/checks.hpp>
 
-#include <towpath/kv/disk/disk_medium.hpp>
 #include <towpath/kv/leader/leader_state.hpp>
-#include <towpath/kv/memory/memory_store.hpp>
+#include <towpath/kv/tiers/disk/disk_medium.hpp>
+#include <towpath/kv/tiers/memory/memory_store.hpp>
 
 #include <algorithm>
 #include <cstring>
@@ -54,8 +54,8 @@ public:
   /// A disk in `file`, with room for about `blocks`.
   void add_disk(std::uint64_t blocks, duration patience = 500ms, bool only_reused = false) {
     const auto size = (blocks + blocks / 16 + 5) * page_size;
-    std::vector<std::unique_ptr<kv::disk::pool_file>> files;
-    files.push_back(std::make_unique<kv::disk::pool_file>(
+    std::vector<std::unique_ptr<kv::disk::block_file>> files;
+    files.push_back(std::make_unique<kv::disk::block_file>(
         std::make_unique<simulator::memory_file>(
             file, [this](auto, auto& each) { each.failure = disk_failure; }),
         size));

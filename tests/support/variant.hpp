@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/core/unique_fd.hpp>
+#include <towpath/core/os/unique_fd.hpp>
 
 #include <string>
 

@@ -1,6 +1,6 @@
 #include <support/checks.hpp>
 
-#include <towpath/core/mapping.hpp>
+#include <towpath/core/os/mapping.hpp>
 #include <towpath/transports/shm/frame_pipe.hpp>
 
 #include <random>

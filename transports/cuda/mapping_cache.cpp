@@ -1,14 +1,14 @@
 #include <towpath/transports/cuda/mapping_cache.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/thread.hpp>
+#include <towpath/core/os/thread.hpp>
 
 #include <algorithm>
 
 namespace towpath::cuda {
 namespace {
 
-constexpr std::size_t most_entries = 256;
+constexpr std::size_t max_entries = 256;
 
 } // namespace
 
@@ -36,7 +36,7 @@ result<gpu::memory> mapping_cache::open(gpu::device& into, const peer_allocation
              each.name.start < wanted.start + wanted.size &&
              wanted.start < each.name.start + each.name.size;
     });
-    if (entries_.size() == most_entries)
+    if (entries_.size() == max_entries)
       entries_.pop_front();
     TOWPATH_TRY(mapped, into.open_shared(wanted.handle));
     entries_.push_back({&into, wanted, mapped});

@@ -2,8 +2,8 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/os/unique_fd.hpp>
 #include <towpath/core/random.hpp>
-#include <towpath/core/unique_fd.hpp>
 #include <towpath/transports/net/openssl.hpp>
 
 #include <openssl/pem.h>

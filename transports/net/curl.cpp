@@ -1,6 +1,6 @@
 #include <towpath/transports/net/curl.hpp>
 
-#include <towpath/core/shared_library.hpp>
+#include <towpath/core/os/shared_library.hpp>
 
 #include <unistd.h>
 
@@ -8,7 +8,7 @@ namespace towpath {
 namespace {
 
 // The first that signs S3 requests which have a body.
-constexpr unsigned least_curl_version = 0x075700;
+constexpr unsigned min_curl_version = 0x075700;
 
 #ifdef TOWPATH_PORTABLE
 constexpr const char* curl_library = "libcurl-towpath.so";
@@ -61,7 +61,7 @@ const result<curl_api>& load_curl() {
     library.bind(api.free_list, "curl_slist_free_all");
     TOWPATH_CHECK(library.check());
     if (const auto* found = api.version_info(CURLVERSION_FIRST);
-        found->version_num < least_curl_version)
+        found->version_num < min_curl_version)
       return fail(errc::no_capable_backend, "libcurl {} is older than 7.87", found->version);
     if (api.global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)
       return fail(errc::no_capable_backend, "libcurl cannot start");

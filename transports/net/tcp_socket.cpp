@@ -1,7 +1,7 @@
 #include <towpath/transports/net/tcp_socket.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/thread.hpp>
+#include <towpath/core/os/thread.hpp>
 
 #include <array>
 #include <cstring>

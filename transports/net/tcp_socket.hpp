@@ -1,7 +1,7 @@
 #pragma once
 
+#include <towpath/core/os/unique_fd.hpp>
 #include <towpath/core/time.hpp>
-#include <towpath/core/unique_fd.hpp>
 #include <towpath/transports/net/address.hpp>
 
 #include <functional>

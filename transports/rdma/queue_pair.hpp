@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/core/poller.hpp>
+#include <towpath/core/os/poller.hpp>
 #include <towpath/transports/frame_stream.hpp>
 #include <towpath/transports/rdma/device.hpp>
 

@@ -12,8 +12,8 @@ constexpr std::uint32_t protocol_version = 1;
 constexpr std::uint32_t attempts = 3;
 constexpr auto first_backoff = 50ms;
 constexpr auto answer_timeout = 10s;
-constexpr auto farewell_time = 500ms;
-constexpr std::size_t most_unread_messages = 16;
+constexpr auto shutdown_time = 500ms;
+constexpr std::size_t max_unread_messages = 16;
 
 enum class side_verb : std::uint32_t { offer = 1, answer = 2, broken = 3 };
 
@@ -45,7 +45,7 @@ void session::on_side_frame(const frame& content) {
   if (!message || message->verb == side_verb::broken)
     return end(message ? message->failure : message.error());
   const std::lock_guard lock{mutex_};
-  if (mail_.size() < most_unread_messages)
+  if (mail_.size() < max_unread_messages)
     mail_.push_back(content.payload);
   changed_.notify_all();
   if (pair_)
@@ -72,7 +72,7 @@ error session::run(const std::function<void()>& opened, const std::function<void
     outcome = serve_until(
         *pair_, [] { return false; }, deliver);
     // A last reply may be on its way out, or in.
-    const auto limit = steady_clock::now() + farewell_time;
+    const auto limit = steady_clock::now() + shutdown_time;
     while (pair_->serve(pair_->sending() ? limit : time_point{}, deliver) && pair_->sending() &&
            outcome.error().code != errc::peer_lost && steady_clock::now() < limit) {
     }

@@ -1,6 +1,6 @@
 #include <towpath/transports/rdma/verbs.hpp>
 
-#include <towpath/core/shared_library.hpp>
+#include <towpath/core/os/shared_library.hpp>
 
 namespace towpath::rdma {
 namespace {

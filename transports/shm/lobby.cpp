@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::uint64_t listener_key = 0;
 constexpr auto patience = std::chrono::seconds{10};
-constexpr std::size_t most_strangers = 64;
+constexpr std::size_t max_strangers = 64;
 
 // Out of descriptors, the listener stays readable; without a pause the loop would spin.
 constexpr auto accept_pause = std::chrono::milliseconds{100};
@@ -127,7 +127,7 @@ void lobby::accept() {
     }
     return;
   }
-  if (count(role::stranger) == most_strangers) {
+  if (count(role::stranger) == max_strangers) {
     const auto oldest = std::ranges::find_if(
         guests_, [](const auto& each) { return each.second.as == role::stranger; });
     depart(oldest->first, error{});

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/core/poller.hpp>
+#include <towpath/core/os/poller.hpp>
 #include <towpath/transports/shm/link.hpp>
 #include <towpath/transports/shm/unix_socket.hpp>
 #include <towpath/transports/transport.hpp>

@@ -1,8 +1,8 @@
 #include <towpath/transports/shm/shm_transport.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/resources.hpp>
-#include <towpath/core/thread.hpp>
+#include <towpath/core/os/resources.hpp>
+#include <towpath/core/os/thread.hpp>
 #include <towpath/transports/shm/lobby.hpp>
 #include <towpath/transports/shm/tensor_access.hpp>
 
@@ -23,7 +23,7 @@ constexpr auto selfish_spin_time = 5us;
 // A busy poller still looks at its sockets this often.
 constexpr auto longest_turn = 1ms;
 
-constexpr int frames_a_turn = 16;
+constexpr int frames_per_turn = 16;
 
 class shm_transport final : public transport, public std::enable_shared_from_this<shm_transport> {
 public:
@@ -173,7 +173,7 @@ private:
 
   void on_peer_gone(channel_id channel, link& open) {
     // What it sent before it left still counts, and is at most one ring's worth.
-    for (std::size_t turn = 0; turn < frame_pipe::ring_bytes / frames_a_turn; ++turn)
+    for (std::size_t turn = 0; turn < frame_pipe::ring_bytes / frames_per_turn; ++turn)
       if (!serving_.contains(channel) || !deliver(channel, open))
         break;
     finish_close(channel, open,
@@ -206,7 +206,7 @@ private:
   /// Returns whether anything moved.
   bool deliver(channel_id channel, link& open) {
     int turns = 0;
-    for (; turns < frames_a_turn && open.has_work(); ++turns) {
+    for (; turns < frames_per_turn && open.has_work(); ++turns) {
       auto next = open.pump();
       if (!next) {
         close(channel, next.error());

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <towpath/core/os/unique_fd.hpp>
 #include <towpath/core/result.hpp>
-#include <towpath/core/unique_fd.hpp>
 #include <towpath/core/wire.hpp>
 
 #include <optional>

@@ -11,7 +11,7 @@ namespace {
 constexpr std::uint64_t piece_bytes = 256 * kib;
 
 // Below this, pinning a run's pages costs more than copying them.
-constexpr std::uint64_t least_lent_run = 16 * kib;
+constexpr std::uint64_t min_lent_run = 16 * kib;
 
 constexpr std::uint64_t max_ranges = std::uint64_t{1} << 20U;
 
@@ -103,7 +103,7 @@ status exposed_tensor::send(stream& connection, byte_range range) {
   running_checksum sum;
   for (std::size_t index = 0; index < range.pieces(piece_bytes); ++index) {
     auto runs = runs_of(tensor_, range.piece(index, piece_bytes));
-    const bool lends = runs.size() * least_lent_run <= piece_bytes && range.size() >= piece_bytes;
+    const bool lends = runs.size() * min_lent_run <= piece_bytes && range.size() >= piece_bytes;
     bool hashed = false;
     for (std::span rest{runs}; !rest.empty();) {
       std::unique_lock lock{reading_};

@@ -2,8 +2,8 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/os/thread_group.hpp>
 #include <towpath/core/random.hpp>
-#include <towpath/core/thread_group.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 #include <towpath/transports/tcp/data_link.hpp>
 #include <towpath/transports/tcp/frame_link.hpp>
@@ -21,8 +21,8 @@ using namespace std::chrono_literals;
 
 constexpr auto ticket_lifetime = 10s;
 constexpr auto hello_timeout = 5s;
-constexpr std::size_t most_strangers = 64;
-constexpr std::size_t most_data_connections = 32;
+constexpr std::size_t max_strangers = 64;
+constexpr std::size_t max_data_connections = 32;
 
 /// All of it is guarded by the transport's mutex.
 struct channel_state {
@@ -273,7 +273,7 @@ private:
       }
       const auto connection = std::make_shared<stream>(std::move(socket));
       const std::lock_guard lock{mutex_};
-      if (strangers_.size() == most_strangers) {
+      if (strangers_.size() == max_strangers) {
         strangers_.front()->shut();
         strangers_.erase(strangers_.begin());
       }
@@ -322,7 +322,7 @@ private:
           !same_secret(each->ticket.secret, hello->secret))
         continue;
       const bool taken = each->expires == never;
-      if (hello->wanted == role::data ? !taken || each->data_servers == most_data_connections
+      if (hello->wanted == role::data ? !taken || each->data_servers == max_data_connections
                                       : taken || hello->wanted != role::frames)
         return nullptr;
       each->expires = never;

@@ -13,7 +13,7 @@ namespace {
 
 // What NVIDIA recommends from Hopper on.
 constexpr std::uint64_t workspace_bytes = 32 * mib;
-constexpr std::size_t most_plans = 4096;
+constexpr std::size_t max_plans = 4096;
 
 /// What is called here is the same in both versions, and an engine's image has either.
 struct cublas {
@@ -67,7 +67,7 @@ public:
   ~cublas_multiplier() override { api_.cublasLtDestroy(handle_); }
 
   status multiply(const matrix_product& product, CUstream queue) override {
-    if (plans_.size() == most_plans)
+    if (plans_.size() == max_plans)
       plans_.clear();
     const auto [found, fresh] = plans_.try_emplace({product.rows, product.inputs, product.outputs});
     auto& how = found->second;
@@ -100,23 +100,23 @@ private:
     TOWPATH_CHECK(api_.check(api_.cublasLtMatmulDescSetAttribute(
         made.operation.get(), CUBLASLT_MATMUL_DESC_TRANSA, &transposed, sizeof transposed)));
 
-    std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> wishes;
-    const auto wish = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
+    std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> preferences;
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
       return api_.check(
-          api_.cublasLtMatmulPreferenceSetAttribute(wishes.get(), name, &value, sizeof value));
+          api_.cublasLtMatmulPreferenceSetAttribute(preferences.get(), name, &value, sizeof value));
     };
-    TOWPATH_CHECK(api_.make(wishes, api_.cublasLtMatmulPreferenceCreate,
+    TOWPATH_CHECK(api_.make(preferences, api_.cublasLtMatmulPreferenceCreate,
                             api_.cublasLtMatmulPreferenceDestroy));
-    TOWPATH_CHECK(wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_.size));
+    TOWPATH_CHECK(prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_.size));
     // It would otherwise assume 256.
     for (const auto matrix :
          {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
           CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES})
-      TOWPATH_CHECK(wish(matrix, std::uint32_t{16}));
+      TOWPATH_CHECK(prefer(matrix, std::uint32_t{16}));
     int found = 0;
     TOWPATH_CHECK(api_.check(api_.cublasLtMatmulAlgoGetHeuristic(
         handle_, made.operation.get(), made.weights.get(), made.in.get(), made.out.get(),
-        made.out.get(), wishes.get(), 1, &made.best, &found)));
+        made.out.get(), preferences.get(), 1, &made.best, &found)));
     return api_.check(found == 0 ? CUBLAS_STATUS_NOT_SUPPORTED : made.best.state);
   }
 

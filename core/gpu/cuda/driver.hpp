@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/core/gpu/device.hpp>
-#include <towpath/core/shared_library.hpp>
+#include <towpath/core/os/shared_library.hpp>
 
 #include <cuda.h>
 

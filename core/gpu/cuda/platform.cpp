@@ -1,6 +1,6 @@
 #include <towpath/core/gpu/cuda/libraries.hpp>
 #include <towpath/core/gpu/cuda/stream.hpp>
-#include <towpath/core/mapping.hpp>
+#include <towpath/core/os/mapping.hpp>
 #include <towpath/core/units.hpp>
 
 namespace towpath::gpu::cuda {

@@ -9,7 +9,7 @@ extern "C" const char towpath_gpu_kernels[];
 namespace towpath::gpu::cuda {
 namespace {
 
-constexpr unsigned warps_a_block = 8;
+constexpr unsigned warps_per_block = 8;
 
 template <class... Jobs>
 constexpr auto kernel_names(const std::variant<Jobs...>*) {
@@ -87,11 +87,11 @@ private:
     std::uint64_t items = work.items();
     if (items == 0)
       return {};
-    const auto blocks = divide_up(std::min<std::uint64_t>(items, Job::most_warps), warps_a_block);
+    const auto blocks = divide_up(std::min<std::uint64_t>(items, Job::max_warps), warps_per_block);
     std::array<void*, 2> arguments{&work, &items};
     const context::entered cuda{gpu_};
     return cuda->check(cuda->cuLaunchKernel(kernel, static_cast<unsigned>(blocks), 1, 1,
-                                            warps_a_block * warp_lanes, 1, 1, 0, handle_,
+                                            warps_per_block * warp_lanes, 1, 1, 0, handle_,
                                             arguments.data(), nullptr),
                        "launch a kernel");
   }

@@ -10,7 +10,7 @@ from towpath._foreign_relays import tensors, wire
 from towpath._foreign_relays.job import Job
 from towpath._foreign_relays.pool import Pool
 
-MOST_RECEIVERS = 256
+MAX_RECEIVERS = 256
 # Other jobs and deadlines get their turn after each of these.
 _COPY_BYTES = 1 << 20
 # For a connection to show that it knows a put.
@@ -99,7 +99,7 @@ class Sender:
             with contextlib.suppress(OSError, asyncio.CancelledError):
                 wire.tune(writer)
                 async with asyncio.timeout(_GRACE_SECONDS) as grace:
-                    while len(self._receivers) <= MOST_RECEIVERS or receiver.rank is not None:
+                    while len(self._receivers) <= MAX_RECEIVERS or receiver.rank is not None:
                         message = await wire.receive(reader)
                         if message is None or not self._answer(receiver, message):
                             break

@@ -21,7 +21,7 @@ from towpath._foreign_relays.reads import BUFFER_BYTES, BUFFERS, Reads
 from towpath._foreign_relays.receiver import Receiver
 from towpath._foreign_relays.sender import Sender
 
-MOST_OPERATIONS = 65536
+MAX_OPERATIONS = 65536
 # How long `close` waits for the library. Reads from a sender that hangs keep it going for longer.
 _DRAIN_SECONDS = 2.0
 
@@ -117,8 +117,8 @@ class Stage:
         with self._lock:
             if self._closed:
                 raise Cancelled("the relay is closed")
-            if self.operations >= MOST_OPERATIONS:
-                raise from_code("overloaded", f"the relay has {MOST_OPERATIONS} operations")
+            if self.operations >= MAX_OPERATIONS:
+                raise from_code("overloaded", f"the relay has {MAX_OPERATIONS} operations")
             self.loop.call_soon_threadsafe(lambda: job.start(work(self), self._remove))
             self._jobs.setdefault(job.request, set()).add(job)
             self.operations += 1

@@ -10,7 +10,7 @@ import numpy as np
 from towpath import _arguments
 from towpath._errors import InvalidArgument, NoCapableBackend
 
-MOST_TENSORS, MOST_DIMENSIONS = 4096, 16
+MAX_TENSORS, MAX_DIMENSIONS = 4096, 16
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _DLPACK_NAMES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 _CPU, _CUDA_HOST = 1, 3
@@ -72,8 +72,8 @@ def _view(value: Any, *, writable: bool) -> Tensor:
     else:
         array = np.asarray(value if isinstance(value, np.ndarray) else memoryview(value))
         dtype = array.dtype.name
-    if array.ndim > MOST_DIMENSIONS:
-        raise InvalidArgument(f"a tensor has {array.ndim} dimensions, over {MOST_DIMENSIONS}")
+    if array.ndim > MAX_DIMENSIONS:
+        raise InvalidArgument(f"a tensor has {array.ndim} dimensions, over {MAX_DIMENSIONS}")
     steps = zip(array.shape, array.strides, strict=True)
     if writable and array.size and any(size > 1 and stride == 0 for size, stride in steps):
         raise InvalidArgument("the destination's elements overlap")
@@ -82,8 +82,8 @@ def _view(value: Any, *, writable: bool) -> Tensor:
 
 def views(value: Any, *, writable: bool) -> list[Tensor]:
     values = value if isinstance(value, list | tuple) else [value]
-    if len(values) > MOST_TENSORS:
-        raise InvalidArgument(f"an operation has {len(values)} tensors, over {MOST_TENSORS}")
+    if len(values) > MAX_TENSORS:
+        raise InvalidArgument(f"an operation has {len(values)} tensors, over {MAX_TENSORS}")
     return [_view(each, writable=writable) for each in values]
 
 

@@ -18,7 +18,7 @@ except ImportError:  # Before LMCache 0.5.7.
     from lmcache.v1.storage_backend.abstract_backend import StoragePluginInterface
 
 _PREFIX = "towpath."
-_MOST_REPLICAS = 64
+_MAX_REPLICAS = 64
 _PIN_SECONDS = 300.0
 
 _log = logging.getLogger("towpath")
@@ -210,7 +210,7 @@ class TowpathBackend(StoragePluginInterface):
                 return Chunks(self._options, self.metadata, {**mapped, **(own or {})})
         except Error as problem:
             # Engines may share a nixl_path, but nodes cannot share a folder.
-            if "in use by another node" not in str(problem) or replica == _MOST_REPLICAS:
+            if "in use by another node" not in str(problem) or replica == _MAX_REPLICAS:
                 raise
         return self._open(replica + 1)
 

@@ -1,0 +1,120 @@
+#pragma once
+
+// Compiled once per instruction set. Everything here depends on a `Line` type with internal
+// linkage, and calls no inline library function, so that the linker cannot hand wide code to a
+// caller that checked for less.
+
+#include <towpath/core/copy/copy_kernel.hpp>
+
+#include <cstring>
+
+#define XXH_INLINE_ALL
+#define XXH_NO_PREFETCH
+#include <xxhash.h>
+
+namespace towpath {
+
+/// `Line` moves one cache line with `copy` or `stream`, and has a `fence`.
+template <class Line>
+struct copy_loops {
+  static constexpr copy_kernels kernels() {
+    return {{copy<false>, move<true, false>, move<false, false>, checksum, [] {}},
+            {copy<true>, move_streaming<true>, move_streaming<false>, checksum, Line::fence}};
+  }
+
+  static std::uint64_t checksum(const std::byte* chunk, std::size_t size, std::uint64_t position) {
+    const std::uint64_t digest = XXH3_64bits(chunk, size);
+    return XXH3_64bits_withSeed(&digest, sizeof digest, position);
+  }
+
+  static std::uintptr_t address(const std::byte* pointer) {
+    return reinterpret_cast<std::uintptr_t>(pointer);
+  }
+
+  // By integer, since the address may lie outside any object.
+  static void prefetch(const std::byte* at, std::ptrdiff_t ahead) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    __builtin_prefetch(reinterpret_cast<const void*>(address(at) + ahead));
+  }
+
+  template <bool Streaming>
+  static void lines(std::byte* to, const std::byte* from, std::size_t size, std::ptrdiff_t to_ahead,
+                    std::ptrdiff_t from_ahead) {
+    for (std::size_t at = 0; at < size; at += cache_line) {
+      prefetch(from + at, from_ahead);
+      if constexpr (Streaming) {
+        Line::stream(to + at, from + at);
+      } else {
+        prefetch(to + at, to_ahead);
+        Line::copy(to + at, from + at);
+      }
+    }
+  }
+
+  template <bool Streaming>
+  static void copy(std::byte* to, const std::byte* from, std::size_t size, std::ptrdiff_t to_ahead,
+                   std::ptrdiff_t from_ahead) {
+    const auto head = -address(to) % cache_line;
+    if (size < head + cache_line) {
+      std::memcpy(to, from, size);
+      return;
+    }
+    const auto body = (size - head) / cache_line * cache_line;
+    if (head != 0)
+      Line::copy(to, from);
+    lines<Streaming>(to + head, from + head, body, to_ahead, from_ahead);
+    if (head + body != size)
+      std::memcpy(to + head + body, from + head + body, size - head - body);
+  }
+
+  template <bool Pack, bool Streaming>
+  static std::uint64_t move(const run_move& given) {
+    const run_move job = given;
+    alignas(cache_line) std::byte gathered[checksum_chunk];
+    std::ptrdiff_t run_offset = 0;
+    auto into_run = job.into_run;
+    std::uint64_t sum = 0;
+    for (std::size_t done = 0; done < job.size; done += checksum_chunk) {
+      const auto size = job.size - done < checksum_chunk ? job.size - done : checksum_chunk;
+      auto* packed = job.packed + done;
+      const std::byte* hashed = packed;
+      for (std::size_t at = 0; at < size;) {
+        auto* local = job.run + run_offset + into_run;
+        const auto piece =
+            job.run_bytes - into_run < size - at ? job.run_bytes - into_run : size - at;
+        if constexpr (Pack)
+          lines<Streaming>(packed + at, local, piece, job.packed_ahead,
+                           job.later_runs == nullptr
+                               ? job.run_ahead
+                               : static_cast<std::ptrdiff_t>(address(job.later_runs) + done + at -
+                                                             address(local)));
+        else
+          lines<Streaming>(local, packed + at, piece, job.run_ahead, job.packed_ahead);
+        // Streamed lines have left the cache, so the hash needs another copy of them.
+        if constexpr (Pack && Streaming) {
+          hashed = piece == size ? local : gathered;
+          for (std::size_t line = 0; piece != size && line < piece; line += cache_line)
+            Line::copy(gathered + at + line, local + line);
+        }
+        at += piece;
+        into_run += piece;
+        if (into_run == job.run_bytes) {
+          into_run = 0;
+          run_offset += job.run_stride;
+        }
+      }
+      sum += size == checksum_chunk ? checksum(hashed, checksum_chunk, job.position + done)
+                                    : checksum(hashed, size, job.position + done);
+    }
+    return sum;
+  }
+
+  /// Streaming stores need an aligned destination.
+  template <bool Pack>
+  static std::uint64_t move_streaming(const run_move& job) {
+    const auto bits = Pack ? address(job.packed) : address(job.run) | job.run_stride;
+    return bits % cache_line == 0 ? move<Pack, true>(job) : move<Pack, false>(job);
+  }
+};
+
+} // namespace towpath

@@ -1,0 +1,112 @@
+#include <towpath/core/os/thread_pool.hpp>
+
+#include <towpath/core/os/resources.hpp>
+#include <towpath/core/os/thread.hpp>
+
+#include <algorithm>
+#include <atomic>
+
+namespace towpath {
+namespace {
+
+// More threads than this add no memory bandwidth, and take cores from the engine.
+constexpr unsigned max_copy_threads = 8;
+
+// Never destroyed: a copy may be running while the process exits.
+std::atomic<thread_pool*> shared_pool{nullptr};
+
+} // namespace
+
+struct thread_pool::loop {
+  const std::function<void(std::size_t)>& task;
+  std::size_t count;
+  unsigned seats;
+  unsigned helping = 0;
+  std::atomic<std::size_t> next{0};
+
+  void run() {
+    for (auto index = next++; index < count; index = next++)
+      task(index);
+  }
+};
+
+thread_pool& thread_pool::shared() {
+  [[maybe_unused]] static const int registered =
+      ::pthread_atfork(nullptr, nullptr, [] { shared_pool = nullptr; });
+  auto* pool = shared_pool.load();
+  if (pool != nullptr)
+    return *pool;
+  auto made = std::make_unique<thread_pool>(std::min(usable_cores(), max_copy_threads));
+  return shared_pool.compare_exchange_strong(pool, made.get()) ? *made.release() : *pool;
+}
+
+thread_pool::thread_pool(unsigned threads) {
+  for (unsigned started = 1; started < threads; ++started)
+    helpers_.push_back(start_thread("towpath-copy", [this] { help(); }));
+}
+
+thread_pool::~thread_pool() {
+  {
+    const std::lock_guard lock{mutex_};
+    stopping_ = true;
+  }
+  work_arrived_.notify_all();
+  for (auto& helper : helpers_)
+    helper.join();
+}
+
+void thread_pool::for_each(std::size_t count, unsigned threads,
+                           const std::function<void(std::size_t)>& task) {
+  const auto workers = std::min<std::size_t>({count, threads, this->threads()});
+  loop work{task, count, workers > 1 ? static_cast<unsigned>(workers) - 1 : 0};
+  const auto seats = work.seats;
+  if (seats == 0)
+    return work.run();
+  std::unique_lock lock{mutex_};
+  open_loops_.push_back(&work);
+  lock.unlock();
+  for (unsigned woken = 0; woken < seats; ++woken)
+    work_arrived_.notify_one();
+  work.run();
+  lock.lock();
+  std::erase(open_loops_, &work);
+  helper_left_.wait(lock, [&work] { return work.helping == 0; });
+}
+
+status thread_pool::try_each(std::size_t count, const std::function<status(std::size_t)>& task) {
+  std::atomic<bool> failed{false};
+  status first_failure;
+  for_each(count, threads(), [&](std::size_t index) {
+    if (auto outcome = failed ? status{} : task(index); !outcome && !failed.exchange(true))
+      first_failure = std::move(outcome);
+  });
+  return first_failure;
+}
+
+void thread_pool::help() {
+  std::unique_lock lock{mutex_};
+  for (;;) {
+    work_arrived_.wait(lock, [this] { return stopping_ || !open_loops_.empty(); });
+    if (stopping_)
+      return;
+    auto& work = *open_loops_.front();
+    ++work.helping;
+    if (--work.seats == 0)
+      open_loops_.erase(open_loops_.begin());
+    lock.unlock();
+    work.run();
+    lock.lock();
+    if (--work.helping == 0)
+      helper_left_.notify_all();
+  }
+}
+
+void parallel_for(std::size_t count, unsigned threads,
+                  const std::function<void(std::size_t)>& task) {
+  if (count > 1 && threads > 1)
+    return thread_pool::shared().for_each(count, threads, task);
+  for (std::size_t index = 0; index < count; ++index)
+    task(index);
+}
+
+} // namespace towpath

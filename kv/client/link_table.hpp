@@ -1,0 +1,121 @@
+#pragma once
+
+#include <towpath/kv/client/client_session.hpp>
+
+namespace towpath::kv {
+
+/// Names one try to connect, and the connection that comes of it. Never reused.
+enum class link_id : std::uint64_t {};
+
+/// Where a link is to lead.
+struct link_target {
+  /// The first that answers is taken.
+  std::vector<std::string> addresses;
+  /// Zero for the client's own node, which may be any run of it.
+  incarnation holder{};
+};
+
+/// A client's connections: one to its own node, which is replaced when it fails, and one to each
+/// holder that it reads from. Each has a session, which takes calls while it is still connecting.
+class link_table {
+public:
+  /// For copies between the caller's own pages. It leads nowhere, and never fails.
+  static constexpr link_id no_node{};
+
+  struct effects {
+    /// Each is answered with `on_opened` or `on_closed`.
+    std::vector<std::pair<link_id, link_target>> connects;
+    std::vector<std::pair<link_id, frame>> frames;
+    std::vector<std::pair<link_id, client_session::transfer_order>> transfers;
+    std::vector<std::pair<link_id, client_session::ending>> endings;
+    /// These are over, and nothing uses their transports any more.
+    std::vector<link_id> closes;
+  };
+
+  link_table(block_geometry geometry, std::vector<std::string> addresses);
+
+  link_id home(time_point now);
+  link_id holder(incarnation id, const std::string& address);
+
+  /// False for a while after a holder has failed.
+  bool is_usable(incarnation holder, time_point now) const;
+
+  /// False only if the node has said that it is alone.
+  bool may_be_pooled(link_id id) const;
+
+  /// Null once the link is over.
+  client_session* session(link_id id);
+
+  /// Whether the link has led to a node, which then failed or began to stop.
+  bool was_open(link_id id) const;
+
+  /// Has `home` pass the link over. What is under way on it goes on.
+  void retire(link_id id);
+
+  void on_opened(link_id id, const std::string& address, time_point now);
+  void on_frame(link_id id, const frame& received, time_point now);
+  void on_closed(link_id id, const error& reason, time_point now);
+
+  /// Ends all operations, and fails all later ones.
+  void shut(const error& reason);
+
+  /// Nothing until the first link has heard from its node, or has failed.
+  const std::optional<status>& first_outcome() const { return first_outcome_; }
+
+  /// The link to the client's own node, or `no_node`. Unlike `home`, it starts nothing.
+  link_id current_home() const { return home_; }
+
+  /// The address that answered, and the node's run there, which is zero until the node has said it.
+  std::pair<std::string, incarnation> peer_of(link_id id) const;
+
+  /// As errors name it.
+  std::string name_of(link_id id) const;
+
+  void advance(time_point now);
+  time_point next_wakeup() const;
+
+  /// A link that ends stays known until the next call, so that its endings can be dealt with.
+  effects take_effects(time_point now);
+
+  std::uint64_t round_trips() const;
+
+private:
+  struct link {
+    client_session session;
+    link_target target;
+    /// Empty until it has opened.
+    std::string address;
+    incarnation node{};
+    bool lost = false;
+    bool retired = false;
+    std::optional<std::vector<incarnation>> members;
+    std::vector<frame> unsent;
+    /// When to ask a quiet node for a sign of life, and when to give up on that.
+    time_point ping_at = never;
+    time_point give_up_at = never;
+  };
+
+  struct penalty {
+    time_point until;
+    duration length{};
+  };
+
+  link_id connect(link_target target);
+  void on_members(link_id id, std::vector<incarnation> members, time_point now);
+
+  block_geometry geometry_;
+  std::vector<std::string> addresses_;
+  std::map<link_id, link> links_;
+  std::uint64_t last_link_ = 0;
+  link_id home_ = no_node;
+  /// A try to get back to an address that comes before the one in use.
+  link_id better_home_ = no_node;
+  time_point try_better_at_;
+  std::map<incarnation, penalty> penalties_;
+  std::optional<status> first_outcome_;
+  bool shut_ = false;
+  std::uint64_t past_round_trips_ = 0;
+  std::vector<std::pair<link_id, link_target>> connects_;
+};
+
+} // namespace towpath::kv

@@ -1,0 +1,77 @@
+#include <towpath/kv/tiers/storage_tier.hpp>
+
+#include <towpath/actors/service_actor.hpp>
+
+#include <map>
+
+namespace towpath::kv {
+namespace {
+
+struct order_ended {
+  std::uint64_t number = 0;
+  storage_report report;
+};
+
+} // namespace
+} // namespace towpath::kv
+
+TOWPATH_LOCAL_MESSAGE(kv::order_ended)
+
+namespace towpath::kv {
+namespace {
+
+using storage_interface = storage_actor::extend<msg::event<order_ended>>;
+
+class storage_tier final : public service_actor<storage_interface> {
+public:
+  storage_tier(caf::actor_config& config, std::shared_ptr<medium> store,
+               std::shared_ptr<arena> memory, std::shared_ptr<executor> work)
+      : service_actor(config, "storage tier"), store_(std::move(store)), memory_(std::move(memory)),
+        work_(std::move(work)) {}
+
+  behavior_type make_behavior() override {
+    return {
+        [this](storage_order& order) { return start(std::move(order)); },
+        [this](order_ended& ended) {
+          replies_.extract(ended.number).mapped().deliver(std::move(ended.report));
+        },
+    };
+  }
+
+  /// Lets go of the medium now, although handles to this actor may live on.
+  void on_exit() override {
+    store_->interrupt();
+    work_ = nullptr;
+    store_ = nullptr;
+    memory_ = nullptr;
+    replies_.clear();
+  }
+
+private:
+  using promise = caf::typed_response_promise<storage_report>;
+
+  promise start(storage_order order) {
+    store_->erase(order.erase);
+    const auto number = ++last_number_;
+    work_->post([store = store_, memory = memory_, order = std::move(order), number,
+                 self = caf::actor_cast<storage_interface>(this)] {
+      caf::anon_send(self, order_ended{number, carry_out(*store, order, *memory)});
+    });
+    return replies_[number] = make_response_promise<promise>();
+  }
+
+  std::shared_ptr<medium> store_;
+  std::shared_ptr<arena> memory_;
+  std::shared_ptr<executor> work_;
+  std::map<std::uint64_t, promise> replies_;
+  std::uint64_t last_number_ = 0;
+};
+
+} // namespace
+
+storage_actor spawn_storage_tier(caf::actor_system& system, std::shared_ptr<medium> store,
+                                 std::shared_ptr<arena> memory, std::shared_ptr<executor> work) {
+  return system.spawn<storage_tier>(std::move(store), std::move(memory), std::move(work));
+}
+
+} // namespace towpath::kv

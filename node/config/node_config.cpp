@@ -1,0 +1,72 @@
+#include <towpath/node/node_config.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
+#include <towpath/experts/grpc/channel.hpp>
+#include <towpath/experts/host/loader.hpp>
+#include <towpath/kv/footprint.hpp>
+#include <towpath/kv/leader/policy/eviction_policy.hpp>
+#include <towpath/kv/tiers/disk/disk_tier.hpp>
+#include <towpath/kv/tiers/s3/s3_target.hpp>
+#include <towpath/node/builtin_backends.hpp>
+#include <towpath/node/cluster/join_target.hpp>
+#include <towpath/node/data_paths.hpp>
+#include <towpath/transports/net/address.hpp>
+
+#include <sys/un.h>
+
+namespace towpath {
+namespace {
+
+status check_grpc(const node_config& config) {
+  TOWPATH_TRY(address, parse_address(config.grpc));
+  TOWPATH_CHECK(detail::experts::grpc_channel());
+  if (config.experts.checkpoint.empty())
+    return fail(errc::invalid_argument, "grpc serves experts, so it needs the setting experts");
+  if (config.tls && address.host != "127.0.0.1" && address.host != "::1" &&
+      address.host != "localhost")
+    return fail(errc::invalid_argument,
+                "grpc is not encrypted, so with tls it must be on 127.0.0.1, ::1 or localhost");
+  return {};
+}
+
+} // namespace
+
+status node_config::validate() const {
+  using namespace std::chrono_literals;
+  register_builtin_backends();
+  TOWPATH_CHECK(parse_address(listen));
+  TOWPATH_CHECK(kv::make_policy(policy));
+  if (memory < kv::footprint(1))
+    return fail(errc::invalid_argument, "a memory of {} holds no block; give it a unit, like 4GiB",
+                format_size(memory));
+  if (const auto most = sizeof(sockaddr_un::sun_path) - 1 - control_socket_suffix.size();
+      socket.size() > most)
+    return fail(errc::invalid_argument, "the socket path has {} bytes; the limit is {}",
+                socket.size(), most);
+  for (const auto& path :
+       {socket, credentials, cluster.etcd_ca, cluster.etcd_cert, cluster.etcd_key})
+    if (path.find('\0') != std::string::npos)
+      return fail(errc::invalid_argument, "the path {} has a NUL in it", quote(path));
+  if (socket_mode > 0777)
+    return fail(errc::invalid_argument, "the socket mode {:o} is over 777", socket_mode);
+  if (lease_timeout < 100ms || lease_timeout > 24h)
+    return fail(errc::invalid_argument, "the lease timeout is {}; it must be from 100ms to 24h",
+                format_duration(lease_timeout));
+  if (max_clients == 0)
+    return fail(errc::invalid_argument, "max_clients must be at least 1");
+  if (ttl < 0s || disk.wait < 0s || disk.wait > 24h)
+    return fail(errc::invalid_argument, "no time can be negative, nor disk_wait over 24h");
+  if (!http.empty())
+    TOWPATH_CHECK(parse_address(http));
+  if (!grpc.empty())
+    TOWPATH_CHECK(check_grpc(*this));
+  if (!cluster.advertise.empty())
+    TOWPATH_CHECK(parse_advertised(cluster.advertise, 0));
+  TOWPATH_CHECK(parse_join(cluster));
+  TOWPATH_CHECK(kv::disk::check_settings(disk));
+  TOWPATH_CHECK(detail::experts::check_settings(experts));
+  return kv::s3::check_settings(s3);
+}
+
+} // namespace towpath

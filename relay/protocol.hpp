@@ -1,0 +1,75 @@
+#pragma once
+
+#include <towpath/core/ids.hpp>
+#include <towpath/core/wire.hpp>
+#include <towpath/messages/pull.hpp>
+
+// The frames between a receiver and a sender. docs/formats.md describes them.
+namespace towpath::detail::relay {
+
+inline constexpr std::uint16_t protocol_version = 1;
+inline constexpr std::size_t max_tensors = 4096;
+
+/// A put up to this size travels inside the reply to `open`.
+inline constexpr std::uint64_t inline_bytes = 32 << 10;
+
+/// Tensors in a pool start at multiples of this.
+inline constexpr std::uint64_t pool_alignment = 256;
+
+enum class verb : std::uint8_t {
+  open = 1,
+  /// Waits until more than `have` bytes are staged.
+  more = 2,
+  /// Asks whether the put was still live when the copy ended.
+  confirm = 3,
+  // The rest are notices.
+  received = 4,
+  abandon = 5,
+};
+
+enum class read_mode : std::uint8_t { copy = 0, staged_copy = 1, borrow = 2 };
+
+struct request {
+  verb wanted = verb::open;
+  read_mode mode = read_mode::copy;
+  std::uint32_t rank = 0;
+  std::uint64_t put = 0;
+  std::uint64_t secret = 0;
+  /// Together these name one get, across reconnections.
+  incarnation receiver{};
+  std::uint64_t get = 0;
+  std::uint64_t have = 0;
+  /// Zero from a receiver whose actor cannot write its tensors, since they are on a GPU.
+  std::uint8_t takes_bytes = 1;
+};
+
+struct reply {
+  /// Its code is zero after a success.
+  error failure{errc{}};
+  /// How much of the packed tensors can be read.
+  std::uint64_t ready = 0;
+  std::uint8_t has_bytes = 0;
+  byte_buffer bytes;
+  std::vector<remote_tensor> tensors;
+};
+
+/// Where each tensor starts when they are packed, and then where the last one ends.
+template <class Tensors>
+std::vector<std::uint64_t> packed_offsets(const Tensors& tensors) {
+  std::vector<std::uint64_t> offsets{0};
+  for (const auto& each : tensors) {
+    offsets.back() += -offsets.back() % pool_alignment;
+    // Saturates, so that absurd sizes stay absurd.
+    offsets.push_back(
+        std::min(offsets.back() + tensor_view{.type = each.type, .shape = each.shape}.bytes(),
+                 std::uint64_t{1} << 62U));
+  }
+  return offsets;
+}
+
+byte_buffer encode(const request& message);
+byte_buffer encode(const reply& message);
+result<request> decode_request(std::span<const std::byte> bytes);
+result<reply> decode_reply(std::span<const std::byte> bytes);
+
+} // namespace towpath::detail::relay

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <towpath/relay/host.hpp>
+#include <towpath/relay/operation_table.hpp>
+#include <towpath/relay/pool.hpp>
+#include <towpath/relay/protocol.hpp>
+
+namespace towpath::detail::relay {
+
+/// The sending half of a relay: published tensors, their credits and their receivers.
+///
+/// Receivers read a source in place where their transport can. Otherwise it is staged into its
+/// credit's range of the pool, and they read behind the copy.
+class publisher {
+public:
+  publisher(host& world, operation_table& operations, pool& credits)
+      : host_(world), operations_(operations), pool_(credits) {}
+
+  void start(put_order order);
+  void start(const allocate_order& order);
+  void release(operation_id allocation);
+
+  void on_frame(link_id link, const frame& received);
+  void on_closed(link_id link, const error& reason);
+
+  /// What receivers still borrow of puts that have ended.
+  std::uint64_t quarantined_bytes() const;
+
+private:
+  struct reader {
+    link_id link;
+    std::uint32_t rank = 0;
+    read_mode mode{};
+    bool takes_bytes = true;
+    bool staged = false;
+    bool granted = false;
+    /// The request that it awaits a reply to, and how much it had then.
+    std::optional<std::uint64_t> call;
+    std::uint64_t have = 0;
+    std::vector<std::shared_ptr<void>> holds;
+
+    bool borrows() const { return granted && mode == read_mode::borrow; }
+  };
+
+  using reader_key = std::pair<incarnation, std::uint64_t>;
+
+  struct put {
+    put_order order;
+    std::vector<std::uint64_t> offsets;
+    /// The allocations that its tensors lie in, and its own credit if it needs one.
+    std::vector<pool_share> allocations;
+    pool_share credit;
+    bool in_pool = false;
+    bool has_room = false;
+    /// Whether the caller's stream has finished with the tensors.
+    bool written = false;
+    std::uint64_t staged_bytes = 0;
+    /// The job that waits for the tensors, or stages some of them.
+    std::shared_ptr<stop_gate> staging;
+    std::map<reader_key, reader> readers;
+    std::set<std::uint32_t> settled_ranks;
+    std::size_t settled = 0;
+    /// A receiver's failure, kept until the others have finished.
+    status verdict;
+    bool closing = false;
+    bool ended = false;
+
+    std::uint64_t size() const { return offsets.back(); }
+    bool is_staged() const { return in_pool || staged_bytes == size(); }
+  };
+
+  bool find_allocations(put& work) const;
+  status open(put& work, link_id link, std::uint64_t call, const request& wanted);
+  void advance(put& work);
+  /// Fails if the reader had to be refused.
+  status answer(put& work, reader& asking);
+  result<reply> grant(const put& work, reader& asking);
+  tensor_view staged_view(const put& work, std::size_t index) const;
+  void stage(put& work);
+  void await_caller(put& work);
+  /// Runs `job` on an executor, and then `then` if the put is still there.
+  void run_for(put& work, std::function<status(const gpu::stop_check&)> job,
+               std::function<void(put&)> then);
+  void settle_receiver(put& work, std::uint32_t rank, const status& outcome);
+  void close(put& work, const status& outcome);
+  void send_reply(link_id link, std::uint64_t call, const reply& content);
+
+  host& host_;
+  operation_table& operations_;
+  pool& pool_;
+  std::map<operation_id, put> puts_;
+  std::map<std::uint64_t, pool_share> allocations_;
+  std::map<operation_id, std::uint64_t> allocation_offsets_;
+  std::map<link_id, std::uint32_t> ranks_;
+};
+
+} // namespace towpath::detail::relay
