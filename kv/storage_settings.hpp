@@ -4,12 +4,27 @@
 #include <towpath/core/time.hpp>
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 // docs/kv-tiers.md describes each setting.
 namespace towpath {
+
+/// One tier below memory, of any kind that has been registered.
+struct tier_settings {
+  /// The name that it was registered under.
+  std::string name;
+  /// The most bytes that it holds.
+  std::uint64_t size = 0;
+  /// The tier's own settings, which the node passes on unread.
+  std::map<std::string, std::string> settings;
+  /// The longest that stores wait for it once it has stopped making progress. Zero never waits.
+  duration wait{};
+  /// Keeps blocks that were seen only once out of it.
+  bool only_reused = false;
+};
 
 struct disk_settings {
   /// None means no disk tier.

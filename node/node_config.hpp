@@ -6,7 +6,9 @@
 #include <towpath/kv/storage_settings.hpp>
 
 #include <cstdint>
+#include <map>
 #include <string>
+#include <vector>
 
 namespace towpath {
 
@@ -51,6 +53,12 @@ struct node_config {
   std::string http;
   /// HOST:PORT at which anyone may run the experts, with Expert Kit's gRPC call. Empty means none.
   std::string grpc;
+  /// Tiers below memory, besides those that `disk` and `s3` stand for.
+  std::vector<tier_settings> tiers;
+  /// Passed on to every transport that the node starts.
+  std::map<std::string, std::string> transport_settings;
+  /// Shared libraries that register tiers or transports. `validate` loads them.
+  std::vector<std::string> plugins;
 
   status validate() const;
 };
