@@ -98,10 +98,14 @@ result<relay_route> relay::explain(const relay_metadata&) {
 }
 
 result<std::unique_ptr<relay>> create_relay(const std::string& name, const relay_options& options) {
-  TOWPATH_TRY(make, backends().implementation<relay_factory>(
-                        {"relay", "create", {{"device", tensor_view{.device = options.device}}}},
-                        backend_choice::current_or("relay", name)));
-  return make(options);
+  const auto choice = backend_choice::current_or("relay", name);
+  const auto make = backends().implementation<relay_factory>(
+      {"relay", "create", {{"device", tensor_view{.device = options.device}}}}, choice);
+  if (const auto type = choice.name_for("relay"); !make && make.error().code == errc::not_found &&
+                                                  backends().constraints("transport", type, "pull"))
+    return create_native_relay(options, {type});
+  TOWPATH_CHECK(make);
+  return (*make)(options);
 }
 
 } // namespace towpath

@@ -235,16 +235,20 @@ choice_list all_paths(const relay_options& options) {
   return choices;
 }
 
+result<std::unique_ptr<relay>> start_relay(const relay_options& options,
+                                           const choice_list& choices) {
+  if (options.world_size != 0 && options.rank >= options.world_size)
+    return fail(errc::invalid_argument, "rank {} is not in a world of {}", options.rank,
+                options.world_size);
+  TOWPATH_TRY(stage, relay_stage::start(options, choices));
+  return std::unique_ptr<relay>{
+      std::make_unique<native_relay>(std::move(stage), options.world_size)};
+}
+
 /// With no `choices`, it takes all paths.
 void add_type(const std::string& name, int priority, const choice_list& choices) {
-  const relay_factory make =
-      [choices](const relay_options& options) -> result<std::unique_ptr<relay>> {
-    if (options.world_size != 0 && options.rank >= options.world_size)
-      return fail(errc::invalid_argument, "rank {} is not in a world of {}", options.rank,
-                  options.world_size);
-    TOWPATH_TRY(stage, relay_stage::start(options, choices.empty() ? all_paths(options) : choices));
-    return std::unique_ptr<relay>{
-        std::make_unique<native_relay>(std::move(stage), options.world_size)};
+  const relay_factory make = [choices](const relay_options& options) {
+    return start_relay(options, choices.empty() ? all_paths(options) : choices);
   };
   const auto path = backend_registry::global().constraints("transport", name, "pull");
   const auto needs = path ? *path : backend_constraints{};
@@ -256,6 +260,14 @@ void add_type(const std::string& name, int priority, const choice_list& choices)
 }
 
 } // namespace
+
+result<std::unique_ptr<relay>> create_native_relay(const relay_options& options,
+                                                   std::vector<std::string> transports) {
+  choice_list choices;
+  for (auto& name : transports)
+    choices.push_back({std::move(name)});
+  return start_relay(options, choices);
+}
 
 void register_relay_types() {
   add_type("auto", 200, {});
