@@ -3,12 +3,12 @@
 #include <towpath/core/ids.hpp>
 #include <towpath/core/wire.hpp>
 #include <towpath/messages/pull.hpp>
+#include <towpath/transports/relay_limits.hpp>
 
 // The frames between a receiver and a sender. docs/formats.md describes them.
 namespace towpath::detail::relay {
 
 inline constexpr std::uint16_t protocol_version = 1;
-inline constexpr std::size_t max_tensors = 4096;
 
 /// A put up to this size travels inside the reply to `open`.
 inline constexpr std::uint64_t inline_bytes = 32 << 10;

@@ -3,7 +3,7 @@
 #include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/tensor_view.hpp>
-#include <towpath/relay/protocol.hpp>
+#include <towpath/transports/relay_limits.hpp>
 #include <towpath/transports/net/address.hpp>
 
 #include <algorithm>
