@@ -7,6 +7,7 @@
 #include <towpath/core/os/thread.hpp>
 #include <towpath/core/request_id.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/core/units.hpp>
 #include <towpath/experts/grpc/channel.hpp>
 #include <towpath/experts/router/expert_call.hpp>
 #include <towpath/experts/router/gpu_batch.hpp>

@@ -20,10 +20,11 @@ function(towpath_expose_layer layer scope)
   set_target_properties(${target} PROPERTIES EXPORT_NAME ${layer})
   install(TARGETS ${target} EXPORT towpath COMPONENT development
           INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-  if(ARGN)
-    install(FILES ${ARGN} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/towpath/${layer}
+  foreach(header IN LISTS ARGN)
+    cmake_path(GET header PARENT_PATH subfolder)
+    install(FILES ${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/towpath/${layer}/${subfolder}
             COMPONENT development)
-  endif()
+  endforeach()
 endfunction()
 
 # Declares the library towpath::LAYER for the current folder.

@@ -46,5 +46,8 @@ towpath_add_layer(core
           ${gpu} ${kernels}
   API backend_constraints.hpp backend_registry.hpp cpu.hpp dtype.hpp error.hpp executor.hpp
       ids.hpp log_level.hpp request_id.hpp result.hpp strided_copy.hpp tensor_view.hpp time.hpp
+      # These are internal, and installed only because frames and pull requests are made of them.
+      stop_gate.hpp wire.hpp copy/byte_stream.hpp copy/copy_kernel.hpp copy/copy_plan.hpp
+      gpu/access.hpp
   USES Threads::Threads
   PRIVATE spdlog::spdlog sodium::sodium xxhash::xxhash ${CMAKE_DL_LIBS})

@@ -4,19 +4,11 @@
 #include <towpath/core/gpu/access.hpp>
 #include <towpath/core/stop_gate.hpp>
 #include <towpath/messages/location.hpp>
+#include <towpath/messages/transfer_report.hpp>
 
 #include <memory>
 
 namespace towpath {
-
-enum class transfer_direction { read, write };
-
-struct transfer_report {
-  /// `layout.checksums` values for each location, of the bytes that were moved.
-  std::vector<std::uint64_t> checksums;
-  /// How many leading locations still had their generation afterwards.
-  std::size_t current = 0;
-};
 
 /// A one-sided transfer between local tensors and a peer's arena.
 struct transfer_request {

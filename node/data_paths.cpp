@@ -21,7 +21,8 @@ listen_on_network(const node_config& config, const network_identity& network,
                                    .max_peers = config.max_clients,
                                    .listen_host = network.listen_host,
                                    .credentials = network.credentials,
-                                   .require_tls = config.tls};
+                                   .require_tls = config.tls,
+                                   .settings = config.transport_settings};
   std::map<std::string, std::shared_ptr<transport>> paths;
   for (const auto& name : usable_transports(config.tls)) {
     if (name == "shm")

@@ -2,6 +2,7 @@
 
 #include <towpath/control/node_address.hpp>
 #include <towpath/node/node_config.hpp>
+#include <towpath/transports/net/credentials.hpp>
 #include <towpath/transports/transport.hpp>
 
 #include <map>

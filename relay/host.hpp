@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/relay/orders.hpp>
+#include <towpath/transports/arena.hpp>
 #include <towpath/transports/transport.hpp>
 
 namespace towpath::detail::relay {

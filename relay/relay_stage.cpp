@@ -87,7 +87,8 @@ public:
                                           .rdma_device = options.rdma_device,
                                           .rdma_port = options.rdma_port,
                                           .rdma_gid_index = options.rdma_gid_index,
-                                          .gpu = own_gpu}));
+                                          .gpu = own_gpu,
+                                          .settings = options.extra}));
     const auto gateway = spawn_actors(memory, options.rank, {files.folder, context});
     port_ = std::move(port);
     port_->serve([this, gateway](secure_connection connection) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/simulator/simulation.hpp>
+#include <towpath/transports/arena.hpp>
 #include <towpath/transports/transport.hpp>
 
 #include <deque>

@@ -1,6 +1,6 @@
 towpath_add_layer(transports
   SOURCES arena.cpp frame_stream.cpp io_actor.cpp ranged_transfer.cpp relay_completion.cpp
-          relay_metadata.cpp shared_file.cpp transport.cpp
+          relay_metadata.cpp run_transfer.cpp shared_file.cpp transport.cpp
           cuda/cuda_transport.cpp cuda/mapping_cache.cpp
           nccl/gpu_pair.cpp nccl/link.cpp nccl/nccl_transport.cpp
           net/address.cpp net/credentials.cpp net/curl.cpp net/tcp_socket.cpp net/tls.cpp
@@ -10,7 +10,8 @@ towpath_add_layer(transports
           shm/tensor_access.cpp shm/unix_socket.cpp
           tcp/data_link.cpp tcp/frame_link.cpp tcp/handshake.cpp tcp/stream.cpp
           tcp/tcp_transport.cpp
-  API relay_completion.hpp relay_metadata.hpp
+  API arena_ranges.hpp forwarding_transport.hpp relay_completion.hpp relay_metadata.hpp
+      transport.hpp net/tls_context.hpp
   USES towpath::actors
   PRIVATE OpenSSL::SSL ${CMAKE_DL_LIBS})
 # Both libraries are loaded at run time.

@@ -3,22 +3,13 @@
 #include <towpath/core/units.hpp>
 #include <towpath/messages/pull.hpp>
 #include <towpath/messages/transfer.hpp>
+#include <towpath/transports/arena_ranges.hpp>
 #include <towpath/transports/shared_file.hpp>
 
 #include <memory>
 #include <mutex>
 
 namespace towpath {
-
-/// What is needed to check locations in an arena that is not mapped here.
-struct arena_shape {
-  incarnation id{};
-  std::uint64_t bytes = 0;
-  std::uint64_t guards = 0;
-
-  /// Checks all that `request` says about the arena.
-  status check(const transfer_request& request) const;
-};
 
 /// Memory that a process exports to its peers, with the counters that guard it. Its segments never
 /// move and are page-aligned, so that a network card or GPU can register them.

@@ -160,10 +160,11 @@ private:
                      running_transfer{order.channel, {order.request, &order.request->gate}, reply});
     if (exit_)
       order.request->gate.stop();
-    executor_->post([path = path_, order, number, self = caf::actor_cast<io_interface>(this)] {
-      caf::anon_send(self,
-                     transfer_ended{number, run_transfer(*path, order.channel, *order.request)});
-    });
+    post_transfer(
+        path_, order.channel, order.request, *executor_,
+        [number, self = caf::actor_cast<io_interface>(this)](result<transfer_report> report) {
+          caf::anon_send(self, transfer_ended{number, std::move(report)});
+        });
     return reply;
   }
 

@@ -2,6 +2,7 @@
 
 #include <towpath/core/executor.hpp>
 #include <towpath/messages/transport_actor.hpp>
+#include <towpath/transports/arena.hpp>
 #include <towpath/transports/transport.hpp>
 
 namespace towpath {
@@ -13,8 +14,8 @@ enum class event_delivery {
   scheduled,
 };
 
-/// Starts `path` and the actor that owns it. Transfers run on `transfers`. The actor stops the
-/// transport when it ends.
+/// Starts `path` and the actor that owns it. Transfers that block run on `transfers`. The actor
+/// stops the transport when it ends.
 transport_actor spawn_io_actor(caf::actor_system& system, std::shared_ptr<transport> path,
                                std::shared_ptr<executor> transfers, event_delivery delivery);
 

@@ -99,6 +99,21 @@ private:
 
 } // namespace
 
+arena_shape shape_of(const arena& exported) {
+  return exported.shape();
+}
+
+std::span<std::byte> memory_of(const arena& exported, arena_part part) {
+  const auto& file = part == arena_part::guards ? exported.guards() : exported.bytes();
+  return {file.data(), file.size()};
+}
+
+result<transfer_report> ranged_transfer(const arena_shape& remote, const transfer_request& request,
+                                        const range_mover& move,
+                                        const std::function<bool()>& stopped) {
+  return ranged_transfer(remote, request, move, stopped, {});
+}
+
 result<transfer_report> ranged_transfer(const arena_shape& remote, const transfer_request& request,
                                         const range_mover& move,
                                         const std::function<bool()>& stopped,

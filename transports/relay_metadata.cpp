@@ -3,6 +3,7 @@
 #include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/tensor_view.hpp>
+#include <towpath/core/wire.hpp>
 #include <towpath/transports/relay_limits.hpp>
 #include <towpath/transports/net/address.hpp>
 

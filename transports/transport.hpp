@@ -4,13 +4,18 @@
 #include <towpath/core/time.hpp>
 #include <towpath/messages/frame.hpp>
 #include <towpath/messages/pull.hpp>
-#include <towpath/transports/arena.hpp>
-#include <towpath/transports/net/tls.hpp>
+#include <towpath/messages/transfer_report.hpp>
+#include <towpath/transports/net/tls_context.hpp>
 
 #include <functional>
 #include <memory>
 
+// The interface of a data path, for those outside the tree too. docs/transports.md is its manual.
 namespace towpath {
+
+class arena;
+class executor;
+struct transfer_request;
 
 /// Receives a transport's events, one at a time. Handlers may call the transport, and never block.
 class transport_events {
@@ -48,6 +53,9 @@ struct transport_config {
   int rdma_gid_index = -1;
   /// The GPU whose memory cuda, nccl and rdma move without staging. May be null.
   std::shared_ptr<gpu::port> gpu;
+  /// For transports from outside the tree: a relay's `extra`, or a node's `transport_settings`.
+  /// All transports get the same ones, so each ignores the keys that it does not know.
+  std::map<std::string, std::string> settings;
 };
 
 struct invitation {
@@ -67,8 +75,11 @@ struct mapped_tensor {
   std::shared_ptr<void> hold;
 };
 
+/// Called once, on any thread, when a transfer or pull touches no memory any more.
+using transfer_callback = std::function<void(result<transfer_report>)>;
+
 /// One data path, with its two primitives: ordered frames, and one-sided transfers. Thread-safe,
-/// and free of CAF; `spawn_io_actor` makes an actor of it.
+/// and free of CAF. One object serves many channels, and a peer that hangs must delay no other.
 class transport {
 public:
   virtual ~transport() = default;
@@ -79,6 +90,7 @@ public:
   /// Drops all channels, with no events for them. None arrive after this returns.
   virtual void stop() = 0;
 
+  /// Makes a channel that opens when a peer dials the ticket.
   virtual result<invitation> invite() = 0;
 
   /// Starts to open a channel, without blocking.
@@ -89,23 +101,36 @@ public:
   /// Queues a frame. Only a request is refused for overload.
   virtual status send(channel_id channel, frame content) = 0;
 
+  // The rest is optional. The KV cache needs `transfer`, and a relay needs `expose` and `pull`.
+
   /// Moves bytes to or from the arena of the peer that invited us. Blocks until no memory is
-  /// touched any more, so actors call it on an executor.
+  /// touched any more, and gives up soon after `stopped`, which may be empty, says so.
   virtual result<transfer_report> transfer(channel_id channel, const transfer_request& request,
-                                           const std::function<bool()>& stopped) = 0;
+                                           const std::function<bool()>& stopped);
 
   /// Lets an invited peer pull a tensor that has elements. A contiguous one in the exported arena
   /// always works; `not_implemented` asks the caller to copy the tensor there.
-  virtual result<exposure> expose(channel_id channel, const tensor_view& tensor) = 0;
+  virtual result<exposure> expose(channel_id channel, const tensor_view& tensor);
 
   /// Blocks like `transfer`. `not_implemented` means that only the peer's arena can be read.
   virtual status pull(channel_id channel, const pull_request& request,
-                      const std::function<bool()>& stopped) = 0;
+                      const std::function<bool()>& stopped);
 
   /// The same into a tensor on a GPU. Unless a transport knows better, it pulls one piece into
   /// pinned memory while the GPU fetches the one before.
   virtual status pull_to_gpu(channel_id channel, const pull_request& request,
                              const std::function<bool()>& stopped);
+
+  /// Whether the next two return at once. Actors then use them in place of the blocking calls, but
+  /// for a source that has a key, and no thread waits for a peer.
+  virtual bool is_asynchronous() const { return false; }
+
+  /// `transfer`, and a pull to any device. `request` and `stopped` live until `done` is called,
+  /// which may be before these return.
+  virtual void start_transfer(channel_id channel, const transfer_request& request,
+                              const std::function<bool()>& stopped, const transfer_callback& done);
+  virtual void start_pull(channel_id channel, const pull_request& request,
+                          const std::function<bool()>& stopped, const transfer_callback& done);
 
   /// Whether `transfer` copies to and from the arena itself, and so runs a GPU's stages too.
   virtual bool maps_arenas() const { return false; }
@@ -124,16 +149,22 @@ public:
 using transport_factory =
     std::function<result<std::shared_ptr<transport>>(const transport_config&)>;
 
+/// Offers a transport to the nodes, clients and relays that this process starts from now on. Those
+/// that do not ask for one by name try the highest priority first; shm has 100, and tcp 10.
+status register_transport(std::string name, transport_factory make, int priority = 0);
+
+/// Makes the transport that the registry selects. `name` may be empty.
+result<std::shared_ptr<transport>> make_transport(const std::string& name,
+                                                  const transport_config& config);
+
+// The rest of this file is internal.
+
 /// Describes a transport that serves nodes and relays, and stages what is on a GPU.
 backend cpu_transport_backend(std::string name, int priority, transport_factory make);
 
 /// Describes one that only a relay with a GPU uses.
 backend gpu_transport_backend(std::string name, int priority, transport_factory make,
                               std::function<std::optional<std::string>()> probe);
-
-/// Makes the transport that the registry selects. `name` may be empty.
-result<std::shared_ptr<transport>> make_transport(const std::string& name,
-                                                  const transport_config& config);
 
 /// What `expose` says of a tensor on a GPU that it cannot read.
 error needs_staging();
@@ -145,5 +176,15 @@ result<transfer_report> run_transfer(transport& path, channel_id channel, pull_r
 
 /// The same for a request that has a `local_work`.
 result<transfer_report> run_local_copy(transfer_request& request, time_point deadline);
+
+/// `run_transfer` that returns at once. Whatever has to block runs on `blocking`: all of it unless
+/// the transport is asynchronous, and else only the wait for the caller's GPU stream. `done` may be
+/// called before this returns, so the caller must hold no lock that `done` takes.
+void post_transfer(const std::shared_ptr<transport>& path, channel_id channel,
+                   std::shared_ptr<transfer_request> request, executor& blocking,
+                   transfer_callback done, time_point deadline = never);
+void post_transfer(const std::shared_ptr<transport>& path, channel_id channel,
+                   std::shared_ptr<pull_request> request, executor& blocking,
+                   transfer_callback done);
 
 } // namespace towpath

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/core/units.hpp>
 #include <towpath/experts/grpc/worker_channel.hpp>
 #include <towpath/experts/host/loader.hpp>
 #include <towpath/experts/weights/floats.hpp>

@@ -4,9 +4,11 @@
 #include <support/gpus.hpp>
 #include <support/variant.hpp>
 
+#include <towpath/transports/arena.hpp>
 #include <towpath/transports/cuda/cuda_transport.hpp>
 #include <towpath/transports/frame_stream.hpp>
 #include <towpath/transports/nccl/nccl_transport.hpp>
+#include <towpath/transports/net/credentials.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 #include <towpath/transports/rdma/rdma_transport.hpp>
 #include <towpath/transports/shm/shm_transport.hpp>

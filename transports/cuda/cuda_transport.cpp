@@ -20,12 +20,6 @@ public:
       : forwarding_transport("cuda", std::move(channels)), own_(std::move(own)),
         mappings_(keep_open) {}
 
-  void start(std::shared_ptr<transport_events> events) override {
-    inner().start(std::move(events));
-  }
-
-  void stop() override { inner().stop(); }
-
   result<exposure> expose(channel_id channel, const tensor_view& tensor) override {
     if (tensor.device != own_->id())
       return inner().expose(channel, tensor);

@@ -48,6 +48,8 @@ public:
     return peer->expose(tensor);
   }
 
+  bool is_asynchronous() const override { return inner().is_asynchronous(); }
+
 private:
   status pull_from_gpu(channel_id channel, const pull_request& request,
                        const gpu::stop_check& stopped) override {

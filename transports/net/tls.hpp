@@ -3,25 +3,18 @@
 #include <towpath/core/os/unique_fd.hpp>
 #include <towpath/core/time.hpp>
 #include <towpath/transports/net/credentials.hpp>
+#include <towpath/transports/net/tls_context.hpp>
 
 #include <memory>
 #include <span>
 
-struct ssl_ctx_st;
 struct ssl_st;
 
 namespace towpath {
 
-/// Loaded credentials. Trust is membership of the cluster's own authority; names are not checked.
-class tls_context {
-public:
-  static result<tls_context> load(const credentials& files);
-
-private:
-  friend class tls_stream;
-
-  std::shared_ptr<ssl_ctx_st> context_;
-};
+template <class T>
+class task;
+struct waiter;
 
 /// Mutual TLS 1.3 on a non-blocking socket, which it does not own.
 class tls_stream {
@@ -30,6 +23,10 @@ public:
   enum class progress { done, needs_read, needs_write };
 
   static result<tls_stream> create(const tls_context& context, int socket, side which);
+
+  /// `create`, and then the whole handshake.
+  static task<result<tls_stream>> establish(const tls_context& context, int socket, side which,
+                                            const waiter& waits);
 
   /// Fails with `unauthenticated` if either side rejects the other's certificate.
   result<progress> handshake();

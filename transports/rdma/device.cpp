@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/core/units.hpp>
 
 #include <netinet/in.h>
 

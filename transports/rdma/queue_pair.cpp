@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/random.hpp>
+#include <towpath/core/units.hpp>
 
 #include <fcntl.h>
 

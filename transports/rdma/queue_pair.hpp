@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/core/os/mapping.hpp>
 #include <towpath/core/os/poller.hpp>
 #include <towpath/transports/frame_stream.hpp>
 #include <towpath/transports/rdma/device.hpp>

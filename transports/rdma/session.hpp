@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/transports/arena.hpp>
 #include <towpath/transports/rdma/queue_pair.hpp>
 
 #include <deque>

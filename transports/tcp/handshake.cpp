@@ -1,6 +1,7 @@
 #include <towpath/transports/tcp/handshake.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/units.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
 #include <array>

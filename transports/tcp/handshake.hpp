@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/transports/arena.hpp>
 #include <towpath/transports/tcp/stream.hpp>
 #include <towpath/transports/transport.hpp>
 
