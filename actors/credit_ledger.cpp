@@ -30,7 +30,10 @@ status credit_ledger::check(const credit_pool_config& config) {
 }
 
 credit_ledger::credit_ledger(const credit_pool_config& config)
-    : config_(normalised(config)), space_(config_.capacity), liveness_(config.lease_timeout) {}
+    : config_(normalised(config)), space_(config_.capacity),
+      // A holder that may have everything waits for space like anyone else, and holds up the queue.
+      leases_(config_.holder_limit < config_.capacity ? config_.holder_limit : UINT64_MAX,
+              config_.lease_timeout) {}
 
 result<std::uint64_t> credit_ledger::size_for(std::uint64_t asked) const {
   if (config_.kind == credit_kind::ids)
@@ -64,19 +67,12 @@ lease_id credit_ledger::acquire(const request& wanted, time_point now) {
 
 status credit_ledger::release(holder_id holder, lease_id lease, time_point now) {
   renew(holder, now);
-  const auto owner = accounts_.find(holder);
-  if (owner == accounts_.end() || !owner->second.loans.contains(lease))
+  const auto ended = leases_.release(holder, lease);
+  if (!ended)
     return fail(errc::stale_handle,
                 "credit {} is not held by its releaser: it was released before, or revoked",
                 static_cast<std::uint64_t>(lease));
-  auto& held = owner->second;
-  const auto space = held.loans.extract(lease).mapped().space;
-  space_.release(space);
-  held.used -= space.size;
-  if (held.loans.empty()) {
-    accounts_.erase(owner);
-    liveness_.forget(holder);
-  }
+  space_.release(ended->asset);
   serve_queue(now);
   return {};
 }
@@ -88,16 +84,14 @@ void credit_ledger::cancel(holder_id holder, std::uint64_t tag, time_point now) 
 }
 
 void credit_ledger::renew(holder_id holder, time_point now) {
-  if (const auto found = accounts_.find(holder); found != accounts_.end()) {
-    found->second.hung = false;
-    liveness_.watch(holder, now);
-    liveness_.heard_from(holder);
-  }
+  leases_.lift_quarantine(holder, now);
+  leases_.heard_from(holder);
 }
 
 void credit_ledger::revoke(holder_id holder, time_point now) {
   end_requests(holder, std::nullopt, fail(errc::peer_lost, "the requester of the credit is gone"));
-  take_back(holder, [](const loan&) { return true; });
+  for (const auto& ended : leases_.close(holder))
+    space_.release(ended.asset);
   serve_queue(now);
 }
 
@@ -106,36 +100,35 @@ void credit_ledger::advance(time_point now) {
     decide(deadlines_.begin()->second,
            fail(errc::timeout, "no credit became free in time; {} of the pool's {} are in use",
                 config_.capacity - space_.free_bytes(), config_.capacity));
-  for (const auto holder : liveness_.advance(now)) {
-    accounts_.at(holder).hung = true;
-    take_back(holder, [](const loan& lent) { return lent.if_hung == when_hung::revoke; });
-  }
+  for (const auto& hung : leases_.advance(now))
+    for (const auto& ended : hung.revoked)
+      space_.release(ended.asset);
   serve_queue(now);
 }
 
 time_point credit_ledger::next_wakeup() const {
-  return std::min(liveness_.next_check(), deadlines_.empty() ? never : deadlines_.begin()->first);
+  return std::min(leases_.next_wakeup(), deadlines_.empty() ? never : deadlines_.begin()->first);
 }
 
 void credit_ledger::serve_queue(time_point now) {
   std::set<holder_id> at_their_limit;
   for (auto next = queue_.begin(); next != queue_.end();) {
     const auto [lease, wanted] = *next++;
-    const auto owner = accounts_.find(wanted.holder);
-    const auto used = owner == accounts_.end() ? 0 : owner->second.used;
-    const bool limited =
-        config_.holder_limit < config_.capacity && wanted.size > config_.holder_limit - used;
-    if (limited || at_their_limit.contains(wanted.holder)) {
+    const auto& held = leases_.open(wanted.holder);
+    if (wanted.size > leases_.allowance(held.charged, wanted.size) ||
+        at_their_limit.contains(wanted.holder)) {
       at_their_limit.insert(wanted.holder);
       continue;
     }
     const auto space = space_.allocate(wanted.size);
     if (!space)
       return;
-    auto& held = accounts_[wanted.holder];
-    held.loans.emplace(lease, loan{*space, wanted.if_hung});
-    held.used += space->size;
-    liveness_.watch(wanted.holder, now);
+    leases_.grant(wanted.holder, lease,
+                  {.asset = *space,
+                   .charge = space->size,
+                   .if_hung = wanted.if_hung,
+                   .quarantined = held.quarantined != 0},
+                  now);
     decide(lease, credit{lease, space->offset, space->size});
   }
 }
@@ -154,31 +147,12 @@ void credit_ledger::end_requests(holder_id holder, std::optional<std::uint64_t> 
   }
 }
 
-template <class Predicate>
-void credit_ledger::take_back(holder_id holder, Predicate chosen) {
-  const auto owner = accounts_.find(holder);
-  if (owner == accounts_.end())
-    return;
-  auto& held = owner->second;
-  std::erase_if(held.loans, [&](const auto& entry) {
-    if (!chosen(entry.second))
-      return false;
-    space_.release(entry.second.space);
-    held.used -= entry.second.space.size;
-    return true;
-  });
-  if (held.loans.empty()) {
-    accounts_.erase(owner);
-    liveness_.forget(holder);
-  }
-}
-
 credit_pool_stats credit_ledger::stats() const {
   credit_pool_stats totals{.used = config_.capacity - space_.free_bytes(),
                            .waiting = queue_.size()};
-  for (const auto& [holder, held] : accounts_) {
-    totals.leases += held.loans.size();
-    totals.quarantined += held.hung ? held.used : 0;
+  for (const auto& [holder, held] : leases_.accounts()) {
+    totals.leases += held.leases.size();
+    totals.quarantined += held.quarantined;
   }
   return totals;
 }
@@ -186,15 +160,14 @@ credit_pool_stats credit_ledger::stats() const {
 status credit_ledger::audit() const {
   std::map<std::uint64_t, std::uint64_t> ends;
   std::uint64_t lent = 0;
-  for (const auto& [holder, held] : accounts_) {
-    if (held.used > config_.holder_limit)
-      return fail(errc::internal, "a holder has {}, over its limit", held.used);
-    for (const auto& [lease, each] : held.loans) {
-      if (!ends.emplace(each.space.offset, each.space.offset + each.space.size).second)
-        return fail(errc::internal, "position {} is lent twice", each.space.offset);
-      lent += each.space.size;
+  for (const auto& [holder, held] : leases_.accounts())
+    for (const auto& [lease, each] : held.leases) {
+      const auto [offset, size] = each.asset;
+      if (!ends.emplace(offset, offset + size).second || size > config_.holder_limit)
+        return fail(errc::internal, "position {} is lent twice, or past the holders' limit",
+                    offset);
+      lent += size;
     }
-  }
   std::uint64_t previous_end = 0;
   for (const auto& [offset, end] : ends)
     if (offset < std::exchange(previous_end, end) || end > config_.capacity)
@@ -204,7 +177,7 @@ status credit_ledger::audit() const {
                 config_.capacity);
   if (queue_.size() > config_.queue_limit || queue_.size() != deadlines_.size())
     return fail(errc::internal, "the queue is over its limit, or has lost a deadline");
-  return {};
+  return leases_.audit();
 }
 
 } // namespace towpath

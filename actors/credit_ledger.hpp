@@ -1,9 +1,7 @@
 #pragma once
 
-#include <towpath/actors/liveness.hpp>
+#include <towpath/actors/lease_ledger.hpp>
 #include <towpath/actors/range_allocator.hpp>
-#include <towpath/core/result.hpp>
-#include <towpath/messages/credit.hpp>
 
 #include <map>
 #include <set>
@@ -12,7 +10,8 @@
 namespace towpath {
 
 /// Hands out a fixed budget in order of arrival, so a large request cannot starve. A request that
-/// waits only for its own holder's limit holds nobody else up.
+/// waits only for its own holder's limit holds nobody else up. The credits that it has granted are
+/// leases in a `lease_ledger`.
 class credit_ledger {
 public:
   struct request {
@@ -61,29 +60,15 @@ public:
   status audit() const;
 
 private:
-  struct loan {
-    range space;
-    when_hung if_hung;
-  };
-
-  struct account {
-    std::map<lease_id, loan> loans;
-    std::uint64_t used = 0;
-    bool hung = false;
-  };
-
   result<std::uint64_t> size_for(std::uint64_t asked) const;
   void serve_queue(time_point now);
   void decide(lease_id lease, result<credit> outcome);
   void end_requests(holder_id holder, std::optional<std::uint64_t> tag, const error& reason);
-  template <class Predicate>
-  void take_back(holder_id holder, Predicate chosen);
 
   credit_pool_config config_;
   range_allocator space_;
-  liveness liveness_;
+  lease_ledger<range> leases_;
   std::uint64_t last_lease_ = 0;
-  std::map<holder_id, account> accounts_;
   /// Ids rise, so this is in order of arrival.
   std::map<lease_id, request> queue_;
   std::set<std::pair<time_point, lease_id>> deadlines_;
