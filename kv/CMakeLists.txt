@@ -1,13 +1,15 @@
 towpath_add_layer(kv
-  SOURCES kv_keys.cpp kv_model.cpp kv_pools.cpp kv_tensors.cpp protocol.cpp
+  SOURCES codec.cpp kv_keys.cpp kv_model.cpp kv_pools.cpp kv_tensors.cpp protocol.cpp
           client/block_geometry.cpp client/call_gpus.cpp client/client_actor.cpp
           client/client_session.cpp client/cluster_session.cpp client/link_table.cpp
-          client/page_copy.cpp
+          client/client_leases.cpp client/node_operation.cpp client/node_requests.cpp
+          client/node_transfers.cpp client/page_copy.cpp
           directory/directory.cpp directory/directory_protocol.cpp directory/holder_map.cpp
-          leader/directory_updates.cpp leader/key_table.cpp leader/leader.cpp
-          leader/leader_state.cpp leader/loads.cpp leader/maintenance.cpp leader/namespace_table.cpp
-          leader/prefix_index.cpp leader/slow_tier.cpp leader/slow_tier_orders.cpp leader/stores.cpp
-          leader/tier_health.cpp leader/worker_groups.cpp
+          leader/expiry.cpp leader/flush_queue.cpp leader/key_table.cpp leader/leader.cpp
+          leader/leader_state.cpp leader/lease_table.cpp leader/load_queue.cpp
+          leader/namespace_table.cpp leader/prefix_index.cpp leader/purges.cpp leader/slow_tier.cpp
+          leader/slow_tier_orders.cpp leader/store_queue.cpp leader/tier_health.cpp
+          leader/tier_stack.cpp leader/worker_groups.cpp
           leader/policy/eviction_policy.cpp leader/policy/learned_policy.cpp
           leader/policy/lru_policy.cpp leader/policy/reuse_model.cpp
           tiers/medium.cpp tiers/storage_tier.cpp

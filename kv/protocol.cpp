@@ -8,53 +8,6 @@
 #include <numeric>
 
 namespace towpath::kv {
-namespace {
-
-template <class Visitor, class Message>
-void visit_fields(Visitor& visit, Message& m) {
-  if constexpr (std::is_same_v<std::remove_const_t<Message>, request>)
-    visit(m.verb, m.chained, m.timeout_ms, m.lease, m.space.model, m.space.revision, m.space.tenant,
-          m.space.block_bytes, m.space.cells, m.part, m.keys, m.parent, m.checksums, m.damaged,
-          m.round, m.purges, m.streaming, m.from_tier, m.to_tier, m.group, m.rank, m.purpose,
-          m.cached, m.request_id, m.reads_files);
-  else
-    visit(m.failure.code, m.failure.message, m.blocks, m.refused, m.limited, m.onward, m.purges,
-          m.heartbeat_ms, m.states, m.leased, m.checksums, m.locations.owner, m.locations.locations,
-          m.locations.extents, m.holders, m.addresses, m.runs, m.files.paths, m.files.blocks,
-          m.files.runs, m.files.threads);
-}
-
-template <class Message>
-byte_buffer write_message(const Message& message) {
-  wire_writer write;
-  write(protocol_version);
-  visit_fields(write, message);
-  return write.take();
-}
-
-template <class Message>
-result<Message> read_message(std::span<const std::byte> bytes) {
-  wire_reader read{bytes};
-  std::uint16_t version = 0;
-  read(version);
-  if (read.ok() && version != protocol_version)
-    return fail(errc::protocol, "KV protocol versions {} and {} cannot talk to each other", version,
-                protocol_version);
-  Message message;
-  visit_fields(read, message);
-  if (!read.complete())
-    return fail(errc::protocol, "a KV frame of {} bytes is malformed", bytes.size());
-  return message;
-}
-
-bool has_valid_part(const request& message) {
-  const auto& space = message.space;
-  const auto& part = message.part;
-  return is_valid(space) && !part.empty() && part.back() < space.cells &&
-         std::ranges::adjacent_find(part, std::greater_equal{}) == part.end();
-}
-
-} // namespace
 
 std::string_view to_string(wire_verb verb) {
   constexpr std::array<std::string_view, 11> names{"lookup",   "probe",       "remove", "pin",
@@ -64,11 +17,14 @@ std::string_view to_string(wire_verb verb) {
   return at < names.size() ? names[at] : "notice";
 }
 
+bool has_valid_names(const block_space& space) {
+  return std::max({space.model.size(), space.revision.size(), space.tenant.size()}) <=
+         max_name_bytes;
+}
+
 bool is_valid(const block_space& space) {
   return space.block_bytes != 0 && space.block_bytes <= max_block_bytes && space.cells != 0 &&
-         space.cells <= max_cells &&
-         std::max({space.model.size(), space.revision.size(), space.tenant.size()}) <=
-             max_name_bytes;
+         space.cells <= max_cells && has_valid_names(space);
 }
 
 bool matches(const purge_filter& filter, const block_space& space) {
@@ -92,8 +48,12 @@ std::span<const std::uint32_t> all_cells(const block_space& space) {
   return std::span{numbers}.first(space.cells);
 }
 
-kv_source source_in(const reply& answer, std::size_t at) {
-  const auto state = at < answer.states.size() ? answer.states[at] : block_state::absent;
+wire_verb verb_of(const request& message) {
+  return std::visit([]<class Request>(const Request&) { return Request::verb; }, message);
+}
+
+kv_source source_in(std::span<const block_state> states, std::size_t at) {
+  const auto state = at < states.size() ? states[at] : block_state::absent;
   return state == block_state::whole     ? kv_source::memory
          : state == block_state::on_disk ? kv_source::disk
          : state == block_state::in_s3   ? kv_source::s3
@@ -107,35 +67,6 @@ status check_call_size(std::size_t blocks, std::size_t cells_per_block) {
     return fail(errc::invalid_argument, "the request has {} blocks; the limit for this model is {}",
                 blocks, most);
   return {};
-}
-
-byte_buffer encode(const request& message) {
-  return write_message(message);
-}
-
-byte_buffer encode(const reply& message) {
-  return write_message(message);
-}
-
-result<request> decode_request(std::span<const std::byte> bytes) {
-  TOWPATH_TRY(message, read_message<request>(bytes));
-  const auto& space = message.space;
-  const auto verb = message.verb;
-  const bool known = (verb >= wire_verb::lookup && verb <= wire_verb::locate) ||
-                     (verb >= wire_verb::release && verb <= wire_verb::heartbeat);
-  const bool moves_bytes =
-      verb == wire_verb::pin || verb == wire_verb::allocate || verb == wire_verb::place;
-  if (!known || message.parent.size() > 1 || message.round > call_round::onward ||
-      std::max({space.model.size(), space.revision.size(), space.tenant.size(),
-                message.group.size(), message.request_id.size()}) > max_name_bytes ||
-      message.rank.rank >= message.rank.world_size || (moves_bytes && !has_valid_part(message)))
-    return fail(errc::protocol, "a KV request has a field out of range");
-  TOWPATH_CHECK(check_call_size(message.keys.size(), message.part.size()));
-  return std::move(message);
-}
-
-result<reply> decode_reply(std::span<const std::byte> bytes) {
-  return read_message<reply>(bytes);
 }
 
 } // namespace towpath::kv

@@ -5,7 +5,10 @@
 #include <towpath/messages/location.hpp>
 #include <towpath/messages/purge_record.hpp>
 
-// The frames between a client and the leader. docs/formats.md describes them.
+#include <variant>
+
+// The messages between a client and the leader: a request and a reply for each verb.
+// docs/formats.md describes their bytes.
 namespace towpath::kv {
 
 inline constexpr std::uint16_t protocol_version = 1;
@@ -30,6 +33,11 @@ enum class wire_verb : std::uint8_t {
 
 std::string_view to_string(wire_verb verb);
 
+/// A notice gets no reply.
+constexpr bool is_notice(wire_verb verb) {
+  return verb >= wire_verb::release;
+}
+
 /// Whose blocks these are, and their size.
 struct block_space {
   std::string model;
@@ -40,6 +48,9 @@ struct block_space {
 
   auto operator<=>(const block_space&) const = default;
 };
+
+/// Whether the model, the revision and the tenant are no longer than their limit.
+bool has_valid_names(const block_space& space);
 
 /// Whether it is within the limits that a client is held to.
 bool is_valid(const block_space& space);
@@ -80,42 +91,6 @@ struct holder_run {
   std::uint32_t end = 0;
 };
 
-/// Each verb uses the fields that it needs. A lease's id is the call that asked for it.
-struct request {
-  wire_verb verb = wire_verb::heartbeat;
-  std::uint8_t chained = 0;
-  std::uint32_t timeout_ms = 0;
-  lease_id lease{};
-  block_space space;
-  /// The cells that the client moves, in rising order.
-  std::vector<std::uint32_t> part;
-  std::vector<block_key> keys;
-  /// None or one.
-  std::vector<block_key> parent;
-  /// For `commit`: one for each cell of the part, for each leased block.
-  std::vector<std::uint64_t> checksums;
-  /// For `report_damage`: a position in the lease.
-  std::uint32_t damaged = 0;
-  call_round round = call_round::first;
-  /// After the first round: what the first reply had.
-  std::uint64_t purges = 0;
-  /// For `pin`: whether the client would come back for the rest, and so takes an early answer.
-  std::uint8_t streaming = 0;
-  /// For `pin` and `place`: the tier that must have the blocks. Empty means any.
-  std::string from_tier;
-  /// For `place`. `allocate` only checks that it exists.
-  std::string to_tier;
-  /// For `join` and `acknowledge`.
-  std::string group;
-  kv_rank rank;
-  locate_purpose purpose{};
-  /// For `allocate`: how many leading blocks the cluster has, which need not be stored again.
-  std::uint32_t cached = 0;
-  std::string request_id;
-  /// For `pin`: whether the client would read from the disk tier's files into its GPU itself.
-  std::uint8_t reads_files = 0;
-};
-
 /// Whole pages of a file.
 struct page_run {
   std::uint32_t first = 0;
@@ -146,38 +121,233 @@ enum class block_state : std::uint8_t {
   in_s3 = 4,
 };
 
-struct reply {
-  /// Its code is zero after a success.
-  error failure{errc{}};
+struct lookup_reply {
   std::uint32_t blocks = 0;
-  /// For `allocate`: the blocks that got no room, and whether the client's own limit was the cause.
-  /// For `commit`: those that were removed in the meantime.
-  std::uint32_t refused = 0;
-  std::uint8_t limited = 0;
+  /// Where each of those blocks is. A node of the first release leaves this empty.
+  std::vector<block_state> states;
+};
+
+/// Counts the leading cached blocks, and starts to read those that memory lacks.
+struct lookup_request {
+  static constexpr auto verb = wire_verb::lookup;
+  using reply_type = lookup_reply;
+  std::vector<block_key> keys;
+  std::uint8_t chained = 0;
+  std::string request_id;
+};
+
+struct probe_reply {
+  std::vector<block_state> states;
+};
+
+/// Asks for the state of each key.
+struct probe_request {
+  static constexpr auto verb = wire_verb::probe;
+  using reply_type = probe_reply;
+  std::vector<block_key> keys;
+  std::string request_id;
+};
+
+struct remove_reply {
+  std::uint32_t blocks = 0;
+};
+
+struct remove_request {
+  static constexpr auto verb = wire_verb::remove;
+  using reply_type = remove_reply;
+  std::vector<block_key> keys;
+  std::string request_id;
+};
+
+/// What the three requests that move blocks have in common.
+struct block_request {
+  std::vector<block_key> keys;
+  /// The key before the first, if there is one.
+  std::vector<block_key> parent;
+  /// Whether each key is the parent of the next.
+  std::uint8_t chained = 0;
+  block_space space;
+  /// The cells that the client moves, in rising order.
+  std::vector<std::uint32_t> part;
+  std::uint32_t timeout_ms = 0;
+  std::string request_id;
+};
+
+struct pin_reply {
+  std::uint32_t blocks = 0;
   /// If not zero, an onward round can go on after this many keys.
   std::uint32_t onward = 0;
-  /// How many purges the node has made, so that a later round can tell if one came between.
-  std::uint64_t purges = 0;
-  /// How often the holder of a lease must be heard from.
+  /// How often the holder of the lease must be heard from.
   std::uint32_t heartbeat_ms = 0;
-  /// For `probe`, and for a `lookup` or the `locate` before one.
-  std::vector<block_state> states;
-  /// For `allocate`: which of the keys were leased.
-  std::vector<std::uint32_t> leased;
-  /// For `pin`: as in `commit`, in the form of `seal`.
+  /// One for each cell of the part, for each block, in the form of `seal`.
   std::vector<std::uint64_t> checksums;
   location_list locations;
-  /// For `locate`, with the node itself first. The node's notice, which it sends first and after
-  /// each change, lists the other members as `holders`, and has the node as `locations.owner`.
-  std::vector<incarnation> holders;
-  std::vector<std::string> addresses;
-  std::vector<holder_run> runs;
-  /// For `pin` with `reads_files`: instead of `locations`, and with no lease.
+  /// After `reads_files`, this may stand in for `locations`. There is no lease then.
   file_locations files;
 };
 
-/// Where the node that answered a lookup has the block at this position.
-kv_source source_in(const reply& answer, std::size_t at);
+/// Leases the leading cached blocks for reading. A lease's id is the call that asked for it.
+struct pin_request : block_request {
+  static constexpr auto verb = wire_verb::pin;
+  using reply_type = pin_reply;
+  call_round round = call_round::first;
+  /// The tier that must have the blocks. Empty means any.
+  std::string from_tier;
+  /// Whether the client would come back for the rest, and so takes an early answer.
+  std::uint8_t streaming = 0;
+  /// Whether the client would read from the disk tier's files into its GPU itself.
+  std::uint8_t reads_files = 0;
+};
+
+struct allocate_reply {
+  std::uint32_t blocks = 0;
+  /// The blocks that got no room, and whether the client's own limit was the cause.
+  std::uint32_t refused = 0;
+  std::uint8_t limited = 0;
+  /// As in `pin_reply`.
+  std::uint32_t onward = 0;
+  std::uint32_t heartbeat_ms = 0;
+  /// How many purges the node has made, so that a later round can tell if one came between.
+  std::uint64_t purges = 0;
+  /// The positions of the keys that were leased.
+  std::vector<std::uint32_t> leased;
+  location_list locations;
+};
+
+/// Leases room for writing the blocks that are not cached yet.
+struct allocate_request : block_request {
+  static constexpr auto verb = wire_verb::allocate;
+  using reply_type = allocate_reply;
+  call_round round = call_round::first;
+  /// After the first round: what the first reply had.
+  std::uint64_t purges = 0;
+  /// How many leading blocks the cluster has, which need not be stored again.
+  std::uint32_t cached = 0;
+  /// The tier that a later `place` will name. The leader only checks that it exists.
+  std::string to_tier;
+};
+
+struct commit_reply {
+  std::uint32_t blocks = 0;
+  /// The blocks that were removed while the client wrote them.
+  std::uint32_t refused = 0;
+};
+
+/// Makes the written blocks visible, and ends their lease.
+struct commit_request {
+  static constexpr auto verb = wire_verb::commit;
+  using reply_type = commit_reply;
+  lease_id lease{};
+  /// One for each cell of the part, for each leased block.
+  std::vector<std::uint64_t> checksums;
+};
+
+struct place_reply {
+  std::uint32_t blocks = 0;
+  /// As in `pin_reply`.
+  std::uint32_t onward = 0;
+};
+
+/// Has `to_tier` hold the leading cached blocks.
+struct place_request : block_request {
+  static constexpr auto verb = wire_verb::place;
+  using reply_type = place_reply;
+  /// As in `pin_request`.
+  std::string from_tier;
+  std::string to_tier;
+};
+
+struct flush_reply {};
+
+/// Waits until the slower tiers have made all stored blocks durable.
+struct flush_request {
+  static constexpr auto verb = wire_verb::flush;
+  using reply_type = flush_reply;
+  std::string request_id;
+};
+
+struct join_reply {};
+
+/// Waits until every rank of the group has joined.
+struct join_request {
+  static constexpr auto verb = wire_verb::join;
+  using reply_type = join_reply;
+  std::string group;
+  kv_rank rank;
+  block_space space;
+  std::uint32_t timeout_ms = 0;
+  std::string request_id;
+};
+
+struct acknowledge_reply {};
+
+/// Waits until every rank of the group has seen the reply to its `join`.
+struct acknowledge_request {
+  static constexpr auto verb = wire_verb::acknowledge;
+  using reply_type = acknowledge_reply;
+  std::string group;
+  kv_rank rank;
+  std::uint32_t timeout_ms = 0;
+  std::string request_id;
+};
+
+struct locate_reply {
+  /// The node that answers comes first.
+  std::vector<incarnation> holders;
+  std::vector<std::string> addresses;
+  std::vector<holder_run> runs;
+  /// Before a lookup: where the node that answers has each block.
+  std::vector<block_state> states;
+};
+
+/// Asks which nodes of the cluster hold the keys.
+struct locate_request {
+  static constexpr auto verb = wire_verb::locate;
+  using reply_type = locate_reply;
+  std::vector<block_key> keys;
+  locate_purpose purpose{};
+  std::uint32_t timeout_ms = 0;
+  std::string request_id;
+};
+
+/// Ends a lease, or withdraws the request that still waits under its id.
+struct release_notice {
+  static constexpr auto verb = wire_verb::release;
+  lease_id lease{};
+};
+
+/// A pinned block has failed its checksum.
+struct damage_notice {
+  static constexpr auto verb = wire_verb::report_damage;
+  lease_id lease{};
+  /// A position in the lease.
+  std::uint32_t damaged = 0;
+};
+
+struct heartbeat_notice {
+  static constexpr auto verb = wire_verb::heartbeat;
+};
+
+/// The node's first frame to a client, and one after each change of the cluster.
+struct members_notice {
+  /// A node of the first release leaves this zero.
+  incarnation node{};
+  std::vector<incarnation> others;
+};
+
+using request =
+    std::variant<lookup_request, probe_request, remove_request, pin_request, allocate_request,
+                 commit_request, place_request, flush_request, join_request, acknowledge_request,
+                 locate_request, release_notice, damage_notice, heartbeat_notice>;
+
+using reply =
+    std::variant<lookup_reply, probe_reply, remove_reply, pin_reply, allocate_reply, commit_reply,
+                 place_reply, flush_reply, join_reply, acknowledge_reply, locate_reply>;
+
+wire_verb verb_of(const request& message);
+
+/// Where the node that answered a lookup with `states` has the block at this position.
+kv_source source_in(std::span<const block_state> states, std::size_t at);
 
 /// A checksum as the leader keeps it. The values 0 and 1 stay free for cells that have none.
 constexpr std::uint64_t seal(std::uint64_t checksum) {
@@ -188,10 +358,16 @@ constexpr std::uint64_t seal(std::uint64_t checksum) {
 status check_call_size(std::size_t blocks, std::size_t cells_per_block);
 
 byte_buffer encode(const request& message);
-byte_buffer encode(const reply& message);
+byte_buffer encode_reply(const result<reply>& message);
+byte_buffer encode(const members_notice& message);
 
 /// Checks everything that can be checked without the leader's state.
 result<request> decode_request(std::span<const std::byte> bytes);
-result<reply> decode_reply(std::span<const std::byte> bytes);
+
+/// A reply does not name its verb, so the caller says what it asked. Fails with the node's own
+/// error if that refused the request.
+result<reply> decode_reply(wire_verb asked, std::span<const std::byte> bytes);
+
+result<members_notice> decode_members_notice(std::span<const std::byte> bytes);
 
 } // namespace towpath::kv

@@ -3,34 +3,51 @@
 #include <towpath/kv/protocol.hpp>
 
 namespace towpath::simulator {
+namespace {
 
-frame rogue_frame(simulation& run) {
+kv::request rogue_request(simulation& run) {
   const auto small = [&run](std::uint32_t bound) {
     return static_cast<std::uint32_t>(run.random(bound));
   };
-  kv::request message{
-      .verb = static_cast<kv::wire_verb>(run.chance(0.3) ? 32 + small(3) : 1 + small(10)),
-      .chained = static_cast<std::uint8_t>(small(2)),
-      .timeout_ms = small(200),
-      .lease = lease_id{small(8)},
-      .space = {"rogue", "", "", small(300), 1 + small(2)},
-      .part = {small(2)},
-      .checksums = std::vector<std::uint64_t>(small(3)),
-      .damaged = small(3),
-      .round = static_cast<kv::call_round>(small(3)),
-      .purges = small(2),
-      .to_tier = run.chance(0.2) ? "disk" : "",
-      .rank = {small(2), 2}};
+  kv::block_request blocks{.chained = static_cast<std::uint8_t>(small(2)),
+                           .space = {"rogue", "", "", small(300), 1 + small(2)},
+                           .part = {small(2)},
+                           .timeout_ms = small(200)};
   // A few keys of its own, so that they repeat, and can be each other's parents.
   const auto key = [&] { return block_key{{static_cast<std::uint8_t>(small(4))}}; };
   for (auto count = small(4); count > 0; --count)
-    message.keys.push_back(key());
+    blocks.keys.push_back(key());
   if (run.chance(0.5))
-    message.parent.push_back(key());
-  const bool notice = message.verb >= kv::wire_verb::release;
-  frame made{notice ? frame_kind::notice : frame_kind::request, small(8), encode(message)};
+    blocks.parent.push_back(key());
+  const lease_id lease{small(8)};
+  const auto round = static_cast<kv::call_round>(small(3));
+  const std::string to_tier = run.chance(0.2) ? "disk" : "";
+  const kv_rank rank{small(2), 2};
+  const std::vector<kv::request> all{
+      kv::lookup_request{blocks.keys, blocks.chained},
+      kv::probe_request{blocks.keys},
+      kv::remove_request{blocks.keys},
+      kv::pin_request{blocks, round},
+      kv::allocate_request{blocks, round, small(2), 0, to_tier},
+      kv::commit_request{lease, std::vector<std::uint64_t>(small(3))},
+      kv::place_request{blocks, "", to_tier},
+      kv::flush_request{},
+      kv::join_request{"", rank, blocks.space, blocks.timeout_ms},
+      kv::acknowledge_request{"", rank, blocks.timeout_ms},
+      kv::release_notice{lease},
+      kv::damage_notice{lease, small(3)},
+      kv::heartbeat_notice{}};
+  return all[run.random(all.size())];
+}
+
+} // namespace
+
+frame rogue_frame(simulation& run) {
+  const auto message = rogue_request(run);
+  frame made{is_notice(verb_of(message)) ? frame_kind::notice : frame_kind::request, run.random(8),
+             encode(message)};
   if (run.chance(0.2))
-    made.payload[run.random(made.payload.size())] = static_cast<std::byte>(small(256));
+    made.payload[run.random(made.payload.size())] = static_cast<std::byte>(run.random(256));
   if (run.chance(0.1))
     made.payload.resize(run.random(made.payload.size()));
   return made;

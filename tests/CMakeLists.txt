@@ -40,7 +40,7 @@ towpath_add_tests(actors
   USES towpath::simulator)
 towpath_add_tests(kv
   SOURCES kv/directory_test.cpp kv/disk_test.cpp kv/keys_test.cpp kv/leader_test.cpp
-          kv/policy_test.cpp kv/s3_settings_test.cpp kv/tiers_test.cpp)
+          kv/policy_test.cpp kv/protocol_test.cpp kv/s3_settings_test.cpp kv/tiers_test.cpp)
 towpath_add_tests(experts
   SOURCES experts/host_test.cpp experts/kernel_test.cpp experts/placement_test.cpp
   USES towpath::testing)

@@ -2,68 +2,15 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/kv/client/call_gpus.hpp>
+#include <towpath/kv/client/node_requests.hpp>
+#include <towpath/kv/client/node_transfers.hpp>
 #include <towpath/kv/client/page_copy.hpp>
 #include <towpath/kv/key_contents.hpp>
 #include <towpath/kv/limits.hpp>
-#include <towpath/kv/tiers/disk/direct_read.hpp>
 
 #include <algorithm>
-#include <array>
 
 namespace towpath::kv {
-namespace {
-
-struct verb_facts {
-  std::string_view name;
-  wire_verb first_request;
-};
-
-constexpr std::array<verb_facts, 13> verbs{{{"lookup", wire_verb::lookup},
-                                            {"contains", wire_verb::probe},
-                                            {"is_being_stored", wire_verb::probe},
-                                            {"remove", wire_verb::remove},
-                                            {"pin", wire_verb::pin},
-                                            {"load", wire_verb::pin},
-                                            {"allocate", wire_verb::allocate},
-                                            {"store", wire_verb::allocate},
-                                            {"flush", wire_verb::flush},
-                                            {"the transfer", wire_verb::place},
-                                            {"the copy", wire_verb::heartbeat},
-                                            {"joining the group", wire_verb::join},
-                                            {"holders", wire_verb::locate}}};
-
-const verb_facts& facts_of(kv_verb verb) {
-  return verbs.at(static_cast<std::size_t>(verb));
-}
-
-bool writes(kv_verb verb) {
-  return facts_of(verb).first_request == wire_verb::allocate;
-}
-
-bool moves_bytes(kv_verb verb) {
-  return verb == kv_verb::load || verb == kv_verb::store;
-}
-
-copy_direction direction_of(kv_verb verb) {
-  return writes(verb) ? copy_direction::pack : copy_direction::unpack;
-}
-
-error unfitting_reply() {
-  return fail(errc::protocol, "the node's reply does not fit the request");
-}
-
-error timed_out(kv_verb verb, duration timeout, bool copying) {
-  return fail(
-      errc::timeout, "{} did not end within {}: {}", facts_of(verb).name, format_duration(timeout),
-      copying ? "its bytes were still being copied"
-
-      : verb == kv_verb::flush ? "the slower tiers are still writing, or the node does not answer"
-      : writes(verb)           ? "the node does not answer, or leases hold all of its room"
-                               : "the node does not answer");
-}
-
-} // namespace
 
 error unknown_lease() {
   return fail(errc::stale_handle, "the lease is not held: it was released, or used up by a store");
@@ -105,8 +52,8 @@ status client_session::start(operation_id id, operation& work, const kv_call& ca
     return fail(errc::invalid_argument,
                 "the keys were made for a model with another dtype, block size or layers");
   const auto* geometry = geometry_.of_group(work.keys.internals().group);
-  const bool needs_layers = facts_of(work.verb).first_request == wire_verb::pin ||
-                            writes(work.verb) || work.verb == kv_verb::place;
+  const bool needs_layers =
+      work.first_request() == wire_verb::pin || work.writes() || work.verb == kv_verb::place;
   if (geometry == nullptr || (needs_layers && geometry->own_layers().empty()))
     return fail(errc::invalid_argument,
                 "the keys are for group {}, of which this client has no layer",
@@ -124,29 +71,21 @@ status client_session::start(operation_id id, operation& work, const kv_call& ca
     start_flushes();
     return {};
   }
-  const auto direction = direction_of(work.verb);
+  const auto direction = work.direction();
   TOWPATH_CHECK(check_call_size(work.keys.size(), geometry_of(work).part(direction).size()));
-  if (moves_bytes(work.verb)) {
-    TOWPATH_TRY(binding, geometry_of(work).bind(call.tensors, work.keys.size(), direction));
-    const scoped_backend chosen{call.backends};
-    TOWPATH_TRY(kernels, select_copy_kernels());
-    work.binding = std::move(binding);
-    work.kernels = kernels;
-    work.gpu = call.gpus ? call.gpus->tensors : gpu::access{};
-    // Ranks would each read all of a block, where the node reads it once for all of them.
-    work.reads_files = work.verb == kv_verb::load && work.gpu && !files_have_failed_ &&
-                       geometry_.rank().world_size == 1 &&
-                       disk::can_read_directly(*work.binding.layout);
+  if (work.moves_bytes()) {
+    TOWPATH_CHECK(bind_tensors(work, call, *geometry));
+    work.reads_files = work.reads_files && !files_have_failed_;
   }
   if (work.granted)
     use_lease(id, work, now);
   else if (work.share.locate)
     ask(id, work, wire_verb::locate, now);
-  else if (writes(work.verb) && geometry->part(direction).empty())
+  else if (work.writes() && geometry->part(direction).empty())
     // Another rank stores all of this one's heads.
-    return on_grant(id, work, {}, now);
+    on_grant(id, work, {}, now);
   else
-    ask(id, work, facts_of(work.verb).first_request, now);
+    ask(id, work, work.first_request(), now);
   return {};
 }
 
@@ -155,53 +94,23 @@ const block_geometry& client_session::geometry_of(const operation& work) const {
 }
 
 status client_session::take_lease(operation& work, lease_id id) {
-  if (!holds(id))
+  auto granted = leases_.find(id);
+  if (!granted)
     return unknown_lease();
-  const auto found = leases_.find(id);
-  if (!moves_bytes(work.verb) || found->second->writable != writes(work.verb))
+  if (!work.moves_bytes() || granted->writable != work.writes())
     return fail(errc::invalid_argument, "load takes a lease from pin, and store one from allocate");
   work.lease = id;
-  work.granted = found->second;
+  work.granted = std::move(granted);
   work.keys = work.granted->keys;
   work.offset = work.granted->offset;
-  work.owns_lease = writes(work.verb);
-  // A store owns its lease from here on, so that nobody can give the space back under its copy.
+  work.owns_lease = work.writes();
   if (work.owns_lease)
-    found->second = nullptr;
+    leases_.take_over(id);
   return {};
 }
 
 void client_session::ask(operation_id id, operation& work, wire_verb verb, time_point now) {
-  const auto& keys = work.keys.internals();
-  const auto rest = std::span{keys.blocks}.first(work.end()).subspan(work.offset);
-  request message{.verb = verb,
-                  .keys = {rest.begin(), rest.end()},
-                  .purpose = work.share.locate.value_or(locate_purpose{}),
-                  .cached = static_cast<std::uint32_t>(work.share.cached -
-                                                       std::min(work.share.cached, work.offset)),
-                  .request_id = work.share.request_id};
-  if (verb >= wire_verb::pin) {
-    message.timeout_ms = static_cast<std::uint32_t>(std::clamp<std::int64_t>(
-        std::chrono::ceil<std::chrono::milliseconds>(work.deadline - now).count(), 0, UINT32_MAX));
-    message.space = {keys.model, keys.revision, keys.tenant, geometry_of(work).block_bytes(),
-                     geometry_of(work).cells()};
-    message.part = geometry_of(work).part(direction_of(work.verb));
-    message.round = work.round;
-    message.purges = work.purges;
-    // Layer by layer, nothing is ready until all blocks have been read.
-    message.streaming = work.verb == kv_verb::load && !work.on_layer ? 1 : 0;
-    message.reads_files = work.reads_files ? 1 : 0;
-    message.from_tier = work.from_tier;
-    message.to_tier = work.to_tier;
-    message.group = work.group;
-    message.rank = geometry_.rank();
-  }
-  message.chained = keys.chained ? 1 : 0;
-  if (keys.chained && work.offset != 0)
-    message.parent.push_back(keys.blocks[work.offset - 1]);
-  else if (keys.parent)
-    message.parent.push_back(*keys.parent);
-  send_request(id, work, message);
+  send_request(id, work, make_request(verb, work, geometry_of(work), now));
   // Releasing also withdraws a request that waits.
   work.owns_lease = verb >= wire_verb::pin && verb <= wire_verb::flush;
   work.lease = work.owns_lease ? lease_id{work.call} : lease_id{};
@@ -222,7 +131,7 @@ void client_session::start_flushes() {
 
 void client_session::send_request(operation_id id, operation& work, const request& message) {
   work.call = ++last_number_;
-  work.asked = message.verb;
+  work.asked = verb_of(message);
   calls_.emplace(work.call, id);
   effects_.frames.push_back({frame_kind::request, work.call, encode(message)});
   ++round_trips_;
@@ -235,34 +144,122 @@ void client_session::send_notice(const request& message) {
 
 void client_session::cancel(operation_id id) {
   if (const auto found = operations_.find(id); found != operations_.end())
-    stop(id, fail(errc::cancelled, "{} was cancelled", facts_of(found->second.verb).name));
+    stop(id, fail(errc::cancelled, "{} was cancelled", found->second.name()));
 }
 
 status client_session::release(lease_id id) {
-  if (!holds(id))
+  const auto granted = leases_.find(id);
+  if (!granted)
     return unknown_lease();
-  const auto found = leases_.find(id);
-  if (found->second->grant.blocks != 0)
-    send_notice({.verb = wire_verb::release, .lease = id});
-  leases_.erase(found);
+  if (granted->blocks != 0)
+    send_notice(release_notice{id});
+  leases_.erase(id);
   return {};
 }
 
 bool client_session::holds(lease_id id) const {
-  const auto found = leases_.find(id);
-  return found != leases_.end() && found->second;
+  return leases_.find(id) != nullptr;
 }
+
+struct client_session::reply_handler {
+  client_session& self;
+  operation_id id;
+  operation& work;
+  time_point now;
+
+  void operator()(const lookup_reply& answer) {
+    for (std::size_t at = 0; at < answer.blocks; ++at)
+      work.outcome.sources.push_back(source_in(answer.states, at));
+    succeed_with(answer.blocks);
+  }
+
+  void operator()(const probe_reply& answer) {
+    const auto wanted =
+        work.verb == kv_verb::contains ? block_state::whole : block_state::being_stored;
+    for (const auto state : answer.states)
+      work.outcome.flags.push_back(state == wanted);
+    succeed_with(std::ranges::count(answer.states, wanted));
+  }
+
+  void operator()(const remove_reply& answer) { succeed_with(answer.blocks); }
+
+  void operator()(pin_reply& answer) {
+    work.another_round = answer.onward != 0;
+    self.on_grant(id, work,
+                  {.blocks = answer.blocks,
+                   .onward = answer.onward,
+                   .heartbeat_ms = answer.heartbeat_ms,
+                   .checksums = std::move(answer.checksums),
+                   .locations = std::move(answer.locations),
+                   .files = std::move(answer.files)},
+                  now);
+  }
+
+  void operator()(allocate_reply& answer) {
+    // Only while it gains ground: two stores could otherwise evict each other's rounds for ever.
+    work.another_round =
+        answer.onward != 0 || (answer.limited != 0 && answer.refused < work.left_by_last_round);
+    work.left_by_last_round = answer.refused;
+    if (work.round == call_round::first)
+      work.purges = answer.purges;
+    self.on_grant(id, work,
+                  {.blocks = answer.blocks,
+                   .refused = answer.refused,
+                   .onward = answer.onward,
+                   .heartbeat_ms = answer.heartbeat_ms,
+                   .leased = std::move(answer.leased),
+                   .locations = std::move(answer.locations)},
+                  now);
+  }
+
+  void operator()(const commit_reply& answer) {
+    self.leases_.erase(work.lease);
+    work.owns_lease = false;
+    work.outcome.blocks += answer.blocks;
+    work.lost += answer.refused;
+    self.end_round(id, work, now);
+  }
+
+  void operator()(const place_reply& answer) {
+    work.outcome.blocks += work.writes() ? 0 : answer.blocks;
+    if (answer.onward == 0)
+      return succeed_with(work.outcome.blocks);
+    work.offset += answer.onward;
+    self.ask(id, work, wire_verb::place, now);
+  }
+
+  void operator()(flush_reply) { succeed_with(0); }
+  void operator()(join_reply) { self.ask(id, work, wire_verb::acknowledge, now); }
+  void operator()(acknowledge_reply) { succeed_with(self.geometry_.rank().world_size); }
+
+  void operator()(locate_reply& answer) {
+    for (const auto& run : answer.runs)
+      if (work.verb == kv_verb::find_holders && run.first == 0)
+        work.outcome.holders.push_back({answer.addresses[run.holder], run.end});
+    std::ranges::stable_sort(work.outcome.holders, std::greater{}, &kv_holder::blocks);
+    work.located = std::move(answer);
+    succeed_with(0);
+  }
+
+  /// The node has answered, and keeps nothing for the operation.
+  void succeed_with(std::size_t blocks) {
+    work.outcome.blocks = blocks;
+    work.owns_lease = false;
+    self.succeed(id);
+  }
+};
 
 void client_session::on_frame(const frame& received, time_point now) {
   const auto awaited = calls_.extract(received.call);
   if (awaited.empty())
     return;
   const auto id = awaited.mapped();
-  auto answer = decode_reply(received.payload);
-  const auto handled =
-      answer ? on_reply(id, operations_.at(id), std::move(*answer), now) : status{answer.error()};
-  if (!handled)
-    end(id, handled.error());
+  auto& work = operations_.at(id);
+  auto answer = decode_reply(work.asked, received.payload);
+  if (const auto fits = answer ? check_reply(*answer, work, geometry_of(work)) : answer.error();
+      !fits)
+    return end(id, fits.error());
+  std::visit(reply_handler{*this, id, work, now}, *answer);
 }
 
 void client_session::on_refused(std::uint64_t call, const error& reason) {
@@ -276,163 +273,56 @@ void client_session::on_refused(std::uint64_t call, const error& reason) {
   end(id, reason);
 }
 
-status client_session::on_reply(operation_id id, operation& work, reply answer, time_point now) {
-  if (answer.failure.code != errc{})
-    return answer.failure;
-  const auto asked_for = work.end() - work.offset;
-  if (std::max({answer.blocks, answer.refused, answer.onward}) > asked_for)
-    return unfitting_reply();
-  switch (work.asked) {
-  case wire_verb::pin:
-  case wire_verb::allocate:
-    return on_grant(id, work, std::move(answer), now);
-  case wire_verb::commit:
-    leases_.erase(work.lease);
-    work.owns_lease = false;
-    work.outcome.blocks += answer.blocks;
-    work.lost += answer.refused;
-    end_round(id, work, now);
-    return {};
-  case wire_verb::locate: {
-    const auto fits = [&](const holder_run& run) {
-      return run.holder < answer.holders.size() && run.first < run.end && run.end <= asked_for;
-    };
-    if (answer.addresses.size() != answer.holders.size() || !std::ranges::all_of(answer.runs, fits))
-      return unfitting_reply();
-    for (const auto& run : answer.runs)
-      if (work.verb == kv_verb::find_holders && run.first == 0)
-        work.outcome.holders.push_back({answer.addresses[run.holder], run.end});
-    std::ranges::stable_sort(work.outcome.holders, std::greater{}, &kv_holder::blocks);
-    work.located = std::move(answer);
-    succeed(id);
-    return {};
-  }
-  case wire_verb::join:
-    ask(id, work, wire_verb::acknowledge, now);
-    return {};
-  case wire_verb::acknowledge:
-    work.outcome.blocks = geometry_.rank().world_size;
-    break;
-  case wire_verb::probe: {
-    if (answer.states.size() != work.keys.size())
-      return unfitting_reply();
-    const auto wanted =
-        work.verb == kv_verb::contains ? block_state::whole : block_state::being_stored;
-    for (const auto state : answer.states)
-      work.outcome.flags.push_back(state == wanted);
-    work.outcome.blocks = std::ranges::count(answer.states, wanted);
-    break;
-  }
-  case wire_verb::lookup:
-    work.outcome.blocks = answer.blocks;
-    for (std::size_t at = 0; at < answer.blocks; ++at)
-      work.outcome.sources.push_back(source_in(answer, at));
-    break;
-  default:
-    work.outcome.blocks += writes(work.verb) ? 0 : answer.blocks;
-  }
-  work.owns_lease = false;
-  if (work.asked == wire_verb::place && answer.onward != 0) {
-    work.offset += answer.onward;
-    work.round = call_round::onward;
-    ask(id, work, wire_verb::place, now);
-  } else {
-    succeed(id);
-  }
-  return {};
-}
-
-status client_session::on_grant(operation_id id, operation& work, reply grant, time_point now) {
-  const bool writable = writes(work.verb);
-  const auto width = geometry_of(work).part(direction_of(work.verb)).size();
-  const auto in_request = [&work](std::uint32_t at) { return work.offset + at < work.keys.size(); };
-  const bool in_files = !grant.files.blocks.empty();
-  if ((in_files ? !work.reads_files || grant.files.blocks.size() != grant.blocks
-                : grant.locations.locations.size() != grant.blocks) ||
-      (writable
-           ? grant.leased.size() != grant.blocks || !std::ranges::all_of(grant.leased, in_request)
-           : grant.checksums.size() != grant.blocks * width))
-    return unfitting_reply();
+void client_session::on_grant(operation_id id, operation& work, granted_lease grant,
+                              time_point now) {
   if (work.lease == lease_id{})
     work.lease = lease_id{++last_number_};
-  if (grant.blocks != 0 && !in_files) {
-    const auto interval = std::chrono::milliseconds{std::max(grant.heartbeat_ms, 1U)};
-    if (leases_.empty() || next_heartbeat_ == never)
-      next_heartbeat_ = now + interval;
-    heartbeat_interval_ = interval;
+  grant.writable = work.writes();
+  grant.keys = work.keys;
+  grant.offset = work.offset;
+  work.granted = std::make_shared<granted_lease>(std::move(grant));
+  leases_.add(work.lease, work.granted, now);
+  work.owns_lease = work.moves_bytes();
+  if (work.owns_lease) {
+    leases_.take_over(work.lease);
+    return use_lease(id, work, now);
   }
-  // Only while it gains ground: two stores could otherwise evict each other's rounds for ever.
-  work.another_round =
-      grant.onward != 0 || (grant.limited != 0 && grant.refused < work.left_by_last_round);
-  work.left_by_last_round = grant.refused;
-  if (work.round == call_round::first)
-    work.purges = grant.purges;
-  work.granted =
-      std::make_shared<held_lease>(held_lease{writable, work.keys, std::move(grant), work.offset});
-  if (moves_bytes(work.verb)) {
-    leases_.emplace(work.lease, nullptr);
-    work.owns_lease = true;
-    use_lease(id, work, now);
-    return {};
-  }
-  leases_.emplace(work.lease, work.granted);
-  work.owns_lease = false;
-  work.outcome = {.blocks = work.granted->grant.blocks,
-                  .refused = work.granted->grant.refused,
-                  .lease = work.lease};
+  work.outcome = {
+      .blocks = work.granted->blocks, .refused = work.granted->refused, .lease = work.lease};
   succeed(id);
-  return {};
 }
 
 void client_session::use_lease(operation_id id, operation& work, time_point now) {
-  const auto& grant = work.granted->grant;
-  work.outcome.refused = grant.refused;
-  if (grant.blocks == 0)
+  work.outcome.refused = work.granted->refused;
+  if (work.granted->blocks == 0)
     return end_round(id, work, now);
-  work.transfer = std::make_shared<transfer_request>();
-  auto& transfer = *work.transfer;
-  transfer.direction = writes(work.verb) ? transfer_direction::write : transfer_direction::read;
-  transfer.remote = grant.locations;
-  transfer.layout = work.binding.layout;
-  transfer.kernels = work.kernels;
-  transfer.gpu = work.gpu;
-  transfer.pages.reserve(grant.blocks);
-  for (std::size_t at = 0; at < grant.blocks; ++at)
-    transfer.pages.push_back(
-        work.binding.pages[work.offset + (writes(work.verb) ? grant.leased[at] : at)]);
-  if (!grant.files.blocks.empty()) {
-    transfer.local_work = std::bind_front(disk::read_directly, grant.files);
-  } else if (work.on_layer && !work.another_round) {
-    transfer.stage_ends = work.binding.layer_ends;
-    transfer.on_stage = work.on_layer;
-  }
+  work.transfer = make_transfer(work);
   effects_.transfers.push_back({id, work.transfer, work.deadline});
 }
 
 /// Goes on to the next round, to the tier that a store is for, or to the end.
 void client_session::end_round(operation_id id, operation& work, time_point now) {
-  const auto onward = work.granted->grant.onward;
-  const bool places = writes(work.verb) && !work.to_tier.empty() && work.to_tier != "memory" &&
+  const auto onward = work.granted->onward;
+  const bool places = work.writes() && !work.to_tier.empty() && work.to_tier != "memory" &&
                       !geometry_of(work).part(copy_direction::pack).empty();
   if (!work.another_round && !places)
     return succeed(id);
   give_back(work);
   if (!work.another_round) {
     work.offset = 0;
-    work.round = call_round::again;
     return ask(id, work, wire_verb::place, now);
   }
   work.offset += onward;
   work.round = work.offset != 0 ? call_round::onward : call_round::again;
-  ask(id, work, facts_of(work.verb).first_request, now);
+  ask(id, work, work.first_request(), now);
 }
 
 void client_session::give_back(operation& work) {
   if (!std::exchange(work.owns_lease, false))
     return;
   // Frames keep their order, so this also undoes a request whose reply is still on its way.
-  if (!work.granted || work.granted->grant.blocks != 0)
-    send_notice({.verb = wire_verb::release, .lease = work.lease});
+  if (!work.granted || work.granted->blocks != 0)
+    send_notice(release_notice{work.lease});
   leases_.erase(work.lease);
 }
 
@@ -445,21 +335,20 @@ void client_session::on_transferred(operation_id id, result<transfer_report> rep
   work.transfer = nullptr;
   if (work.stopping)
     return end(id, *work.stopping);
-  if (work.granted && !work.granted->grant.files.blocks.empty() && now < work.deadline)
+  if (work.granted && work.granted->is_in_files() && now < work.deadline)
     return end_direct_round(id, work, report, now);
   if (!report)
-    return end(id,
-               now >= work.deadline ? timed_out(work.verb, work.timeout, true) : report.error());
+    return end(id, now >= work.deadline ? work.timed_out(true) : report.error());
   if (work.verb == kv_verb::copy)
     return succeed(id);
-  if (writes(work.verb))
-    return send_request(id, work,
-                        {.verb = wire_verb::commit,
-                         .lease = work.lease,
-                         .checksums = std::move(report->checksums)});
-  const auto right = verify_load(work, *report);
+  if (work.writes())
+    return send_request(id, work, commit_request{work.lease, std::move(report->checksums)});
+  const auto wrong = damaged_blocks(work, *report);
+  for (const auto block : wrong)
+    send_notice(damage_notice{work.lease, block});
+  const std::size_t right = wrong.empty() ? report->current : wrong.front();
   work.outcome.blocks += right;
-  work.another_round = work.another_round && right == work.granted->grant.onward;
+  work.another_round = work.another_round && right == work.granted->onward;
   end_round(id, work, now);
 }
 
@@ -467,9 +356,8 @@ void client_session::on_transferred(operation_id id, result<transfer_report> rep
 /// whether it is damaged or gone.
 void client_session::end_direct_round(operation_id id, operation& work,
                                       const result<transfer_report>& report, time_point now) {
-  const auto& grant = work.granted->grant;
   const auto wrong = report ? damaged_blocks(work, *report) : std::vector<std::uint32_t>{0};
-  const auto right = wrong.empty() ? grant.blocks : wrong.front();
+  const auto right = wrong.empty() ? work.granted->blocks : wrong.front();
   work.outcome.blocks += right;
   if (wrong.empty())
     return end_round(id, work, now);
@@ -481,30 +369,6 @@ void client_session::end_direct_round(operation_id id, operation& work,
   work.offset += right;
   work.round = work.offset != 0 ? call_round::onward : call_round::again;
   ask(id, work, wire_verb::pin, now);
-}
-
-/// Returns how many leading blocks are right.
-std::size_t client_session::verify_load(const operation& work, const transfer_report& report) {
-  const auto wrong = damaged_blocks(work, report);
-  for (const auto block : wrong)
-    send_notice({.verb = wire_verb::report_damage, .lease = work.lease, .damaged = block});
-  return wrong.empty() ? report.current : wrong.front();
-}
-
-std::vector<std::uint32_t> client_session::damaged_blocks(const operation& work,
-                                                          const transfer_report& report) {
-  const auto width = work.binding.layout->checksums;
-  const auto& expected = work.granted->grant.checksums;
-  std::vector<std::uint32_t> wrong;
-  for (std::uint32_t block = 0; block < report.current; ++block) {
-    const auto first = static_cast<std::ptrdiff_t>(std::size_t{block} * width);
-    if (!std::equal(
-            expected.begin() + first, expected.begin() + first + width,
-            report.checksums.begin() + first,
-            [](std::uint64_t sealed, std::uint64_t found) { return sealed == seal(found); }))
-      wrong.push_back(block);
-  }
-  return wrong;
 }
 
 void client_session::on_lost(const error& reason) {
@@ -519,16 +383,14 @@ void client_session::advance(time_point now) {
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     const auto id = deadlines_.extract(deadlines_.begin()).value().second;
     const auto& work = operations_.at(id);
-    stop(id, timed_out(work.verb, work.timeout, work.transfer != nullptr));
+    stop(id, work.timed_out(work.transfer != nullptr));
   }
-  if (!leases_.empty() && now >= next_heartbeat_) {
-    send_notice({.verb = wire_verb::heartbeat});
-    next_heartbeat_ = now + heartbeat_interval_;
-  }
+  if (leases_.take_heartbeat(now))
+    send_notice(heartbeat_notice{});
 }
 
 time_point client_session::next_wakeup() const {
-  return std::min(leases_.empty() || lost_ ? never : next_heartbeat_,
+  return std::min(lost_ ? never : leases_.next_heartbeat(),
                   deadlines_.empty() ? never : deadlines_.begin()->first);
 }
 
@@ -545,7 +407,7 @@ void client_session::stop(operation_id id, const error& reason) {
 void client_session::succeed(operation_id id) {
   auto& work = operations_.at(id);
   auto& outcome = work.outcome;
-  if (writes(work.verb)) {
+  if (work.writes()) {
     outcome.refused = std::min(outcome.refused + work.lost, work.keys.size());
     // A store of several rounds may have stored a block again that was evicted between them.
     outcome.blocks = std::min(outcome.blocks, work.keys.size() - outcome.refused);

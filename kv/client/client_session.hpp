@@ -1,10 +1,7 @@
 #pragma once
 
-#include <towpath/kv/client/block_geometry.hpp>
-#include <towpath/kv/kv_call.hpp>
-#include <towpath/kv/protocol.hpp>
+#include <towpath/kv/client/node_operation.hpp>
 #include <towpath/messages/frame.hpp>
-#include <towpath/messages/transfer.hpp>
 
 #include <map>
 #include <set>
@@ -14,17 +11,6 @@ namespace towpath::kv {
 enum class operation_id : std::uint64_t {};
 
 error unknown_lease();
-
-/// What is one node's to do of a call, and what the call's thread knew of it.
-struct call_share {
-  /// For `pin` and `load`: only these keys, which a `locate` has counted as used.
-  std::optional<std::pair<std::size_t, std::size_t>> keys;
-  /// For `allocate` and `store`: how many leading blocks the cluster has.
-  std::size_t cached = 0;
-  /// If set, the call only asks who holds its keys.
-  std::optional<locate_purpose> locate;
-  std::string request_id;
-};
 
 /// A client's logic for one node: calls, frames and finished transfers in; frames, transfers and
 /// outcomes out.
@@ -43,7 +29,7 @@ public:
     operation_id operation;
     result<kv_outcome> outcome;
     /// For a `locate`.
-    reply located;
+    locate_reply located;
   };
 
   /// For the owner to carry out. Frames are sent in order.
@@ -91,52 +77,10 @@ public:
   std::uint64_t round_trips() const { return round_trips_; }
 
 private:
-  struct held_lease {
-    bool writable = false;
-    kv_keys keys;
-    reply grant;
-    /// The key of its first block.
-    std::size_t offset = 0;
-  };
+  using operation = node_operation;
 
-  struct operation {
-    kv_verb verb{};
-    kv_keys keys;
-    duration timeout{};
-    time_point deadline;
-    block_geometry::binding binding;
-    copy_kernels kernels{};
-    gpu::access gpu;
-    /// Whether it would read blocks from the disk tier's files itself.
-    bool reads_files = false;
-    /// The request that it awaits a reply to, if any.
-    std::uint64_t call = 0;
-    wire_verb asked{};
-    lease_id lease{};
-    /// Whether ending gives `lease` back.
-    bool owns_lease = false;
-    std::shared_ptr<const held_lease> granted;
-    std::shared_ptr<transfer_request> transfer;
-    /// Why it will end as soon as its transfer has.
-    std::optional<error> stopping;
-    kv_outcome outcome;
-    /// What its next request is, and how many of the keys earlier rounds have dealt with.
-    call_round round = call_round::first;
-    std::size_t offset = 0;
-    std::uint64_t purges = 0;
-    bool another_round = false;
-    std::size_t left_by_last_round = SIZE_MAX;
-    /// A store's blocks that were removed while it copied them.
-    std::size_t lost = 0;
-    std::string from_tier;
-    std::string to_tier;
-    std::string group;
-    std::function<void(std::size_t)> on_layer;
-    call_share share;
-    reply located;
-
-    std::size_t end() const { return share.keys ? share.keys->second : keys.size(); }
-  };
+  /// Has one function for each verb's reply.
+  struct reply_handler;
 
   status start(operation_id id, operation& work, const kv_call& call, time_point now);
   const block_geometry& geometry_of(const operation& work) const;
@@ -145,15 +89,11 @@ private:
   void start_flushes();
   void send_request(operation_id id, operation& work, const request& message);
   void send_notice(const request& message);
-  status on_reply(operation_id id, operation& work, reply answer, time_point now);
-  status on_grant(operation_id id, operation& work, reply grant, time_point now);
+  void on_grant(operation_id id, operation& work, granted_lease grant, time_point now);
   void use_lease(operation_id id, operation& work, time_point now);
   void end_round(operation_id id, operation& work, time_point now);
   void end_direct_round(operation_id id, operation& work, const result<transfer_report>& report,
                         time_point now);
-  static std::vector<std::uint32_t> damaged_blocks(const operation& work,
-                                                   const transfer_report& report);
-  std::size_t verify_load(const operation& work, const transfer_report& report);
   void give_back(operation& work);
   void stop(operation_id id, const error& reason);
   void succeed(operation_id id);
@@ -170,10 +110,7 @@ private:
   std::set<std::pair<time_point, operation_id>> deadlines_;
   /// Those that wait for earlier stores.
   std::set<operation_id> flushes_;
-  /// Null for a lease that an operation owns.
-  std::map<lease_id, std::shared_ptr<const held_lease>> leases_;
-  duration heartbeat_interval_{};
-  time_point next_heartbeat_ = never;
+  client_leases leases_;
   effects effects_;
 };
 

@@ -161,7 +161,8 @@ void cluster_session::on_located(operation_id id, operation& work, time_point no
     kv_outcome outcome{.blocks = cached};
     for (const auto& run : leading)
       for (auto at = run.first; at < run.end; ++at)
-        outcome.sources.push_back(run.holder == 0 ? source_in(located, at) : kv_source::other_node);
+        outcome.sources.push_back(run.holder == 0 ? source_in(located.states, at)
+                                                  : kv_source::other_node);
     end(id, std::move(outcome));
   } else if (!start_runs(id, work, now)) {
     // With no blocks, but the call is checked as any other.

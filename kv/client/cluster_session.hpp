@@ -69,7 +69,7 @@ private:
     bool cancelled = false;
     /// Whether its parts are stretches of the keys, of which only a leading run counts.
     bool in_runs = false;
-    reply located;
+    locate_reply located;
     std::vector<part> parts;
     /// What earlier rounds have loaded or pinned.
     std::uint32_t blocks = 0;

@@ -103,11 +103,11 @@ void link_table::on_frame(link_id id, const frame& received, time_point now) {
   found->second.ping_at = found->second.give_up_at = never;
   if (received.kind != frame_kind::notice)
     return found->second.session.on_frame(received, now);
-  auto notice = decode_reply(received.payload);
+  auto notice = decode_members_notice(received.payload);
   if (!notice)
     return on_closed(id, notice.error(), now);
-  found->second.node = notice->locations.owner;
-  on_members(id, std::move(notice->holders), now);
+  found->second.node = notice->node;
+  on_members(id, std::move(notice->others), now);
 }
 
 void link_table::on_members(link_id id, std::vector<incarnation> members, time_point now) {

@@ -64,7 +64,7 @@ void directory::set_members(const std::vector<member>& others, time_point now) {
   }
   view_ |= 1U;
   trusts_shards_ = false;
-  if (is_pooled())
+  if (is_in_cluster())
     own_.each([&](const block_key& key) {
       const auto tag = tag_of(key);
       const auto owner = owner_of(tag, shards_);
@@ -84,7 +84,7 @@ void directory::set_members(const std::vector<member>& others, time_point now) {
 
 void directory::announce(std::span<const block_key> changed, time_point now) {
   announcements batches;
-  for (const auto& key : is_pooled() ? changed : changed.first(0)) {
+  for (const auto& key : is_in_cluster() ? changed : changed.first(0)) {
     auto& batch = batches[owner_of(tag_of(key), shards_)];
     (own_.has(key) ? batch.tags : batch.lost_tags).push_back(tag_of(key));
   }
@@ -127,13 +127,14 @@ void directory::when_announced(std::function<void()> done, time_point now) {
     waiters_.push_back(std::move(fresh));
 }
 
-void directory::locate(request wanted, std::function<void(reply)> done, time_point now) {
+void directory::locate(locate_request wanted, std::function<void(locate_reply)> done,
+                       time_point now) {
   search work{std::move(wanted), std::move(done)};
   auto& own = work.found[self_];
   for (std::uint32_t at = 0; at < work.wanted.keys.size(); ++at)
     if (own_.has(work.wanted.keys[at]))
       own.push_back(at);
-  if (!is_pooled() || searches_.size() == max_searches ||
+  if (!is_in_cluster() || searches_.size() == max_searches ||
       (own.size() == work.wanted.keys.size() && work.wanted.purpose != locate_purpose::survey))
     return finish(work, now);
   work.asks_holders = !trusts_shards_ || std::ranges::any_of(peers_, [now](const auto& each) {
@@ -149,8 +150,8 @@ void directory::ask(std::uint64_t number, search& work, time_point now) {
   work.complete = silent.empty();
   work.outdated = false;
   ++work.rounds;
-  work.deadline =
-      now + std::min<duration>(patience, std::chrono::milliseconds{work.wanted.timeout_ms} / 4);
+  work.deadline = now + std::min<duration>(answer_timeout,
+                                           std::chrono::milliseconds{work.wanted.timeout_ms} / 4);
   for (std::uint32_t at = 0; !work.asks_holders && at < keys.size(); ++at)
     work.asked[owner_of(tag_of(keys[at]), shards_)].push_back(at);
   for (const auto& [link, each] : peers_) {
@@ -258,11 +259,11 @@ void directory::advance(time_point now) {
 
 void directory::finish(search& work, time_point now) {
   const auto purpose = work.wanted.purpose;
-  reply content{.holders = {self_}, .addresses = {address_}};
+  locate_reply content{.holders = {self_}, .addresses = {address_}};
   add_runs(0, work.found[self_], content.runs);
   directory_message use{
       .verb = directory_verb::share, .purpose = purpose, .request_id = work.wanted.request_id};
-  if (is_pooled() && (purpose == locate_purpose::load || purpose == locate_purpose::lookup))
+  if (is_in_cluster() && (purpose == locate_purpose::load || purpose == locate_purpose::lookup))
     use.keys = std::move(work.wanted.keys);
   for (const auto& [link, each] : peers_) {
     if (link == own_link || each.is_late(now))
@@ -288,7 +289,7 @@ time_point directory::next_wakeup() const {
     for (const auto& [link, needed] : each.answers)
       if (const auto from = peers_.find(link);
           from != peers_.end() && !from->second.awaited.empty())
-        next = std::min(next, from->second.awaited[0] + patience);
+        next = std::min(next, from->second.awaited[0] + answer_timeout);
   return next;
 }
 

@@ -26,7 +26,7 @@ public:
   };
 
   /// A member that leaves a message unanswered for this long is passed over until it answers.
-  static constexpr duration patience = std::chrono::milliseconds{500};
+  static constexpr duration answer_timeout = std::chrono::milliseconds{500};
 
   directory(incarnation self, std::string address, holdings own);
   directory(const directory&) = delete;
@@ -34,7 +34,7 @@ public:
   ~directory();
 
   void set_members(const std::vector<member>& others, time_point now);
-  bool is_pooled() const { return !peers_.empty(); }
+  bool is_in_cluster() const { return !peers_.empty(); }
 
   /// The keys that the node may have got or lost.
   void announce(std::span<const block_key> changed, time_point now);
@@ -43,7 +43,7 @@ public:
   void when_announced(std::function<void()> done, time_point now);
 
   /// Answers a client's `locate`, with this node as holder zero.
-  void locate(request wanted, std::function<void(reply)> done, time_point now);
+  void locate(locate_request wanted, std::function<void(locate_reply)> done, time_point now);
 
   void on_message(const peer_message& received, time_point now);
   void advance(time_point now);
@@ -66,12 +66,14 @@ private:
     std::deque<time_point> awaited;
     std::uint64_t answered = 0;
 
-    bool is_late(time_point now) const { return !awaited.empty() && now >= awaited[0] + patience; }
+    bool is_late(time_point now) const {
+      return !awaited.empty() && now >= awaited[0] + answer_timeout;
+    }
   };
 
   struct search {
-    request wanted;
-    std::function<void(reply)> done;
+    locate_request wanted;
+    std::function<void(locate_reply)> done;
     /// For each holder, the positions of its keys.
     std::map<incarnation, std::vector<std::uint32_t>> found;
     /// Who has yet to answer, with the positions that a shard was asked for.

@@ -98,8 +98,7 @@ private:
   }
 
   void send_members(channel_id client) {
-    const reply notice{.locations = {.owner = state_->self()}, .holders = members_};
-    send_frame(client, {frame_kind::notice, 0, encode(notice)});
+    send_frame(client, {frame_kind::notice, 0, encode(members_notice{state_->self(), members_})});
   }
 
   void settle() {
@@ -111,13 +110,13 @@ private:
         continue;
       }
       auto order = *std::exchange(next.order, std::nullopt);
-      auto waiting = std::make_shared<leader_state::outgoing>(std::move(next));
+      auto waiting = std::make_shared<outgoing>(std::move(next));
       request(memory_, caf::infinite, std::move(order))
           .then(
               [this, waiting](location_list& locations) {
+                waiting->set_locations(std::move(locations));
                 if (waiting->storage)
-                  return send_order(*waiting, std::move(locations));
-                waiting->content.locations = std::move(locations);
+                  return send_order(*waiting);
                 send_reply(*waiting);
               },
               // The supervisor stops the node, and names the tier as the cause.
@@ -128,8 +127,7 @@ private:
       quit(caf::exit_reason::user_shutdown);
   }
 
-  void send_order(leader_state::outgoing& next, location_list locations) {
-    next.storage->memory = std::move(locations);
+  void send_order(outgoing& next) {
     request(slow_[next.tier], caf::infinite, std::move(*next.storage))
         .then(
             [this, tier = next.tier, number = next.call](storage_report& report) {
@@ -139,11 +137,11 @@ private:
             [](const caf::error&) {});
   }
 
-  void send_reply(const leader_state::outgoing& next) {
-    auto payload = encode(next.content);
+  void send_reply(const outgoing& next) {
+    auto payload = encode_reply(next.content);
     if (payload.size() > max_frame_bytes)
       payload =
-          encode(reply{fail(errc::overloaded, "the blocks lie in too many pieces for one call")});
+          encode_reply(fail(errc::overloaded, "the blocks lie in too many pieces for one call"));
     send_frame(next.client, {frame_kind::reply, next.call, std::move(payload)});
   }
 

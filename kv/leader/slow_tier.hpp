@@ -53,7 +53,7 @@ public:
   bool is_read_directly() const { return traits_.locate != nullptr; }
 
   /// For a block that it `can_read`, if it is read directly.
-  bool locate(const block_key& key, reply& into) const {
+  bool locate(const block_key& key, pin_reply& into) const {
     return traits_.locate(records_[index_.find(key)], into.files, into.checksums);
   }
 

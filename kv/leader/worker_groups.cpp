@@ -11,50 +11,47 @@ std::size_t worker_groups::group::acknowledged() const {
   return std::ranges::count_if(members, [](const auto& each) { return each.second.acknowledged; });
 }
 
-void worker_groups::on_request(channel_id client, std::uint64_t call, const request& wanted,
-                               time_point deadline) {
-  if (const auto entered = enter(client, wanted); !entered)
-    return answers_.push_back(
-        {client, call, about("group " + quote(wanted.group), entered.error())});
-  auto& all = groups_.at(wanted.group);
-  auto& self = all.members.at(wanted.rank.rank);
-  self.acknowledged = wanted.verb == wire_verb::acknowledge;
-  self.call = call;
-  self.deadline = deadline;
+status worker_groups::join(call_id call, const join_request& wanted, time_point deadline) {
+  const auto [rank, world_size] = wanted.rank;
+  leave(call.client);
+  auto& all = groups_.try_emplace(wanted.group, group{world_size, wanted.space}).first->second;
+  if (all.world_size != world_size)
+    return fail(errc::invalid_argument,
+                "group {}: its other workers have a world size of {}, not {}", quote(wanted.group),
+                all.world_size, world_size);
+  if (all.space != wanted.space)
+    return fail(
+        errc::invalid_argument,
+        "group {}: its other workers have another model, revision, dtype, page size or shape",
+        quote(wanted.group));
+  if (!all.members.try_emplace(rank, member{call.client, false, call.number, deadline}).second)
+    return fail(errc::invalid_argument,
+                "group {}: another worker has rank {}; give each engine its own group",
+                quote(wanted.group), rank);
+  answer_ready(all);
+  return {};
+}
+
+status worker_groups::acknowledge(call_id call, const acknowledge_request& wanted,
+                                  time_point deadline) {
+  const auto rank = wanted.rank.rank;
+  const auto found = groups_.find(wanted.group);
+  if (found == groups_.end() || !found->second.members.contains(rank) ||
+      found->second.members.at(rank).client != call.client)
+    return fail(errc::stale_handle, "group {}: rank {} has not joined", quote(wanted.group), rank);
+  found->second.members.at(rank) = {call.client, true, call.number, deadline};
+  answer_ready(found->second);
+  return {};
+}
+
+void worker_groups::answer_ready(group& all) {
   if (all.members.size() != all.world_size)
     return;
   const bool ready = all.acknowledged() == all.world_size;
   for (auto& [rank, each] : all.members)
     if (each.call && (ready || !each.acknowledged))
-      answers_.push_back({each.client, *std::exchange(each.call, std::nullopt), {}});
-}
-
-status worker_groups::enter(channel_id client, const request& wanted) {
-  const auto [rank, world_size] = wanted.rank;
-  if (wanted.verb == wire_verb::join)
-    leave(client);
-  const auto found = groups_.find(wanted.group);
-  if (wanted.verb == wire_verb::acknowledge) {
-    if (found == groups_.end() || !found->second.members.contains(rank) ||
-        found->second.members.at(rank).client != client)
-      return fail(errc::stale_handle, "rank {} has not joined", rank);
-    return {};
-  }
-  if (found == groups_.end()) {
-    groups_.emplace(wanted.group, group{world_size, wanted.space, {{rank, {client}}}});
-    return {};
-  }
-  auto& all = found->second;
-  if (all.world_size != world_size)
-    return fail(errc::invalid_argument, "its other workers have a world size of {}, not {}",
-                all.world_size, world_size);
-  if (all.space != wanted.space)
-    return fail(errc::invalid_argument,
-                "its other workers have another model, revision, dtype, page size or shape");
-  if (!all.members.try_emplace(rank, member{client}).second)
-    return fail(errc::invalid_argument,
-                "another worker has rank {}; give each engine its own group", rank);
-  return {};
+      out_.answer({each.client, *std::exchange(each.call, std::nullopt)},
+                  ready ? reply{acknowledge_reply{}} : reply{join_reply{}});
 }
 
 void worker_groups::leave(channel_id client) {
@@ -71,7 +68,7 @@ error worker_groups::late(const std::string& name, const group& waiting, bool ac
         found == waiting.members.end() || (acknowledged && !found->second.acknowledged))
       missing.push_back(std::to_string(rank));
   return fail(errc::timeout, "group {} of {} workers still waits for rank {}", quote(name),
-              waiting.world_size, join(missing));
+              waiting.world_size, towpath::join(missing));
 }
 
 void worker_groups::advance(time_point now) {
@@ -79,7 +76,7 @@ void worker_groups::advance(time_point now) {
   for (const auto& [name, all] : groups_)
     for (const auto& [rank, each] : all.members)
       if (each.call && each.deadline <= now) {
-        answers_.push_back({each.client, *each.call, late(name, all, each.acknowledged)});
+        out_.answer({each.client, *each.call}, late(name, all, each.acknowledged));
         given_up.push_back(each.client);
       }
   for (const auto client : given_up)

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/core/time.hpp>
-#include <towpath/kv/protocol.hpp>
+#include <towpath/kv/leader/outbox.hpp>
 #include <towpath/messages/cache_stats.hpp>
 
 #include <map>
@@ -12,21 +12,17 @@ namespace towpath::kv {
 /// joined, and an `acknowledge` once every rank has acknowledged that.
 class worker_groups {
 public:
-  struct answer {
-    channel_id client;
-    std::uint64_t call;
-    status outcome;
-  };
+  explicit worker_groups(outbox& out) : out_(out) {}
 
-  void on_request(channel_id client, std::uint64_t call, const request& wanted,
-                  time_point deadline);
+  /// These answer now or later, unless they fail.
+  status join(call_id call, const join_request& wanted, time_point deadline);
+  status acknowledge(call_id call, const acknowledge_request& wanted, time_point deadline);
 
   /// Another worker may then take its rank.
   void leave(channel_id client);
 
   void advance(time_point now);
   time_point next_wakeup() const;
-  std::vector<answer> take_answers() { return std::exchange(answers_, {}); }
 
   std::vector<group_stats> stats() const;
 
@@ -47,11 +43,11 @@ private:
     std::size_t acknowledged() const;
   };
 
-  status enter(channel_id client, const request& wanted);
+  void answer_ready(group& all);
   static error late(const std::string& name, const group& waiting, bool acknowledged);
 
+  outbox& out_;
   std::map<std::string, group> groups_;
-  std::vector<answer> answers_;
 };
 
 } // namespace towpath::kv

@@ -25,6 +25,22 @@ void expect_same(const result<Message>& decoded, input bytes) {
     std::abort();
 }
 
+/// A KV message drops the slots that its verb does not use, so only its second trip is exact.
+void parse_kv_frame(input bytes) {
+  if (const auto message = kv::decode_request(bytes)) {
+    const auto blanked = encode(*message);
+    if (blanked.size() > bytes.size() || encode(*kv::decode_request(blanked)) != blanked)
+      std::abort();
+  }
+  for (auto number = 1; number <= static_cast<int>(kv::wire_verb::locate); ++number) {
+    const auto verb = static_cast<kv::wire_verb>(number);
+    const auto blanked = kv::encode_reply(kv::decode_reply(verb, bytes));
+    if (kv::encode_reply(kv::decode_reply(verb, blanked)) != blanked)
+      std::abort();
+  }
+  static_cast<void>(kv::decode_members_notice(bytes));
+}
+
 /// With a true checksum, or the fuzzer would never get past it.
 void parse_metadata(input bytes) {
   static_cast<void>(
@@ -69,8 +85,7 @@ void parse_ring(input bytes) {
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace towpath;
   const auto bytes = std::as_bytes(std::span{data, size});
-  expect_same(kv::decode_request(bytes), bytes);
-  expect_same(kv::decode_reply(bytes), bytes);
+  parse_kv_frame(bytes);
   expect_same(kv::decode_directory_message(bytes), bytes);
   expect_same(detail::relay::decode_request(bytes), bytes);
   expect_same(detail::relay::decode_reply(bytes), bytes);

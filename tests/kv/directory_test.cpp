@@ -87,10 +87,10 @@ struct cluster {
   /// Whether a node's answer has exactly the keys of itself and of its members that run.
   bool locates_rightly(
       std::size_t at, const std::function<void()>& meanwhile = [] {}) {
-    std::optional<reply> found;
+    std::optional<locate_reply> found;
     nodes[at].state->locate(
-        {.timeout_ms = 30'000, .keys = keys},
-        [&found](reply content) { found = std::move(content); }, now);
+        {.keys = keys, .timeout_ms = 30'000},
+        [&found](locate_reply content) { found = std::move(content); }, now);
     meanwhile();
     for (settle(); !found; settle())
       now = nodes[at].state->next_wakeup();
@@ -147,7 +147,7 @@ BOOST_AUTO_TEST_CASE(a_frozen_shard_costs_one_wait_and_only_its_own_blocks) {
   BOOST_CHECK(all.locates_rightly(0));
   all.nodes[2].frozen = true;
   BOOST_CHECK(all.locates_rightly(0) && all.locates_rightly(0));
-  BOOST_CHECK(all.now == time_point{directory::patience});
+  BOOST_CHECK(all.now == time_point{directory::answer_timeout});
 }
 
 BOOST_AUTO_TEST_CASE(a_link_that_is_replaced_during_a_lookup_costs_nothing) {

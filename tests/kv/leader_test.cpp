@@ -22,8 +22,8 @@ BOOST_AUTO_TEST_CASE(hits_equal_those_of_a_plain_lru_list) {
         chain.push_back(id = id * 3 + 1 + static_cast<std::uint32_t>(random() % 3));
       const auto miss =
           std::ranges::find_if(chain, [&](auto id) { return std::ranges::count(recent, id) == 0; });
-      const auto pin = cache.send(ann, ask(wire_verb::pin, chain));
-      BOOST_REQUIRE_EQUAL(cache.answer(pin)->blocks, miss - chain.begin());
+      const auto pin = cache.send(ann, ask<kv::pin_request>(chain));
+      BOOST_REQUIRE_EQUAL(cache.answer(pin).value().blocks, miss - chain.begin());
       cache.release(pin);
       cache.store(chain);
       std::erase_if(recent, [&](auto id) { return std::ranges::count(chain, id) != 0; });
@@ -37,7 +37,7 @@ BOOST_AUTO_TEST_CASE(an_old_parent_outlives_its_recent_child) {
   node cache{3 * block};
   cache.store({1});
   cache.store({9});
-  auto child = ask(wire_verb::allocate, {2});
+  auto child = ask<kv::allocate_request>({2});
   child.parent = {key_of(1)};
   cache.store(child);
   cache.store({10});
@@ -49,7 +49,7 @@ BOOST_AUTO_TEST_CASE(an_old_parent_outlives_its_recent_child) {
 BOOST_AUTO_TEST_CASE(orphans_are_legal_and_cycles_cannot_form) {
   node cache{3 * block};
   cache.store({1, 2, 3});
-  BOOST_CHECK_EQUAL(cache.call(ask(wire_verb::remove, {2, 2, 7})).blocks, 1U);
+  BOOST_CHECK_EQUAL(cache.call(ask<kv::remove_request>({2, 2, 7})).blocks, 1U);
   BOOST_CHECK(cache.lookup({1, 2, 3}) == 1 && cache.lookup({3}) == 1);
   BOOST_CHECK_EQUAL(cache.store({1, 2, 3}), 1U);
   cache.store({3, 2, 1, 1});
@@ -58,10 +58,11 @@ BOOST_AUTO_TEST_CASE(orphans_are_legal_and_cycles_cannot_form) {
 
 BOOST_AUTO_TEST_CASE(a_block_is_visible_only_when_every_part_is_in) {
   node cache{8 * block};
-  auto half = ask(wire_verb::allocate, {1});
+  auto half = ask<kv::allocate_request>({1});
   half.space.cells = 2;
   BOOST_CHECK_EQUAL(cache.store(half), 1U);
-  BOOST_CHECK(cache.call(ask(wire_verb::probe, {1})).states.at(0) == kv::block_state::being_stored);
+  BOOST_CHECK(cache.call(ask<kv::probe_request>({1})).states.at(0) ==
+              kv::block_state::being_stored);
   half.part = {1};
   const auto second = cache.send(bob, half);
   BOOST_CHECK_EQUAL(cache.call(half).blocks, 0U);
@@ -76,50 +77,51 @@ BOOST_AUTO_TEST_CASE(a_block_is_visible_only_when_every_part_is_in) {
 BOOST_AUTO_TEST_CASE(a_store_waits_for_pins_without_polling_and_in_order) {
   node cache{4 * block};
   cache.store({1, 2, 3});
-  const auto pin = cache.send(bob, ask(wire_verb::pin, {1, 2, 3}));
-  const auto large = cache.send(ann, ask(wire_verb::allocate, {10}, 3 * block));
-  const auto small = cache.send(ann, ask(wire_verb::allocate, {20}));
-  BOOST_CHECK(cache.answer(large) == nullptr && cache.answer(small) == nullptr);
+  const auto pin = cache.send(bob, ask<kv::pin_request>({1, 2, 3}));
+  const auto large = cache.send(ann, ask<kv::allocate_request>({10}, 3 * block));
+  const auto small = cache.send(ann, ask<kv::allocate_request>({20}));
+  BOOST_CHECK(!cache.answer(large) && !cache.answer(small));
   BOOST_CHECK(cache.state.next_wakeup() >= time_point{750ms});
   cache.release(pin, bob);
-  BOOST_CHECK(cache.answer(large)->blocks == 1 && cache.answer(small)->blocks == 1);
-  const auto late = cache.send(bob, ask(wire_verb::allocate, {30}));
+  BOOST_CHECK(cache.answer(large).value().blocks == 1 && cache.answer(small).value().blocks == 1);
+  const auto late = cache.send(bob, ask<kv::allocate_request>({30}));
   cache.pass(10s);
-  BOOST_CHECK(cache.answer(late)->failure.code == errc::timeout);
+  BOOST_CHECK(fails(cache.outcome(late), errc::timeout));
 }
 
 BOOST_AUTO_TEST_CASE(what_can_never_fit_is_answered_at_once) {
   node cache{2 * block};
-  const auto refusal = cache.call(ask(wire_verb::allocate, {1}, 1024)).failure;
-  BOOST_CHECK(fails(status{refusal}, errc::out_of_memory,
-                    "1 KiB does not fit the node's memory tier of 128 B"));
+  const auto refusal = cache.outcome(cache.send(ann, ask<kv::allocate_request>({1}, 1024)));
+  BOOST_CHECK(
+      fails(refusal, errc::out_of_memory, "1 KiB does not fit the node's memory tier of 128 B"));
   BOOST_CHECK_EQUAL(cache.store({1, 2, 3}), 2U);
-  cache.send(bob, ask(wire_verb::pin, {1}));
-  BOOST_CHECK_EQUAL(cache.call(ask(wire_verb::allocate, {1, 2, 3})).refused, 1U);
+  cache.send(bob, ask<kv::pin_request>({1}));
+  BOOST_CHECK_EQUAL(cache.call(ask<kv::allocate_request>({1, 2, 3})).refused, 1U);
 }
 
 BOOST_AUTO_TEST_CASE(a_hung_writer_keeps_its_bytes_but_not_its_keys_or_pins) {
   node cache{8 * block, 2 * block};
   cache.store({1});
-  cache.send(bob, ask(wire_verb::pin, {1}));
-  const auto writing = cache.send(bob, ask(wire_verb::allocate, {5, 6, 7}));
-  BOOST_CHECK(cache.answer(writing)->blocks == 2 && cache.answer(writing)->limited == 1);
+  cache.send(bob, ask<kv::pin_request>({1}));
+  const auto writing = cache.send(bob, ask<kv::allocate_request>({5, 6, 7}));
+  BOOST_CHECK(cache.answer(writing).value().blocks == 2 &&
+              cache.answer(writing).value().limited == 1);
   cache.pass(3750ms);
   BOOST_CHECK(cache.state.stats().leases == 1 &&
               cache.state.stats().quarantined.at(0).bytes == 2 * block);
   BOOST_CHECK(cache.state.next_wakeup() == never);
   BOOST_CHECK_EQUAL(cache.store({5, 6}), 2U);
   BOOST_CHECK_EQUAL(cache.state.index().used_bytes(), 5 * block);
-  BOOST_CHECK(cache.commit(writing, bob).failure.code == errc::stale_handle);
+  BOOST_CHECK(fails(cache.outcome(cache.send(bob, cache.commit_of(writing))), errc::stale_handle));
   BOOST_CHECK_EQUAL(cache.state.index().used_bytes(), 3 * block);
 }
 
 BOOST_AUTO_TEST_CASE(a_dead_client_leaves_nothing) {
   node cache{4 * block};
   cache.store({1});
-  cache.send(bob, ask(wire_verb::pin, {1}));
-  cache.send(bob, ask(wire_verb::allocate, {5, 6, 7}));
-  cache.send(bob, ask(wire_verb::allocate, {8}));
+  cache.send(bob, ask<kv::pin_request>({1}));
+  cache.send(bob, ask<kv::allocate_request>({5, 6, 7}));
+  cache.send(bob, ask<kv::allocate_request>({8}));
   cache.state.on_closed(bob, {});
   const auto stats = cache.state.stats();
   BOOST_CHECK(stats.leases == 0 && stats.waiting_stores == 0 &&
@@ -129,12 +131,12 @@ BOOST_AUTO_TEST_CASE(a_dead_client_leaves_nothing) {
 BOOST_AUTO_TEST_CASE(a_removed_block_keeps_its_bytes_while_pinned) {
   node cache{2 * block};
   cache.store({1});
-  const auto pin = cache.send(bob, ask(wire_verb::pin, {1}));
-  cache.call(ask(wire_verb::remove, {1}));
-  const auto again = cache.call(ask(wire_verb::allocate, {1, 2}));
+  const auto pin = cache.send(bob, ask<kv::pin_request>({1}));
+  cache.call(ask<kv::remove_request>({1}));
+  const auto again = cache.call(ask<kv::allocate_request>({1, 2}));
   BOOST_CHECK_EQUAL(again.blocks, 1U);
   BOOST_CHECK_NE(again.locations.extents.at(0).offset,
-                 cache.answer(pin)->locations.extents.at(0).offset);
+                 cache.answer(pin).value().locations.extents.at(0).offset);
 }
 
 BOOST_AUTO_TEST_CASE(pins_in_every_other_slot_do_not_starve_a_large_block) {
@@ -142,9 +144,9 @@ BOOST_AUTO_TEST_CASE(pins_in_every_other_slot_do_not_starve_a_large_block) {
   for (std::uint32_t id = 0; id < 64; ++id) {
     cache.store({id});
     if (id % 2 == 0)
-      cache.send(bob, ask(wire_verb::pin, {id}));
+      cache.send(bob, ask<kv::pin_request>({id}));
   }
-  const auto large = cache.call(ask(wire_verb::allocate, {100}, 32 * block));
+  const auto large = cache.call(ask<kv::allocate_request>({100}, 32 * block));
   std::set<std::uint32_t> offsets;
   for (const auto& piece : large.locations.extents)
     if (piece.size == block && piece.offset / block % 2 == 1)
@@ -173,30 +175,27 @@ BOOST_AUTO_TEST_CASE(a_store_of_several_rounds_ends_once_it_stops_gaining_ground
   // Another store evicts each round's block, so that as many are left as before.
   for (int round = 0; round < 2; ++round)
     session.on_frame({frame_kind::reply, session.take_effects().frames.at(0).call,
-                      encode(kv::reply{.refused = 2, .limited = 1})},
+                      kv::encode_reply(kv::allocate_reply{.refused = 2, .limited = 1})},
                      {});
   BOOST_CHECK_EQUAL(session.take_effects().endings.at(0).outcome->refused, 2U);
 }
 
 BOOST_AUTO_TEST_CASE(malformed_frames_get_errors) {
   node cache{4 * block};
-  const auto whole = encode(ask(wire_verb::allocate, {1}));
+  const auto whole = encode(ask<kv::allocate_request>({1}));
   for (std::size_t size = 0; size < whole.size(); ++size)
     BOOST_REQUIRE(fails(kv::decode_request(std::span{whole}.first(size)), errc::protocol));
   auto newer = whole;
   newer[0] = std::byte{9};
   BOOST_CHECK(fails(kv::decode_request(newer), errc::protocol, "versions 9 and 1"));
-  auto outside = ask(wire_verb::pin, {1});
+  auto outside = ask<kv::pin_request>({1});
   outside.part = {1};
-  BOOST_CHECK(cache.call(outside).failure.code == errc::protocol);
-  const auto lease = cache.send(ann, ask(wire_verb::allocate, {1}));
-  BOOST_CHECK(
-      fails(cache.state.on_frame(ann,
-                                 {frame_kind::request, 99,
-                                  encode(kv::request{.verb = wire_verb::commit, .lease = lease})},
-                                 {}),
-            errc::protocol));
-  BOOST_CHECK(cache.commit(lease, bob).failure.code == errc::stale_handle);
+  BOOST_CHECK(fails(cache.outcome(cache.send(ann, outside)), errc::protocol));
+  const auto lease = cache.send(ann, ask<kv::allocate_request>({1}));
+  BOOST_CHECK(fails(cache.state.on_frame(
+                        ann, {frame_kind::request, 99, encode(kv::commit_request{lease.id})}, {}),
+                    errc::protocol));
+  BOOST_CHECK(fails(cache.outcome(cache.send(bob, cache.commit_of(lease))), errc::stale_handle));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

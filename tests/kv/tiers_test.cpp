@@ -5,7 +5,7 @@
 namespace towpath::test {
 namespace {
 
-const kv::request flush{.verb = wire_verb::flush};
+const kv::flush_request flush;
 
 ids range_of(std::uint32_t first, std::size_t count) {
   ids all(count);
@@ -79,9 +79,9 @@ BOOST_FIXTURE_TEST_CASE(a_flush_is_answered_only_once_the_headers_are_written, t
   disk_hangs = true;
   store({1, 2, 3});
   const auto flushing = send(ann, flush);
-  BOOST_CHECK(answer(flushing) == nullptr);
+  BOOST_CHECK(!answer(flushing));
   disk_hangs = false;
-  BOOST_CHECK(answer(flushing)->failure.code == errc{});
+  BOOST_CHECK(outcome(flushing));
   BOOST_CHECK(file->durable == file->bytes);
   BOOST_CHECK_EQUAL(found_after_a_kill(*file, {1, 2, 3}), 3U);
 }
@@ -98,11 +98,11 @@ BOOST_FIXTURE_TEST_CASE(a_read_that_hangs_is_a_counted_miss_before_the_deadline,
   push_out_of_memory();
   load({1});
   disk_hangs = true;
-  auto wanted = ask(wire_verb::pin, {1, 2});
+  auto wanted = ask<kv::pin_request>({1, 2});
   wanted.timeout_ms = 1000;
   const auto pin = send(ann, wanted);
   pass(999ms);
-  BOOST_CHECK(answer(pin)->blocks == 1 && state.stats().counters.read_timeouts == 1);
+  BOOST_CHECK(answer(pin).value().blocks == 1 && state.stats().counters.read_timeouts == 1);
   release(pin);
   pass(5s);
   BOOST_CHECK(load({1, 2}) == 1 && !disk().problem.empty());
@@ -114,8 +114,8 @@ BOOST_FIXTURE_TEST_CASE(a_read_that_hangs_is_a_counted_miss_before_the_deadline,
 BOOST_FIXTURE_TEST_CASE(a_disk_that_hangs_delays_one_store_and_is_used_again_later, tiered) {
   disk_hangs = true;
   store({1, 2, 3, 4});
-  const auto waiting = send(ann, ask(wire_verb::allocate, {5, 6, 7, 8}));
-  BOOST_CHECK(answer(waiting) == nullptr);
+  const auto waiting = send(ann, ask<kv::allocate_request>({5, 6, 7, 8}));
+  BOOST_CHECK(!answer(waiting));
   pass(500ms);
   BOOST_CHECK_EQUAL(commit(waiting).blocks, 4U);
   for (std::uint32_t first = 10; first < 3000; first += 4)
@@ -143,14 +143,14 @@ BOOST_FIXTURE_TEST_CASE(a_block_stored_again_while_its_write_was_overtaken_is_st
   push_out_of_memory();
   store({1});
   disk_hangs = false;
-  BOOST_CHECK(call(flush).failure.code == errc{});
+  BOOST_CHECK(outcome(send(ann, flush)));
   BOOST_CHECK_EQUAL(found_after_a_kill(*file, {1}), 1U);
 }
 
 BOOST_FIXTURE_TEST_CASE(a_full_disk_fails_the_flush_by_name_and_catches_up_later, tiered) {
   disk_failure = ENOSPC;
   store({1, 2});
-  BOOST_CHECK(fails(status{call(flush).failure}, errc::io, "the disk tier: cannot write"));
+  BOOST_CHECK(fails(outcome(send(ann, flush)), errc::io, "the disk tier: cannot write"));
   BOOST_CHECK_EQUAL(load({1, 2}), 2U);
   disk_failure = 0;
   pass(3s);
@@ -170,14 +170,14 @@ BOOST_AUTO_TEST_CASE(a_pool_grows_once_its_file_system_has_room) {
 }
 
 BOOST_FIXTURE_TEST_CASE(a_purge_takes_all_tiers_and_the_stores_in_flight, tiered) {
-  auto other = ask(wire_verb::allocate, {9});
+  auto other = ask<kv::allocate_request>({9});
   other.space.tenant = "kept";
   store(other);
   store({1, 2});
   push_out_of_memory();
   disk_hangs = true;
   store({3});
-  const auto copying = send(bob, ask(wire_verb::allocate, {5}));
+  const auto copying = send(bob, ask<kv::allocate_request>({5}));
   purge({.tenant = "t"});
   BOOST_CHECK(!purged && lookup({1}) + lookup({3}) == 0);
   disk_hangs = false;
@@ -187,7 +187,7 @@ BOOST_FIXTURE_TEST_CASE(a_purge_takes_all_tiers_and_the_stores_in_flight, tiered
   BOOST_CHECK_EQUAL(found_after_a_kill(*file, {1}) + found_after_a_kill(*file, {3}), 0U);
   BOOST_CHECK_EQUAL(lookup({9}), 1U);
 
-  auto next_round = ask(wire_verb::allocate, {6});
+  auto next_round = ask<kv::allocate_request>({6});
   next_round.round = kv::call_round::again;
   BOOST_CHECK_EQUAL(call(next_round).refused, 1U);
   BOOST_CHECK_EQUAL(store({6}), 1U);
@@ -220,7 +220,7 @@ BOOST_FIXTURE_TEST_CASE(a_client_that_dies_while_it_waits_for_the_disk_leaves_no
   store({1, 2});
   push_out_of_memory();
   disk_hangs = true;
-  send(bob, ask(wire_verb::pin, {1, 2}));
+  send(bob, ask<kv::pin_request>({1, 2}));
   send(bob, flush);
   state.on_closed(bob, now());
   disk_hangs = false;

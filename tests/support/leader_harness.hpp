@@ -13,7 +13,6 @@
 
 namespace towpath::test {
 
-using kv::wire_verb;
 using ids = std::vector<std::uint32_t>;
 
 inline constexpr channel_id ann{1};
@@ -28,16 +27,26 @@ inline block_key key_of(std::uint32_t id) {
   return key;
 }
 
-inline kv::request ask(wire_verb verb, const ids& blocks, std::uint64_t bytes = block) {
-  kv::request made{.verb = verb,
-                   .chained = 1,
-                   .timeout_ms = 10'000,
-                   .space = {"m", "r", "t", bytes, 1},
-                   .part = {0}};
+template <class Request>
+Request ask(const ids& blocks, std::uint64_t bytes = block) {
+  Request made;
   for (const auto id : blocks)
     made.keys.push_back(key_of(id));
+  if constexpr (requires { made.chained; })
+    made.chained = 1;
+  if constexpr (std::is_base_of_v<kv::block_request, Request>) {
+    made.space = {"m", "r", "t", bytes, 1};
+    made.part = {0};
+    made.timeout_ms = 10'000;
+  }
   return made;
 }
+
+/// A request that has been sent, and the id of the lease that it may get.
+template <class Request>
+struct sent {
+  lease_id id;
+};
 
 /// The leader and its tiers with no actors between them. It audits after every frame.
 class node {
@@ -69,47 +78,60 @@ public:
   tier_stats disk() const { return state.stats().tiers.at(1); }
   time_point now() const { return now_; }
 
-  lease_id send(channel_id client, const kv::request& message) {
-    const auto kind = message.verb >= wire_verb::release ? frame_kind::notice : frame_kind::request;
-    must(state.on_frame(client, {kind, ++calls_, encode(message)}, now_));
+  template <class Request>
+  sent<Request> send(channel_id client, const Request& message) {
+    const auto kind = is_notice(Request::verb) ? frame_kind::notice : frame_kind::request;
+    must(state.on_frame(client, {kind, ++calls_, kv::encode(message)}, now_));
     collect();
-    return lease_id{calls_};
+    return {lease_id{calls_}};
   }
 
-  /// Null while the request waits.
-  const kv::reply* answer(lease_id call) {
+  /// Nothing while the request waits. It must not have failed.
+  template <class Request>
+  std::optional<typename Request::reply_type> answer(sent<Request> call) {
     collect();
-    const auto found = replies_.find(call);
-    return found == replies_.end() ? nullptr : &found->second;
+    if (!replies_.contains(call.id))
+      return std::nullopt;
+    return std::get<typename Request::reply_type>(must(outcome(call)));
   }
 
-  kv::reply call(const kv::request& message, channel_id client = ann) {
-    return *answer(send(client, message));
+  /// The request must have been answered.
+  template <class Request>
+  result<kv::reply> outcome(sent<Request> call) {
+    collect();
+    return kv::decode_reply(Request::verb, replies_.at(call.id));
   }
 
-  kv::reply commit(lease_id lease, channel_id client = ann) {
-    return call({.verb = wire_verb::commit,
-                 .lease = lease,
-                 .checksums = std::vector<std::uint64_t>(answer(lease)->blocks)},
-                client);
+  template <class Request>
+  typename Request::reply_type call(const Request& message, channel_id client = ann) {
+    return answer(send(client, message)).value();
   }
 
-  void release(lease_id lease, channel_id client = ann) {
-    send(client, {.verb = wire_verb::release, .lease = lease});
+  kv::commit_request commit_of(sent<kv::allocate_request> lease) {
+    return {lease.id, std::vector<std::uint64_t>(answer(lease).value().blocks)};
   }
 
-  std::uint32_t store(const kv::request& message, channel_id client = ann) {
-    return commit(send(client, message), client).blocks;
+  kv::commit_reply commit(sent<kv::allocate_request> lease, channel_id client = ann) {
+    return call(commit_of(lease), client);
+  }
+
+  void release(sent<kv::pin_request> lease, channel_id client = ann) {
+    send(client, kv::release_notice{lease.id});
+  }
+
+  std::uint32_t store(const kv::allocate_request& message, channel_id client = ann) {
+    const auto lease = send(client, message);
+    return answer(lease).value().blocks == 0 ? 0 : commit(lease, client).blocks;
   }
   std::uint32_t store(const ids& blocks, std::uint64_t bytes = block) {
-    return store(ask(wire_verb::allocate, blocks, bytes));
+    return store(ask<kv::allocate_request>(blocks, bytes));
   }
   std::uint32_t load(const ids& blocks) {
-    const auto pin = send(ann, ask(wire_verb::pin, blocks));
+    const auto pin = send(ann, ask<kv::pin_request>(blocks));
     release(pin);
-    return answer(pin)->blocks;
+    return answer(pin).value().blocks;
   }
-  std::uint32_t lookup(const ids& blocks) { return call(ask(wire_verb::lookup, blocks)).blocks; }
+  std::uint32_t lookup(const ids& blocks) { return call(ask<kv::lookup_request>(blocks)).blocks; }
 
   void pass(duration time) {
     collect();
@@ -136,16 +158,13 @@ private:
   void deliver() {
     for (auto& each : state.take_outgoing()) {
       if (each.order)
-        each.content.locations = tier_.apply(*each.order);
+        each.set_locations(tier_.apply(*each.order));
       if (each.storage) {
-        each.storage->memory = each.content.locations;
         disk_->erase(each.storage->erase);
         orders_.emplace_back(each.call, std::move(*each.storage));
         continue;
       }
-      BOOST_REQUIRE(
-          replies_.emplace(lease_id{each.call}, must(kv::decode_reply(encode(each.content))))
-              .second);
+      BOOST_REQUIRE(replies_.emplace(lease_id{each.call}, kv::encode_reply(each.content)).second);
     }
     must(state.audit());
   }
@@ -156,7 +175,7 @@ private:
   std::deque<std::pair<std::uint64_t, kv::storage_order>> orders_;
   time_point now_;
   std::uint64_t calls_ = 0;
-  std::map<lease_id, kv::reply> replies_;
+  std::map<lease_id, byte_buffer> replies_;
 };
 
 } // namespace towpath::test

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <towpath/kv/client/block_geometry.hpp>
+#include <towpath/kv/client/client_leases.hpp>
+#include <towpath/messages/transfer.hpp>
+
+namespace towpath::kv {
+
+/// One node's share of a call, and what the client has learned about the call from the cluster.
+struct call_share {
+  /// For `pin` and `load`: only these keys, which a `locate` has counted as used.
+  std::optional<std::pair<std::size_t, std::size_t>> keys;
+  /// For `allocate` and `store`: how many leading blocks the cluster has.
+  std::size_t cached = 0;
+  /// If set, the call only asks who holds its keys.
+  std::optional<locate_purpose> locate;
+  std::string request_id;
+};
+
+/// One call on one node, from `client_session::submit` until it ends.
+struct node_operation {
+  kv_verb verb{};
+  kv_keys keys;
+  duration timeout{};
+  time_point deadline;
+  block_geometry::binding binding;
+  copy_kernels kernels{};
+  gpu::access gpu;
+  /// Whether it would read blocks from the disk tier's files itself.
+  bool reads_files = false;
+  /// The request that it awaits a reply to, if any.
+  std::uint64_t call = 0;
+  wire_verb asked{};
+  lease_id lease{};
+  /// Whether ending gives `lease` back.
+  bool owns_lease = false;
+  std::shared_ptr<const granted_lease> granted;
+  std::shared_ptr<transfer_request> transfer;
+  /// Why it will end as soon as its transfer has.
+  std::optional<error> stopping;
+  kv_outcome outcome;
+  /// What its next request is, and how many of the keys earlier rounds have dealt with.
+  call_round round = call_round::first;
+  std::size_t offset = 0;
+  std::uint64_t purges = 0;
+  bool another_round = false;
+  std::size_t left_by_last_round = SIZE_MAX;
+  /// A store's blocks that were removed while it copied them.
+  std::size_t lost = 0;
+  std::string from_tier;
+  std::string to_tier;
+  std::string group;
+  std::function<void(std::size_t)> on_layer;
+  call_share share;
+  locate_reply located;
+
+  std::size_t end() const { return share.keys ? share.keys->second : keys.size(); }
+
+  /// The verb as errors name it.
+  std::string_view name() const;
+  wire_verb first_request() const;
+  bool writes() const { return verb == kv_verb::allocate || verb == kv_verb::store; }
+  bool moves_bytes() const { return verb == kv_verb::load || verb == kv_verb::store; }
+  copy_direction direction() const {
+    return writes() ? copy_direction::pack : copy_direction::unpack;
+  }
+  error timed_out(bool copying) const;
+};
+
+} // namespace towpath::kv

@@ -1,0 +1,61 @@
+#include <towpath/kv/client/node_transfers.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/kv/client/call_gpus.hpp>
+#include <towpath/kv/tiers/disk/direct_read.hpp>
+
+#include <algorithm>
+
+namespace towpath::kv {
+
+status bind_tensors(node_operation& work, const kv_call& call, const block_geometry& geometry) {
+  TOWPATH_TRY(binding, geometry.bind(call.tensors, work.keys.size(), work.direction()));
+  const scoped_backend chosen{call.backends};
+  TOWPATH_TRY(kernels, select_copy_kernels());
+  work.binding = std::move(binding);
+  work.kernels = kernels;
+  work.gpu = call.gpus ? call.gpus->tensors : gpu::access{};
+  // Ranks would each read all of a block, where the node reads it once for all of them.
+  work.reads_files = work.verb == kv_verb::load && work.gpu && geometry.rank().world_size == 1 &&
+                     disk::can_read_directly(*work.binding.layout);
+  return {};
+}
+
+std::shared_ptr<transfer_request> make_transfer(const node_operation& work) {
+  const auto& grant = *work.granted;
+  auto transfer = std::make_shared<transfer_request>();
+  transfer->direction = work.writes() ? transfer_direction::write : transfer_direction::read;
+  transfer->remote = grant.locations;
+  transfer->layout = work.binding.layout;
+  transfer->kernels = work.kernels;
+  transfer->gpu = work.gpu;
+  transfer->pages.reserve(grant.blocks);
+  for (std::size_t at = 0; at < grant.blocks; ++at)
+    transfer->pages.push_back(
+        work.binding.pages[work.offset + (work.writes() ? grant.leased[at] : at)]);
+  if (grant.is_in_files()) {
+    transfer->local_work = std::bind_front(disk::read_directly, grant.files);
+  } else if (work.on_layer && !work.another_round) {
+    transfer->stage_ends = work.binding.layer_ends;
+    transfer->on_stage = work.on_layer;
+  }
+  return transfer;
+}
+
+std::vector<std::uint32_t> damaged_blocks(const node_operation& work,
+                                          const transfer_report& report) {
+  const auto width = work.binding.layout->checksums;
+  const auto& expected = work.granted->checksums;
+  std::vector<std::uint32_t> wrong;
+  for (std::uint32_t block = 0; block < report.current; ++block) {
+    const auto first = static_cast<std::ptrdiff_t>(std::size_t{block} * width);
+    if (!std::equal(
+            expected.begin() + first, expected.begin() + first + width,
+            report.checksums.begin() + first,
+            [](std::uint64_t sealed, std::uint64_t found) { return sealed == seal(found); }))
+      wrong.push_back(block);
+  }
+  return wrong;
+}
+
+} // namespace towpath::kv

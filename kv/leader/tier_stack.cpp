@@ -1,0 +1,270 @@
+#include <towpath/kv/leader/tier_stack.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
+
+#include <algorithm>
+#include <array>
+
+namespace towpath::kv {
+namespace {
+
+// How many unwritten blocks one search for room passes over.
+constexpr std::size_t max_spared = 64;
+
+constexpr std::size_t remembered_stores = std::size_t{1} << 21U;
+constexpr std::size_t namespaces_in_stats = 100;
+
+} // namespace
+
+use_kind kind_of_use(const pin_request& wanted) {
+  return wanted.round == call_round::first && wanted.part[0] == 0 ? use_kind::load
+                                                                  : use_kind::repeat;
+}
+
+use_kind kind_of_use(const allocate_request& wanted) {
+  return wanted.round == call_round::first && wanted.part[0] == 0 ? use_kind::store
+                                                                  : use_kind::repeat;
+}
+
+tier_stack::tier_stack(const leader_config& config, std::unique_ptr<eviction_policy> policy,
+                       cache_counters& counters)
+    : config_(config), counters_(counters), memory_(config.capacity, std::move(policy)) {}
+
+void tier_stack::add(slow_tier_config config, std::unique_ptr<eviction_policy> policy) {
+  config.wall_clock = config_.wall_clock;
+  hits_per_tier_.push_back(0);
+  slow_.emplace_back(std::move(config), std::move(policy), memory_);
+}
+
+slow_tier* tier_stack::named(std::string_view name) {
+  const auto found = std::ranges::find(slow_, name, &slow_tier::name);
+  return found == slow_.end() ? nullptr : &*found;
+}
+
+status tier_stack::check_name(const std::string& name) const {
+  if (name.empty())
+    return {};
+  std::vector<std::string> names{memory_name()};
+  for (const auto& tier : slow_)
+    names.push_back(tier.name());
+  if (std::ranges::count(names, name) == 0)
+    return fail(errc::not_found, "the node has no tier named {}; it has: {}", quote(name),
+                join(names));
+  return {};
+}
+
+bool tier_stack::holds(const block_key& key) const {
+  return memory_.state(memory_.find(key)) == block_state::whole ||
+         std::ranges::any_of(
+             slow_, [&key](const auto& tier) { return tier.state(key) == block_state::whole; });
+}
+
+void tier_stack::each_key(const std::function<void(const block_key&)>& visit) const {
+  const auto visit_all = [&visit](const prefix_index& index) {
+    index.each_block([&](block_id block) {
+      if (index.state(block) == block_state::whole)
+        visit(index.key_of(block));
+    });
+  };
+  visit_all(memory_);
+  for (const auto& tier : slow_)
+    visit_all(tier.index());
+}
+
+bool tier_stack::is_in(const std::string& tier, const block_key& key) {
+  const auto* found = named(tier);
+  return tier.empty() ||
+         (found != nullptr ? found->state(key) : memory_.state(memory_.find(key))) ==
+             block_state::whole;
+}
+
+std::size_t tier_stack::source_of(const block_key& key, std::string_view tier) const {
+  return std::ranges::find_if(slow_,
+                              [&](const slow_tier& each) {
+                                return (tier.empty() || tier == each.name()) && each.can_read(key);
+                              }) -
+         slow_.begin();
+}
+
+block_state tier_stack::state_of(const block_key& key, block_id block) const {
+  const auto state = memory_.state(block);
+  return state != block_state::whole && source_of(key) != slow_.size() ? block_state::whole : state;
+}
+
+/// A block that was read ahead counts for the tier that it came from, until it has been loaded.
+block_state tier_stack::place_of(const block_key& key, block_id block) const {
+  const bool in_memory = memory_.state(block) == block_state::whole;
+  if (in_memory && (slow_.empty() || came_from_[block] == 0))
+    return block_state::whole;
+  const auto tier = in_memory ? came_from_[block] - 1U : source_of(key);
+  return tier == slow_.size()         ? block_state::absent
+         : slow_[tier].name() == "s3" ? block_state::in_s3
+                                      : block_state::on_disk;
+}
+
+room tier_stack::make_room(std::uint64_t bytes, bool spare_unwritten) {
+  if (memory_.held_bytes() + bytes > memory_.capacity())
+    return room::held;
+  std::vector<block_id> spared;
+  while (!memory_.has_room(bytes) && spared.size() < max_spared) {
+    const auto victim = memory_.victim();
+    if (!victim)
+      break;
+    const auto& key = memory_.key_of(*victim);
+    if (spare_unwritten && std::ranges::any_of(slow_, [&key](const slow_tier& tier) {
+          return tier.health().is_worth_waiting_for() &&
+                 tier.state(key) == block_state::being_stored;
+        })) {
+      memory_.hold(spared.emplace_back(*victim));
+      continue;
+    }
+    for (auto& tier : slow_)
+      tier.on_evicted(key);
+    age_at_eviction_.add(config_.wall_clock() - memory_.written_at(*victim));
+    memory_.remove(*victim);
+    ++counters_.evicted_blocks;
+  }
+  for (const auto block : spared)
+    memory_.drop(block);
+  return memory_.has_room(bytes) ? room::made : spared.empty() ? room::held : room::unwritten;
+}
+
+block_id tier_stack::insert(const block_key& key, namespace_id space, wall_time now) {
+  const auto block = memory_.insert(key, space, now);
+  if (slow_.empty())
+    return block;
+  bool stored_before = false;
+  if (std::ranges::any_of(slow_, &slow_tier::only_reused)) {
+    std::array<std::uint32_t, 2> bits{};
+    std::memcpy(bits.data(), key.bytes.data(), sizeof bits);
+    stored_tags_.ensure(remembered_stores);
+    const auto tag = bits[1] | 1U;
+    stored_before = std::exchange(stored_tags_[bits[0] % remembered_stores], tag) == tag;
+  }
+  track(block, stored_before, 0);
+  return block;
+}
+
+block_id tier_stack::promote(const block_key& key, std::size_t source, block_id own) {
+  auto& tier = slow_[source];
+  const auto space = memory_.namespaces().enter(tier.index().space_of(own));
+  const auto block = memory_.insert(key, space, tier.index().written_at(own));
+  memory_.namespaces().leave(space);
+  track(block, true, source + 1);
+  tier.read(own, block);
+  return block;
+}
+
+void tier_stack::track(block_id block, bool reused, std::size_t came_from) {
+  reused_.ensure(block + std::size_t{1});
+  came_from_.ensure(block + std::size_t{1});
+  reused_[block] = reused;
+  came_from_[block] = static_cast<std::uint8_t>(came_from);
+}
+
+bool tier_stack::is_filling(block_id block) const {
+  return memory_.state(block) == block_state::being_stored &&
+         std::ranges::any_of(slow_, [block](const auto& tier) { return tier.is_filling(block); });
+}
+
+void tier_stack::remove(const block_key& key) {
+  for (auto& tier : slow_)
+    tier.remove(key);
+  memory_.remove(memory_.find(key));
+  signal_room();
+}
+
+void tier_stack::mark_reused(block_id block) {
+  if (!slow_.empty())
+    reused_[block] = true;
+}
+
+void tier_stack::write_behind(const block_request& wanted, use_kind kind) {
+  for (auto& tier : slow_)
+    tier.admit({wanted.keys, wanted.parent, wanted.chained != 0, kind},
+               [&](block_id block) { return !tier.only_reused() || reused_[block]; });
+}
+
+void tier_stack::note_cluster_load(std::span<const block_key> keys) {
+  const auto blocks = memory_.find_all(keys);
+  auto held = blocks;
+  std::erase(held, no_block);
+  for (const auto block : held) {
+    memory_.hold(block);
+    mark_reused(block);
+  }
+  memory_.use({use_kind::load, keys, blocks});
+  for (const auto block : held)
+    memory_.drop(block);
+  // The pin that follows writes behind, since only it knows how the keys relate.
+  for (auto& tier : slow_)
+    tier.admit({keys, {}, false, use_kind::load}, [](block_id) { return false; });
+}
+
+void tier_stack::count_hit(block_id block) {
+  ++hits_per_tier_[slow_.empty() ? 0 : std::exchange(came_from_[block], 0)];
+  ++counters_.hit_blocks;
+}
+
+void tier_stack::count_direct_hit(std::size_t source) {
+  ++hits_per_tier_[source + 1];
+  ++counters_.hit_blocks;
+}
+
+void tier_stack::pass_time(time_point now) {
+  for (auto& tier : slow_) {
+    const bool was_worth_it = tier.health().is_worth_waiting_for();
+    tier.pass_time(now);
+    if (was_worth_it != tier.health().is_worth_waiting_for())
+      signal_room();
+  }
+}
+
+void tier_stack::send_orders(bool awaited, outbox& out, time_point now) {
+  for (std::size_t at = 0; at < slow_.size(); ++at) {
+    slow_[at].health().set_awaited(awaited, now);
+    // All orders pass the memory tier, so that they keep their order.
+    for (auto& next : slow_[at].take_orders(now))
+      out.add({.call = next.number,
+               .order = take_order(std::move(next.locate)),
+               .storage = std::move(next.order),
+               .tier = at});
+  }
+}
+
+time_point tier_stack::next_wakeup() const {
+  auto next = never;
+  for (const auto& tier : slow_)
+    next = std::min(next, tier.next_wakeup());
+  return next;
+}
+
+void tier_stack::keep_journal(std::vector<block_key>* journal) {
+  memory_.keep_journal(journal);
+  for (auto& tier : slow_)
+    tier.keep_journal(journal);
+}
+
+void tier_stack::add_stats(cache_stats& totals) const {
+  const auto add_tier = [&](tier_stats row, const prefix_index& index) {
+    for (auto& each : index.namespaces().largest(namespaces_in_stats)) {
+      each.tier = row.name;
+      totals.namespaces.push_back(std::move(each));
+    }
+    row.hit_blocks = hits_per_tier_[totals.tiers.size()];
+    totals.counters.checksum_failures += row.counters ? row.counters->checksum_failures : 0;
+    totals.tiers.push_back(std::move(row));
+  };
+  totals.policy = memory_.policy_name();
+  add_tier({.name = memory_name(),
+            .capacity_bytes = memory_.capacity(),
+            .used_bytes = memory_.used_bytes(),
+            .blocks = memory_.whole_blocks(),
+            .age_at_eviction = age_at_eviction_},
+           memory_);
+  for (const auto& tier : slow_)
+    add_tier(tier.stats(), tier.index());
+}
+
+} // namespace towpath::kv
