@@ -40,12 +40,14 @@ endif()
 
 towpath_add_layer(core
   SOURCES backend_constraints.cpp backend_registry.cpp checksum.cpp cpu.cpp dtype.cpp error.cpp
-          log.cpp random.cpp request_id.cpp tensor_view.cpp text.cpp text_file.cpp units.cpp
+          log.cpp random.cpp request_id.cpp setting_values.cpp tensor_view.cpp text.cpp
+          text_file.cpp units.cpp
           copy/byte_stream.cpp copy/copy_plan.cpp copy/packed_copy.cpp copy/strided_copy.cpp
           os/executor.cpp os/mapping.cpp os/poller.cpp os/resources.cpp os/thread_pool.cpp
           ${gpu} ${kernels}
   API backend_constraints.hpp backend_registry.hpp cpu.hpp dtype.hpp error.hpp executor.hpp
-      ids.hpp log_level.hpp request_id.hpp result.hpp strided_copy.hpp tensor_view.hpp time.hpp
+      ids.hpp log_level.hpp plugin.hpp request_id.hpp result.hpp strided_copy.hpp tensor_view.hpp
+      time.hpp
       # These are internal, and installed only because frames and pull requests are made of them.
       stop_gate.hpp wire.hpp copy/byte_stream.hpp copy/copy_kernel.hpp copy/copy_plan.hpp
       gpu/access.hpp

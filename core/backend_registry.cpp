@@ -4,9 +4,11 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/plugin.hpp>
 #include <towpath/core/text.hpp>
 
 #include <algorithm>
+#include <atomic>
 
 namespace towpath {
 
@@ -50,6 +52,9 @@ namespace {
 
 thread_local backend_choice thread_choice;
 
+// Set only in the copy of this file that a plugin has linked.
+std::atomic<backend_registry*> host_registry{nullptr};
+
 template <class Table>
 auto find_entry(Table& table, const std::string& kind, const std::string& name)
     -> result<decltype(table.data())> {
@@ -91,7 +96,13 @@ scoped_backend::~scoped_backend() {
   thread_choice = std::move(outer_);
 }
 
+void detail::use_registry_of_host(backend_registry& host) {
+  host_registry = &host;
+}
+
 backend_registry& backend_registry::global() {
+  if (auto* host = host_registry.load())
+    return *host;
   // Never destroyed, since threads may use it while the process exits.
   static auto* const registry = [] {
     auto* made = new backend_registry;

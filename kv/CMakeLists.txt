@@ -12,14 +12,15 @@ towpath_add_layer(kv
           leader/tier_stack.cpp leader/worker_groups.cpp
           leader/policy/eviction_policy.cpp leader/policy/learned_policy.cpp
           leader/policy/lru_policy.cpp leader/policy/reuse_model.cpp
-          tiers/medium.cpp tiers/storage_tier.cpp
+          tiers/carry_out.cpp tiers/checked_medium.cpp tiers/object_format.cpp
+          tiers/object_medium.cpp tiers/storage_tier.cpp tiers/tier_registry.cpp
           tiers/disk/block_file.cpp tiers/disk/direct_read.cpp tiers/disk/disk_file.cpp
           tiers/disk/disk_format.cpp tiers/disk/disk_medium.cpp tiers/disk/disk_tier.cpp
           tiers/disk/gds_file.cpp
           tiers/memory/memory_store.cpp tiers/memory/memory_tier.cpp
-          tiers/s3/s3_client.cpp tiers/s3/s3_format.cpp tiers/s3/s3_target.cpp tiers/s3/s3_tier.cpp
+          tiers/s3/s3_client.cpp tiers/s3/s3_target.cpp tiers/s3/s3_tier.cpp
   API kv_call.hpp kv_client_actor.hpp kv_keys.hpp kv_model.hpp kv_pools.hpp kv_tensors.hpp
-      storage_settings.hpp
+      block_space.hpp medium.hpp object_medium.hpp storage_settings.hpp
   USES towpath::transports
   PRIVATE sodium::sodium uring::uring pugixml::pugixml)
 target_include_directories(towpath_kv SYSTEM PRIVATE ${ROBIN_MAP_INCLUDE_DIR})

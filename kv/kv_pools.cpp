@@ -71,7 +71,12 @@ status check_tier(const std::string& tier, const char* operation, const kv_tenso
   backend_call call{"tier", operation};
   if (pool != nullptr)
     call.tensors["tensor"].device = pool->layers()[0].keys.device;
-  return backend_registry::global().validate(tier.empty() ? "memory" : tier, call);
+  const auto& registry = backend_registry::global();
+  auto checked = registry.validate(tier.empty() ? "memory" : tier, call);
+  // Only the node knows the tiers of its plugins. Their blocks pass through memory.
+  if (!checked && checked.error().code == errc::not_found)
+    return registry.validate("memory", call);
+  return checked;
 }
 
 status check_ids(std::string_view field, std::size_t given, bool is_pool, std::size_t blocks) {

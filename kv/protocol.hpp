@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/core/wire.hpp>
+#include <towpath/kv/block_space.hpp>
 #include <towpath/kv/kv_call.hpp>
 #include <towpath/messages/location.hpp>
 #include <towpath/messages/purge_record.hpp>
@@ -37,17 +38,6 @@ std::string_view to_string(wire_verb verb);
 constexpr bool is_notice(wire_verb verb) {
   return verb >= wire_verb::release;
 }
-
-/// Whose blocks these are, and their size.
-struct block_space {
-  std::string model;
-  std::string revision;
-  std::string tenant;
-  std::uint64_t block_bytes = 0;
-  std::uint32_t cells = 0;
-
-  auto operator<=>(const block_space&) const = default;
-};
 
 /// Whether the model, the revision and the tenant are no longer than their limit.
 bool has_valid_names(const block_space& space);

@@ -7,7 +7,8 @@ towpath_add_layer(node
           cluster/cluster_service.cpp cluster/etcd_client.cpp cluster/etcd_registry.cpp
           cluster/expert_agent.cpp cluster/join_target.cpp cluster/member_calls.cpp
           cluster/purge_log.cpp
-          config/config_file.cpp config/node_config.cpp config/settings.cpp
+          config/config_file.cpp config/node_config.cpp config/plugins.cpp config/settings.cpp
+          config/tier_list.cpp
           status/http_server.cpp status/metrics.cpp status/routes.cpp status/status_document.cpp
   API local_node.hpp node_config.hpp relay_options.hpp 
   USES towpath::relay towpath::kv towpath::experts

@@ -29,7 +29,7 @@ node_environment node_environment::real() {
           event_delivery::inline_on_poller,
           new_incarnation(),
           kv::leader_config{}.wall_clock,
-          open_from_registry};
+          kv::open_medium};
 }
 
 gateway_actor node_actors::gateway_slot::get() const {

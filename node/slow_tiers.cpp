@@ -2,55 +2,55 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/node/config/tier_list.hpp>
+
+#include <algorithm>
 
 namespace towpath {
 namespace {
 
-// A bucket that takes longer to list is listed in the background, while the node serves.
+// A tier that takes longer to list is listed in the background, while the node serves.
 constexpr auto longest_first_listing = std::chrono::seconds{5};
 
-result<opened_tier> open_tier(const std::string& name, std::uint64_t size,
-                              const node_config& config, const medium_opener& open) {
-  TOWPATH_TRY(store, open(name, {config.disk, config.s3}));
+/// Whether waiting would not help, so that someone has to change the settings.
+bool is_refusal(errc code) {
+  return code == errc::invalid_argument || code == errc::unauthenticated || code == errc::protocol;
+}
+
+result<opened_tier> open_tier(const tier_settings& tier, const medium_opener& open) {
+  TOWPATH_TRY(store, open(tier));
   const auto start = steady_clock::now();
   auto found = store->list(start + longest_first_listing);
   if (found)
-    log(log_level::info, "found {} blocks in the {} tier in {}", found->blocks.size(), name,
+    log(log_level::info, "found {} blocks in the {} tier in {}", found->blocks.size(), tier.name,
         format_duration(steady_clock::now() - start));
-  else if (const auto code = found.error().code;
-           code != errc::unreachable && code != errc::timeout && code != errc::io)
+  else if (is_refusal(found.error().code))
     return found.error();
   const auto capacity = store->capacity();
-  if (capacity < size / 2)
+  if (capacity < tier.size / 2)
     log(log_level::warning, "the {} tier has only {} of its {}, since its file system is full",
-        name, format_size(capacity), format_size(size));
-  return opened_tier{store, {store->traits(), size, capacity, std::move(found)}};
+        tier.name, format_size(capacity), format_size(tier.size));
+  return opened_tier{
+      store, {store->traits(), tier.size, capacity, std::move(found), tier.wait, tier.only_reused}};
 }
 
 } // namespace
 
-result<std::shared_ptr<kv::medium>> open_from_registry(const std::string& name,
-                                                       const kv::medium_settings& settings) {
-  TOWPATH_TRY(open, backend_registry::global().implementation<kv::medium_factory>(
-                        {"tier", "store"}, backend_choice{}.with("tier", name)));
-  return open(settings);
-}
-
 result<std::vector<opened_tier>> open_slow_tiers(const node_config& config,
                                                  const medium_opener& open) {
+  TOWPATH_TRY(wanted, tiers_of(config));
   std::vector<opened_tier> tiers;
-  // The slowest first, so that a mistake in its settings leaves the disk as it was.
-  if (!config.s3.url.empty()) {
-    auto tier = open_tier("s3", config.s3.size, config, open);
+  // The slowest first, so that a mistake in a remote tier's settings leaves the local ones
+  // untouched.
+  for (auto each = wanted.rbegin(); each != wanted.rend(); ++each) {
+    auto tier = open_tier(*each, open);
     if (!tier)
-      return about("the s3 tier", tier.error());
-    tiers.push_back(std::move(*tier));
-  }
-  if (!config.disk.directories.empty()) {
-    TOWPATH_TRY(tier, open_tier("disk", config.disk.size, config, open));
-    tier.config.patience = config.disk.wait;
-    tier.config.only_reused = config.disk.only_reused;
-    tiers.insert(tiers.begin(), std::move(tier));
+      return about("the " + each->name + " tier", tier.error());
+    const auto& name = tier->config.traits.name;
+    if (std::ranges::any_of(tiers,
+                            [&](const auto& other) { return other.config.traits.name == name; }))
+      return fail(errc::invalid_argument, "two tiers call themselves {}; leave one out", name);
+    tiers.insert(tiers.begin(), std::move(*tier));
   }
   return tiers;
 }

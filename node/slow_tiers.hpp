@@ -1,21 +1,17 @@
 #pragma once
 
 #include <towpath/kv/leader/slow_tier.hpp>
-#include <towpath/kv/tiers/medium_factory.hpp>
+#include <towpath/kv/tiers/tier_registry.hpp>
 #include <towpath/node/node_config.hpp>
 
 namespace towpath {
 
 struct opened_tier {
-  std::shared_ptr<kv::medium> store;
+  std::shared_ptr<medium> store;
   kv::slow_tier_config config;
 };
 
-using medium_opener = std::function<result<std::shared_ptr<kv::medium>>(
-    const std::string& name, const kv::medium_settings&)>;
-
-result<std::shared_ptr<kv::medium>> open_from_registry(const std::string& name,
-                                                       const kv::medium_settings& settings);
+using medium_opener = std::function<result<std::shared_ptr<medium>>(const tier_settings&)>;
 
 /// Opens and lists the tiers below memory, the fastest first. One that cannot be reached now is
 /// listed later; one that refuses us is an error.

@@ -94,9 +94,7 @@ result<simulated_node> simulated_node::spawn(std::shared_ptr<simulated_network> 
         return wall_time{
             std::chrono::floor<std::chrono::milliseconds>(run.now().time_since_epoch())};
       },
-      [&self](const std::string& name, const kv::medium_settings& settings) {
-        return self->storage->open(name, settings);
-      }};
+      [&self](const tier_settings& tier) { return self->storage->open(tier); }};
   TOWPATH_TRY(actors, spawn_node_actors(run.system(), self->config, "simulated", environment,
                                         [watcher = std::weak_ptr{self}](const error&) {
                                           if (const auto node = watcher.lock())

@@ -1,6 +1,7 @@
 #include <towpath/simulator/simulated_storage.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/setting_values.hpp>
 #include <towpath/kv/tiers/disk/disk_medium.hpp>
 
 #include <algorithm>
@@ -11,13 +12,14 @@ namespace {
 constexpr std::size_t sector_bytes = 512;
 
 /// Takes one block an order, and is sometimes out of reach.
-class remote_medium final : public kv::medium {
+class remote_medium final : public medium {
 public:
-  remote_medium(simulation& run, std::shared_ptr<kv::medium> inner)
+  remote_medium(simulation& run, std::shared_ptr<medium> inner)
       : run_(run), inner_(std::move(inner)) {}
 
-  kv::medium_traits traits() const override {
+  medium_traits traits() const override {
     return {.name = "s3",
+            .source = kv_source::s3,
             .footprint = inner_->traits().footprint,
             .orders_in_flight = 3,
             .erasures_per_order = 2};
@@ -31,16 +33,14 @@ public:
     return inner_->list(deadline);
   }
 
-  status write(const kv::storage_order& order, const arena& memory,
-               kv::storage_report& report) override {
+  status write(const kv::block_space& space, std::span<kv::block_io> blocks) override {
     TOWPATH_CHECK(reach());
-    return inner_->write(order, memory, report);
+    return inner_->write(space, blocks);
   }
 
-  status read(const kv::storage_order& order, const arena& memory,
-              kv::storage_report& report) override {
+  status read(const kv::block_space& space, std::span<kv::block_io> blocks) override {
     TOWPATH_CHECK(reach());
-    return inner_->read(order, memory, report);
+    return inner_->read(space, blocks);
   }
 
   status sync(bool through_device_cache) override {
@@ -54,13 +54,12 @@ private:
   }
 
   simulation& run_;
-  std::shared_ptr<kv::medium> inner_;
+  std::shared_ptr<medium> inner_;
 };
 
 } // namespace
 
-std::shared_ptr<kv::medium> simulated_storage::open(const std::string& name,
-                                                    const kv::medium_settings& settings) {
+std::shared_ptr<medium> simulated_storage::open(const tier_settings& tier) {
   const auto sabotage = [&run = run_](kv::disk::file_direction direction,
                                       kv::disk::file_operation& operation) {
     if (!run.injected_error())
@@ -72,14 +71,13 @@ std::shared_ptr<kv::medium> simulated_storage::open(const std::string& name,
     else
       operation.failure = run.chance(0.5) ? EIO : ENOSPC;
   };
-  const bool remote = name == "s3";
-  const auto places = remote ? std::vector{settings.s3.url} : settings.disk.directories;
+  const bool remote = tier.name == "s3";
+  const auto places = list_in(tier.settings, remote ? "url" : "path");
   std::vector<std::unique_ptr<kv::disk::block_file>> pool;
   for (const auto& place : places) {
     const auto [file, fresh] = files_.try_emplace(place, std::make_shared<file_contents>());
     pool.push_back(std::make_unique<kv::disk::block_file>(
-        std::make_unique<memory_file>(file->second, sabotage),
-        (remote ? settings.s3.size : settings.disk.size) / places.size()));
+        std::make_unique<memory_file>(file->second, sabotage), tier.size / places.size()));
   }
   auto store = kv::disk::make_disk_medium(std::move(pool));
   return remote ? std::make_shared<remote_medium>(run_, store) : store;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/kv/tiers/medium_factory.hpp>
+#include <towpath/kv/medium.hpp>
 #include <towpath/simulator/memory_file.hpp>
 #include <towpath/simulator/simulation.hpp>
 
@@ -14,7 +14,7 @@ class simulated_storage {
 public:
   explicit simulated_storage(simulation& run) : run_(run) {}
 
-  std::shared_ptr<kv::medium> open(const std::string& name, const kv::medium_settings& settings);
+  std::shared_ptr<medium> open(const tier_settings& tier);
 
   /// Each sector that was written since its file's last flush may be the old one again.
   void lose_power();

@@ -49,6 +49,7 @@ towpath_add_tests(node
   USES towpath::node)
 towpath_add_tests(client
   SOURCES client/kv_cache_test.cpp client/kv_groups_test.cpp client/kv_worker_test.cpp
+          client/own_tier_test.cpp
   USES towpath::client)
 towpath_add_tests(simulator
   SOURCES simulator/simulation_test.cpp
@@ -110,6 +111,10 @@ endif()
 
 add_executable(kv_peer cli/kv_peer.cpp)
 target_link_libraries(kv_peer PRIVATE test_support towpath::client)
+if(NOT TOWPATH_PORTABLE)
+  add_library(transport_plugin MODULE cli/transport_plugin.cpp)
+  target_link_libraries(transport_plugin PRIVATE towpath::transports)
+endif()
 
 # The tests of real processes are in Python.
 set(TOWPATH_PYTHON "${PROJECT_SOURCE_DIR}/build/venv/bin/python" CACHE STRING "A Python with pytest")
@@ -150,7 +155,7 @@ towpath_add_fuzzer(parsers
   kv/directory/directory_protocol.cpp transports/frame_stream.cpp transports/net/address.cpp
   relay/protocol.cpp transports/relay_metadata.cpp transports/shm/frame_pipe.cpp)
 towpath_add_fuzzer(recovery
-  actors/range_allocator.cpp kv/tiers/disk/disk_format.cpp kv/tiers/disk/block_file.cpp kv/tiers/s3/s3_format.cpp)
+  actors/range_allocator.cpp kv/tiers/disk/disk_format.cpp kv/tiers/disk/block_file.cpp kv/tiers/object_format.cpp)
 towpath_add_fuzzer(checkpoint
   core/dtype.cpp core/os/mapping.cpp core/os/resources.cpp core/tensor_view.cpp core/text_file.cpp
   experts/checkpoint/checkpoint.cpp experts/checkpoint/matrix_source.cpp

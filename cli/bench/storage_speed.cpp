@@ -7,8 +7,10 @@
 #include <towpath/client/kv_worker.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/os/mapping.hpp>
 #include <towpath/core/os/resources.hpp>
 #include <towpath/core/random.hpp>
+#include <towpath/core/units.hpp>
 #include <towpath/kv/tiers/disk/disk_tier.hpp>
 
 #include <cstring>

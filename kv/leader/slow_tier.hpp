@@ -40,6 +40,7 @@ public:
   slow_tier(slow_tier_config config, std::unique_ptr<eviction_policy> policy, prefix_index& memory);
 
   const std::string& name() const { return traits_.name; }
+  kv_source source() const { return traits_.source; }
   const prefix_index& index() const { return index_; }
   tier_health& health() { return health_; }
   const tier_health& health() const { return health_; }

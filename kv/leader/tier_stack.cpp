@@ -98,9 +98,7 @@ block_state tier_stack::place_of(const block_key& key, block_id block) const {
   if (in_memory && (slow_.empty() || came_from_[block] == 0))
     return block_state::whole;
   const auto tier = in_memory ? came_from_[block] - 1U : source_of(key);
-  return tier == slow_.size()         ? block_state::absent
-         : slow_[tier].name() == "s3" ? block_state::in_s3
-                                      : block_state::on_disk;
+  return tier == slow_.size() ? block_state::absent : lookup_state(slow_[tier].source());
 }
 
 room tier_stack::make_room(std::uint64_t bytes, bool spare_unwritten) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/core/executor.hpp>
-#include <towpath/kv/tiers/medium.hpp>
+#include <towpath/kv/tiers/carry_out.hpp>
 #include <towpath/messages/signatures.hpp>
 
 namespace towpath::kv {

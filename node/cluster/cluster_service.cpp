@@ -7,6 +7,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/node/cluster/expert_agent.hpp>
 #include <towpath/node/cluster/member_calls.hpp>
+#include <towpath/node/config/tier_list.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
 
 namespace towpath {
@@ -380,8 +381,8 @@ result<prepared_cluster> prepared_cluster::create(const node_config& config,
   TOWPATH_TRY(target, parse_join(config.cluster));
   if (target.etcd)
     TOWPATH_CHECK(etcd_registry::check(*target.etcd));
-  const auto& folders = config.disk.directories;
-  const auto purge_file = folders.empty() ? "" : folders[0] + "/towpath.purges";
+  const auto folder = state_folder_of(config);
+  const auto purge_file = folder.empty() ? "" : folder + "/towpath.purges";
   TOWPATH_TRY(purges, purge_log::load(purge_file));
   TOWPATH_TRY(path, tcp::make_tcp_transport({.listen = true,
                                              .max_peers = max_members,

@@ -31,7 +31,44 @@ result<std::string> text_of(const toml::node& value, bool is_switch) {
   return fail(errc::invalid_argument, "must be a string or a number");
 }
 
+/// Adds KEY=VALUE for each value in `node`. The keys of tables and lists are joined with dots.
+status flatten(const toml::node& node, const std::string& path, std::vector<std::string>& into) {
+  const auto before = into.size();
+  if (path.find('=') != std::string::npos)
+    return fail(errc::invalid_argument, "the key {} has an = in it", quote(path));
+  if (const auto* table = node.as_table()) {
+    for (const auto& [key, value] : *table)
+      TOWPATH_CHECK(flatten(value, fmt::format("{}.{}", path, key.str()), into));
+  } else if (const auto* list = node.as_array()) {
+    for (std::size_t at = 0; at < list->size(); ++at)
+      TOWPATH_CHECK(flatten((*list)[at], fmt::format("{}.{}", path, at), into));
+  } else if (const auto text = text_of(node, true)) {
+    into.push_back(path + '=' + *text);
+  } else {
+    return about(printable(path), text.error());
+  }
+  return into.size() != before ? status{}
+                               : fail(errc::invalid_argument, "{} is empty", quote(path));
+}
+
+result<std::vector<std::string>> assignments_in(const toml::table& table) {
+  std::vector<std::string> items;
+  for (const auto& [key, value] : table) {
+    // TOML puts every line after a table's header into that table.
+    if (!value.is_table() && find_setting(key.str()))
+      return fail(errc::invalid_argument, "{} is a setting of the node; put it above all tables",
+                  quote(key.str()));
+    TOWPATH_CHECK(flatten(value, std::string{key.str()}, items));
+  }
+  return items;
+}
+
 result<std::vector<std::string>> texts_of(const toml::node& value, const setting& target) {
+  if (target.is_table && value.is_table())
+    return assignments_in(*value.as_table());
+  if (target.is_table && value.is_array_of_tables())
+    return fail(errc::invalid_argument, "must be a table like [{}.NAME], not a list of tables",
+                target.key);
   std::vector<const toml::node*> items{&value};
   if (const auto* list = value.as_array(); list != nullptr && target.parse_list != nullptr) {
     items.clear();
@@ -48,18 +85,26 @@ result<std::vector<std::string>> texts_of(const toml::node& value, const setting
 
 error unknown_table(std::string_view key, const toml::table& table) {
   const auto first = std::string{table.empty() ? "" : table.begin()->first.str()};
+  std::vector<std::string> tables;
+  for (const auto& each : all_settings())
+    if (each.is_table)
+      tables.emplace_back(each.key);
   const auto joined = fmt::format("{}_{}", key, first);
-  return fail(errc::invalid_argument, "unknown table {}; keys go at the top level, like {}",
+  return fail(errc::invalid_argument,
+              "unknown table {}; keys go at the top level, like {}, and the tables are: {}",
               quote(key),
               quote(find_setting(joined)  ? joined
                     : find_setting(first) ? first
-                                          : "memory"));
+                                          : "memory"),
+              join(tables));
 }
 
 status apply_key(serve_settings& into, std::string_view key, const toml::node& value) {
-  if (const auto* table = value.as_table())
+  const auto known = find_setting(key);
+  if (const auto* table = value.as_table(); table != nullptr && !(known && (*known)->is_table))
     return unknown_table(key, *table);
-  TOWPATH_TRY(found, find_setting(key));
+  TOWPATH_CHECK(known);
+  const auto* found = *known;
   const auto text = texts_of(value, *found);
   const auto applied = text ? found->apply(into, *text) : status{text.error()};
   return applied ? applied : about(key, applied.error());

@@ -6,10 +6,10 @@
 #include <towpath/experts/host/loader.hpp>
 #include <towpath/kv/footprint.hpp>
 #include <towpath/kv/leader/policy/eviction_policy.hpp>
-#include <towpath/kv/tiers/disk/disk_tier.hpp>
-#include <towpath/kv/tiers/s3/s3_target.hpp>
 #include <towpath/node/builtin_backends.hpp>
 #include <towpath/node/cluster/join_target.hpp>
+#include <towpath/node/config/plugins.hpp>
+#include <towpath/node/config/tier_list.hpp>
 #include <towpath/node/data_paths.hpp>
 #include <towpath/transports/net/address.hpp>
 
@@ -35,6 +35,8 @@ status check_grpc(const node_config& config) {
 status node_config::validate() const {
   using namespace std::chrono_literals;
   register_builtin_backends();
+  for (const auto& path : plugins)
+    TOWPATH_CHECK(load_plugin(path));
   TOWPATH_CHECK(parse_address(listen));
   TOWPATH_CHECK(kv::make_policy(policy));
   if (memory < kv::footprint(1))
@@ -55,8 +57,8 @@ status node_config::validate() const {
                 format_duration(lease_timeout));
   if (max_clients == 0)
     return fail(errc::invalid_argument, "max_clients must be at least 1");
-  if (ttl < 0s || disk.wait < 0s || disk.wait > 24h)
-    return fail(errc::invalid_argument, "no time can be negative, nor disk_wait over 24h");
+  if (ttl < 0s)
+    return fail(errc::invalid_argument, "the ttl cannot be negative");
   if (!http.empty())
     TOWPATH_CHECK(parse_address(http));
   if (!grpc.empty())
@@ -64,9 +66,8 @@ status node_config::validate() const {
   if (!cluster.advertise.empty())
     TOWPATH_CHECK(parse_advertised(cluster.advertise, 0));
   TOWPATH_CHECK(parse_join(cluster));
-  TOWPATH_CHECK(kv::disk::check_settings(disk));
-  TOWPATH_CHECK(detail::experts::check_settings(experts));
-  return kv::s3::check_settings(s3);
+  TOWPATH_CHECK(tiers_of(*this));
+  return detail::experts::check_settings(experts);
 }
 
 } // namespace towpath

@@ -1,6 +1,7 @@
 #include <towpath/node/config/settings.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/setting_values.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
 
@@ -35,14 +36,6 @@ status set_logging(serve_settings& into, const std::string& text) {
     return fail(errc::invalid_argument, "{} is not one of {}", quote(text), join(names));
   into.logging = static_cast<log_level>(found - names.begin());
   return {};
-}
-
-result<bool> parse_switch(std::string_view text) {
-  const std::vector<std::string> words{"false", "off", "no", "0", "true", "on", "yes", "1"};
-  const auto found = std::ranges::find(words, lower_case(text));
-  if (found == words.end())
-    return fail(errc::invalid_argument, "{} is neither true nor false", quote(text));
-  return found - words.begin() >= std::ssize(words) / 2;
 }
 
 result<std::uint32_t> parse_number(std::string_view text) {
@@ -86,8 +79,9 @@ constexpr auto set_experts = set_in<&node_config::experts, Member, Parse>;
 template <auto Member>
 constexpr auto set_cluster = set_in<&node_config::cluster, Member, parse_text>;
 
-void set_join(serve_settings& into, const std::vector<std::string>& items) {
+status set_join(serve_settings& into, const std::vector<std::string>& items) {
   into.node.cluster.join = join(items, ",");
+  return {};
 }
 
 result<std::uint64_t> parse_offer(std::string_view text) {
@@ -127,19 +121,80 @@ status set_checkpoint(serve_settings& into, const std::string& text) {
   return text.empty() ? fail(errc::invalid_argument, "the path is empty") : status{};
 }
 
-void set_directories(serve_settings& into, const std::vector<std::string>& items) {
+status set_directories(serve_settings& into, const std::vector<std::string>& items) {
   into.node.disk.directories = items;
+  return {};
 }
 
 /// A URL of this kind has no comma, so one can also separate them.
-void set_endpoints(serve_settings& into, const std::vector<std::string>& items) {
+status set_endpoints(serve_settings& into, const std::vector<std::string>& items) {
   auto& all = into.node.s3.endpoints.emplace();
   all = split(join(items, ","), ',');
   if (all == std::vector<std::string>{""})
     all.clear();
+  return {};
 }
 
-constexpr std::array<setting, 44> settings{{
+status set_plugins(serve_settings& into, const std::vector<std::string>& items) {
+  into.node.plugins = items;
+  return {};
+}
+
+/// A value or a list replaces all of an earlier value or list, so that flags beat the file.
+void assign(std::map<std::string, std::string>& settings, const std::string& key,
+            const std::string& value) {
+  const auto base = key.ends_with(".0") ? key.substr(0, key.size() - 2) : key;
+  settings.erase(base);
+  for (std::size_t at = 0; settings.erase(fmt::format("{}.{}", base, at)) != 0;)
+    ++at;
+  settings[key] = value;
+}
+
+status set_in_tier(tier_settings& tier, const std::string& key, const std::string& text) {
+  if (key == "size") {
+    TOWPATH_TRY(size, parse_size(text));
+    tier.size = size;
+  } else if (key == "wait") {
+    TOWPATH_TRY(wait, parse_duration(text));
+    tier.wait = wait;
+  } else if (key == "filter") {
+    TOWPATH_TRY(filter, parse_switch(text));
+    tier.only_reused = filter;
+  } else {
+    assign(tier.settings, key, text);
+  }
+  return {};
+}
+
+status set_tiers(serve_settings& into, const std::vector<std::string>& items) {
+  auto& tiers = into.node.tiers;
+  for (const auto& item : items) {
+    const auto path = item.substr(0, item.find('='));
+    const auto dot = path.find('.');
+    if (path == item || dot == std::string::npos)
+      return fail(errc::invalid_argument,
+                  "{} is not like NAME.KEY=VALUE, nor a key of a table [tier.NAME]", quote(path));
+    const auto name = path.substr(0, dot);
+    const auto known = std::ranges::find(tiers, name, &tier_settings::name);
+    auto& tier = known != tiers.end() ? *known : tiers.emplace_back(tier_settings{name});
+    if (auto done = set_in_tier(tier, path.substr(dot + 1), item.substr(path.size() + 1)); !done)
+      return about(printable(path), done.error());
+  }
+  return {};
+}
+
+status set_transport_settings(serve_settings& into, const std::vector<std::string>& items) {
+  for (const auto& item : items) {
+    const auto equals = item.find('=');
+    if (equals == std::string::npos || equals == 0)
+      return fail(errc::invalid_argument, "{} is not like KEY=VALUE",
+                  quote(item.substr(0, equals)));
+    assign(into.node.transport_settings, item.substr(0, equals), item.substr(equals + 1));
+  }
+  return {};
+}
+
+constexpr std::array<setting, 47> settings{{
     {"listen", "HOST:PORT", "The control port; port 0 picks a free one (127.0.0.1:7411)",
      set<&node_config::listen, parse_text>},
     {"join", "ADDRESSES", "Nodes to join, as HOST:PORT,..., or etcd as etcd://HOST:PORT,.../PREFIX",
@@ -189,6 +244,12 @@ constexpr std::array<setting, 44> settings{{
      set_s3<&s3_settings::profile, parse_text>},
     {"worker_id", "N", "This node's number on its machine, which picks its S3 endpoint (0)",
      set_s3<&s3_settings::worker_id, parse_number>},
+    {"tier", "NAME.KEY=VALUE", "A setting of any registered tier, such as its size; repeat it",
+     nullptr, set_tiers, true},
+    {"transport_settings", "KEY=VALUE", "A setting that is passed on to the transports; repeat it",
+     nullptr, set_transport_settings, true},
+    {"plugin", "FILE", "A shared library that adds tiers or transports; repeat it for several",
+     nullptr, set_plugins},
     {"experts", "CHECKPOINT", "Host the experts of the model in this folder", set_checkpoint},
     {"experts_layers", "LIST", "Only those of these layers, like 0-11,20 (all)",
      set_selection<&expert_selection::layers>},
@@ -237,12 +298,15 @@ std::string setting::flag() const {
 
 status setting::apply(serve_settings& into, const std::vector<std::string>& values) const {
   if (parse_list != nullptr)
-    parse_list(into, values);
+    TOWPATH_CHECK(parse_list(into, values));
   else if (values.size() != 1)
     return fail(errc::invalid_argument, "must be one value, not a list");
   else
     TOWPATH_CHECK(parse(into, values[0]));
   auto so_far = into.node;
+  // A tier's plugin or its other keys may follow, and a flag may replace the file's plugins.
+  so_far.tiers.clear();
+  so_far.plugins.clear();
   if (so_far.disk.directories.empty() || so_far.disk.size == 0)
     so_far.disk.size = so_far.disk.directories.empty() ? 0 : gib;
   if (!so_far.grpc.empty() && so_far.experts.checkpoint.empty())

@@ -24,7 +24,9 @@ struct setting {
   std::string_view help;
   status (*parse)(serve_settings& into, const std::string& text);
   /// Set instead of `parse` for a list, which is a TOML array or a repeated flag.
-  void (*parse_list)(serve_settings& into, const std::vector<std::string>& items) = nullptr;
+  status (*parse_list)(serve_settings& into, const std::vector<std::string>& items) = nullptr;
+  /// Whether the list's items are KEY=VALUE, which the file gives as a table.
+  bool is_table = false;
 
   /// The key with dashes, such as "--socket-mode".
   std::string flag() const;

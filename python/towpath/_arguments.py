@@ -68,14 +68,25 @@ def raw(name: str, value: Any) -> bytes:
     raise InvalidArgument(f"{name} must be a string, not {type(value).__name__}")
 
 
+def _assignments(key: str, value: Any) -> list[str]:
+    """KEY=VALUE for each value of a table, with the keys of tables and lists joined by dots."""
+    if isinstance(value, list | tuple):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        return [f"{key}={str(value).lower() if isinstance(value, bool) else value}"]
+    if not value:
+        raise InvalidArgument(f"the setting {key} is empty")
+    return [each for name, inner in value.items() for each in _assignments(f"{key}.{name}", inner)]
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [each for name, inner in value.items() for each in _assignments(str(name), inner)]
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def node_settings(settings: Mapping[str, Any]) -> list[tuple[str, list[str]]]:
     return [
-        (
-            text("a setting's name", key),
-            [
-                text(key, str(each))
-                for each in (value if isinstance(value, list | tuple) else [value])
-            ],
-        )
+        (text("a setting's name", key), [text(key, str(each)) for each in _items(value)])
         for key, value in settings.items()
     ]

@@ -239,7 +239,7 @@ BOOST_AUTO_TEST_CASE(a_wrong_pair_of_tier_and_buffer_is_refused_with_the_reason)
   BOOST_CHECK(fails(outcome("gpu", "disk", {0}), errc::no_capable_backend, "cuda"));
   BOOST_CHECK(fails(outcome("device", "gpu", {0}, {0}), errc::no_capable_backend, "cuda"));
   BOOST_CHECK(fails(outcome("device", "tape", {0}), errc::not_found,
-                    "known: memory, disk, gds, gds_mt, s3"));
+                    "no tier named \"tape\"; it has: memory, disk"));
   BOOST_CHECK(fails(outcome("device", "s3", {0}), errc::not_found, "it has: memory, disk"));
   BOOST_CHECK(fails(outcome("device", "disk", {pages}), errc::invalid_argument, "no page 6"));
   BOOST_CHECK(

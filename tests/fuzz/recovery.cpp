@@ -5,7 +5,7 @@
 
 #include <towpath/core/checksum.hpp>
 #include <towpath/kv/tiers/disk/block_file.hpp>
-#include <towpath/kv/tiers/s3/s3_format.hpp>
+#include <towpath/kv/tiers/object_format.hpp>
 
 #include <algorithm>
 #include <cstdlib>
@@ -98,8 +98,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const auto bytes = std::as_bytes(std::span{data, size});
   recover(bytes);
   const std::string_view text{reinterpret_cast<const char*>(data), size};
-  if (const auto name = s3::object_name::parse(text))
+  if (const auto name = object_name::parse(text))
     require(name->to_string() == text);
-  static_cast<void>(s3::decode_header(bytes));
+  static_cast<void>(decode_object_header(bytes));
   return 0;
 }

@@ -1,6 +1,7 @@
 #include <support/checks.hpp>
 #include <support/temporary_folder.hpp>
 
+#include <towpath/kv/tiers/carry_out.hpp>
 #include <towpath/kv/tiers/disk/disk_tier.hpp>
 
 #include <cstring>
@@ -46,7 +47,7 @@ public:
     return same;
   }
 
-  std::shared_ptr<kv::medium> store;
+  std::shared_ptr<medium> store;
 
 private:
   /// In two pieces of memory, which are often not aligned.

@@ -1,7 +1,7 @@
 #include <support/checks.hpp>
 #include <support/temporary_folder.hpp>
 
-#include <towpath/kv/tiers/s3/s3_format.hpp>
+#include <towpath/kv/tiers/object_format.hpp>
 #include <towpath/kv/tiers/s3/s3_target.hpp>
 
 #include <fstream>
@@ -88,12 +88,12 @@ BOOST_AUTO_TEST_CASE(variables_beat_the_files_which_are_read_as_people_save_them
 }
 
 BOOST_AUTO_TEST_CASE(only_our_own_names_are_taken_for_blocks) {
-  const kv::s3::object_name name{0xab, {{1, 2}}, {}, wall_time{5ms}};
+  const kv::object_name name{0xab, {{1, 2}}, {}, wall_time{5ms}};
   const auto text = name.to_string();
-  BOOST_CHECK(kv::s3::object_name::parse(text) == name);
+  BOOST_CHECK(kv::object_name::parse(text) == name);
   for (const auto& other :
        {text + ".bak", text.substr(1), text.substr(0, text.size() - 1), std::string{}})
-    BOOST_CHECK(!kv::s3::object_name::parse(other));
+    BOOST_CHECK(!kv::object_name::parse(other));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import towpath
-from processes import ROOT
+from processes import BUILD, ROOT
 
 MODEL = {"model": "m", "layers": 2, "kv_heads": 4, "head_size": 8, "dtype": "float32"}
 TOKENS = list(range(32))
@@ -65,6 +65,21 @@ def test_a_dropped_transfer_is_flushed_and_found_after_a_restart(tmp_path):
     with embedded(source, settings=settings, pools={"host": host}) as worker:
         assert worker.transfer("disk", "host", keys=[b"\0a", "b"], dst_blocks=[0, 1]).wait() == 2
     assert (loaded[1][:, :2] == source[1][:, :2]).all() and settings == given
+
+
+def test_a_plugins_tier_is_named_by_transfers_with_and_without_the_plugin(tmp_path, start_node):
+    plugin = BUILD / "examples/libown_tier_plugin.so"
+    settings = {"plugin": plugin, "tier": {"folder": {"size": "1MiB", "path": tmp_path}}}
+    source, loaded = pages(), pages()
+    loaded[1][:] = 0
+    flags = "--tier", "folder.size=1MiB", "--tier", f"folder.path={tmp_path}"
+    with start_node("--plugin", plugin, *flags) as node:
+        worker = towpath.KVWorker(node.address, source, num_blocks=5, **MODEL)
+        assert worker.transfer("device", "folder", keys=["a", "b"], src_blocks=[0, 1]).wait() == 2
+        worker.close()
+    with embedded(loaded, settings=settings) as worker:
+        assert worker.transfer("folder", "device", keys=["a", "b"], dst_blocks=[0, 1]).wait() == 2
+    assert (loaded[1][:, :2] == source[1][:, :2]).all()
 
 
 def test_the_tensors_live_until_the_worker_is_closed():

@@ -5,6 +5,7 @@
 #include <support/checks.hpp>
 
 #include <towpath/kv/leader/leader_state.hpp>
+#include <towpath/kv/tiers/carry_out.hpp>
 #include <towpath/kv/tiers/disk/disk_medium.hpp>
 #include <towpath/kv/tiers/memory/memory_store.hpp>
 
@@ -171,7 +172,7 @@ private:
 
   std::shared_ptr<arena> memory_;
   kv::memory_store tier_;
-  std::shared_ptr<kv::medium> disk_;
+  std::shared_ptr<medium> disk_;
   std::deque<std::pair<std::uint64_t, kv::storage_order>> orders_;
   time_point now_;
   std::uint64_t calls_ = 0;

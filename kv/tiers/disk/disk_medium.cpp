@@ -3,10 +3,12 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/core/units.hpp>
 
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <map>
 
 namespace towpath::kv::disk {
 namespace {
@@ -16,7 +18,7 @@ constexpr unsigned position_bits = 40;
 
 constexpr std::uint64_t window_bytes_per_device = 32 * mib;
 
-std::uint64_t disk_footprint(const block_space& space) {
+std::uint64_t disk_footprint(const block_space& space) noexcept {
   const auto headers_per_page = std::max<std::uint64_t>(page_size / header_bytes(space, 1), 1);
   return round_up(space.block_bytes, page_size) + divide_up(page_size, headers_per_page);
 }
@@ -75,7 +77,7 @@ private:
 
 /// One block of an order, on its way to or from a file.
 struct block_move {
-  std::size_t index;
+  block_io* io;
   std::size_t file;
   block_header header;
   aligned_block memory;
@@ -113,6 +115,7 @@ public:
 
   medium_traits traits() const override {
     medium_traits made{.name = "disk",
+                       .source = kv_source::disk,
                        .footprint = disk_footprint,
                        .bytes_per_order = 4 * mib,
                        .blocks_per_order = 256,
@@ -161,22 +164,21 @@ public:
       files_[file_of(record)]->erase(position_of(record));
   }
 
-  status write(const storage_order& order, const arena& memory, storage_report& report) override {
-    const auto pieces = pieces_of(order, memory);
-    auto moves = place(order, pieces, report);
+  status write(const block_space& space, std::span<block_io> blocks) override {
+    auto moves = place(space, blocks);
     run(file_direction::write, moves);
     status outcome;
     for (const auto& each : moves) {
       auto& file = *files_[each.file];
-      if (each.failure == 0 && is_current(order.memory.locations[each.index], memory)) {
+      if (each.failure == 0 && each.io->is_current()) {
         file.publish(each.slot.offset, each.header);
-        report.blocks[each.index] = block_outcome::done;
-        report.records[each.index] = record_of(each.file, each.slot.offset);
+        each.io->outcome = block_outcome::done;
+        each.io->block.record = record_of(each.file, each.slot.offset);
         continue;
       }
       file.cancel({each.header.runs, each.slot});
       if (each.failure == 0)
-        report.blocks[each.index] = block_outcome::superseded;
+        each.io->outcome = block_outcome::superseded;
       else
         outcome = fail(errc::io, "cannot write to {}: {}", quote(file.file().name()),
                        describe_errno(each.failure));
@@ -184,25 +186,25 @@ public:
     return outcome;
   }
 
-  status read(const storage_order& order, const arena& memory, storage_report& report) override {
-    const auto pieces = pieces_of(order, memory);
+  status read(const block_space& space, std::span<block_io> blocks) override {
     std::vector<block_move> moves;
-    for (std::size_t at = 0; at < order.blocks.size(); ++at) {
-      const auto& [key, parent, written_at, record, space] = order.blocks[at];
-      report.blocks[at] = block_outcome::damaged;
+    for (auto& io : blocks) {
+      const auto record = io.block.record;
+      io.outcome = block_outcome::damaged;
       // An erased record's place may have gone to another block.
       if (auto header = files_[file_of(record)]->header_at(position_of(record));
-          header && header->key == key && header->space == order.space)
-        moves.push_back({at, file_of(record), std::move(*header), aligned_block{pieces[at]}});
+          header && header->key == io.block.key && header->space == space)
+        moves.push_back({&io, file_of(record), std::move(*header), aligned_block{io.pieces}});
     }
     run(file_direction::read, moves);
     for (const auto& each : moves) {
-      each.memory.drain_buffer();
-      if (each.failure != 0 || checksum_of_pieces(pieces[each.index]) != each.header.data_checksum)
+      if (each.failure != 0)
         continue;
-      report.blocks[each.index] = block_outcome::done;
-      std::ranges::copy(each.header.cell_checksums,
-                        &report.checksums[each.index * order.space.cells]);
+      each.memory.drain_buffer();
+      each.io->outcome = block_outcome::done;
+      each.io->checksums.key = each.header.key;
+      each.io->checksums.whole = each.header.data_checksum;
+      std::ranges::copy(each.header.cell_checksums, each.io->checksums.cells.begin());
     }
     return {};
   }
@@ -265,36 +267,34 @@ private:
   }
 
   /// Orders take the files in turn, so that all directories work at once.
-  std::vector<block_move> place(const storage_order& order,
-                                const std::vector<std::vector<iovec>>& pieces,
-                                storage_report& report) {
+  std::vector<block_move> place(const block_space& space, std::span<block_io> blocks) {
     std::vector<block_move> moves;
-    if (!could_hold(order.space)) {
-      std::ranges::fill(report.blocks, block_outcome::unfit);
+    if (!could_hold(space)) {
+      for (auto& io : blocks)
+        io.outcome = block_outcome::unfit;
       return moves;
     }
     auto file = next_file_++ % files_.size();
-    for (std::size_t at = 0; at < order.blocks.size(); ++at) {
-      aligned_block bytes{pieces[at]};
-      auto room = files_[file]->reserve(order.space);
+    for (auto& io : blocks) {
+      aligned_block bytes{io.pieces};
+      auto room = files_[file]->reserve(space);
       for (std::size_t tried = 1; !room && tried < files_.size(); ++tried)
-        room = files_[file = (file + 1) % files_.size()]->reserve(order.space);
+        room = files_[file = (file + 1) % files_.size()]->reserve(space);
       if (!room) {
-        report.blocks[at] = block_outcome::no_room;
+        io.outcome = block_outcome::no_room;
         continue;
       }
       bytes.fill_buffer();
-      const auto& block = order.blocks[at];
-      const auto cells =
-          std::span{order.checksums}.subspan(at * order.space.cells, order.space.cells);
-      moves.push_back({at,
+      const auto& block = io.block;
+      const auto cells = io.checksums.cells;
+      moves.push_back({&io,
                        file,
                        {++last_sequence_,
                         block.key,
                         block.parent,
                         block.written_at,
-                        checksum_of_pieces(pieces[at]),
-                        order.space,
+                        io.checksums.whole,
+                        space,
                         {cells.begin(), cells.end()},
                         std::move(room->runs)},
                        std::move(bytes),

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <towpath/kv/medium.hpp>
 #include <towpath/kv/tiers/disk/block_file.hpp>
-#include <towpath/kv/tiers/medium.hpp>
 
 namespace towpath::kv::disk {
 

@@ -2,9 +2,12 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
+#include <towpath/core/setting_values.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/core/units.hpp>
 #include <towpath/kv/tiers/disk/disk_medium.hpp>
 #include <towpath/kv/tiers/disk/gds_file.hpp>
+#include <towpath/kv/tiers/tier_registry.hpp>
 
 #include <charconv>
 #include <filesystem>
@@ -31,12 +34,39 @@ unsigned direct_threads_of(const disk_settings& settings) {
   return settings.io == "gds_mt" ? 8 : settings.io == "gds" ? 1 : 0;
 }
 
+result<disk_settings> settings_of(const tier_settings& tier, const std::string& default_io) {
+  const auto& given = tier.settings;
+  disk_settings settings{.directories = list_in(given, "path"),
+                         .size = tier.size,
+                         .io = given.contains("io") ? given.at("io") : default_io};
+  if (settings.directories.empty())
+    return fail(errc::invalid_argument, "it needs a path, or a list of them");
+  for (const auto& [key, value] :
+       {std::pair{"io_uring", &settings.io_uring}, std::pair{"direct", &settings.direct}}) {
+    const auto parsed = parse_switch(given.contains(key) ? given.at(key) : "true");
+    if (!parsed)
+      return about(key, parsed.error());
+    *value = *parsed;
+  }
+  return settings;
+}
+
+tier_type disk_type(std::string name, int priority, const std::string& default_io) {
+  return {.name = std::move(name),
+          .keys = {"path", "io", "io_uring", "direct"},
+          .open = [default_io](const tier_settings& tier) -> result<std::shared_ptr<medium>> {
+            TOWPATH_TRY(settings, settings_of(tier, default_io));
+            return open_disk(settings);
+          },
+          .check = [default_io](const tier_settings& tier) -> status {
+            TOWPATH_TRY(settings, settings_of(tier, default_io));
+            return check_settings(settings);
+          },
+          .priority = priority};
+}
+
 backend gds_backend_named(const std::string& name) {
-  const auto open = [name](medium_settings settings) {
-    settings.disk.io = name;
-    return open_disk(settings.disk);
-  };
-  return slow_tier_backend(name, 40, open, gpu::probe_for(gpu::library::cufile));
+  return tier_backend(disk_type(name, 40, name), gpu::probe_for(gpu::library::cufile));
 }
 
 std::string file_name(std::uint64_t number) {
@@ -186,8 +216,7 @@ result<std::shared_ptr<medium>> open_disk(const disk_settings& settings) {
 }
 
 backend disk_backend() {
-  return slow_tier_backend(
-      "disk", 50, [](const medium_settings& settings) { return open_disk(settings.disk); });
+  return tier_backend(disk_type("disk", 50, "auto"));
 }
 
 backend gds_backend() {

@@ -1,6 +1,7 @@
 #pragma once
 
-#include <towpath/kv/tiers/medium_factory.hpp>
+#include <towpath/core/backend_registry.hpp>
+#include <towpath/kv/medium.hpp>
 
 namespace towpath::kv::disk {
 

@@ -1,12 +1,12 @@
 #pragma once
 
-#include <towpath/kv/tiers/storage_order.hpp>
+#include <towpath/core/time.hpp>
+#include <towpath/core/wire.hpp>
+#include <towpath/kv/block_space.hpp>
+#include <towpath/kv/kv_keys.hpp>
 
-// The names and the bytes of S3 objects. docs/formats.md describes them.
-namespace towpath::kv::s3 {
-
-/// Follows the user's prefix, and is the format's version.
-inline constexpr std::string_view format_folder = "towpath-1/";
+// The names and the bytes of an `object_medium`'s objects. docs/formats.md describes them.
+namespace towpath::kv {
 
 /// All that a listing has to tell of a block.
 struct object_name {
@@ -15,7 +15,6 @@ struct object_name {
   block_key parent;
   wall_time written_at;
 
-  /// Without the prefix and `format_folder`.
   std::string to_string() const;
   static std::optional<object_name> parse(std::string_view text);
 
@@ -32,12 +31,12 @@ struct object_header {
   std::vector<std::uint64_t> cell_checksums;
 };
 
-std::size_t header_bytes(const block_space& space);
-std::size_t max_header_bytes();
+std::size_t object_header_bytes(const block_space& space);
+std::size_t max_object_header_bytes();
 
-byte_buffer encode_header(const object_header& header);
+byte_buffer encode_object_header(const object_header& header);
 
 /// The header at the start of `bytes`, if a sound one is there.
-std::optional<object_header> decode_header(std::span<const std::byte> bytes);
+std::optional<object_header> decode_object_header(std::span<const std::byte> bytes);
 
-} // namespace towpath::kv::s3
+} // namespace towpath::kv

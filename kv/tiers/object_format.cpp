@@ -1,13 +1,14 @@
-#include <towpath/kv/tiers/s3/s3_format.hpp>
+#include <towpath/kv/tiers/object_format.hpp>
 
 #include <towpath/core/checksum.hpp>
 #include <towpath/kv/limits.hpp>
+#include <towpath/kv/protocol.hpp>
 
 #include <fmt/format.h>
 
 #include <charconv>
 
-namespace towpath::kv::s3 {
+namespace towpath::kv {
 namespace {
 
 constexpr std::size_t checksum_bytes = 8;
@@ -33,7 +34,7 @@ void take_number(std::string_view& text, Number& number, std::size_t digits, int
 } // namespace
 
 std::string object_name::to_string() const {
-  return fmt::format("{:016x}/{:02x}-{:02x}-{}", space_digest, fmt::join(key.bytes, ""),
+  return fmt::format("{:016x}-{:02x}-{:02x}-{}", space_digest, fmt::join(key.bytes, ""),
                      fmt::join(parent.bytes, ""), written_at.time_since_epoch().count());
 }
 
@@ -60,16 +61,16 @@ std::uint64_t digest_of(const block_space& space) {
   return checksum_of(write.take());
 }
 
-std::size_t header_bytes(const block_space& space) {
+std::size_t object_header_bytes(const block_space& space) {
   return fixed_header_bytes + space.model.size() + space.revision.size() + space.tenant.size() +
          space.cells * sizeof(std::uint64_t);
 }
 
-std::size_t max_header_bytes() {
+std::size_t max_object_header_bytes() {
   return fixed_header_bytes + 3 * max_name_bytes + max_cells * sizeof(std::uint64_t);
 }
 
-byte_buffer encode_header(const object_header& header) {
+byte_buffer encode_object_header(const object_header& header) {
   wire_writer write;
   write(std::uint64_t{0});
   visit_fields(write, header);
@@ -79,7 +80,7 @@ byte_buffer encode_header(const object_header& header) {
   return bytes;
 }
 
-std::optional<object_header> decode_header(std::span<const std::byte> bytes) {
+std::optional<object_header> decode_object_header(std::span<const std::byte> bytes) {
   std::uint64_t checksum = 0;
   object_header header;
   wire_reader read{bytes};
@@ -87,9 +88,10 @@ std::optional<object_header> decode_header(std::span<const std::byte> bytes) {
   visit_fields(read, header);
   header.space.cells = static_cast<std::uint32_t>(header.cell_checksums.size());
   if (!read.ok() || !is_valid(header.space) ||
-      checksum != checksum_of(bytes.first(header_bytes(header.space)).subspan(checksum_bytes)))
+      checksum !=
+          checksum_of(bytes.first(object_header_bytes(header.space)).subspan(checksum_bytes)))
     return std::nullopt;
   return header;
 }
 
-} // namespace towpath::kv::s3
+} // namespace towpath::kv
