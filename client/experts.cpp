@@ -1,8 +1,7 @@
 #include <towpath/client/experts.hpp>
 
 #include <towpath/client/backends.hpp>
-#include <towpath/client/node_dialer.hpp>
-#include <towpath/control/control_protocol.hpp>
+#include <towpath/control/client_environment.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/thread.hpp>
 #include <towpath/core/request_id.hpp>
@@ -86,7 +85,7 @@ result<std::unique_ptr<detail::experts::gpu_batch>> stage(detail::experts::route
 struct experts::state {
   experts_options options;
   std::unique_ptr<server> embedded;
-  node_dialer dialer;
+  client_environment dialer;
   std::mutex model_mutex;
   /// Once it is known, a second model in the cluster changes nothing.
   std::string model_in_use;
@@ -106,21 +105,30 @@ struct experts::state {
   }
 
   status start(const std::vector<expert_host>& hosts) {
-    TOWPATH_TRY(made, node_dialer::create(options.credentials, options.require, options.tls,
-                                          embedded.get()));
+    backends();
+    TOWPATH_TRY(made, client_environment::create(options.credentials, options.require, options.tls,
+                                                 embedded ? embedded->endpoint() : nullptr));
     dialer = std::move(made);
     detail::experts::router_environment world{
         .clock = steady_clock::now,
         .connector = connector,
-        .make_transport = [this](const std::string& name) { return dialer.make_path(name); },
+        .make_transport = [this](const std::string& name) { return dialer.make_transport(name); },
         .attach =
             [this](const std::string& address, const std::string& name) {
-              return dialer.attach(address, control::experts_verb, name,
-                                   steady_clock::now() + longest_attach);
+              auto ticket =
+                  dialer.control->ask(address,
+                                      control::attach{control::service::experts,
+                                                      {},
+                                                      name,
+                                                      dialer.required == "shm" ? "" : machine_id()},
+                                      longest_attach);
+              if (ticket)
+                point_at(address, *ticket);
+              return ticket;
             },
-        .transports = dialer.transports(),
+        .transports = dialer.transports,
         .wake = [signal = bell] { signal->ring(); },
-        .found_transport = dialer.required()};
+        .found_transport = dialer.required};
     if (options.discover && !embedded)
       world.survey = [this](const std::string& address) { return survey(address); };
     routes = std::make_shared<detail::experts::router>(options.model, std::move(world));
@@ -146,7 +154,7 @@ struct experts::state {
     if (host.address.starts_with(detail::experts::grpc_scheme))
       return add_worker(host);
     TOWPATH_CHECK(dialer.check_address(host.address));
-    host.transport = host.transport.empty() ? dialer.required() : host.transport;
+    host.transport = host.transport.empty() ? dialer.required : host.transport;
     TOWPATH_CHECK(check_transport(host.transport));
     return routes->add(host);
   }
@@ -170,9 +178,7 @@ struct experts::state {
   }
 
   result<detail::experts::host_survey> survey(const std::string& address) {
-    TOWPATH_TRY(body, dialer.call(address, control::expert_hosts_verb,
-                                  steady_clock::now() + longest_attach));
-    TOWPATH_TRY(listed, control::decode_expert_hosts(body));
+    TOWPATH_TRY(listed, dialer.control->ask(address, control::list_expert_hosts{}, longest_attach));
     const std::lock_guard lock{model_mutex};
     const auto& wanted = options.model.empty() ? model_in_use : options.model;
     std::set<std::string> models;
@@ -212,7 +218,7 @@ result<experts> experts::embed(const node_config& node, const experts_options& o
   made->options = options;
   TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
   made->embedded = std::move(embedded);
-  TOWPATH_CHECK(made->start({{node_dialer::embedded_address}}));
+  TOWPATH_CHECK(made->start({{control_client::local_address}}));
   return experts{std::move(made)};
 }
 

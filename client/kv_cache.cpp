@@ -1,14 +1,15 @@
 #include <towpath/client/kv_cache.hpp>
 
-#include <towpath/client/kv_driver.hpp>
+#include <towpath/client/client_setup.hpp>
 #include <towpath/core/fail.hpp>
-#include <towpath/core/text.hpp>
+#include <towpath/core/os/timer_thread.hpp>
 #include <towpath/node/server.hpp>
 
 namespace towpath {
 
 struct kv_cache::state {
   std::unique_ptr<server> embedded;
+  std::shared_ptr<timer_thread> timer = std::make_shared<timer_thread>();
   std::shared_ptr<kv_driver> driver;
   kv_rank rank;
   std::uint32_t stage = 0;
@@ -18,6 +19,7 @@ struct kv_cache::state {
   ~state() {
     if (driver)
       driver->close();
+    timer->stop();
   }
 
   std::shared_ptr<const kv_model> current_model() {
@@ -25,19 +27,17 @@ struct kv_cache::state {
     return model;
   }
 
-  status open(std::vector<std::string> addresses, kv_model wanted,
-              const kv_cache_options& options) {
-    TOWPATH_TRY(geometry,
-                kv::block_geometry::create(std::move(wanted), options.rank, options.stage));
-    model = std::make_shared<kv_model>(geometry.model());
+  status open(const std::string& address, kv_model wanted, const kv_cache_options& options) {
+    TOWPATH_TRY(settings, settings_for(address, std::move(wanted), options,
+                                       embedded ? embedded->endpoint() : nullptr));
+    model = std::make_shared<kv_model>(settings.geometry.model());
     rank = options.rank;
     stage = options.stage;
-    TOWPATH_TRY(dialer, node_dialer::create(options.credentials, options.require, options.tls,
-                                            embedded.get()));
-    for (const auto& address : addresses)
-      TOWPATH_CHECK(dialer.check_address(address));
-    driver = std::make_shared<kv_driver>(geometry, std::move(addresses), std::move(dialer));
-    return driver->open(options.connect_timeout);
+    driver = std::make_shared<kv_driver>(std::move(settings),
+                                         std::bind_front(&timer_thread::wake_by, timer));
+    timer->start("towpath-timer", [this] { driver->advance(); });
+    driver->connect();
+    return driver->wait_until_connected();
   }
 };
 
@@ -120,7 +120,7 @@ status kv_lease::release() {
 result<kv_cache> kv_cache::connect(const std::string& address, kv_model model,
                                    const kv_cache_options& options) {
   auto made = std::make_unique<state>();
-  TOWPATH_CHECK(made->open(split(address, ','), std::move(model), options));
+  TOWPATH_CHECK(made->open(address, std::move(model), options));
   return kv_cache{std::move(made)};
 }
 
@@ -130,7 +130,7 @@ result<kv_cache> kv_cache::embed(const node_config& node, kv_model model,
   auto made = std::make_unique<state>();
   TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
   made->embedded = std::move(embedded);
-  TOWPATH_CHECK(made->open({node_dialer::embedded_address}, std::move(model), options));
+  TOWPATH_CHECK(made->open({}, std::move(model), options));
   return kv_cache{std::move(made)};
 }
 

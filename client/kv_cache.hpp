@@ -3,6 +3,7 @@
 #include <towpath/client/kv_lease.hpp>
 #include <towpath/client/operation.hpp>
 #include <towpath/kv/kv_call.hpp>
+#include <towpath/kv/kv_connection.hpp>
 #include <towpath/node/node_config.hpp>
 
 namespace towpath {
@@ -27,14 +28,6 @@ struct store_counts {
   std::size_t skipped = 0;
   /// There was no room for them, or a purge took them first.
   std::size_t refused = 0;
-};
-
-/// How a client reaches its own node.
-struct kv_connection {
-  std::string address;
-  std::string transport;
-  /// Tells nodes apart that go by one address. It is zero for a node of the first release.
-  incarnation node{};
 };
 
 /// A connection to the KV cache of a node and its cluster, for one model. Thread-safe. Counts are

@@ -1,5 +1,6 @@
 #include <towpath/client/kv_worker.hpp>
 
+#include <towpath/client/client_setup.hpp>
 #include <towpath/core/fail.hpp>
 
 #include <future>
@@ -98,21 +99,11 @@ status kv_transfer::wait_for_layer(std::size_t layer) {
 
 result<kv_worker> kv_worker::start(kv_cache cache, std::vector<kv_pool> pools,
                                    const kv_worker_options& options) {
-  const auto model = cache.model();
-  const auto rank = cache.rank();
-  const auto stage = cache.stage();
-  TOWPATH_TRY(registered, kv_pools::create(model, rank, std::move(pools), stage));
-  kv_worker worker{std::move(registered), std::move(cache)};
-  TOWPATH_TRY(no_keys, worker.cache_.keys({}));
-  const auto name = options.group.empty() ? model.name : options.group;
+  TOWPATH_TRY(parts, worker_for(cache.model(), {.rank = cache.rank(), .stage = cache.stage()},
+                                std::move(pools), options));
+  kv_worker worker{std::move(parts.pools), std::move(cache)};
   worker.startup_ =
-      options.group.empty() && rank.world_size == 1
-          ? known_outcome::of(std::size_t{1})
-          : worker.cache_.submit(
-                {.verb = kv_verb::join,
-                 .keys = no_keys,
-                 .timeout = options.group_timeout,
-                 .group = stage == 0 ? name : fmt::format("{}, stage {}", name, stage)});
+      parts.join ? worker.cache_.submit(*parts.join) : known_outcome::of(std::size_t{1});
   if (options.wait_for_group)
     TOWPATH_CHECK(worker.startup().wait());
   return worker;

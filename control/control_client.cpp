@@ -1,52 +1,277 @@
 #include <towpath/control/control_client.hpp>
 
+#include <towpath/control/control_connection.hpp>
+#include <towpath/control/control_endpoint.hpp>
 #include <towpath/control/control_system.hpp>
-#include <towpath/control/node_address.hpp>
+#include <towpath/control/control_wire.hpp>
+#include <towpath/control/secure_connect.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/transports/net/tcp_socket.hpp>
-#include <towpath/transports/shm/unix_socket.hpp>
+#include <towpath/messages/signatures.hpp>
+
+#include <caf/event_based_actor.hpp>
+#include <caf/send.hpp>
 
 namespace towpath {
 namespace {
 
-result<unique_fd> connect_to_node(const std::string& address, time_point deadline) {
-  if (const auto path = socket_path_of(address))
-    return shm::connect_to(*path + std::string{control_socket_suffix}, SOCK_STREAM);
-  TOWPATH_TRY(node, parse_address(address));
-  return tcp_connect(node, deadline);
-}
+struct outgoing_call {
+  control::request request;
+  time_point deadline;
+  control::responder then;
+};
 
-result<std::string> call_over(unique_fd socket, const control_credentials& keys,
-                              const std::string& verb, time_point opened_by, time_point deadline,
-                              const std::string& request) {
-  TOWPATH_TRY(files, credentials::locate(keys.folder));
-  TOWPATH_TRY(context, keys.loaded ? *keys.loaded : tls_context::load(files));
-  TOWPATH_TRY(stream, tls_stream::create(context, socket.get(), tls_stream::side::client));
-  for (;;) {
-    const auto step = stream.handshake();
-    if (!step && step.error().code == errc::unauthenticated)
-      return fail(errc::unauthenticated, "{}; ours are in {}", step.error().message, files.folder);
-    TOWPATH_CHECK(step);
-    if (*step == tls_stream::progress::done)
-      break;
-    if (!wait_ready(socket.get(), *step == tls_stream::progress::needs_write, opened_by))
-      return fail(errc::timeout, "it accepts connections but does not answer");
+struct connect_ended {
+  std::shared_ptr<result<secure_connection>> connection;
+};
+
+} // namespace
+} // namespace towpath
+
+TOWPATH_LOCAL_MESSAGE(outgoing_call)
+TOWPATH_LOCAL_MESSAGE(connect_ended)
+
+namespace towpath {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Long enough for the calls that follow one another when a client starts.
+constexpr duration idle_lifetime = 1s;
+
+// A connect that runs out of time knows best why, so the calls give it this long to say so.
+constexpr duration connect_slack = 50ms;
+
+/// A client's connections, each an actor.
+struct connection_table {
+  struct entry {
+    caf::actor actor;
+    /// How many it has been sent.
+    std::uint64_t calls = 0;
+  };
+
+  std::mutex mutex;
+  std::map<std::string, entry> by_address;
+};
+
+/// Makes the calls to one address. It connects for the first, and ends when it is idle or fails.
+class connection_actor final : public caf::event_based_actor {
+public:
+  connection_actor(caf::actor_config& config, std::string address, const control_options& options,
+                   std::shared_ptr<connection_table> table, executor* connector)
+      : event_based_actor(config), address_(std::move(address)), table_(std::move(table)),
+        connector_(connector), credentials_(options.credentials), loaded_(options.loaded),
+        keeps_(options.keep_connections) {
+    if (options.local && address_ == control_client::local_address)
+      peer_ = options.local->actor();
   }
-  control_system system{control_system::role::client};
-  TOWPATH_TRY(gateway, system.connect({std::move(socket), std::move(stream)}, opened_by));
-  return system.call(gateway, verb, deadline, request);
-}
+
+  const char* name() const override { return "control connection"; }
+
+  caf::behavior make_behavior() override {
+    set_default_handler(caf::drop);
+    set_error_handler([](const caf::error&) {});
+    set_down_handler([this](const caf::down_msg&) { fail_all(closed()); });
+    if (peer_)
+      monitor(peer_);
+    return {
+        [this](outgoing_call& fresh) { start(std::move(fresh)); },
+        [this](const connect_ended& event) { shake_hands(std::move(*event.connection)); },
+        [this](msg::wakeup) { advance(); },
+        [this](caf::close_atom) { quit(); },
+    };
+  }
+
+  void on_exit() override {
+    *stopped_ = true;
+    demonitor(peer_.address());
+    end_calls(never, fail(errc::cancelled, "the client was closed"));
+    peer_ = nullptr;
+  }
+
+private:
+  static error closed() { return fail(errc::peer_lost, "it closed the connection"); }
+
+  void start(outgoing_call fresh) {
+    if (failure_)
+      return fresh.then(about(trim(address_), *failure_));
+    if (!peer_ && connect_deadline_ == never)
+      connect(std::min(fresh.deadline, steady_clock::now() + default_timeout));
+    calls_.emplace(++received_, std::move(fresh));
+    if (peer_)
+      send_call(received_);
+    advance();
+  }
+
+  void connect(time_point deadline) {
+    connect_deadline_ = deadline;
+    connector_->post([self = caf::actor{this}, address = address_, folder = credentials_,
+                      loaded = loaded_, deadline, stopped = stopped_] {
+      caf::anon_send(self,
+                     connect_ended{std::make_shared<result<secure_connection>>(secure_connect(
+                         address, folder, loaded, deadline, [&] { return stopped->load(); }))});
+    });
+  }
+
+  void shake_hands(result<secure_connection> connection) {
+    if (!connection)
+      return fail_all(connection.error());
+    auto adopted = control::adopt_connection(std::move(*connection), caf::actor{this},
+                                             keeps_ ? duration{} : control::longest_silence);
+    request(adopted.broker, caf::infinite, caf::connect_atom_v, std::move(adopted.scribe),
+            control::nominal_port)
+        .then(
+            [this](const caf::node_id&, const caf::strong_actor_ptr& published,
+                   const std::set<std::string>& versions) {
+              if (!published)
+                return fail_all(fail(errc::protocol, "it is no Towpath node"));
+              peer_ = caf::actor_cast<caf::actor>(published);
+              monitor(peer_);
+              speaks_v1_ = !versions.contains(control::version_name);
+              for (auto next = calls_.begin(); next != calls_.end();)
+                send_call(next++->first);
+            },
+            [this](const caf::error&) { fail_all(closed()); });
+  }
+
+  void send_call(std::uint64_t number) {
+    const auto& asked = calls_.at(number).request;
+    const auto on_error = [this, number](const caf::error&) { end_call(number, closed()); };
+    const auto send_typed = [&]<class Request>(const Request& typed) {
+      request(peer_, caf::infinite, typed)
+          .then(
+              [this, number](control::answer<typename Request::reply>& got) {
+                end_call(number, got.failure.code == errc{}
+                                     ? result<control::reply>{std::move(got.value)}
+                                     : got.failure);
+              },
+              on_error);
+    };
+    if (!speaks_v1_)
+      return std::visit(send_typed, asked);
+    const auto text = control::v1::encode(asked);
+    if (!text)
+      return end_call(number, text.error());
+    request(peer_, caf::infinite, *text)
+        .then(
+            [this, number, asked](const control::v1::answer& got) {
+              end_call(number, control::v1::decode(asked, got));
+            },
+            on_error);
+  }
+
+  void end_call(std::uint64_t number, result<control::reply> outcome) {
+    const auto ended = calls_.extract(number);
+    if (ended.empty())
+      return;
+    if (!outcome && address_ != control_client::local_address)
+      outcome = about(trim(address_), outcome.error());
+    ended.mapped().then(std::move(outcome));
+    idle_since_ = steady_clock::now();
+    if (calls_.empty())
+      wake_by(idle_since_ + idle_lifetime);
+  }
+
+  /// Ends those that are due by `now`, and returns the next deadline.
+  time_point end_calls(time_point now, const error& reason) {
+    auto next = never;
+    for (auto each = calls_.begin(); each != calls_.end();) {
+      const auto& [number, call] = *each++;
+      if (const auto due = call.deadline + (peer_ ? duration{} : connect_slack); due <= now)
+        end_call(number, reason);
+      else
+        next = std::min(next, due);
+    }
+    return next;
+  }
+
+  void advance() {
+    const auto now = steady_clock::now();
+    armed_ = armed_ <= now ? never : armed_;
+    wake_by(end_calls(now, fail(errc::timeout, "it does not answer")));
+    if (!calls_.empty() || (keeps_ && peer_))
+      return;
+    if (peer_ && now < idle_since_ + idle_lifetime)
+      return wake_by(idle_since_ + idle_lifetime);
+    // A call that is on its way will bring it back here.
+    const std::lock_guard lock{table_->mutex};
+    if (const auto own = find_in_table(); own && (*own)->second.calls == received_) {
+      table_->by_address.erase(*own);
+      quit();
+    }
+  }
+
+  void wake_by(time_point when) {
+    if (when < armed_ && !getf(is_shutting_down_flag))
+      scheduled_send(this, armed_ = when, msg::wakeup{});
+  }
+
+  void fail_all(const error& reason) {
+    failure_ = reason;
+    if (const std::lock_guard lock{table_->mutex}; const auto own = find_in_table())
+      table_->by_address.erase(*own);
+    end_calls(never, reason);
+    // The calls that are in the mailbox already get the same reason first.
+    send(this, caf::close_atom_v);
+  }
+
+  std::optional<decltype(connection_table::by_address)::iterator> find_in_table() {
+    const auto found = table_->by_address.find(address_);
+    const bool is_own = found != table_->by_address.end() && found->second.actor.id() == id();
+    return is_own ? std::optional{found} : std::nullopt;
+  }
+
+  std::string address_;
+  std::shared_ptr<connection_table> table_;
+  executor* connector_;
+  std::string credentials_;
+  std::optional<tls_context> loaded_;
+  bool keeps_;
+  std::shared_ptr<std::atomic<bool>> stopped_ = std::make_shared<std::atomic<bool>>(false);
+  time_point connect_deadline_ = never;
+  caf::actor peer_;
+  bool speaks_v1_ = false;
+  std::optional<error> failure_;
+  std::uint64_t received_ = 0;
+  std::map<std::uint64_t, outgoing_call> calls_;
+  time_point idle_since_;
+  time_point armed_ = never;
+};
+
+class network_client final : public control_client {
+public:
+  explicit network_client(control_options options) : options_(std::move(options)) {}
+
+  ~network_client() override {
+    const std::lock_guard lock{table_->mutex};
+    for (const auto& [address, connection] : std::exchange(table_->by_address, {}))
+      caf::anon_send_exit(connection.actor, caf::exit_reason::user_shutdown);
+  }
+
+  void call(const std::string& address, control::request request, duration timeout,
+            control::responder then) override {
+    const std::lock_guard lock{table_->mutex};
+    auto& [connection, calls] = table_->by_address[address];
+    if (++calls == 1) {
+      const leaves_no_hold scope;
+      connection =
+          system_->get().spawn<connection_actor>(address, options_, table_, &system_->connector());
+    }
+    caf::anon_send(connection,
+                   outgoing_call{std::move(request), deadline_after(steady_clock::now(), timeout),
+                                 std::move(then)});
+  }
+
+private:
+  std::shared_ptr<control_system> system_ = control_system::shared();
+  control_options options_;
+  std::shared_ptr<connection_table> table_ = std::make_shared<connection_table>();
+};
 
 } // namespace
 
-result<std::string> call_node(const std::string& address, const control_credentials& keys,
-                              const std::string& verb, time_point deadline,
-                              const std::string& request) {
-  const auto opened_by = std::min(deadline, steady_clock::now() + default_timeout);
-  TOWPATH_TRY(socket, connect_to_node(address, opened_by));
-  auto body = call_over(std::move(socket), keys, verb, opened_by, deadline, request);
-  return body ? body : about(trim(address), body.error());
+std::shared_ptr<control_client> make_control_client(control_options options) {
+  return std::make_shared<network_client>(std::move(options));
 }
 
 } // namespace towpath

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <towpath/messages/gateway_actor.hpp>
-#include <towpath/transports/net/tls.hpp>
+#include <towpath/core/executor.hpp>
 
 #include <caf/actor_system.hpp>
-
-#include <atomic>
-#include <memory>
+#include <caf/actor_system_config.hpp>
+#include <caf/logger.hpp>
 
 namespace towpath {
 
@@ -19,34 +17,29 @@ struct leaves_no_hold {
   ~leaves_no_hold() { caf::logger::set_current_actor_system(nullptr); }
 };
 
-/// An actor system of Towpath's own, which speaks CAF's network protocol over connections that are
-/// already authenticated. CAF's own TLS is not used: it spins on a connection that stays silent,
-/// and blocks while it connects.
+/// The one actor system that Towpath has in a process. It carries all control traffic, and runs the
+/// actors of nodes and relays that were not spawned in a system of the user's.
 class control_system {
 public:
-  enum class role { embedded, server, client };
+  /// Starts it, unless it is running. It ends with its last owner, once its actors have. A forked
+  /// child gets one of its own.
+  static std::shared_ptr<control_system> shared();
 
-  explicit control_system(role which);
   control_system(const control_system&) = delete;
   control_system& operator=(const control_system&) = delete;
   ~control_system();
 
   caf::actor_system& get() { return *system_; }
 
-  /// Offers `gateway` to the peer. Drops the connection if too many are open.
-  void publish(secure_connection connection, const gateway_actor& gateway);
-
-  /// The gateway that the peer offers.
-  result<gateway_actor> connect(secure_connection connection, time_point deadline);
-
-  /// Sends a request and waits. Returns the reply's body.
-  result<std::string> call(const gateway_actor& gateway, const std::string& verb,
-                           time_point deadline, const std::string& request = "{}");
+  /// For connecting, which blocks.
+  executor& connector() { return *connector_; }
 
 private:
+  control_system();
+
   caf::actor_system_config config_;
-  std::atomic<std::size_t> connections_{0};
   std::unique_ptr<caf::actor_system> system_;
+  std::shared_ptr<executor> connector_;
 };
 
 } // namespace towpath

@@ -27,7 +27,7 @@ towpath_add_layer(experts
           weights/expert.cpp weights/floats.cpp weights/packing.cpp
           ${kernels}
   API expert_hosts.hpp expert_settings.hpp
-  USES towpath::transports
+  USES towpath::control
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 # libgrpc itself is loaded at run time, under the name of the version whose headers these are.

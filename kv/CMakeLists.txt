@@ -3,7 +3,7 @@ towpath_add_layer(kv
           client/block_geometry.cpp client/call_gpus.cpp client/client_actor.cpp
           client/client_session.cpp client/cluster_session.cpp client/link_table.cpp
           client/client_leases.cpp client/node_operation.cpp client/node_requests.cpp
-          client/node_transfers.cpp client/page_copy.cpp
+          client/node_transfers.cpp client/kv_driver.cpp client/page_copy.cpp
           directory/directory.cpp directory/directory_protocol.cpp directory/holder_map.cpp
           leader/expiry.cpp leader/flush_queue.cpp leader/key_table.cpp leader/leader.cpp
           leader/leader_state.cpp leader/lease_table.cpp leader/load_queue.cpp
@@ -20,7 +20,8 @@ towpath_add_layer(kv
           tiers/memory/memory_store.cpp tiers/memory/memory_tier.cpp
           tiers/s3/s3_client.cpp tiers/s3/s3_target.cpp tiers/s3/s3_tier.cpp
   API kv_call.hpp kv_client_actor.hpp kv_keys.hpp kv_model.hpp kv_pools.hpp kv_tensors.hpp
-      block_space.hpp medium.hpp object_medium.hpp storage_settings.hpp
-  USES towpath::transports
+      block_space.hpp kv_connection.hpp kv_worker_actor.hpp medium.hpp object_medium.hpp
+      storage_settings.hpp
+  USES towpath::control
   PRIVATE sodium::sodium uring::uring pugixml::pugixml)
 target_include_directories(towpath_kv SYSTEM PRIVATE ${ROBIN_MAP_INCLUDE_DIR})

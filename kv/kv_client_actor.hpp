@@ -29,7 +29,7 @@ struct kv_release {
 
 } // namespace msg
 
-/// A KV worker for one model and rank; `kv_pools` makes its calls for registered tensors.
+/// A KV client for one model and rank; `kv_pools` makes its calls for registered tensors.
 /// Calls have their own deadlines, so send them with
 /// `caf::infinite`: after a timeout of CAF's, the tensors could still be in use.
 using kv_client_actor = caf::typed_actor<msg::call<msg::kv_request, msg::kv_reply>,

@@ -1,10 +1,18 @@
 #pragma once
 
+#include <towpath/messages/control.hpp>
 #include <towpath/messages/members.hpp>
-#include <towpath/messages/purge_record.hpp>
 #include <towpath/messages/transport_actor.hpp>
 
 namespace towpath {
+/// What the members said to one question.
+struct member_answers {
+  /// One that has left since is not listed.
+  std::vector<std::pair<member, result<control::reply>>> answers;
+  /// The addresses that we try in vain, each with the reason.
+  std::vector<std::pair<std::string, std::string>> absent;
+};
+
 namespace msg {
 
 /// From the KV leader, for its peer's.
@@ -14,8 +22,7 @@ struct send_to_leader {
 
 /// Makes a control call on every other member.
 struct ask_members {
-  std::string verb;
-  std::string body;
+  control::request question;
   duration timeout{};
 };
 

@@ -16,14 +16,6 @@ struct member {
   std::string address;
 };
 
-/// What the members said to one question.
-struct member_answers {
-  /// One that has left since is not listed.
-  std::vector<std::pair<member, result<std::string>>> answers;
-  /// The addresses that we try in vain, each with the reason.
-  std::vector<std::pair<std::string, std::string>> absent;
-};
-
 /// Between two members' services. Those on one link arrive in order, until the link ends.
 struct peer_message {
   channel_id link{};

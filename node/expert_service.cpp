@@ -10,10 +10,10 @@
 namespace towpath {
 
 result<prepared_experts> prepared_experts::create(const node_config& config,
-                                                  const std::optional<network_identity>& network) {
+                                                  const node_environment& world) {
   const auto& settings = config.experts;
   TOWPATH_TRY(model, detail::experts::hosted_model::open(
-                         settings, detail::experts::files_in(settings.checkpoint)));
+                         settings, world.open_checkpoint(settings.checkpoint)));
   TOWPATH_TRY(ids, model.choose(settings.selection));
   if (const auto each = model.source->shape().bytes(); settings.memory != 0) {
     if (settings.memory < each)
@@ -23,7 +23,7 @@ result<prepared_experts> prepared_experts::create(const node_config& config,
     ids.clear();
   }
   TOWPATH_TRY(local,
-              make_transport(
+              world.make_transport(
                   "shm", {.listen = true,
                           .max_peers = config.max_clients,
                           .socket_path = config.socket.empty()
@@ -38,24 +38,25 @@ result<prepared_experts> prepared_experts::create(const node_config& config,
   }
   TOWPATH_TRY(experts, model.load(ids));
   prepared_experts made{std::move(model), std::move(experts)};
-  if (network)
-    made.paths = listen_on_network(config, *network, nullptr);
+  made.paths = world.listen_on_network(config, nullptr);
   made.paths.emplace("shm", std::move(local));
   if (grpc)
     made.paths.emplace(detail::experts::grpc_name, std::move(grpc));
   return made;
 }
 
-expert_service prepared_experts::spawn(caf::actor_system& system, unsigned threads) && {
+expert_service prepared_experts::spawn(caf::actor_system& system, unsigned threads,
+                                       const node_environment& world) && {
   expert_service service{.model = model.identity, .expert_bytes = model.source->shape().bytes()};
   detail::experts::host_environment environment{
       std::move(model),       std::move(experts),    threads != 0 ? threads : usable_cores(), {},
-      make_thread_executor(), make_thread_executor()};
+      world.make_executor(1), world.make_executor(1)};
+  environment.delivery = world.delivery;
   environment.path_names.clear();
   for (const auto& [name, path] : paths) {
     environment.path_names.push_back(name);
     environment.paths.push_back(service.paths[name] = spawn_io_actor(
-                                    system, path, make_thread_executor(), environment.delivery));
+                                    system, path, world.make_executor(1), environment.delivery));
   }
   service.host = detail::experts::spawn_host(system, std::move(environment));
   // Its clients ask for no tickets, so its one channel is opened for them.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/experts/host/host_actor.hpp>
-#include <towpath/node/data_paths.hpp>
+#include <towpath/node/node_environment.hpp>
 
 namespace towpath {
 
@@ -19,12 +19,12 @@ struct prepared_experts {
   detail::experts::expert_map experts;
   std::map<std::string, std::shared_ptr<transport>> paths;
 
-  /// Loads the experts, and listens on every transport that works here. A node with no `network`
+  /// Loads the experts, and listens on every transport that works here. A node with no network
   /// has shared memory alone.
-  static result<prepared_experts> create(const node_config& config,
-                                         const std::optional<network_identity>& network);
+  static result<prepared_experts> create(const node_config& config, const node_environment& world);
 
-  expert_service spawn(caf::actor_system& system, unsigned threads) &&;
+  expert_service spawn(caf::actor_system& system, unsigned threads,
+                       const node_environment& world) &&;
 };
 
 } // namespace towpath

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/messages/gateway_actor.hpp>
 #include <towpath/node/cluster/cluster_service.hpp>
 #include <towpath/node/status/status_document.hpp>
 
@@ -7,7 +8,7 @@
 
 namespace towpath {
 
-/// What a node's gateway speaks for. A relay's has none of it.
+/// What a node's gateway speaks for.
 struct node_services {
   node_identity identity;
   leader_actor leader;
@@ -18,13 +19,10 @@ struct node_services {
   /// Null for a node with no control port.
   cluster_service cluster;
   std::shared_ptr<const life_cycle> life;
+  std::function<wall_time()> wall_clock;
 };
 
 /// Starts the actor that answers the control port. It has no state, so it can be restarted.
 gateway_actor spawn_gateway(caf::actor_system& system, const node_services& node);
-
-/// The same for a relay, which offers the transports in `paths`.
-gateway_actor spawn_relay_gateway(caf::actor_system& system, incarnation self, transport_user relay,
-                                  std::map<std::string, transport_actor> paths);
 
 } // namespace towpath

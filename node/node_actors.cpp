@@ -1,10 +1,7 @@
 #include <towpath/node/node_actors.hpp>
 
 #include <towpath/actors/supervisor.hpp>
-#include <towpath/core/random.hpp>
-#include <towpath/kv/client/client_actor.hpp>
 #include <towpath/node/gateway.hpp>
-#include <towpath/node/local_node.hpp>
 
 #include <caf/send.hpp>
 
@@ -23,26 +20,20 @@ caf::actor untyped(const Handle& handle) {
 
 } // namespace
 
-node_environment node_environment::real() {
-  return {[](const transport_config& config) { return towpath::make_transport("shm", config); },
-          make_thread_executor,
-          event_delivery::inline_on_poller,
-          new_incarnation(),
-          kv::leader_config{}.wall_clock,
-          kv::open_medium};
+bool needs_network(const node_config& config) {
+  return !config.cluster.join.empty() || !config.http.empty() || config.experts.memory != 0;
 }
 
-gateway_actor node_actors::gateway_slot::get() const {
-  const std::lock_guard lock{mutex_};
-  return current_;
-}
-
-void node_actors::gateway_slot::set(gateway_actor fresh) {
-  const std::lock_guard lock{mutex_};
-  current_ = std::move(fresh);
+control::handler node_actors::handler() const {
+  return {[gateway = gateway, credits = credits](control::call asked) {
+            (holder_in(asked.content) != nullptr ? credits : gateway)->post(std::move(asked));
+          },
+          [credits = credits](control::caller_lost lost) { credits->post(lost); }};
 }
 
 node_actors::~node_actors() {
+  gateway->close();
+  credits->close();
   caf::anon_send_exit(supervisor ? supervisor : untyped(tier), caf::exit_reason::user_shutdown);
 }
 
@@ -52,14 +43,13 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
                   std::function<void(const error&)> on_failure) {
   TOWPATH_CHECK(config.validate());
   const auto& network = environment.network;
-  if (!network &&
-      (!config.cluster.join.empty() || !config.http.empty() || config.experts.memory != 0))
+  if (!network && needs_network(config))
     return fail(
         errc::invalid_argument,
-        "join, http and experts_memory are for `towpath serve`, not for a node inside a program");
+        "join, http and experts_memory are for a node that listens, not for an embedded one");
   std::optional<prepared_cluster> cluster;
   if (network) {
-    TOWPATH_TRY(prepared, prepared_cluster::create(config, *network, environment.id));
+    TOWPATH_TRY(prepared, prepared_cluster::create(config, environment));
     cluster = std::move(prepared);
   }
   TOWPATH_TRY(policy, kv::make_policy(config.policy));
@@ -67,15 +57,15 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
   auto node = std::make_shared<node_actors>();
   node->tier = tier.actor;
   node->memory = tier.exported;
-  TOWPATH_TRY(path, environment.make_transport({.listen = true,
-                                                .exported = tier.exported,
-                                                .max_peers = config.max_clients,
-                                                .socket_path = config.socket,
-                                                .socket_mode = config.socket_mode}));
+  TOWPATH_TRY(path, environment.make_transport("shm", {.listen = true,
+                                                       .exported = tier.exported,
+                                                       .max_peers = config.max_clients,
+                                                       .socket_path = config.socket,
+                                                       .socket_mode = config.socket_mode}));
   TOWPATH_TRY(slow, open_slow_tiers(config, environment.open_medium));
   if (!config.experts.checkpoint.empty()) {
-    TOWPATH_TRY(prepared, prepared_experts::create(config, network));
-    node->experts = std::move(prepared).spawn(system, config.experts.threads);
+    TOWPATH_TRY(prepared, prepared_experts::create(config, environment));
+    node->experts = std::move(prepared).spawn(system, config.experts.threads, environment);
   }
   node->io = spawn_io_actor(system, path, environment.make_executor(transfer_threads),
                             environment.delivery);
@@ -83,12 +73,11 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
   node_services services{{environment.id, address, network ? network->http_address : ""}};
   std::vector<std::string> path_names{"shm"};
   std::vector paths{services.paths["shm"] = node->io};
-  if (network)
-    for (const auto& [name, other] : listen_on_network(config, *network, tier.exported)) {
-      path_names.push_back(name);
-      paths.push_back(services.paths[name] = spawn_io_actor(system, other, make_thread_executor(),
-                                                            environment.delivery));
-    }
+  for (const auto& [name, other] : environment.listen_on_network(config, tier.exported)) {
+    path_names.push_back(name);
+    paths.push_back(services.paths[name] = spawn_io_actor(
+                        system, other, environment.make_executor(1), environment.delivery));
+  }
 
   const auto write_limit = config.client_write_limit != 0
                                ? config.client_write_limit
@@ -99,8 +88,9 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
                         std::move(path_names)},
       std::move(policy));
   for (auto& [store, description] : slow) {
-    node->slow_tiers.push_back(kv::spawn_storage_tier(
-        system, store, tier.exported, environment.make_executor(description.traits.max_orders())));
+    node->slow_tiers.push_back(
+        kv::spawn_storage_tier(system, store, tier.exported,
+                               environment.make_tier_executor(description.traits.max_orders())));
     state->add_tier(std::move(description), *kv::make_policy(config.policy));
   }
   node->leader_state = state;
@@ -108,9 +98,8 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
       kv::spawn_leader(system, std::move(state), node->tier, node->slow_tiers, std::move(paths));
 
   if (cluster)
-    node->cluster = std::move(*cluster).spawn(
-        system, {node->leader, node->experts, [slot = node->gateway] { return slot->get(); },
-                 environment.life});
+    node->cluster =
+        std::move(*cluster).spawn(system, {node->leader, node->experts, node->handler().on_call});
   else
     environment.life->reach(life_cycle::stage::ready);
 
@@ -119,12 +108,17 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
   services.experts_are_placed = config.experts.memory != 0;
   services.cluster = node->cluster;
   services.life = environment.life;
-  const auto start_gateway = [&system, slot = node->gateway, services] {
-    slot->set(spawn_gateway(system, services));
-    return untyped(slot->get());
+  services.wall_clock = environment.wall_clock;
+  const auto start_gateway = [&system, mailbox = node->gateway, services] {
+    auto fresh = untyped(spawn_gateway(system, services));
+    mailbox->open(fresh);
+    return fresh;
   };
+  const auto credits = untyped(spawn_credit_service(system));
+  node->credits->open(credits);
   // Clients hold leases into the arena, so a new leader or tier could hand out bytes in use.
-  std::vector<supervised> children{{"gateway", start_gateway(), start_gateway}};
+  std::vector<supervised> children{{"gateway", start_gateway(), start_gateway},
+                                   {"credit service", credits}};
   if (cluster)
     children.insert(children.end(), {{"membership", untyped(node->cluster.actor)},
                                      {"members' I/O actor", untyped(node->cluster.io)}});
@@ -140,25 +134,6 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
     children.push_back({"expert host", untyped(node->experts.host)});
   node->supervisor = spawn_supervisor(system, std::move(children), std::move(on_failure));
   return node;
-}
-
-result<local_node> local_node::spawn(caf::actor_system& system, const node_config& config,
-                                     std::function<void(const error&)> on_failure) {
-  TOWPATH_TRY(actors, spawn_node_actors(system, config, "", node_environment::real(),
-                                        std::move(on_failure)));
-  local_node node;
-  node.actors_ = std::move(actors);
-  return node;
-}
-
-result<kv_client_actor> local_node::spawn_kv_client(kv_model model, kv_rank rank) const {
-  TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(model), rank));
-  return kv::spawn_client(actors_->io.home_system(), std::move(geometry),
-                          {actors_->io, actors_->leader, actors_->io});
-}
-
-caf::actor local_node::supervisor() const {
-  return actors_->supervisor;
 }
 
 } // namespace towpath

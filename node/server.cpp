@@ -1,7 +1,7 @@
 #include <towpath/node/server.hpp>
 
+#include <towpath/control/control_endpoint.hpp>
 #include <towpath/control/control_port.hpp>
-#include <towpath/control/control_protocol.hpp>
 #include <towpath/control/control_system.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
@@ -26,9 +26,22 @@ constexpr duration drain_poll_interval = 10ms;
 
 class running_server final : public server {
 public:
-  explicit running_server(reach who)
-      : system_(who == reach::control_port ? control_system::role::server
-                                           : control_system::role::embedded) {}
+  explicit running_server(caf::actor_system* system)
+      : shared_(system == nullptr ? control_system::shared() : nullptr),
+        system_(system == nullptr ? shared_->get() : *system) {}
+
+  ~running_server() override {
+    http_ = nullptr;
+    ports_.clear();
+    const auto supervisor = node_ ? node_->supervisor : nullptr;
+    node_ = nullptr;
+    if (!shared_ || !supervisor)
+      return;
+    const leaves_no_hold scope;
+    caf::scoped_actor {
+      system_
+      } -> wait_for(supervisor);
+  }
 
   status open_ports(const node_config& config) {
     TOWPATH_TRY(listen, parse_address(config.listen));
@@ -42,7 +55,8 @@ public:
                 !config.cluster.advertise.empty()
                     ? parse_advertised(config.cluster.advertise, bound.port)
                     : host_port{bound.is_wildcard() ? outward_host() : bound.host, bound.port});
-    world_.network = {bound.host, advertised.to_string(), context, files.folder};
+    world_.network = {bound.host, advertised.to_string(), context,
+                      make_control_client({files.folder, context})};
     if (!config.socket.empty()) {
       std::error_code ignored;
       TOWPATH_TRY(local,
@@ -53,8 +67,10 @@ public:
     }
     if (config.http.empty())
       return {};
-    const auto ask = [this](const char* verb) {
-      return call(verb, steady_clock::now() + 5s, "{}");
+    const auto ask = [this](control::scope whose) -> result<std::string> {
+      if (!has_actors_)
+        return fail(errc::unreachable, "the node is starting");
+      return own_client_->ask(control_client::local_address, control::get_status{whose}, 5s);
     };
     TOWPATH_TRY(http, http::server::start(*parse_address(config.http),
                                           http::node_routes(world_.life, ask)));
@@ -66,14 +82,16 @@ public:
   }
 
   status serve(const node_config& config, std::function<void(const error&)> on_failure) {
-    TOWPATH_TRY(node, spawn_node_actors(system_.get(), config,
-                                        world_.network ? world_.network->address : "", world_,
-                                        std::move(on_failure)));
+    TOWPATH_TRY(node,
+                spawn_node_actors(system_, config, world_.network ? world_.network->address : "",
+                                  world_, std::move(on_failure)));
     node_ = std::move(node);
+    if (http_)
+      own_client_ = make_control_client({.local = endpoint()});
     has_actors_ = true;
     for (const auto& port : ports_)
-      port->serve([this](secure_connection connection) {
-        system_.publish(std::move(connection), node_->gateway->get());
+      port->serve([served = endpoint()](secure_connection connection) {
+        served->accept(std::move(connection));
       });
     world_.life->wait_for(stage::ready, duration::max());
     return {};
@@ -95,18 +113,19 @@ public:
       std::this_thread::sleep_for(drain_poll_interval);
   }
 
-  result<std::string> call(const std::string& verb, time_point deadline,
-                           const std::string& request) override {
-    if (!has_actors_)
-      return fail(errc::unreachable, "the node is starting");
-    return system_.call(node_->gateway->get(), verb, deadline, request);
+  std::shared_ptr<control_endpoint> endpoint() override {
+    std::call_once(has_endpoint_,
+                   [this] { endpoint_ = std::make_shared<control_endpoint>(node_->handler()); });
+    return endpoint_;
   }
+
+  const node_actors& actors() const override { return *node_; }
 
 private:
   bool is_busy() {
     bool busy = false;
     const leaves_no_hold scope;
-    const caf::scoped_actor self{system_.get()};
+    const caf::scoped_actor self{system_};
     const auto ignore = [](const caf::error&) {};
     self->request(node_->leader, longest_last_call, msg::get_cache_stats{})
         .receive([&](const cache_stats& cache) { busy = cache.leases != 0; }, ignore);
@@ -116,11 +135,14 @@ private:
     return busy;
   }
 
-  // Destroyed from the bottom up: no new connections, then the actors, then their system.
-  control_system system_;
+  std::shared_ptr<control_system> shared_;
+  caf::actor_system& system_;
   node_environment world_ = node_environment::real();
   std::shared_ptr<node_actors> node_;
   std::atomic<bool> has_actors_{false};
+  std::once_flag has_endpoint_;
+  std::shared_ptr<control_endpoint> endpoint_;
+  std::shared_ptr<control_client> own_client_;
   std::vector<std::unique_ptr<control_port>> ports_;
   std::unique_ptr<http::server> http_;
   std::string address_;
@@ -129,10 +151,11 @@ private:
 } // namespace
 
 result<std::unique_ptr<server>> server::start(const node_config& config, reach who,
-                                              std::function<void(const error&)> on_failure) {
+                                              std::function<void(const error&)> on_failure,
+                                              caf::actor_system* system) {
   TOWPATH_CHECK(config.validate());
   const leaves_no_hold scope;
-  auto made = std::make_unique<running_server>(who);
+  auto made = std::make_unique<running_server>(system);
   // The ports first, since taking the memory can last a while.
   if (who == reach::control_port)
     TOWPATH_CHECK(made->open_ports(config));

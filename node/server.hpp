@@ -5,17 +5,26 @@
 #include <functional>
 #include <memory>
 
+namespace caf {
+class actor_system;
+}
+
 namespace towpath {
 
-/// A node with an actor system of its own. Destroying it stops the node and waits.
+class control_endpoint;
+struct node_actors;
+
+/// A running node with its ports. Destroying it stops the node, and waits for that unless its
+/// actors are in a system of the caller's.
 class server {
 public:
   enum class reach { control_port, this_process };
 
   /// It returns once the node has tried to join, and has its experts. `on_failure` is as for
-  /// `local_node`.
+  /// `local_node`. With no `system`, the actors run in the process's `control_system`.
   static result<std::unique_ptr<server>> start(const node_config& config, reach who,
-                                               std::function<void(const error&)> on_failure = {});
+                                               std::function<void(const error&)> on_failure = {},
+                                               caf::actor_system* system = nullptr);
 
   virtual ~server() = default;
 
@@ -26,9 +35,10 @@ public:
   /// refuses new KV calls and waits a little for those under way.
   virtual void drain(duration timeout) = 0;
 
-  /// As `call_node`, with no network.
-  virtual result<std::string> call(const std::string& verb, time_point deadline,
-                                   const std::string& request = "{}") = 0;
+  /// For clients in this process, which reach it with no connection.
+  virtual std::shared_ptr<control_endpoint> endpoint() = 0;
+
+  virtual const node_actors& actors() const = 0;
 };
 
 } // namespace towpath

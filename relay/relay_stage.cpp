@@ -3,16 +3,16 @@
 #include <towpath/actors/service_actor.hpp>
 #include <towpath/actors/supervisor.hpp>
 #include <towpath/control/control_client.hpp>
+#include <towpath/control/control_endpoint.hpp>
 #include <towpath/control/control_port.hpp>
-#include <towpath/control/control_protocol.hpp>
 #include <towpath/control/control_system.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/random.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/node/gateway.hpp>
 #include <towpath/relay/relay_actor.hpp>
 
+#include <caf/event_based_actor.hpp>
 #include <caf/scoped_actor.hpp>
 
 #include <future>
@@ -49,9 +49,10 @@ class running_stage final : public relay_stage {
 public:
   ~running_stage() override {
     port_ = nullptr;
+    endpoint_ = nullptr;
     if (supervisor_) {
 
-      const caf::scoped_actor self{system_.get()};
+      const caf::scoped_actor self{system_->get()};
       caf::anon_send_exit(supervisor_, caf::exit_reason::user_shutdown);
       self->wait_for(supervisor_);
     }
@@ -89,11 +90,10 @@ public:
                                           .rdma_gid_index = options.rdma_gid_index,
                                           .gpu = own_gpu,
                                           .settings = options.extra}));
-    const auto gateway = spawn_actors(memory, options.rank, {files.folder, context});
+    spawn_actors(memory, options.rank, {files.folder, context});
     port_ = std::move(port);
-    port_->serve([this, gateway](secure_connection connection) {
-      system_.publish(std::move(connection), gateway);
-    });
+    port_->serve(
+        [this](secure_connection connection) { endpoint_->accept(std::move(connection)); });
     return {};
   }
 
@@ -140,20 +140,19 @@ private:
     return {};
   }
 
-  gateway_actor spawn_actors(const std::shared_ptr<arena>& memory, std::uint32_t rank,
-                             const control_credentials& keys) {
-    auto& system = system_.get();
+  void spawn_actors(const std::shared_ptr<arena>& memory, std::uint32_t rank,
+                    const control_options& keys) {
+    auto& system = system_->get();
     relay_environment environment{.memory = memory,
                                   .rank = rank,
                                   .mailbox = mailbox_,
                                   .copier = copier_,
                                   .connector = connector_};
-    environment.attach = [keys](const relay_metadata& sender, const std::string& path,
-                                duration timeout) -> result<channel_ticket> {
-      TOWPATH_TRY(body, call_node(sender.address, keys, control::relay_verb,
-                                  steady_clock::now() + timeout,
-                                  control::encode_ticket_request({sender.sender, path})));
-      return control::decode_ticket(body);
+    environment.attach =
+        [client = make_control_client(keys)](const relay_metadata& sender, const std::string& path,
+                                             duration timeout) -> result<channel_ticket> {
+      return client->ask(sender.address,
+                         control::attach{control::service::relay, sender.sender, path}, timeout);
     };
     std::map<std::string, transport_actor> offered;
     std::vector<supervised> children;
@@ -165,14 +164,32 @@ private:
       children.push_back({names_[index] + " I/O actor", caf::actor_cast<caf::actor>(io)});
     }
     const auto relay = spawn_relay(system, std::move(environment));
-    auto gateway = spawn_relay_gateway(system, memory->id(), relay, std::move(offered));
-    children.push_back({"gateway", caf::actor_cast<caf::actor>(gateway)});
+    const auto give_ticket = [self = memory->id(), relay, offered,
+                              &system](const control::call& asked) {
+      const auto* wanted = std::get_if<control::attach>(&asked.content);
+      if (wanted == nullptr || wanted->wanted != control::service::relay)
+        return asked.respond(
+            fail(errc::not_implemented, "what listens there is a relay, and no node"));
+      if (wanted->expected != self)
+        return asked.respond(
+            fail(errc::stale_handle, "the metadata is from an earlier run of the sender"));
+      const auto path = offered.find(wanted->transport);
+      if (path == offered.end())
+        return asked.respond(fail(errc::no_capable_backend, "it does not offer the transport {}",
+                                  quote(wanted->transport)));
+      system.spawn(
+          [io = path->second, relay, done = asked.respond](caf::event_based_actor* helper) {
+            helper->request(io, caf::infinite, msg::invite{relay})
+                .then([done](const msg::invited& made) { done(made.ticket); });
+          });
+    };
+    endpoint_ = std::make_unique<control_endpoint>(control::handler{give_ticket});
     children.push_back({"relay actor", caf::actor_cast<caf::actor>(relay)});
     supervisor_ = spawn_supervisor(system, std::move(children), {});
-    return gateway;
   }
 
-  control_system system_{control_system::role::server};
+  std::shared_ptr<control_system> system_ = control_system::shared();
+  std::unique_ptr<control_endpoint> endpoint_;
   relay_metadata identity_;
   std::vector<std::string> names_;
   std::vector<std::string> left_out_;

@@ -3,7 +3,7 @@ set_source_files_properties(simulated_gpu.cpp PROPERTIES COMPILE_OPTIONS "-O2;-f
 
 towpath_add_layer(simulator
   SOURCES block_buffer.cpp expert_scenario.cpp kv_scenario.cpp relay_scenario.cpp rogue_frame.cpp
-          seeds.cpp simulated_gpu.cpp simulated_network.cpp simulated_node.cpp
+          seeds.cpp simulated_control.cpp simulated_gpu.cpp simulated_network.cpp simulated_node.cpp
           simulated_storage.cpp simulation.cpp
   API expert_scenario.hpp kv_scenario.hpp relay_scenario.hpp seeds.hpp
       simulated_node.hpp simulation.hpp

@@ -173,7 +173,7 @@ private:
 
   void start_rogue() {
     auto& parts = node_.internals();
-    rogue_path_ = parts.network->make_transport({}, {});
+    rogue_path_ = parts.control->network().make_transport({}, {});
     rogue_path_->start(rogue_);
     caf::anon_send(clients_[0]->caller, errand{[path = rogue_path_, actors = parts.actors](
                                                    caf::event_based_actor* self) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <towpath/node/node_actors.hpp>
-#include <towpath/simulator/simulated_network.hpp>
+#include <towpath/simulator/simulated_control.hpp>
 #include <towpath/simulator/simulated_node.hpp>
 #include <towpath/simulator/simulated_storage.hpp>
 
@@ -10,15 +10,24 @@ namespace towpath::simulator {
 struct simulated_node::parts {
   simulation& run;
   node_config config;
-  std::shared_ptr<simulated_network> network;
+  std::shared_ptr<simulated_control> control;
+  /// Only a member of a cluster has the network's transports.
+  bool is_member = false;
   std::shared_ptr<simulated_storage> storage;
-  process_id process;
+  std::shared_ptr<purge_log> purges;
+  process_id process{};
   /// The executors of the slow tiers, which can hang while the node runs.
   std::vector<process_id> devices;
   std::shared_ptr<node_actors> actors;
-  std::vector<process_id> clients;
+  std::shared_ptr<const life_cycle> life;
+  /// The processes that may hold its leases. A cluster's nodes share the list.
+  std::shared_ptr<std::vector<process_id>> clients;
   std::optional<time_point> crashed_at;
   bool failure_reported = false;
+
+  /// Starts a new run of the node, with what this one has kept on disk if it has run.
+  result<simulated_node> start() const;
+  node_environment environment();
 
   /// Null once the leader has ended.
   std::shared_ptr<const kv::leader_state> leader() const;

@@ -5,6 +5,8 @@
 namespace towpath::simulator {
 namespace {
 
+constexpr auto ticket_lifetime = std::chrono::seconds{10};
+
 error closed_channel() {
   return fail(errc::peer_lost, "the channel is closed");
 }
@@ -35,6 +37,11 @@ public:
     const auto channel = add_end(true);
     const auto secret = std::to_string(static_cast<std::uint64_t>(channel));
     net_->tickets_.emplace(secret, channel);
+    const auto expire = [net = net_, secret, channel] {
+      if (net->tickets_.erase(secret) != 0)
+        net->close_end(channel, fail(errc::timeout, "the ticket was not used"));
+    };
+    net_->run_.after(ticket_lifetime, expire, process_);
     return invitation{channel, {"simulated", "", secret}};
   }
 
@@ -47,6 +54,8 @@ public:
     net_->ends_[theirs].peer = ours;
     net_->ends_[ours].peer = theirs;
     net_->ends_[ours].remote = net_->ends_[theirs].owner->exported_;
+    net_->ends_[theirs].peer_process = process_;
+    net_->ends_[ours].peer_process = net_->ends_[theirs].owner->process_;
     net_->dialed_.emplace(process_, theirs);
     for (const auto end : {theirs, ours})
       net_->deliver(end, [end](transport_events& events) { events.on_opened(end); });
@@ -66,6 +75,12 @@ public:
       return closed_channel();
     if (content.kind == frame_kind::request && net_->run_.injected_error())
       return fail(errc::overloaded, "an injected error refused the request");
+    if (net_->on_frame)
+      net_->on_frame(content);
+    if (net_->run_.chance(net_->run_.faults().loss))
+      net_->reset(channel, fail(errc::io, "the connection was reset"));
+    if (end->is_reset)
+      return {};
     net_->deliver(end->peer, [to = end->peer, content = std::move(content)](
                                  transport_events& events) { events.on_frame(to, content); });
     return {};
@@ -76,6 +91,7 @@ public:
     const auto* end = find(channel);
     if (end == nullptr || !end->remote)
       return closed_channel();
+    TOWPATH_CHECK(check_path(*end));
     auto report = end->remote->transfer(request, stopped);
     // After the copy, since a real failure can leave any of the bytes moved.
     if (net_->run_.injected_error())
@@ -99,6 +115,7 @@ public:
     const auto source = net_->exposed_.at(request.source.region).lock();
     if (find(channel) == nullptr)
       return closed_channel();
+    TOWPATH_CHECK(check_path(*find(channel)));
     // As with shared memory, nothing stops a reader whose source has been withdrawn.
     byte_buffer garbage(source ? 0 : request.range.size(), std::byte{0xdd});
     if (source)
@@ -112,9 +129,17 @@ public:
   bool maps_arenas() const override { return true; }
 
 private:
+  status check_path(const channel_end& end) const {
+    if (end.is_reset || net_->is_cut(process_, end.peer_process))
+      return fail(errc::io, "the data connection has failed");
+    return {};
+  }
+
   channel_id add_end(bool inviter) {
     const channel_id channel{++net_->last_channel_};
-    net_->ends_.emplace(channel, channel_end{shared_from_this(), inviter});
+    net_->ends_.emplace(
+        channel,
+        channel_end{.owner = shared_from_this(), .inviter = inviter, .peer_process = process_});
     return channel;
   }
 
@@ -147,10 +172,25 @@ void simulated_network::break_a_channel(const error& reason) {
     return;
   const auto& [id, end] =
       *std::next(ends_.begin(), static_cast<std::ptrdiff_t>(run_.random(ends_.size())));
-  if (end.peer == channel_id{})
-    return;
-  close_end(id, reason);
-  close_end(end.peer, reason);
+  if (end.peer != channel_id{})
+    reset(id, reason);
+}
+
+/// No bytes move from now on, so the inviter may hear of it first.
+void simulated_network::reset(channel_id end, const error& reason) {
+  for (const auto each : {end, ends_.at(end).peer})
+    if (const auto found = ends_.find(each); found != ends_.end()) {
+      found->second.is_reset = true;
+      close_end(each, reason);
+    }
+}
+
+void simulated_network::partition(std::set<process_id> side) {
+  whole_since_ = !side.empty() ? never : side_.empty() ? whole_since_ : run_.now();
+  side_ = std::move(side);
+  for (auto& [id, end] : ends_)
+    for (; end.held != 0; --end.held)
+      take_turn_later(id);
 }
 
 void simulated_network::deliver(channel_id to, std::function<void(transport_events&)> event) {
@@ -158,17 +198,25 @@ void simulated_network::deliver(channel_id to, std::function<void(transport_even
   if (end == ends_.end())
     return;
   end->second.inbox.push_back(std::move(event));
-  // Each turn takes the oldest, so delays never reorder a channel.
+  take_turn_later(to);
+}
+
+/// Each turn takes the oldest event, so delays never reorder a channel.
+void simulated_network::take_turn_later(channel_id to) {
   const auto take_turn = [self = shared_from_this(), to] {
     const auto reached = self->ends_.find(to);
     if (reached == self->ends_.end())
       return;
+    if (self->is_cut(reached->second.owner->process(), reached->second.peer_process)) {
+      ++reached->second.held;
+      return;
+    }
     const auto next = std::move(reached->second.inbox.front());
     reached->second.inbox.pop_front();
     const auto owner = reached->second.owner;
     next(*owner->events());
   };
-  run_.after(run_.injected_delay(), take_turn, end->second.owner->process());
+  run_.after(run_.injected_delay(), take_turn, ends_.at(to).owner->process());
 }
 
 void simulated_network::close_end(channel_id end, const error& reason) {

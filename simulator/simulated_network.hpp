@@ -6,11 +6,12 @@
 
 #include <deque>
 #include <map>
+#include <set>
 
 namespace towpath::simulator {
 
 /// Channels between simulated processes. It keeps the contract of a real transport, and injects the
-/// simulation's delays and errors. Transfers run through the real arena code.
+/// simulation's delays, errors and losses. Transfers run through the real arena code.
 class simulated_network : public std::enable_shared_from_this<simulated_network> {
 public:
   explicit simulated_network(simulation& run) : run_(run) {}
@@ -23,6 +24,18 @@ public:
   /// Fails one open channel, picked by the seed, while both its ends live on.
   void break_a_channel(const error& reason);
 
+  /// Cuts `side` off from all other processes, in place of any earlier cut. Frames wait for the
+  /// cut to end, as TCP's would, and transfers across it fail.
+  void partition(std::set<process_id> side);
+  bool is_cut(process_id one, process_id other) const {
+    return side_.contains(one) != side_.contains(other);
+  }
+  /// When the last cut ended. `never` while there is one.
+  time_point whole_since() const { return whole_since_; }
+
+  /// Sees each frame that is sent.
+  std::function<void(const frame&)> on_frame;
+
   /// Applied to each transport that is made from now on. Tests plant bugs through it.
   std::function<std::shared_ptr<transport>(std::shared_ptr<transport>)> wrap;
 
@@ -34,15 +47,23 @@ private:
     bool inviter = false;
     channel_id peer{};
     std::shared_ptr<arena> remote;
+    process_id peer_process{};
+    bool is_reset = false;
+    /// How many of the inbox's events wait for a cut to end.
+    std::size_t held = 0;
     /// What has yet to reach this end, in order.
     std::deque<std::function<void(transport_events&)>> inbox;
   };
 
   void deliver(channel_id to, std::function<void(transport_events&)> event);
+  void take_turn_later(channel_id to);
+  void reset(channel_id end, const error& reason);
   void close_end(channel_id end, const error& reason);
   void let_go(channel_id end);
 
   simulation& run_;
+  std::set<process_id> side_;
+  time_point whole_since_;
   std::uint64_t last_channel_ = 0;
   std::map<channel_id, channel_end> ends_;
   std::map<std::string, channel_id> tickets_;

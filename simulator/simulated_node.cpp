@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/kv/client/client_actor.hpp>
+#include <towpath/testing/random_checkpoint.hpp>
 
 #include <caf/send.hpp>
 
@@ -13,8 +14,8 @@ namespace {
 
 template <class Handle>
 bool has_ended(const Handle& actor) {
-  return caf::actor_cast<caf::abstract_actor*>(actor)->getf(
-      caf::abstract_actor::is_cleaned_up_flag);
+  return !actor || caf::actor_cast<caf::abstract_actor*>(actor)->getf(
+                       caf::abstract_actor::is_cleaned_up_flag);
 }
 
 } // namespace
@@ -27,12 +28,17 @@ status simulated_node::parts::check_leaks() const {
   const auto state = leader();
   if (!state || run.state_of(process) != process_state::running)
     return {};
-  for (const auto client : clients) {
+  const auto& network = control->network();
+  for (const auto client : *clients) {
     const auto standing = run.state_of(client);
+    if (standing == process_state::running || network.whole_since() == never)
+      continue;
     // News takes at most one delay, and the node can act on it only while it runs.
-    const auto known_for = run.now() - std::max(run.state_since(client), run.state_since(process)) -
-                           run.faults().longest_delay;
-    for (const auto channel : network->channels_dialed_by(client)) {
+    const auto known_for =
+        run.now() -
+        std::max({run.state_since(client), run.state_since(process), network.whole_since()}) -
+        run.faults().longest_delay;
+    for (const auto channel : network.channels_dialed_by(client)) {
       const auto held = state->held_by(channel);
       if (standing == process_state::dead && known_for > duration::zero() &&
           held.pins + held.allocations != 0)
@@ -57,7 +63,7 @@ status simulated_node::parts::check_supervision() const {
       run.now() <= std::max(crashed_at.value_or(time_point{}), run.state_since(process)))
     return {};
   std::vector ended{has_ended(actors->leader), has_ended(actors->tier), has_ended(actors->io),
-                    has_ended(actors->gateway->get())};
+                    has_ended(actors->gateway->receiver())};
   for (const auto& tier : actors->slow_tiers)
     ended.push_back(has_ended(tier));
   if (std::ranges::count(ended, failure_reported) != std::ssize(ended))
@@ -71,46 +77,75 @@ result<simulated_node> simulated_node::spawn(simulation& run, const node_config&
 }
 
 result<simulated_node> simulated_node::spawn(std::shared_ptr<simulated_network> network,
-                                             simulation& run, const node_config& config,
-                                             std::shared_ptr<simulated_storage> storage) {
-  if (!storage)
-    storage = std::make_shared<simulated_storage>(run);
-  const auto self = std::make_shared<parts>(
-      parts{run, config, std::move(network), std::move(storage), run.new_process()});
-  // The first executor is the transport's.
-  const auto make_executor = [&self, &run, first = true](unsigned) mutable {
-    return run.make_executor(std::exchange(first, false)
-                                 ? self->process
-                                 : self->devices.emplace_back(run.new_process()));
+                                             simulation& run, const node_config& config) {
+  return parts{run, config, std::make_shared<simulated_control>(run, std::move(network))}.start();
+}
+
+node_environment simulated_node::parts::environment() {
+  const auto make_transport = [plane = control, owner = process](const transport_config& wanted) {
+    return plane->network().make_transport(owner, wanted);
   };
-  node_environment environment{
-      [&self](const transport_config& wanted) {
-        return self->network->make_transport(self->process, wanted);
-      },
-      make_executor,
-      event_delivery::scheduled,
-      incarnation{run.random(UINT64_MAX)},
-      [&run] {
-        return wall_time{
-            std::chrono::floor<std::chrono::milliseconds>(run.now().time_since_epoch())};
-      },
-      [&self](const tier_settings& tier) { return self->storage->open(tier); }};
-  TOWPATH_TRY(actors, spawn_node_actors(run.system(), self->config, "simulated", environment,
-                                        [watcher = std::weak_ptr{self}](const error&) {
-                                          if (const auto node = watcher.lock())
-                                            node->failure_reported = true;
-                                        }));
-  self->actors = actors;
-  run.assign(actors->supervisor, self->process);
-  run.assign(actors->leader, self->process);
-  run.assign(actors->tier, self->process);
-  run.assign(actors->io, self->process);
-  for (const auto& tier : actors->slow_tiers)
-    run.assign(tier, self->process);
-  run.assign(actors->gateway->get(), self->process);
-  run.add_check("nothing leaks", [self] { return self->check_leaks(); });
-  run.add_check("bounded", [self] { return self->check_bounds(); });
-  run.add_check("never half alive", [self] { return self->check_supervision(); });
+  node_environment world{
+      .make_transport =
+          [make_transport](const std::string&, const transport_config& wanted) {
+            return make_transport(wanted);
+          },
+      .transports =
+          [](bool) {
+            return std::vector<std::string>{"shm", "tcp"};
+          },
+      .make_member_transport = make_transport,
+      .make_executor = [&run = run, owner = process](unsigned) { return run.make_executor(owner); },
+      .make_tier_executor =
+          [this](unsigned) { return run.make_executor(devices.emplace_back(run.new_process())); },
+      .delivery = run.chance(0.5) ? event_delivery::inline_on_poller : event_delivery::scheduled,
+      .id = incarnation{1 + run.random(UINT64_MAX)},
+      .wall_clock =
+          [&run = run] {
+            return wall_time{std::chrono::floor<wall_time::duration>(run.now().time_since_epoch())};
+          },
+      .open_medium = std::bind_front(&simulated_storage::open, storage),
+      .open_checkpoint =
+          [](const std::string& folder) {
+            return folder == random_checkpoint ? detail::experts::random_checkpoint({2, 6, 24, 20})
+                                               : detail::experts::files_in(folder);
+          },
+      .purges = {[kept = purges](const std::string&) { return *kept; },
+                 [kept = purges](const purge_log& list, const std::string&) {
+                   *kept = list;
+                   return status{};
+                 }}};
+  if (is_member)
+    world.network = {.address = config.listen, .control = control->make_client(process)};
+  return world;
+}
+
+result<simulated_node> simulated_node::parts::start() const {
+  const auto self = std::make_shared<parts>(parts{
+      run, config, control, is_member, storage ? storage : std::make_shared<simulated_storage>(run),
+      purges ? purges : std::make_shared<purge_log>(), run.new_process()});
+  self->clients = clients ? clients : std::make_shared<std::vector<process_id>>();
+  self->config.experts.threads = 1;
+  const auto world = self->environment();
+  self->life = world.life;
+  const auto on_failure = [watcher = std::weak_ptr{self}](const error&) {
+    if (const auto node = watcher.lock())
+      node->failure_reported = true;
+  };
+  result<std::shared_ptr<node_actors>> started;
+  run.spawn_in(self->process, [&] {
+    started = spawn_node_actors(run.system(), self->config, config.listen, world, on_failure);
+  });
+  TOWPATH_CHECK(started);
+  self->actors = *started;
+  control->listen(config.listen, self->process, self->actors->handler());
+  // A node changes only in its own steps, and with time.
+  run.add_check(
+      "nothing leaks", [self] { return self->check_leaks(); }, self->process);
+  run.add_check(
+      "bounded", [self] { return self->check_bounds(); }, self->process);
+  run.add_check(
+      "never half alive", [self] { return self->check_supervision(); }, self->process);
   simulated_node node;
   node.parts_ = self;
   return node;
@@ -119,14 +154,12 @@ result<simulated_node> simulated_node::spawn(std::shared_ptr<simulated_network> 
 result<simulated_client> simulated_node::connect(kv_model model, kv_rank rank) {
   TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(model), rank));
   auto& run = parts_->run;
-  const auto process = run.new_process();
-  const auto io = spawn_io_actor(run.system(), parts_->network->make_transport(process, {}),
-                                 run.make_executor(process), event_delivery::scheduled);
-  const auto client = kv::spawn_client(run.system(), std::move(geometry),
-                                       {parts_->actors->io, parts_->actors->leader, io});
-  run.assign(io, process);
+  const auto process = parts_->clients->emplace_back(run.new_process());
+  const auto client =
+      kv::spawn_client(run.system(), {std::move(geometry),
+                                      {parts_->config.listen},
+                                      parts_->control->environment_of(process, {"shm"})});
   run.assign(client, process);
-  parts_->clients.push_back(process);
   return simulated_client{client, process};
 }
 
@@ -145,11 +178,13 @@ std::size_t simulated_node::leases() const {
 
 void simulated_node::crash_an_actor() {
   const auto& actors = *parts_->actors;
-  const std::array victims{caf::actor_cast<caf::actor>(actors.gateway->get()),
+  const std::array victims{caf::actor_cast<caf::actor>(actors.gateway->receiver()),
                            caf::actor_cast<caf::actor>(actors.leader),
                            caf::actor_cast<caf::actor>(actors.tier),
                            caf::actor_cast<caf::actor>(actors.io)};
   const auto& victim = victims.at(parts_->run.random(victims.size()));
+  if (!victim)
+    return;
   parts_->run.note(fmt::format("actor #{} crashes", victim.id()));
   parts_->crashed_at = parts_->run.now();
   caf::anon_send_exit(victim, caf::exit_reason::kill);
@@ -171,7 +206,7 @@ result<simulated_node> simulated_node::restart(bool power_lost) {
     run.kill(device);
   if (power_lost)
     parts_->storage->lose_power();
-  return spawn(std::make_shared<simulated_network>(run), run, parts_->config, parts_->storage);
+  return parts_->start();
 }
 
 void simulated_node::flip_a_bit() {

@@ -7,7 +7,10 @@
 namespace towpath::simulator {
 
 class simulated_network;
-class simulated_storage;
+
+/// As `experts.checkpoint` of a simulated node, this stands for a tiny model with random weights: 2
+/// layers of 6 experts, with a hidden size of 24. Any other is read from its folder.
+inline constexpr const char* random_checkpoint = "random";
 
 struct simulated_client {
   kv_client_actor actor;
@@ -50,8 +53,7 @@ public:
 
   // Internal.
   static result<simulated_node> spawn(std::shared_ptr<simulated_network> network, simulation& run,
-                                      const node_config& config,
-                                      std::shared_ptr<simulated_storage> storage = {});
+                                      const node_config& config);
   struct parts;
   parts& internals() const { return *parts_; }
 

@@ -15,6 +15,8 @@ namespace {
 
 // Actors that keep each other busy would otherwise hang the test, since time never moves.
 constexpr std::size_t max_steps_at_one_time = 1'000'000;
+// Every process may have something to say to every other.
+constexpr std::size_t steps_per_pair = 200;
 
 struct deterministic_config : caf::actor_system_config {
   deterministic_config() { set("scheduler.policy", caf::atom("testing")); }
@@ -36,20 +38,26 @@ private:
 } // namespace
 
 struct simulation::world {
+  /// An actor that has a message, or else an event.
+  struct task {
+    caf::resumable* job = nullptr;
+    std::function<void()> action;
+    process_id owner{};
+  };
+
   struct process {
     process_state state = process_state::running;
     time_point since;
-  };
-
-  struct event {
-    std::function<void()> action;
-    process_id owner;
+    /// What came due while it was frozen.
+    std::vector<task> parked;
   };
 
   struct known_actor {
     caf::weak_actor_ptr handle;
     process_id owner{};
   };
+
+  using check_list = std::vector<std::pair<std::string, std::function<status()>>>;
 
   explicit world(std::uint64_t from_seed) : seed(from_seed), random(from_seed) {}
 
@@ -62,54 +70,82 @@ struct simulation::world {
       static_cast<caf::scheduler::test_coordinator&>(system.scheduler());
   std::vector<process> processes{1};
   std::map<caf::actor_id, known_actor> actors;
-  std::multimap<time_point, event> events;
-  std::vector<std::pair<std::string, std::function<status()>>> checks;
+  std::multimap<time_point, task> events;
+  std::vector<task> ready;
+  check_list checks;
+  std::map<process_id, check_list> checks_by_owner;
+  /// Whose step the last one was. Nothing if it moved the clock.
+  std::optional<process_id> last_owner;
   std::vector<std::string> trace;
   std::optional<error> violation;
   std::size_t steps_at_this_time = 0;
+  bool traces_steps = true;
   bool ending = false;
 
   time_point now() const { return scheduler.clock().now(); }
   process& at(process_id id) { return processes.at(static_cast<std::size_t>(id)); }
-  bool frozen(process_id id) { return at(id).state == process_state::frozen; }
 
   void note(std::string_view line) {
     trace.push_back(fmt::format(
         "{:.6f} {}", std::chrono::duration<double>{now().time_since_epoch()}.count(), line));
   }
 
-  known_actor& meet(caf::resumable* job) {
-    auto* actor = static_cast<caf::scheduled_actor*>(job);
-    return actors.try_emplace(actor->id(), known_actor{actor->ctrl()}).first->second;
+  /// Takes over the actors that have been woken. Those that are new belong to `parent`.
+  void collect_jobs(process_id parent) {
+    for (auto* job : std::exchange(scheduler.jobs, {})) {
+      auto* actor = static_cast<caf::scheduled_actor*>(job);
+      const bool is_new =
+          actors.try_emplace(actor->id(), known_actor{actor->ctrl(), parent}).second;
+      if (is_new && at(parent).state == process_state::dead)
+        caf::anon_send_exit(caf::strong_actor_ptr{actor->ctrl()}, caf::exit_reason::kill);
+      ready.push_back({job});
+    }
   }
 
   /// Runs one message or event, or moves the clock. False if nothing is left before `limit`.
   bool step(time_point limit) {
-    std::vector<std::size_t> jobs;
-    for (std::size_t at = 0; at < scheduler.jobs.size(); ++at)
-      if (!frozen(meet(scheduler.jobs[at]).owner))
-        jobs.push_back(at);
-    std::vector<decltype(events)::iterator> due;
-    auto next = events.begin();
-    for (; next != events.end() && (next->first <= now() || frozen(next->second.owner)); ++next)
-      if (!frozen(next->second.owner))
-        due.push_back(next);
-    if (jobs.empty() && due.empty())
-      return advance(std::min(limit, next == events.end() ? never : next->first), limit);
+    collect_jobs({});
+    while (!events.empty() && events.begin()->first <= now())
+      ready.push_back(std::move(events.extract(events.begin()).mapped()));
+    while (!ready.empty()) {
+      std::swap(ready[random() % ready.size()], ready.back());
+      auto next = std::move(ready.back());
+      ready.pop_back();
+      if (try_to_run(next))
+        return true;
+    }
+    last_owner.reset();
+    return advance(std::min(limit, events.empty() ? never : events.begin()->first), limit);
+  }
 
+  bool try_to_run(task& next) {
+    const auto* actor = static_cast<caf::scheduled_actor*>(next.job);
+    const auto owner = actor != nullptr ? actors.at(actor->id()).owner : next.owner;
+    if (at(owner).state == process_state::frozen) {
+      at(owner).parked.push_back(std::move(next));
+      return false;
+    }
+    // A dead process's actors still take the message that kills them.
+    if (at(owner).state == process_state::dead && actor == nullptr)
+      return false;
     ++steps_at_this_time;
-    const auto pick = random() % (jobs.size() + due.size());
-    if (pick < jobs.size()) {
-      std::swap(scheduler.jobs.front(), scheduler.jobs[jobs[pick]]);
-      const auto* actor = static_cast<caf::scheduled_actor*>(scheduler.jobs.front());
-      note(fmt::format("{} #{}", actor->name(), actor->id()));
+    last_owner = owner;
+    if (traces_steps)
+      note(actor != nullptr ? fmt::format("{} #{}", actor->name(), actor->id())
+                            : fmt::format("event of process {}", static_cast<std::size_t>(owner)));
+    if (actor != nullptr) {
+      scheduler.jobs.push_front(next.job);
       scheduler.run_once();
     } else {
-      const auto chosen = events.extract(due[pick - jobs.size()]);
-      note(fmt::format("event of process {}", static_cast<std::size_t>(chosen.mapped().owner)));
-      chosen.mapped().action();
+      next.action();
     }
+    collect_jobs(owner);
     return true;
+  }
+
+  void set_state(process_id id, process_state state) {
+    auto parked = std::exchange(at(id), {state, now()}).parked;
+    std::ranges::move(parked, std::back_inserter(ready));
   }
 
   bool advance(time_point target, time_point limit) {
@@ -130,12 +166,22 @@ struct simulation::world {
     violation = fail(errc::internal, "{}", what);
   }
 
+  void run_checks(const check_list& list) {
+    for (const auto& [name, check] : list)
+      if (const auto held = check(); !held)
+        violate(about(name, held.error()).message);
+  }
+
   status run(const std::function<bool()>& done, time_point limit) {
     while (!violation && !done() && step(limit)) {
-      for (const auto& [name, check] : checks)
-        if (const auto held = check(); !held)
-          violate(about(name, held.error()).message);
-      if (steps_at_this_time > max_steps_at_one_time)
+      run_checks(checks);
+      if (!last_owner)
+        for (const auto& [owner, list] : checks_by_owner)
+          run_checks(list);
+      else if (const auto own = checks_by_owner.find(*last_owner); own != checks_by_owner.end())
+        run_checks(own->second);
+      if (steps_at_this_time >
+          max_steps_at_one_time + steps_per_pair * processes.size() * processes.size())
         violate("the actors keep each other busy, and time never moves");
     }
     return violation ? status{*violation} : status{};
@@ -148,11 +194,16 @@ simulation::~simulation() {
   auto& all = *world_;
   all.ending = true;
   all.checks.clear();
+  all.checks_by_owner.clear();
   all.events.clear();
+  for (std::size_t process = 0; process < all.processes.size(); ++process)
+    all.set_state(process_id{process}, process_state::running);
   // Ending actors can start others, so go on until none is left.
   do {
-    for (auto* job : all.scheduler.jobs)
-      all.meet(job);
+    all.collect_jobs({});
+    for (const auto& each : std::exchange(all.ready, {}))
+      if (each.job != nullptr)
+        all.scheduler.jobs.push_back(each.job);
     for (const auto& [id, actor] : std::exchange(all.actors, {}))
       if (const auto alive = actor.handle.lock())
         caf::anon_send_exit(alive, caf::exit_reason::kill);
@@ -211,7 +262,8 @@ bool simulation::injected_error() {
 
 void simulation::after(duration delay, std::function<void()> event, process_id owner) {
   if (!world_->ending && state_of(owner) != process_state::dead)
-    world_->events.emplace(deadline_after(now(), delay), world::event{std::move(event), owner});
+    world_->events.emplace(deadline_after(now(), delay),
+                           world::task{nullptr, std::move(event), owner});
 }
 
 std::shared_ptr<executor> simulation::make_executor(process_id owner) {
@@ -227,27 +279,31 @@ void simulation::assign_actor(const caf::strong_actor_ptr& actor, process_id pro
   world_->actors[actor->id()] = {actor.get(), process};
 }
 
+void simulation::spawn_in(process_id process, const std::function<void()>& spawn) {
+  world_->collect_jobs({});
+  spawn();
+  world_->collect_jobs(process);
+}
+
 void simulation::freeze(process_id process) {
   if (state_of(process) != process_state::running)
     return;
   note(fmt::format("process {} freezes", static_cast<std::size_t>(process)));
-  world_->at(process) = {process_state::frozen, now()};
+  world_->set_state(process, process_state::frozen);
 }
 
 void simulation::thaw(process_id process) {
   if (state_of(process) != process_state::frozen)
     return;
   note(fmt::format("process {} thaws", static_cast<std::size_t>(process)));
-  world_->at(process) = {process_state::running, now()};
+  world_->set_state(process, process_state::running);
 }
 
 void simulation::kill(process_id process) {
   if (state_of(process) == process_state::dead)
     return;
   note(fmt::format("process {} dies", static_cast<std::size_t>(process)));
-  world_->at(process) = {process_state::dead, now()};
-  std::erase_if(world_->events,
-                [process](const auto& each) { return each.second.owner == process; });
+  world_->set_state(process, process_state::dead);
   for (const auto& [id, actor] : world_->actors)
     if (const auto alive = actor.handle.lock(); alive && actor.owner == process)
       caf::anon_send_exit(alive, caf::exit_reason::kill);
@@ -263,6 +319,10 @@ time_point simulation::state_since(process_id process) const {
 
 void simulation::add_check(std::string name, std::function<status()> check) {
   world_->checks.emplace_back(std::move(name), std::move(check));
+}
+
+void simulation::add_check(std::string name, std::function<status()> check, process_id owner) {
+  world_->checks_by_owner[owner].emplace_back(std::move(name), std::move(check));
 }
 
 void simulation::violate(const std::string& what) {
@@ -282,6 +342,10 @@ status simulation::run_until(const std::function<bool()>& done, duration limit) 
 
 void simulation::note(const std::string& line) {
   world_->note(line);
+}
+
+void simulation::trace_notes_only() {
+  world_->traces_steps = false;
 }
 
 const std::vector<std::string>& simulation::trace() const {

@@ -25,6 +25,9 @@ struct fault_rates {
   duration longest_delay = std::chrono::milliseconds{100};
   /// The chance that a request or a transfer fails.
   double error = 0;
+  /// The chance that a frame or a control message is lost, which resets its connection.
+  /// `draw_faults` leaves it alone.
+  double loss = 0;
 };
 
 /// Runs event-based CAF actors on one thread, one message at a time, in an order that a seed picks.
@@ -72,6 +75,9 @@ public:
     assign_actor(caf::actor_cast<caf::strong_actor_ptr>(actor), process);
   }
 
+  /// Assigns the actors that `spawn` starts. Any others belong to the process that started them.
+  void spawn_in(process_id process, const std::function<void()>& spawn);
+
   /// As SIGSTOP, SIGCONT and SIGKILL.
   void freeze(process_id process);
   void thaw(process_id process);
@@ -84,6 +90,9 @@ public:
 
   /// Runs `check` after every step. Its first failure ends the run.
   void add_check(std::string name, std::function<status()> check);
+
+  /// The same, for what only the steps of `owner` and the passing of time can change.
+  void add_check(std::string name, std::function<status()> check, process_id owner);
 
   /// Fails the run from inside an actor or event.
   void violate(const std::string& what);
@@ -99,6 +108,8 @@ public:
 
   /// A line for every step and note so far.
   const std::vector<std::string>& trace() const;
+  /// Leaves the steps out of the trace from now on, for a run that has millions.
+  void trace_notes_only();
 
 private:
   struct world;

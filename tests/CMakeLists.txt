@@ -36,7 +36,7 @@ towpath_add_tests(core
 towpath_add_tests(shm
   SOURCES transports/frame_pipe_test.cpp)
 towpath_add_tests(actors
-  SOURCES actors/credit_ledger_test.cpp actors/membership_test.cpp actors/runtime_test.cpp
+  SOURCES actors/credit_ledger_test.cpp actors/runtime_test.cpp
   USES towpath::simulator)
 towpath_add_tests(kv
   SOURCES kv/directory_test.cpp kv/disk_test.cpp kv/keys_test.cpp kv/leader_test.cpp
@@ -45,8 +45,8 @@ towpath_add_tests(experts
   SOURCES experts/host_test.cpp experts/kernel_test.cpp experts/placement_test.cpp
   USES towpath::testing)
 towpath_add_tests(node
-  SOURCES node/cluster_test.cpp node/node_test.cpp
-  USES towpath::node)
+  SOURCES node/cluster_test.cpp node/control_test.cpp node/membership_test.cpp node/node_test.cpp
+  USES towpath::client)
 towpath_add_tests(client
   SOURCES client/kv_cache_test.cpp client/kv_groups_test.cpp client/kv_worker_test.cpp
           client/own_tier_test.cpp

@@ -3,7 +3,7 @@ towpath_add_layer(transports
           relay_metadata.cpp run_transfer.cpp shared_file.cpp transport.cpp
           cuda/cuda_transport.cpp cuda/mapping_cache.cpp
           nccl/gpu_pair.cpp nccl/link.cpp nccl/nccl_transport.cpp
-          net/address.cpp net/credentials.cpp net/curl.cpp net/tcp_socket.cpp net/tls.cpp
+          net/address.cpp net/credentials.cpp net/curl.cpp net/peer_link.cpp net/tcp_socket.cpp net/tls.cpp
           rdma/device.cpp rdma/queue_pair.cpp rdma/rdma_transport.cpp rdma/session.cpp
           rdma/verbs.cpp
           shm/frame_pipe.cpp shm/handshake.cpp shm/link.cpp shm/lobby.cpp shm/shm_transport.cpp

@@ -1,18 +1,12 @@
 #pragma once
 
+#include <towpath/actors/event_delivery.hpp>
 #include <towpath/core/executor.hpp>
 #include <towpath/messages/transport_actor.hpp>
 #include <towpath/transports/arena.hpp>
 #include <towpath/transports/transport.hpp>
 
 namespace towpath {
-
-/// Where the actors run that a transport's event wakes.
-enum class event_delivery {
-  /// On the transport's own thread, which saves a wake-up.
-  inline_on_poller,
-  scheduled,
-};
 
 /// Starts `path` and the actor that owns it. Transfers that block run on `transfers`. The actor
 /// stops the transport when it ends.

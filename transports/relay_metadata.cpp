@@ -4,8 +4,8 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/tensor_view.hpp>
 #include <towpath/core/wire.hpp>
-#include <towpath/transports/relay_limits.hpp>
 #include <towpath/transports/net/address.hpp>
+#include <towpath/transports/relay_limits.hpp>
 
 #include <algorithm>
 #include <charconv>

@@ -1,19 +1,14 @@
 #pragma once
 
-#include <towpath/kv/client/block_geometry.hpp>
-#include <towpath/kv/kv_client_actor.hpp>
-#include <towpath/messages/transport_actor.hpp>
+#include <towpath/kv/client/kv_driver.hpp>
+#include <towpath/kv/kv_worker_actor.hpp>
+
+#include <caf/actor.hpp>
 
 namespace towpath::kv {
 
-/// Where a client gets its ticket, and the I/O actor through which it dials.
-struct client_route {
-  transport_actor node_io;
-  transport_user leader;
-  transport_actor own_io;
-};
-
-kv_client_actor spawn_client(caf::actor_system& system, block_geometry geometry,
-                             client_route route);
+/// Unless `node` is null, the actor ends with it.
+kv_worker_actor spawn_client(caf::actor_system& system, kv_client_settings settings,
+                             kv_worker_parts worker = {}, caf::actor node = {});
 
 } // namespace towpath::kv

@@ -60,9 +60,9 @@ std::function<void(std::size_t)> after_all(std::size_t parts,
 
 } // namespace
 
-cluster_session::cluster_session(const block_geometry& geometry, std::vector<std::string> addresses,
+cluster_session::cluster_session(const block_geometry& geometry, link_settings settings,
                                  std::string request_prefix)
-    : links_(geometry, std::move(addresses)),
+    : links_(geometry, std::move(settings)),
       is_first_rank_(geometry.rank().rank == 0 && geometry.stage() == 0),
       request_prefix_(std::move(request_prefix)) {}
 
@@ -89,8 +89,8 @@ void cluster_session::start(operation_id id, operation& work, time_point now) {
   work.in_runs = false;
   work.home = verb == kv_verb::copy ? link_table::no_node : links_.home(now);
   const auto purpose =
-      links_.may_be_pooled(work.home) ? purpose_of(work.call, is_first_rank_) : std::nullopt;
-  work.now_at = purpose ? stage::locating : stage::running;
+      links_.may_have_members(work.home) ? purpose_of(work.call, is_first_rank_) : std::nullopt;
+  work.phase = purpose ? stage::locating : stage::running;
   add_part(id, work, {work.home}, {.locate = purpose}, now);
 }
 
@@ -106,7 +106,7 @@ void cluster_session::start_leased(operation_id id, operation& work, time_point 
   parts.erase(std::ranges::find_if_not(parts, has_session), parts.end());
   if (parts.empty())
     return end(id, fail(errc::peer_lost, "lost {}, which gave the lease", found->second[0].node));
-  work.now_at = stage::running;
+  work.phase = stage::running;
   work.starts = max_starts;
   work.home = parts[0].run.holder == 0 ? parts[0].link : link_table::no_node;
   work.in_runs = work.call.verb == kv_verb::load;
@@ -139,7 +139,7 @@ link_id cluster_session::link_to(const operation& work, std::uint32_t holder) {
 void cluster_session::on_located(operation_id id, operation& work, time_point now) {
   const auto verb = work.call.verb;
   auto& located = work.located;
-  work.now_at = stage::running;
+  work.phase = stage::running;
   if (verb == kv_verb::remove) {
     for (std::uint32_t holder = 0; holder < std::max<std::size_t>(located.holders.size(), 1);
          ++holder)
@@ -203,7 +203,7 @@ void cluster_session::on_part_ended(link_id link, client_session::ending ended, 
   if (done.lease != lease_id{})
     done.node = links_.name_of(link);
   done.outcome = std::move(ended.outcome);
-  if (work.now_at == stage::locating)
+  if (work.phase == stage::locating)
     work.located = std::move(ended.located);
   if (std::ranges::all_of(work.parts, [](const part& each) { return each.outcome.has_value(); }))
     end_round(owner.mapped(), work, now);
@@ -217,9 +217,9 @@ void cluster_session::end_round(operation_id id, operation& work, time_point now
   if (work.in_runs)
     return end_runs(id, work, now);
   const auto parts = std::exchange(work.parts, {});
-  if (work.now_at == stage::locating && work.cancelled)
+  if (work.phase == stage::locating && work.cancelled)
     return end(id, fail(errc::cancelled, "the call was cancelled"));
-  if (work.now_at == stage::locating)
+  if (work.phase == stage::locating)
     return on_located(id, work, now);
   auto outcome = **parts[0].outcome;
   if (work.call.verb == kv_verb::remove) {
@@ -265,7 +265,7 @@ void cluster_session::on_failed(operation_id id, operation& work, const error& r
   give_back(std::exchange(work.parts, {}));
   give_back(std::exchange(work.leases, {}));
   work.blocks = 0;
-  // The first two mean one run of one node.
+  // A flush and a group concern one run of one node, so neither can start again on another.
   const auto verb = work.call.verb;
   if (verb == kv_verb::flush || verb == kv_verb::join || reason.code != errc::peer_lost ||
       work.cancelled || work.starts == max_starts || now >= work.deadline)
@@ -292,7 +292,7 @@ void cluster_session::cancel(operation_id id) {
   if (found == operations_.end())
     return;
   found->second.cancelled = true;
-  if (found->second.now_at == stage::waiting)
+  if (found->second.phase == stage::waiting)
     return end(id, fail(errc::cancelled, "flush was cancelled"));
   for (const auto& each : found->second.parts)
     if (!each.outcome)
@@ -309,7 +309,7 @@ void cluster_session::start_flushes(time_point now) {
   if (flushes_.empty())
     return;
   const auto store = std::ranges::find_if(operations_, [](const auto& each) {
-    return each.second.call.verb == kv_verb::store && each.second.now_at == stage::locating;
+    return each.second.call.verb == kv_verb::store && each.second.phase == stage::locating;
   });
   for (const auto id : std::set{flushes_})
     if (store == operations_.end() || id < store->first || now >= operations_.at(id).deadline) {
@@ -331,7 +331,7 @@ cluster_session::effects cluster_session::take_effects(time_point now) {
   for (bool more = true; more;) {
     start_flushes(now);
     auto own = links_.take_effects(now);
-    append(own.connects, all.connects);
+    append(own.dials, all.dials);
     append(own.frames, all.frames);
     append(own.closes, all.closes);
     for (auto& [link, order] : own.transfers)

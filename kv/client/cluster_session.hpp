@@ -18,20 +18,20 @@ public:
   };
 
   struct effects {
-    std::vector<std::pair<link_id, link_target>> connects;
+    std::vector<dial_order> dials;
     std::vector<std::pair<link_id, frame>> frames;
     std::vector<transfer_order> transfers;
     std::vector<client_session::ending> endings;
     std::vector<link_id> closes;
 
     bool empty() const {
-      return connects.empty() && frames.empty() && transfers.empty() && endings.empty() &&
+      return dials.empty() && frames.empty() && transfers.empty() && endings.empty() &&
              closes.empty();
     }
   };
 
   /// `request_prefix` starts the ids of the calls that have none.
-  cluster_session(const block_geometry& geometry, std::vector<std::string> addresses,
+  cluster_session(const block_geometry& geometry, link_settings settings,
                   std::string request_prefix);
 
   /// For the events of connections and transfers, and for the passing of time.
@@ -42,6 +42,7 @@ public:
 
   /// Fails with `stale_handle` if the lease is not held.
   status release(lease_id id);
+  bool holds(lease_id id) const { return leases_.contains(id); }
 
   time_point next_wakeup() const;
   effects take_effects(time_point now);
@@ -63,7 +64,7 @@ private:
     kv_call call;
     std::string request_id;
     time_point deadline;
-    stage now_at = stage::waiting;
+    stage phase = stage::waiting;
     link_id home{};
     int starts = 0;
     bool cancelled = false;

@@ -14,40 +14,60 @@ using namespace std::chrono_literals;
 constexpr duration quiet_before_ping = 1s;
 constexpr duration longest_ping = 2s;
 constexpr duration better_home_interval = 1s;
-constexpr duration min_penalty = 1s;
-constexpr duration max_penalty = 30s;
+
+// For each address, when there are others to try or a miss will do.
+constexpr duration short_connect_timeout = 2s;
 
 } // namespace
 
-link_table::link_table(block_geometry geometry, std::vector<std::string> addresses)
-    : geometry_(std::move(geometry)), addresses_(std::move(addresses)) {
+link_table::link_table(block_geometry geometry, link_settings settings)
+    : geometry_(std::move(geometry)), settings_(std::move(settings)) {
   links_.emplace(no_node, link{client_session{geometry_}});
 }
 
-link_id link_table::connect(link_target target) {
+link_id link_table::connect(std::vector<std::string> addresses, incarnation holder) {
   if (shut_)
     return no_node;
+  const auto& required = settings_.required;
+  const bool is_home = holder == incarnation{};
+  // Another node is most likely on another machine, so requiring shm means our own.
+  const bool takes_any = required.empty() || (!is_home && required == "shm");
+  const auto timeout = is_home && addresses.size() == 1
+                           ? settings_.connect_timeout
+                           : std::min(settings_.connect_timeout, short_connect_timeout);
   const link_id id{++last_link_};
-  links_.emplace(id, link{client_session{geometry_}, target});
-  connects_.emplace_back(id, std::move(target));
+  links_.emplace(
+      id, link{client_session{geometry_}, holder, join(addresses, " or "),
+               peer_link{{addresses, takes_any ? settings_.transports : std::vector{required},
+                          timeout}}});
   return id;
 }
 
+/// A session cannot outlive its channel, so a link has one round of attempts.
+void link_table::dial(link_id id, link& self, time_point now, effects& into) {
+  if (!self.dialing || self.lost || self.dialing->is_open())
+    return;
+  if (auto attempt = self.dialing->failure() ? std::nullopt : self.dialing->advance(now))
+    into.dials.push_back({id, std::move(*attempt), self.holder});
+  else if (const auto& failure = self.dialing->failure())
+    lose(id, *failure, now);
+}
+
 link_id link_table::home(time_point now) {
+  const auto& addresses = settings_.addresses;
   if (home_ == no_node)
-    return home_ = connect({addresses_});
-  const auto in_use = std::ranges::find(addresses_, links_.at(home_).address);
-  if (in_use != addresses_.begin() && in_use != addresses_.end() && better_home_ == no_node &&
+    return home_ = connect(addresses);
+  const auto in_use = std::ranges::find(addresses, links_.at(home_).address);
+  if (in_use != addresses.begin() && in_use != addresses.end() && better_home_ == no_node &&
       now >= try_better_at_)
-    better_home_ = connect({{addresses_.begin(), in_use}});
+    better_home_ = connect({addresses.begin(), in_use});
   return home_;
 }
 
 link_id link_table::holder(incarnation id, const std::string& address) {
-  const auto found = std::ranges::find_if(links_, [id](const auto& each) {
-    return each.second.target.holder == id && !each.second.lost;
-  });
-  return found != links_.end() ? found->first : connect({{address}, id});
+  const auto found = std::ranges::find_if(
+      links_, [id](const auto& each) { return each.second.holder == id && !each.second.lost; });
+  return found != links_.end() ? found->first : connect({address}, id);
 }
 
 bool link_table::is_usable(incarnation holder, time_point now) const {
@@ -55,7 +75,7 @@ bool link_table::is_usable(incarnation holder, time_point now) const {
   return found == penalties_.end() || now >= found->second.until;
 }
 
-bool link_table::may_be_pooled(link_id id) const {
+bool link_table::may_have_members(link_id id) const {
   const auto& members = links_.at(id).members;
   return !members || !members->empty();
 }
@@ -75,7 +95,7 @@ std::pair<std::string, incarnation> link_table::peer_of(link_id id) const {
 
 std::string link_table::name_of(link_id id) const {
   const auto& self = links_.at(id);
-  return "node " + (self.address.empty() ? join(self.target.addresses, " or ") : self.address);
+  return "node " + (self.address.empty() ? self.candidates : self.address);
 }
 
 void link_table::retire(link_id id) {
@@ -83,12 +103,22 @@ void link_table::retire(link_id id) {
   home_ = home_ == id ? no_node : home_;
 }
 
-void link_table::on_opened(link_id id, const std::string& address, time_point now) {
+bool link_table::is_current(link_id id, std::uint64_t attempt) const {
   const auto found = links_.find(id);
-  if (found == links_.end() || found->second.lost)
-    return;
-  found->second.address = address;
-  penalties_.erase(found->second.target.holder);
+  return found != links_.end() && !found->second.lost && found->second.dialing->is_current(attempt);
+}
+
+void link_table::on_ticket(link_id id, time_point now) {
+  links_.at(id).dialing->on_ticket(now);
+}
+
+void link_table::on_opened(link_id id, time_point now) {
+  auto& self = links_.at(id);
+  self.dialing->on_opened();
+  self.address = self.dialing->address();
+  if (!first_outcome_)
+    self.give_up_at = deadline_after(now, settings_.connect_timeout);
+  penalties_.erase(self.holder);
   if (id != better_home_)
     return;
   retire(home_);
@@ -105,7 +135,7 @@ void link_table::on_frame(link_id id, const frame& received, time_point now) {
     return found->second.session.on_frame(received, now);
   auto notice = decode_members_notice(received.payload);
   if (!notice)
-    return on_closed(id, notice.error(), now);
+    return lose(id, notice.error(), now);
   found->second.node = notice->node;
   on_members(id, std::move(notice->others), now);
 }
@@ -117,14 +147,21 @@ void link_table::on_members(link_id id, std::vector<incarnation> members, time_p
   };
   if (id == home_) {
     for (auto& [other, each] : links_)
-      if (has_left(each.target.holder))
-        on_closed(other, fail(errc::peer_lost, "it has left the cluster"), now);
+      if (has_left(each.holder))
+        lose(other, fail(errc::peer_lost, "it has left the cluster"), now);
     std::erase_if(penalties_, [&](const auto& each) { return has_left(each.first); });
   }
   links_.at(id).members = std::move(members);
 }
 
 void link_table::on_closed(link_id id, const error& reason, time_point now) {
+  if (auto& dialing = *links_.at(id).dialing; dialing.is_open())
+    lose(id, reason, now);
+  else
+    dialing.on_failed(reason, now);
+}
+
+void link_table::lose(link_id id, const error& reason, time_point now) {
   const auto found = links_.find(id);
   if (found == links_.end() || std::exchange(found->second.lost, true))
     return;
@@ -136,10 +173,9 @@ void link_table::on_closed(link_id id, const error& reason, time_point now) {
     better_home_ = no_node;
     try_better_at_ = now + better_home_interval;
   }
-  if (self.target.holder != incarnation{}) {
-    auto& [until, length] = penalties_[self.target.holder];
-    length = std::clamp(2 * length, min_penalty, max_penalty);
-    until = now + length;
+  if (self.holder != incarnation{}) {
+    auto& [until, length] = penalties_[self.holder];
+    until = now + length.next();
   }
 }
 
@@ -157,7 +193,11 @@ void link_table::advance(time_point now) {
     each.session.advance(now);
     if (now >= each.give_up_at) {
       each.give_up_at = never;
-      on_closed(id, fail(errc::timeout, "it does not answer"), now);
+      lose(id,
+           fail(errc::timeout, "{}",
+                first_outcome_ ? "it does not answer"
+                               : "the node opened a channel, but does not answer on it"),
+           now);
     } else if (now >= each.ping_at) {
       each.ping_at = never;
       each.give_up_at = now + longest_ping;
@@ -169,14 +209,16 @@ void link_table::advance(time_point now) {
 time_point link_table::next_wakeup() const {
   auto next = never;
   for (const auto& [id, each] : links_)
-    next = std::min({next, each.session.next_wakeup(), each.ping_at, each.give_up_at});
+    next = std::min({next, each.session.next_wakeup(), each.ping_at, each.give_up_at,
+                     each.dialing && !each.lost ? each.dialing->next_wakeup() : never});
   return next;
 }
 
 link_table::effects link_table::take_effects(time_point now) {
-  effects all{std::exchange(connects_, {})};
+  effects all;
   for (auto next = links_.begin(); next != links_.end();) {
     auto& [id, each] = *next;
+    dial(id, each, now, all);
     auto own = each.session.take_effects();
     const bool is_open = !each.address.empty() && !each.lost;
     std::ranges::move(own.frames, std::back_inserter(each.unsent));
@@ -189,7 +231,7 @@ link_table::effects link_table::take_effects(time_point now) {
       all.endings.emplace_back(id, std::move(ended));
 
     // With nowhere else to go, a silent node is better waited for.
-    const bool has_other = each.target.holder != incarnation{} || addresses_.size() > 1;
+    const bool has_other = each.holder != incarnation{} || settings_.addresses.size() > 1;
     if (is_open && has_other && !each.session.idle() && each.give_up_at == never)
       each.ping_at = std::min(each.ping_at, now + quiet_before_ping);
     if (id == no_node || !each.session.idle() || !own.endings.empty() ||

@@ -1,16 +1,27 @@
 #pragma once
 
 #include <towpath/kv/client/client_session.hpp>
+#include <towpath/transports/net/peer_link.hpp>
 
 namespace towpath::kv {
 
 /// Names one try to connect, and the connection that comes of it. Never reused.
 enum class link_id : std::uint64_t {};
 
-/// Where a link is to lead.
-struct link_target {
-  /// The first that answers is taken.
+/// How a client reaches nodes.
+struct link_settings {
+  /// Of its own node. The first that answers is taken.
   std::vector<std::string> addresses;
+  /// The best first, and the one that was asked for, if any.
+  std::vector<std::string> transports;
+  std::string required;
+  duration connect_timeout{};
+};
+
+struct dial_order {
+  link_id link{};
+  /// It replaces the link's earlier attempt.
+  link_attempt attempt;
   /// Zero for the client's own node, which may be any run of it.
   incarnation holder{};
 };
@@ -23,8 +34,7 @@ public:
   static constexpr link_id no_node{};
 
   struct effects {
-    /// Each is answered with `on_opened` or `on_closed`.
-    std::vector<std::pair<link_id, link_target>> connects;
+    std::vector<dial_order> dials;
     std::vector<std::pair<link_id, frame>> frames;
     std::vector<std::pair<link_id, client_session::transfer_order>> transfers;
     std::vector<std::pair<link_id, client_session::ending>> endings;
@@ -32,7 +42,7 @@ public:
     std::vector<link_id> closes;
   };
 
-  link_table(block_geometry geometry, std::vector<std::string> addresses);
+  link_table(block_geometry geometry, link_settings settings);
 
   link_id home(time_point now);
   link_id holder(incarnation id, const std::string& address);
@@ -41,7 +51,7 @@ public:
   bool is_usable(incarnation holder, time_point now) const;
 
   /// False only if the node has said that it is alone.
-  bool may_be_pooled(link_id id) const;
+  bool may_have_members(link_id id) const;
 
   /// Null once the link is over.
   client_session* session(link_id id);
@@ -52,7 +62,10 @@ public:
   /// Has `home` pass the link over. What is under way on it goes on.
   void retire(link_id id);
 
-  void on_opened(link_id id, const std::string& address, time_point now);
+  /// The four events after this one are for a link's current attempt alone.
+  bool is_current(link_id id, std::uint64_t attempt) const;
+  void on_ticket(link_id id, time_point now);
+  void on_opened(link_id id, time_point now);
   void on_frame(link_id id, const frame& received, time_point now);
   void on_closed(link_id id, const error& reason, time_point now);
 
@@ -82,7 +95,11 @@ public:
 private:
   struct link {
     client_session session;
-    link_target target;
+    /// Zero for the client's own node.
+    incarnation holder{};
+    /// As errors name it until it has opened.
+    std::string candidates;
+    std::optional<peer_link> dialing;
     /// Empty until it has opened.
     std::string address;
     incarnation node{};
@@ -97,14 +114,16 @@ private:
 
   struct penalty {
     time_point until;
-    duration length{};
+    backoff length{std::chrono::seconds{1}, std::chrono::seconds{30}};
   };
 
-  link_id connect(link_target target);
+  link_id connect(std::vector<std::string> addresses, incarnation holder = {});
+  void dial(link_id id, link& self, time_point now, effects& into);
+  void lose(link_id id, const error& reason, time_point now);
   void on_members(link_id id, std::vector<incarnation> members, time_point now);
 
   block_geometry geometry_;
-  std::vector<std::string> addresses_;
+  link_settings settings_;
   std::map<link_id, link> links_;
   std::uint64_t last_link_ = 0;
   link_id home_ = no_node;
@@ -115,7 +134,6 @@ private:
   std::optional<status> first_outcome_;
   bool shut_ = false;
   std::uint64_t past_round_trips_ = 0;
-  std::vector<std::pair<link_id, link_target>> connects_;
 };
 
 } // namespace towpath::kv

@@ -1,11 +1,7 @@
 #pragma once
 
-#include <towpath/messages/gateway_actor.hpp>
 #include <towpath/messages/leader_actor.hpp>
-#include <towpath/node/cluster/etcd_registry.hpp>
-#include <towpath/node/cluster/purge_log.hpp>
 #include <towpath/node/expert_service.hpp>
-#include <towpath/node/life_cycle.hpp>
 
 namespace towpath {
 
@@ -22,15 +18,13 @@ struct cluster_service {
 struct cluster_neighbours {
   leader_actor leader;
   expert_service experts;
-  std::function<gateway_actor()> gateway;
-  std::shared_ptr<life_cycle> life;
+  std::function<void(control::call)> gateway;
 };
 
 /// All that can fail about joining, done before any actor exists.
 class prepared_cluster {
 public:
-  static result<prepared_cluster> create(const node_config& config, const network_identity& network,
-                                         incarnation self);
+  static result<prepared_cluster> create(const node_config& config, const node_environment& world);
 
   cluster_service spawn(caf::actor_system& system, cluster_neighbours neighbours) &&;
 

@@ -1,10 +1,10 @@
 #include <towpath/node/cluster/etcd_registry.hpp>
 
-#include <towpath/actors/membership.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/os/thread.hpp>
 #include <towpath/node/cluster/etcd_client.hpp>
+#include <towpath/node/cluster/membership.hpp>
 
 #include <atomic>
 #include <condition_variable>

@@ -1,6 +1,7 @@
 #include <towpath/node/cluster/expert_agent.hpp>
 
 #include <towpath/core/checksum.hpp>
+#include <towpath/core/log.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/experts/limits.hpp>
 
@@ -11,6 +12,9 @@ namespace {
 
 // Small enough that the first experts of a long load are soon in use.
 constexpr std::uint64_t bytes_per_change = gib;
+
+constexpr duration placing_interval = std::chrono::milliseconds{500};
+constexpr duration pause_after_failed_load = std::chrono::seconds{10};
 
 template <class Visitor, class Report>
 void visit_fields(Visitor& visit, Report& r) {
@@ -49,8 +53,9 @@ void expert_agent::on_report(const peer_message& received) {
     reports_[received.link] = std::move(report);
 }
 
-void expert_agent::set_members(const std::vector<member>& members) {
+void expert_agent::set_members(const std::vector<member>& members, time_point now) {
   members_ = members;
+  due_ = started_ ? now : never;
   std::erase_if(reports_, [&](const auto& each) {
     return std::ranges::count(members, each.first, &member::link) == 0;
   });
@@ -62,6 +67,48 @@ std::vector<std::string> expert_agent::addresses() const {
     if (reports_.contains(each.link))
       all.push_back(each.address);
   return all;
+}
+
+void expert_agent::begin_drain(time_point now) {
+  placer_.begin_drain();
+  start(now);
+}
+
+bool expert_agent::should_measure(time_point now) {
+  if (now < due_)
+    return false;
+  due_ = never;
+  return !std::exchange(measuring_, true);
+}
+
+std::optional<expert_agent::change> expert_agent::on_measured(const expert_stats& stats,
+                                                              time_point now) {
+  measuring_ = false;
+  measure(stats, now);
+  if (!members_.empty() || placer_.report().takes_experts())
+    due_ = std::min(due_, now + placing_interval);
+  if (changing_)
+    return std::nullopt;
+  auto next = step(now);
+  if (placer_.report().draining != 0 && placer_.is_handed_over())
+    stage_ = life_cycle::stage::handed_over;
+  if (next.experts.empty() || (next.load && now < may_load_at_)) {
+    stage_ = std::max(stage_, life_cycle::stage::ready);
+    return std::nullopt;
+  }
+  if (!next.load)
+    log(log_level::info, "unloading {} experts that other hosts have", next.experts.size());
+  changing_ = true;
+  return next;
+}
+
+void expert_agent::on_changed(const result<std::uint64_t>& count, time_point now) {
+  changing_ = false;
+  due_ = now;
+  if (count)
+    return;
+  log(log_level::error, "cannot load experts: {}", count.error().message);
+  may_load_at_ = now + pause_after_failed_load;
 }
 
 void expert_agent::measure(const expert_stats& stats, time_point now) {

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <towpath/control/control_v1.hpp>
 #include <towpath/core/time.hpp>
-#include <towpath/messages/members.hpp>
+#include <towpath/messages/cluster_actor.hpp>
 
 #include <functional>
 #include <map>
@@ -12,21 +13,14 @@ namespace towpath {
 /// run out of time.
 class member_calls {
 public:
-  struct call {
-    std::uint64_t number = 0;
-    std::string verb;
-    std::string body;
-  };
-
   /// Returns what to send to each of `members`. `done` gets `absent` back with the answers.
-  byte_buffer begin(const std::string& verb, const std::string& body,
-                    const std::vector<member>& members, member_answers absent, time_point deadline,
+  byte_buffer begin(const control::request& question, const std::vector<member>& members,
+                    member_answers absent, time_point deadline,
                     std::function<void(member_answers)> done);
 
-  /// For the member that is asked. A `code` of zero is success.
-  static call decode_call(const byte_buffer& payload);
-  static byte_buffer encode_answer(std::uint64_t number, std::uint16_t code,
-                                   const std::string& body);
+  /// For the member that is asked. `respond` gets the payload of its answer, on any thread.
+  static void serve(const byte_buffer& payload, const std::function<void(control::call)>& gateway,
+                    std::function<void(byte_buffer)> respond);
 
   void on_answer(const peer_message& received);
   void set_members(const std::vector<member>& members);
@@ -40,6 +34,7 @@ private:
     member_answers gathered;
     time_point deadline;
     std::function<void(member_answers)> done;
+    control::request question;
   };
 
   std::map<std::uint64_t, round> rounds_;

@@ -1,5 +1,6 @@
 #include <towpath/node/node_config.hpp>
 
+#include <towpath/control/node_address.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/experts/grpc/channel.hpp>
@@ -10,7 +11,6 @@
 #include <towpath/node/cluster/join_target.hpp>
 #include <towpath/node/config/plugins.hpp>
 #include <towpath/node/config/tier_list.hpp>
-#include <towpath/node/data_paths.hpp>
 #include <towpath/transports/net/address.hpp>
 
 #include <sys/un.h>

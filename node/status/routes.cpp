@@ -1,6 +1,5 @@
 #include <towpath/node/status/routes.hpp>
 
-#include <towpath/control/control_protocol.hpp>
 #include <towpath/node/status/metrics.hpp>
 
 namespace towpath::http {
@@ -17,17 +16,17 @@ response unavailable(std::string_view reason) {
 } // namespace
 
 route_table node_routes(const std::shared_ptr<const life_cycle>& life,
-                        const std::function<result<std::string>(const char* verb)>& ask) {
+                        const std::function<result<std::string>(control::scope)>& ask) {
   const auto readiness = [life] {
     return life->now_at() == life_cycle::stage::ready ? response{.body = "ready\n"}
                                                       : unavailable(life->name());
   };
   const auto status = [ask] {
-    const auto body = ask(control::status_verb);
+    const auto body = ask(control::scope::cluster);
     return body ? response{200, "application/json", *body} : unavailable(body.error().message);
   };
   const auto metrics = [ask] {
-    const auto body = ask(control::node_status_verb);
+    const auto body = ask(control::scope::node);
     return body ? response{200, "text/plain; version=0.0.4; charset=utf-8", metrics_of(*body)}
                 : unavailable(body.error().message);
   };

@@ -72,7 +72,8 @@ json summarise(const json& node) {
   return entry;
 }
 
-json describe(const member& who, const result<std::string>& answer) {
+json describe(const member& who, const result<control::reply>& reply) {
+  const auto answer = control::reply_to<control::get_status>(reply);
   std::string problem = answer.error().message;
   try {
     if (answer)

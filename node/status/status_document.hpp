@@ -1,8 +1,8 @@
 #pragma once
 
 #include <towpath/messages/cache_stats.hpp>
+#include <towpath/messages/cluster_actor.hpp>
 #include <towpath/messages/expert_stats.hpp>
-#include <towpath/messages/members.hpp>
 
 // The JSON of `towpath status`, from which the metrics and the page are made too.
 namespace towpath {

@@ -2,7 +2,6 @@
 #include <support/variant.hpp>
 
 #include <towpath/control/control_client.hpp>
-#include <towpath/control/control_protocol.hpp>
 #include <towpath/node/cluster/join_target.hpp>
 #include <towpath/node/cluster/purge_log.hpp>
 #include <towpath/node/server.hpp>
@@ -22,13 +21,11 @@ BOOST_AUTO_TEST_CASE(a_peer_is_refused_only_if_it_cannot_speak_our_version) {
   const auto node = must(
       server::start({.listen = "127.0.0.1:0", .memory = 4096, .credentials = test_credentials()},
                     server::reach::control_port));
-  const auto join = [&node](control::peer_versions versions) {
-    return call_node(node->address(), {test_credentials()}, control::join_verb,
-                     steady_clock::now() + 20s, control::encode_versions(versions));
-  };
-  BOOST_TEST(fails(join({3, 2}), errc::protocol, "versions 3 and 1"));
-  BOOST_TEST(
-      must(control::decode_peer_ticket(must(join({2, 1})))).ticket.address.starts_with("tls:"));
+  const auto client = make_control_client({test_credentials()});
+  BOOST_TEST(fails(client->ask(node->address(), control::join{3, 2}, 20s), errc::protocol,
+                   "versions 3 and 1"));
+  BOOST_TEST(must(client->ask(node->address(), control::join{2, 1}, 20s))
+                 .ticket.address.starts_with("tls:"));
 }
 
 BOOST_AUTO_TEST_CASE(join_takes_nodes_or_etcd_as_people_write_them) {

@@ -1,14 +1,12 @@
 #include <support/checks.hpp>
 #include <support/kv_data.hpp>
 
-#include <towpath/control/control_protocol.hpp>
+#include <towpath/control/control_endpoint.hpp>
 #include <towpath/control/control_system.hpp>
 #include <towpath/node/local_node.hpp>
 #include <towpath/node/node_actors.hpp>
 #include <towpath/transports/net/address.hpp>
 
-#include <caf/binary_deserializer.hpp>
-#include <caf/binary_serializer.hpp>
 #include <caf/scoped_actor.hpp>
 #include <caf/send.hpp>
 
@@ -28,25 +26,14 @@ Reply ask(caf::scoped_actor& self, const Handle& target, Request request) {
 
 struct own_system {
   std::shared_ptr<node_actors> spawn() {
-    return must(spawn_node_actors(control.get(), config, "here", node_environment::real(),
+    return must(spawn_node_actors(control->get(), config, "here", node_environment::real(),
                                   [this](const error& cause) { failure.set_value(cause); }));
-  }
-
-  template <class Message>
-  Message round_trip(const Message& message) {
-    std::vector<char> bytes;
-    auto sent = caf::make_message(message);
-    caf::message received;
-    BOOST_REQUIRE(!caf::binary_serializer(control.get(), bytes)(sent));
-    BOOST_REQUIRE(!caf::binary_deserializer(control.get(), bytes)(received));
-    BOOST_REQUIRE(received.match_elements<Message>());
-    return received.get_as<Message>(0);
   }
 
   node_config config{.memory = 1 << 20};
   std::promise<error> failure;
-  control_system control{control_system::role::server};
-  caf::scoped_actor self{control.get()};
+  std::shared_ptr<control_system> control = control_system::shared();
+  caf::scoped_actor self{control->get()};
 };
 
 } // namespace
@@ -62,37 +49,18 @@ BOOST_AUTO_TEST_CASE(addresses_are_host_and_port) {
     BOOST_CHECK(fails(parse_address(text), errc::invalid_argument, "HOST:PORT"));
 }
 
-BOOST_FIXTURE_TEST_CASE(every_wire_message_survives_serialization, own_system) {
-  const std::string body{"\0\xff{}", 4};
-  const auto request = round_trip(msg::control_request{7, "verb", body});
-  BOOST_CHECK(request.version == 7 && request.verb == "verb" && request.body == body);
-  const auto reply = round_trip(msg::control_reply{7, 12, body});
-  BOOST_CHECK(reply.version == 7 && reply.code == 12 && reply.body == body);
-  BOOST_CHECK_EQUAL(
-      must(control::decode_ticket(control::encode_ticket({"shm", body, "s"}))).address, body);
-  BOOST_CHECK(fails(control::decode_ticket("{}"), errc::protocol));
-}
-
 BOOST_FIXTURE_TEST_CASE(peers_can_neither_spawn_actors_nor_read_settings, own_system) {
-  BOOST_CHECK(!control.get().registry().get(caf::atom("SpawnServ")));
-  BOOST_CHECK(!control.get().registry().get(caf::atom("ConfigServ")));
-}
-
-BOOST_FIXTURE_TEST_CASE(the_gateway_names_both_versions_and_unknown_verbs, own_system) {
-  const auto node = spawn();
-  const auto newer =
-      ask<msg::control_reply>(self, node->gateway->get(), msg::control_request{2, "status"});
-  BOOST_CHECK_EQUAL(newer.body, "the client speaks control protocol 2, and the node speaks 1");
-  BOOST_CHECK(fails(control.call(node->gateway->get(), "dance", steady_clock::now() + 20s),
-                    errc::not_implemented, "\"dance\""));
+  BOOST_CHECK(!control->get().registry().get(caf::atom("SpawnServ")));
+  BOOST_CHECK(!control->get().registry().get(caf::atom("ConfigServ")));
 }
 
 BOOST_FIXTURE_TEST_CASE(the_gateway_is_restarted_and_a_failed_leader_stops_the_node, own_system) {
   const auto node = spawn();
-  const auto first = node->gateway->get();
+  const auto first = node->gateway->receiver();
   caf::anon_send_exit(first, caf::exit_reason::kill);
-  BOOST_REQUIRE(eventually([&] { return node->gateway->get() != first; }));
-  BOOST_CHECK(control.call(node->gateway->get(), control::status_verb, steady_clock::now() + 20s));
+  BOOST_REQUIRE(eventually([&] { return node->gateway->receiver() != first; }));
+  must(make_control_client({.local = std::make_shared<control_endpoint>(node->handler())})
+           ->ask(control_client::local_address, control::get_status{}, 20s));
   caf::anon_send_exit(node->leader, caf::exit_reason::kill);
   BOOST_CHECK(fails(status{failure.get_future().get()}, errc::internal, "its KV leader failed"));
   BOOST_CHECK(eventually([&] { return node->memory.expired(); }));
@@ -101,7 +69,7 @@ BOOST_FIXTURE_TEST_CASE(the_gateway_is_restarted_and_a_failed_leader_stops_the_n
 BOOST_FIXTURE_TEST_CASE(an_actors_pins_return_when_it_ends, own_system) {
   const auto model = small_model();
   config.memory = model.block_bytes();
-  const auto node = must(local_node::spawn(control.get(), config));
+  const auto node = must(local_node::spawn(control->get(), config));
   const auto client = must(node.spawn_kv_client(model));
   const kv_data source{model, 4, 1};
   const kv_data loaded{model, 4};
@@ -115,7 +83,7 @@ BOOST_FIXTURE_TEST_CASE(an_actors_pins_return_when_it_ends, own_system) {
   must(call(self, kv_verb::store, 1, source));
   BOOST_CHECK(must(call(self, kv_verb::load, 1, loaded)).blocks == 1 && loaded.equals(source, 4));
   {
-    caf::scoped_actor holder{control.get()};
+    caf::scoped_actor holder{control->get()};
     must(call(holder, kv_verb::pin, 1, source));
     BOOST_CHECK(fails(call(self, kv_verb::store, 2, source, 50ms), errc::timeout));
   }

@@ -1,8 +1,9 @@
-#include <towpath/actors/membership.hpp>
+#include <towpath/node/cluster/membership.hpp>
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/core/version.hpp>
 
 #include <algorithm>
 
@@ -14,8 +15,8 @@ using namespace std::chrono_literals;
 constexpr std::uint64_t hello_topic = 1;
 constexpr std::uint64_t heartbeat_topic = 2;
 
-constexpr duration min_backoff = 100ms;
-constexpr duration max_backoff = 1s;
+constexpr duration dial_timeout = 2s;
+constexpr backoff redial{100ms, 1s};
 constexpr duration longest_absence = 10min;
 constexpr std::size_t max_contacts = 1024;
 constexpr std::size_t max_address_bytes = 300;
@@ -30,10 +31,7 @@ bool is_loopback(std::string_view address) {
 } // namespace
 
 status check_peer_version(std::uint16_t version, std::uint16_t oldest) {
-  if (version >= oldest_peer_version && peer_version >= oldest)
-    return {};
-  return fail(errc::protocol, "cluster protocol versions {} and {} cannot talk to each other",
-              version, peer_version);
+  return check_version("cluster", {oldest, version}, {oldest_peer_version, peer_version});
 }
 
 void membership::set_seeds(const std::set<std::string>& addresses, time_point now) {
@@ -47,7 +45,12 @@ void membership::learn(const std::string& address, time_point now) {
   if (address == address_ || address.size() > max_address_bytes ||
       (contacts_.size() >= max_contacts && !contacts_.contains(address)))
     return;
-  contacts_[address].forget_at = now + longest_absence;
+  auto found = contacts_.find(address);
+  if (found == contacts_.end())
+    found =
+        contacts_.emplace(address, contact{peer_link{{{address}, {"tcp"}, dial_timeout, redial}}})
+            .first;
+  found->second.forget_at = now + longest_absence;
 }
 
 bool membership::is_present(const contact& each) const {
@@ -57,8 +60,9 @@ bool membership::is_present(const contact& each) const {
 bool membership::on_reached(const std::string& address, incarnation found) {
   auto& each = contacts_.at(address);
   each.id = found;
-  each.dialing = !is_present(each);
-  return each.dialing;
+  if (is_present(each))
+    each.link.on_opened();
+  return !each.link.is_open();
 }
 
 void membership::on_dialed(const std::string& address, const result<channel_id>& channel,
@@ -71,14 +75,12 @@ void membership::on_dialed(const std::string& address, const result<channel_id>&
 
 void membership::on_failed(const std::string& address, const error& reason, time_point now) {
   auto& each = contacts_.at(address);
-  each.dialing = false;
   if (is_present(each))
-    return;
-  if (std::exchange(each.problem, reason.message) != reason.message)
+    return each.link.on_opened();
+  if (const auto& before = each.link.failure(); !before || before->message != reason.message)
     log(log_level::warning, "cannot join {}: {}", address, reason.message);
   each.tried = true;
-  each.backoff = std::clamp(each.backoff * 2, min_backoff, max_backoff);
-  each.due = now + each.backoff;
+  each.link.on_failed(reason, now);
 }
 
 void membership::on_opened(channel_id channel, time_point now) {
@@ -132,11 +134,11 @@ status membership::on_hello(channel_id channel, const frame& received, time_poin
     if (address == peer.address || address == state.dialed) {
       each.id = peer.id;
       each.tried = true;
-      each.backoff = {};
-      each.problem.clear();
+      if (address == state.dialed || each.link.is_waiting())
+        each.link.on_opened();
     }
-  if (!state.dialed.empty())
-    contacts_.at(std::exchange(state.dialed, {})).dialing = false;
+  state.dialed.clear();
+
   const auto earlier = links_.find(peer.id);
   if (earlier == links_.end()) {
     log(log_level::info, "{} has joined", peer.address);
@@ -179,9 +181,9 @@ void membership::drop(channel_id channel, const error& reason, time_point now) {
   effects_.members_changed = true;
   for (auto& [address, each] : contacts_)
     if (each.id == state.peer->id) {
-      each.due = now + min_backoff;
       each.forget_at = now + longest_absence;
-      each.problem = reason.message;
+      if (each.link.is_open())
+        each.link.on_failed({errc::peer_lost, reason.message}, now);
     }
 }
 
@@ -201,13 +203,11 @@ void membership::advance(time_point now) {
   }
   std::erase_if(contacts_, [&](const auto& entry) {
     const auto& each = entry.second;
-    return now >= each.forget_at && !each.is_seed && !each.dialing && !is_present(each);
+    return now >= each.forget_at && !each.is_seed && each.link.is_waiting();
   });
   for (auto& [address, each] : contacts_)
-    if (now >= each.due && !each.dialing && !is_present(each)) {
-      each.dialing = true;
-      effects_.dials.push_back(address);
-    }
+    if (auto attempt = each.link.advance(now))
+      effects_.dials.push_back(std::move(*attempt));
 }
 
 time_point membership::next_wakeup() const {
@@ -215,8 +215,7 @@ time_point membership::next_wakeup() const {
   for (const auto& [channel, state] : channels_)
     next = std::min(next, state.heard + longest_silence);
   for (const auto& [address, each] : contacts_)
-    if (!each.dialing && !is_present(each))
-      next = std::min(next, each.due);
+    next = std::min(next, each.link.next_wakeup());
   return next;
 }
 
@@ -238,8 +237,8 @@ std::vector<std::string> membership::member_addresses() const {
 std::vector<std::pair<std::string, std::string>> membership::absent() const {
   std::vector<std::pair<std::string, std::string>> all;
   for (const auto& [address, each] : contacts_)
-    if (!is_present(each) && !each.problem.empty())
-      all.emplace_back(address, each.problem);
+    if (const auto& failure = each.link.failure(); failure && !is_present(each))
+      all.emplace_back(address, failure->message);
   return all;
 }
 

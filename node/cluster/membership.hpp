@@ -4,6 +4,7 @@
 #include <towpath/core/time.hpp>
 #include <towpath/messages/frame.hpp>
 #include <towpath/messages/members.hpp>
+#include <towpath/transports/net/peer_link.hpp>
 
 #include <functional>
 #include <map>
@@ -32,7 +33,7 @@ public:
 
   struct effects {
     /// Each is answered with `on_dialed`.
-    std::vector<std::string> dials;
+    std::vector<link_attempt> dials;
     std::vector<std::pair<channel_id, frame>> frames;
     std::vector<channel_id> closes;
     /// What new members' services had to say, which comes before the change that they cause.
@@ -71,15 +72,13 @@ public:
 
 private:
   struct contact {
+    /// It counts as open while the two nodes share a channel, whichever of them dialed.
+    peer_link link;
     /// Who was there last.
     incarnation id{};
     bool is_seed = false;
-    bool dialing = false;
     bool tried = false;
-    time_point due;
-    duration backoff{};
     time_point forget_at = never;
-    std::string problem;
   };
 
   struct channel_state {

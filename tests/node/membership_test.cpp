@@ -1,8 +1,8 @@
 #include <support/checks.hpp>
 
-#include <towpath/actors/membership.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log_level.hpp>
+#include <towpath/node/cluster/membership.hpp>
 
 #include <algorithm>
 #include <deque>
@@ -115,8 +115,9 @@ private:
         peer.on_frame(to, sent, now_);
       });
     std::ranges::for_each(effects.closes, [this](channel_id end) { close(end); });
-    for (const auto& address : effects.dials)
-      self.inbox.emplace_back([this, at, address](membership&) { dial(at, address); });
+    for (const auto& attempt : effects.dials)
+      self.inbox.emplace_back(
+          [this, at, address = attempt.address](membership&) { dial(at, address); });
   }
 
   std::vector<node> nodes_;

@@ -1,0 +1,48 @@
+#include <towpath/node/node_environment.hpp>
+
+#include <towpath/control/client_environment.hpp>
+#include <towpath/core/log.hpp>
+#include <towpath/core/random.hpp>
+#include <towpath/transports/tcp/tcp_transport.hpp>
+
+namespace towpath {
+
+node_environment node_environment::real() {
+  return {
+      .make_transport = towpath::make_transport,
+      .transports = usable_transports,
+      .make_member_transport = tcp::make_tcp_transport,
+      .make_executor = make_thread_executor,
+      .make_tier_executor = make_thread_executor,
+      .id = new_incarnation(),
+      .wall_clock =
+          [] { return std::chrono::floor<wall_time::duration>(std::chrono::system_clock::now()); },
+      .open_medium = kv::open_medium,
+      .open_checkpoint = detail::experts::files_in};
+}
+
+std::map<std::string, std::shared_ptr<transport>>
+node_environment::listen_on_network(const node_config& config,
+                                    const std::shared_ptr<arena>& exported) const {
+  std::map<std::string, std::shared_ptr<transport>> paths;
+  if (!network)
+    return paths;
+  const transport_config listening{.listen = true,
+                                   .exported = exported,
+                                   .max_peers = config.max_clients,
+                                   .listen_host = network->listen_host,
+                                   .credentials = network->credentials,
+                                   .require_tls = config.tls,
+                                   .settings = config.transport_settings};
+  for (const auto& name : transports(config.tls)) {
+    if (name == "shm")
+      continue;
+    if (auto path = make_transport(name, listening))
+      paths.emplace(name, std::move(*path));
+    else
+      log(log_level::warning, "not serving over {}: {}", name, path.error().message);
+  }
+  return paths;
+}
+
+} // namespace towpath

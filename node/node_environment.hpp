@@ -1,0 +1,53 @@
+#pragma once
+
+#include <towpath/actors/event_delivery.hpp>
+#include <towpath/control/control_client.hpp>
+#include <towpath/experts/checkpoint/checkpoint.hpp>
+#include <towpath/node/cluster/purge_keeper.hpp>
+#include <towpath/node/life_cycle.hpp>
+#include <towpath/node/slow_tiers.hpp>
+#include <towpath/transports/transport.hpp>
+
+namespace towpath {
+
+/// What a node with a control port has for reaching others, and for being reached.
+struct network_identity {
+  std::string listen_host;
+  /// What other machines reach the control port by.
+  std::string address;
+  std::optional<tls_context> credentials;
+  std::shared_ptr<control_client> control;
+  /// Empty with no HTTP port.
+  std::string http_address;
+};
+
+/// What a node takes from the world. The simulator replaces all of it.
+struct node_environment {
+  std::function<result<std::shared_ptr<transport>>(const std::string& name,
+                                                   const transport_config&)>
+      make_transport;
+  /// As `usable_transports`.
+  std::function<std::vector<std::string>(bool encrypted)> transports;
+  /// For the channels between members, whatever the registry allows for data.
+  transport_factory make_member_transport;
+  std::function<std::shared_ptr<executor>(unsigned threads)> make_executor;
+  /// For the tiers below memory, whose devices can stall while the node runs.
+  std::function<std::shared_ptr<executor>(unsigned threads)> make_tier_executor;
+  event_delivery delivery = event_delivery::inline_on_poller;
+  incarnation id{};
+  std::function<wall_time()> wall_clock;
+  medium_opener open_medium;
+  std::function<detail::experts::file_opener(const std::string& checkpoint)> open_checkpoint;
+  purge_storage purges;
+  /// Nothing for a node with no control port, which has shm alone and joins no cluster.
+  std::optional<network_identity> network;
+  std::shared_ptr<life_cycle> life = std::make_shared<life_cycle>();
+
+  static node_environment real();
+
+  /// Listens on every transport but shm that works here, or on none without a `network`.
+  std::map<std::string, std::shared_ptr<transport>>
+  listen_on_network(const node_config& config, const std::shared_ptr<arena>& exported) const;
+};
+
+} // namespace towpath
