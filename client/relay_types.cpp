@@ -269,6 +269,11 @@ result<std::unique_ptr<relay>> create_native_relay(const relay_options& options,
   return start_relay(options, choices);
 }
 
+result<std::unique_ptr<relay>> create_native_relay(const relay_options& options, std::string name,
+                                                   transport_factory make) {
+  return start_relay(options, {{std::move(name), true, std::move(make)}});
+}
+
 void register_relay_types() {
   add_type("auto", 200, {});
   add_type("cuda", 150, {{"cuda"}, {"shm", false}});

@@ -29,6 +29,8 @@ struct pull_request {
   /// For a destination on a GPU.
   gpu::access gpu;
   stop_gate gate;
+  /// Sources and destinations to be read whole as well, if the transport `batches_pulls`.
+  std::vector<std::pair<remote_tensor, tensor_view>> further;
 };
 
 } // namespace towpath

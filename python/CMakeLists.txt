@@ -8,7 +8,7 @@ find_package(nanobind CONFIG REQUIRED)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 # The stable ABI is used only where the wheel is tagged for it.
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS STABLE_ABI
-  bindings/experts.cpp bindings/node_settings.cpp
+  bindings/experts.cpp bindings/mover_relay.cpp bindings/node_settings.cpp
   bindings/kv_cache.cpp bindings/kv_worker.cpp bindings/module.cpp bindings/operation.cpp
   bindings/registry.cpp bindings/relay.cpp bindings/tensor.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers

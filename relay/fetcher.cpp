@@ -268,6 +268,12 @@ void fetcher::proceed(get& work) {
   pull->range = {work.position, ready};
   pull->kernels = work.order.kernels;
   pull->gpu = work.order.gpu;
+  if (!pull->gpu && host_.path(work.link->path).batches_pulls())
+    for (auto next = work.index + 1;
+         next < destinations.size() &&
+         work.offsets[next] + destinations[next].bytes() <= work.granted.ready;
+         ++next)
+      pull->further.emplace_back(work.granted.tensors[next], destinations[next]);
   host_.pull(*work.link, pull, [this, id = work.order.facts.id, pull](const status& outcome) {
     on_pulled(id, pull, outcome);
   });
@@ -285,7 +291,8 @@ void fetcher::on_pulled(operation_id id, const std::shared_ptr<pull_request>& pu
   if (!work.link)
     return restart(work, fail(errc::io, "the link failed during the transfer"));
   if (outcome) {
-    work.position = pull->range.end;
+    work.index += pull->further.size();
+    work.position = pull->further.empty() ? pull->range.end : pull->further.back().second.bytes();
     return proceed(work);
   }
   if (outcome.error().code == errc::invalid_argument || outcome.error().code == errc::protocol)

@@ -124,8 +124,8 @@ public:
 
 private:
   status make_carriers(const std::vector<path_choice>& choices, const transport_config& config) {
-    for (const auto& [name, required] : choices) {
-      auto carrier = make_transport(name, config);
+    for (const auto& [name, required, make] : choices) {
+      auto carrier = make ? make(config) : make_transport(name, config);
       if (!carrier && required)
         return carrier.error();
       if (carrier) {

@@ -15,6 +15,8 @@ public:
     std::string name;
     /// If it is not, a transport that cannot start is left out with its reason.
     bool required = true;
+    /// If it is empty, the registry has the transport.
+    transport_factory make;
   };
 
   using order = std::variant<detail::relay::put_order, detail::relay::get_order,

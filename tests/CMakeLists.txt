@@ -35,6 +35,8 @@ towpath_add_tests(core
   SOURCES core/backend_registry_test.cpp core/copy_test.cpp core/text_test.cpp)
 towpath_add_tests(shm
   SOURCES transports/frame_pipe_test.cpp)
+towpath_add_tests(mover
+  SOURCES transports/mover_test.cpp)
 towpath_add_tests(actors
   SOURCES actors/credit_ledger_test.cpp actors/runtime_test.cpp
   USES towpath::simulator)

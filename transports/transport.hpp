@@ -132,6 +132,9 @@ public:
   virtual void start_pull(channel_id channel, const pull_request& request,
                           const std::function<bool()>& stopped, const transfer_callback& done);
 
+  /// Whether `pull` also reads a request's `further` tensors, which pays where each pull is costly.
+  virtual bool batches_pulls() const { return false; }
+
   /// Whether `transfer` copies to and from the arena itself, and so runs a GPU's stages too.
   virtual bool maps_arenas() const { return false; }
 

@@ -119,6 +119,7 @@ void bind_experts(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_operation(nb::module_& module);
 void bind_relay(nb::module_& module);
+void bind_mover_relay(nb::module_& module);
 void bind_kv_cache(nb::module_& module);
 void bind_kv_worker(nb::module_& module);
 void bind_registry(nb::module_& module);

@@ -18,6 +18,7 @@ NB_MODULE(_native, module) { // NOLINT(performance-unnecessary-value-param)
   bind_tensor(module);
   bind_operation(module);
   bind_relay(module);
+  bind_mover_relay(module);
   bind_kv_cache(module);
   bind_kv_worker(module);
   bind_experts(module);

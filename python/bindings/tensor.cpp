@@ -144,7 +144,10 @@ nb::object export_tensor(const tensor_view& view, const std::shared_ptr<void>& l
 }
 
 void bind_tensor(nb::module_& module) {
-  const nb::class_<tensor> type{module, "Tensor"};
+  nb::class_<tensor>{module, "Tensor"}.def_prop_ro("nbytes", [](const tensor& self) {
+    unwrap(self.view.validate());
+    return self.view.bytes();
+  });
   module.def("import_tensor", import_tensor, nb::arg().none(), nb::arg(), nb::arg().none());
   module.def("import_gpu_tensor", import_gpu_tensor);
   module.def("view_as_states", view_as_states);

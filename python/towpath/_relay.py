@@ -26,17 +26,6 @@ def _contains(given: Any, expected: Any) -> bool:
     return type(given) is type(expected) and bool(given == expected)
 
 
-def _parse(metadata: Metadata) -> _native.Metadata:
-    handle = metadata.get("towpath") if isinstance(metadata, Mapping) else None
-    if not isinstance(handle, str):
-        raise InvalidArgument("the metadata is malformed: it is not from a Towpath put")
-    parsed = _native.parse_metadata(_arguments.raw("metadata", handle))
-    # Receivers size their tensors by these fields, so they must not lie.
-    if metadata != (expected := parsed.describe()) and not _contains(metadata, expected):
-        raise InvalidArgument("the metadata is malformed: its fields were altered")
-    return parsed
-
-
 def _request(request_id: object) -> bytes:
     return b"" if request_id is None else _arguments.raw("request_id", str(request_id))
 
@@ -66,7 +55,7 @@ class Operation:
     @property
     def metadata(self) -> dict[str, Any]:
         """What a put's receivers need; JSON, msgpack and pickle can carry it. Empty for a get."""
-        return self._call.metadata() if self._is_put else {}
+        return self._relay._describe(self._call) if self._is_put else {}
 
     def done(self) -> bool:
         return self._call.reached(True)
@@ -120,7 +109,8 @@ class Relay:
 
         With `stage`, it is copied into the pool, and the put has ended when this returns.
         """
-        call = self._start_put(tensor, request_id, dst_rank, timeout, receivers, stage)
+        views = self._sources(tensor)
+        call = self._start_put(views, request_id, dst_rank, timeout, receivers, stage)
         await _waiting.until(call, ended=False)
         return Operation(self, call, is_put=True)
 
@@ -135,7 +125,8 @@ class Relay:
         stage: bool = False,
     ) -> Operation:
         """The blocking form of `put_async`. It too returns before a receiver has the data."""
-        call = self._start_put(tensor, request_id, dst_rank, timeout, receivers, stage)
+        views = self._sources(tensor)
+        call = self._start_put(views, request_id, dst_rank, timeout, receivers, stage)
         _waiting.block(call, ended=False)
         return Operation(self, call, is_put=True)
 
@@ -157,7 +148,7 @@ class Relay:
         timeout: float | None = 30.0,
     ) -> None:
         """Fills a tensor, and returns when it is full."""
-        parsed, views = _parse(metadata), _arguments.tensors(dest_tensor, writable=True)
+        parsed, views = self._parse(metadata), _arguments.tensors(dest_tensor, writable=True)
         request, seconds = _request(request_id), _limit(timeout)
         first_wait = _waiting.SLICE_SECONDS
         _waiting.block(
@@ -168,14 +159,18 @@ class Relay:
         self, metadata: Metadata, request_id: str | None = None, timeout: float | None = None
     ) -> list[Any]:
         """Read-only DLPack views of the sender's pool. The put completes when all are dropped."""
-        call = self._native.get(_parse(metadata), None, _request(request_id), _timeout(timeout))
+        call = self._native.get(
+            self._parse(metadata), None, _request(request_id), _timeout(timeout)
+        )
         await _waiting.until(call)
         return call.take_tensors(False)
 
     def borrow(
         self, metadata: Metadata, request_id: str | None = None, timeout: float | None = None
     ) -> list[Any]:
-        call = self._native.get(_parse(metadata), None, _request(request_id), _timeout(timeout))
+        call = self._native.get(
+            self._parse(metadata), None, _request(request_id), _timeout(timeout)
+        )
         _waiting.block(call)
         return call.take_tensors(False)
 
@@ -206,7 +201,7 @@ class Relay:
 
     def explain(self, metadata: Metadata) -> dict[str, Any]:
         """The `transport` to a put's sender, and the `reasons` against better ways. After a get."""
-        transport, reasons = self._native.explain(_parse(metadata))
+        transport, reasons = self._native.explain(self._parse(metadata))
         return {"transport": transport, "reasons": reasons}
 
     def stats(self) -> dict[str, int]:
@@ -219,16 +214,31 @@ class Relay:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _sources(self, tensor: Any) -> list[_native.Tensor]:
+        return _arguments.tensors(tensor, writable=False)
+
+    def _describe(self, put: _native.Call) -> dict[str, Any]:
+        return put.metadata()
+
+    def _parse(self, metadata: Metadata) -> _native.Metadata:
+        handle = metadata.get("towpath") if isinstance(metadata, Mapping) else None
+        if not isinstance(handle, str):
+            raise InvalidArgument("the metadata is malformed: it is not from a Towpath put")
+        parsed = _native.parse_metadata(_arguments.raw("metadata", handle))
+        # Receivers size their tensors by these fields, so they must not lie.
+        if metadata != (expected := parsed.describe()) and not _contains(metadata, expected):
+            raise InvalidArgument("the metadata is malformed: its fields were altered")
+        return parsed
+
     def _start_put(
         self,
-        tensor: Any,
+        views: list[_native.Tensor],
         request_id: object,
         dst_rank: Any,
         timeout: float | None,
         receivers: int,
         stage: bool,
     ) -> _native.Call:
-        views = _arguments.tensors(tensor, writable=False)
         named = (
             [] if dst_rank is None else dst_rank if isinstance(dst_rank, Sequence) else [dst_rank]
         )
@@ -239,12 +249,13 @@ class Relay:
                 views, _request(request_id), ranks, count, bool(stage), _timeout(timeout)
             )
         )
-        return self._in_flight.add(call, views)
+        # The caller of a staged put holds the views until it has ended.
+        return call if stage else self._in_flight.add(call, views)
 
     def _start_get(
         self, metadata: Metadata, destination: Any, request_id: object, timeout: float | None
     ) -> Operation:
-        parsed = _parse(metadata)
+        parsed = self._parse(metadata)
         views = _arguments.tensors(destination, writable=True)
         call = _submit(
             lambda: self._native.get(parsed, views, _request(request_id), _timeout(timeout))

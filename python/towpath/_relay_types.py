@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
 from towpath import _arguments, _foreign_relays, _gpu, _native
-from towpath._errors import InvalidArgument
+from towpath._errors import InvalidArgument, NoCapableBackend
 from towpath._relay import Relay
 from towpath.backends import _submit
 
@@ -76,13 +76,16 @@ def create_relay(name: str = "auto", **options: Any) -> Any:
         return _factories[chosen](**_accepted_by(_factories[chosen], options))
     if kind not in ("cpu", "cuda"):
         raise InvalidArgument(f'device must be "cpu" or "cuda", not {device!r}')
-    if chosen in _foreign_relays.PACKAGES:
-        return _foreign_relays.create(chosen, options)
+    is_foreign = chosen in _foreign_relays.PACKAGES
+    if is_foreign and kind != "cpu":
+        raise NoCapableBackend(f"the relay type {chosen} takes only CPU memory, not {device}")
     native = _native.RelayOptions()
     if kind == "cuda":
         native.use_gpu(_gpu.index_of(device))
     for key, convert in _NATIVE_OPTIONS.items():
         if options.get(key) is not None:
             setattr(native, key, convert(key, options[key]))
+    if is_foreign:
+        return _foreign_relays.create(chosen, native, options)
     made = _submit(lambda: _native.create_relay(chosen, native))
     return Relay(made, str(options.get("engine_id", "")), device)

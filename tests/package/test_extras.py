@@ -15,7 +15,7 @@ def test_each_engine_is_bounded_on_both_sides_around_the_tested_version():
     for extra, wanted in EXTRAS.items():
         suite = "foreign_relays" if extra in ("mooncake", "nixl") else extra.replace("-", "_")
         pins = "".join(each.read_text() for each in ROOT.glob(f"tests/engines/{suite}/*.txt"))
-        for each in (Requirement(line) for line in wanted if line != "numpy"):
+        for each in map(Requirement, wanted):
             assert {bound.operator for bound in each.specifier} == {">=", "<"}, each
             assert re.search(rf"^{each.name}(-cpu)?==(.*)", pins, re.M)[2] in each.specifier
 

@@ -57,3 +57,87 @@ towpath.create_relay("auto", credits=1, slot_size_mb=1, nixl_backend="UCX").clos
 print([name for name in sys.modules if name == "numpy" or "_foreign_relays." in name])
 """
     assert run(code, tmp_path) == "[]\n"
+
+
+@pytest.fixture
+def with_stand_in(tmp_path):
+    """Runs code with a `mooncake` that copies within one process, and that can be made to hang."""
+    (tmp_path / "mooncake").mkdir()
+    (tmp_path / "mooncake/__init__.py").touch()
+    (tmp_path / "mooncake/engine.py").write_text("""
+import ctypes
+class TransferEngine:
+    status = staticmethod(lambda: 1)
+    initialize = register_memory = get_rpc_port = lambda *_: 0
+    def batch_transfer_async_read(self, segment, local, remote, size):
+        return local + remote + size
+    def transfer_check_status(self, batch):
+        if (status := self.status()) == 1:
+            ctypes.memmove(*batch)
+        return status
+""")
+    start = """
+import asyncio, gc, threading, time, pytest, towpath
+from mooncake.engine import TransferEngine
+sender, receiver = (towpath.create_relay("mooncake", slot_size_mb=1) for _ in range(2))
+source, into = bytes(range(256)) * 4000, bytearray(1_024_000)
+put = sender.put(source)
+"""
+    return lambda code: run(start + code, tmp_path)
+
+
+def test_a_read_that_fails_names_the_library(with_stand_in):
+    with_stand_in("""
+TransferEngine.status = staticmethod(lambda: -1)
+with pytest.raises(towpath.PeerLost, match="mooncake could not read .* failed"):
+    receiver.get(put.metadata, into)
+TransferEngine.status = staticmethod(lambda: 1)
+receiver.get(sender.put(source).metadata, into)
+assert into == source
+""")
+
+
+def test_the_interpreter_exits_while_a_read_hangs(with_stand_in):
+    with_stand_in("""
+reading = threading.Event()
+TransferEngine.status = staticmethod(lambda: reading.set() or 0)
+get = asyncio.run(receiver.get_async(put.metadata, into))
+reading.wait()
+with pytest.raises(TimeoutError):
+    get.wait(0.01)
+assert receiver.stats()["quarantined_bytes"] == 4 << 20 and not any(into)
+
+class SlowToGo:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+last = SlowToGo()
+""")
+
+
+def test_a_relay_can_be_collected_on_the_thread_of_its_own_read(with_stand_in):
+    with_stand_in("""
+dropped, collected = threading.Event(), threading.Event()
+def collect():
+    dropped.wait()
+    gc.collect()
+    collected.set()
+    return 1
+TransferEngine.status = staticmethod(collect)
+gc.disable()
+receiver.cycle = asyncio.run(receiver.get_async(put.metadata, into))
+del receiver
+dropped.set()
+assert collected.wait(20)
+with pytest.raises((towpath.Cancelled, towpath.PeerLost)):
+    put.wait()
+assert not any(into)
+""")
+
+
+def test_metadata_of_version_1_is_refused_with_both_versions(with_stand_in):
+    with_stand_in("""
+old = {"relay": "mooncake", "version": 1, "address": "127.0.0.1:1", "put": "0" * 32,
+       "transfer_info": {"size": 1}, "tensors": [{"dtype": "uint8", "shape": [1]}]}
+with pytest.raises(towpath.Error, match="version 1, and this one has version 2"):
+    receiver.get(old, bytearray(1))
+""")

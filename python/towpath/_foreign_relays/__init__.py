@@ -1,8 +1,7 @@
 """The relay types whose bytes move through another project's library.
 
-A put is packed into a pool that the library has registered. A receiver claims it over a control
-connection, has the library read it into buffers of its own, and asks whether the put is still live.
-So the library never sees a user's tensor, and cannot touch one after its operation has ended.
+Each is the native relay over `transports/mover_transport.hpp`. An engine here supplies only the
+moving of bytes, from the sender's pool into the transport's buffers.
 
 This module is imported with `towpath`, and so imports none of its siblings until they are used.
 """
@@ -28,14 +27,13 @@ os.register_at_fork(
 def _missing(name: str) -> str:
     from importlib.util import find_spec
 
-    for module, package in ((name, PACKAGES[name]), ("numpy", "numpy")):
-        try:
-            found = find_spec(module)
-        except ValueError:
-            found = None
-        # A folder that merely has the name has no origin.
-        if found is None or found.origin is None:
-            return f"the Python package {package} is not installed"
+    try:
+        found = find_spec(name)
+    except ValueError:
+        found = None
+    # A folder that merely has the name has no origin.
+    if found is None or found.origin is None:
+        return f"the Python package {PACKAGES[name]} is not installed"
     return ""
 
 
@@ -53,7 +51,7 @@ def register() -> None:
             _registered = True
 
 
-def create(name: str, options: dict[str, Any]) -> Any:
+def create(name: str, native_options: _native.RelayOptions, options: dict[str, Any]) -> Any:
     try:
         engine = importlib.import_module(f"{__name__}.{name}_engine").Engine
         from towpath._foreign_relays.relay import ForeignRelay
@@ -62,4 +60,4 @@ def create(name: str, options: dict[str, Any]) -> Any:
         _native.set_unavailable("relay", name, reason)
         raise NoCapableBackend(f"the relay type {name} cannot be used, as {reason}") from problem
     given = {key: value for key, value in options.items() if value is not None}
-    return ForeignRelay(name, engine, given)
+    return ForeignRelay(name, engine, native_options, given)

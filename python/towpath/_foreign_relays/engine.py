@@ -1,24 +1,42 @@
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Protocol
 
-#: Says whether a read has ended, and raises if it failed. Until either, its target may be written.
-Poll = Callable[[], bool]
+_LONGEST_SLEEP_SECONDS = 0.05
+
+# A thread that returns from a library while the interpreter exits can abort the process. So the
+# exit takes this lock for good. Finalizers run newest first, and so all relays have closed by then.
+_polling = threading.RLock()
+weakref.finalize(_polling, _polling.acquire)
+os.register_at_fork(
+    before=_polling.acquire, after_in_parent=_polling.release, after_in_child=_polling.release
+)
 
 
 class Engine(Protocol):
-    """What a library must do. Any thread may call it."""
+    """What a library must do, as `transports/byte_mover.hpp` describes. Any thread may call it."""
 
-    #: What a receiver's engine needs to read from this one.
-    card: str
+    def register_memory(self, address: int, size: int) -> None: ...
 
-    def __init__(self, host: str, address: int, size: int, options: Mapping[str, Any]) -> None:
-        """Starts on `host`, and registers the memory at `address`."""
+    def describe(self) -> bytes: ...
 
-    def start_read(self, card: str, remote: int, local: int, size: int) -> Poll:
-        """May block while it connects."""
+    def read(self, peer: bytes, remote: int, local: int, size: int) -> None:
+        """Returns or raises only when nothing writes to `local` any more."""
 
-    def forget(self, card: str) -> None:
-        """Frees what it holds for a sender, from which no read is in flight."""
+    def drop(self, peer: bytes) -> None: ...
 
     def close(self) -> None:
-        """No read is in flight. The memory is freed afterwards."""
+        """No read is in flight. The registered memory is freed afterwards."""
+
+
+def poll_until(has_ended: Callable[[], bool]) -> None:
+    """Sleeps between polls for a tenth of the time so far, so a read that hangs costs no core."""
+    started = time.monotonic()
+    while True:
+        with _polling:
+            if has_ended():
+                return
+        time.sleep(min((time.monotonic() - started) / 10, _LONGEST_SLEEP_SECONDS))

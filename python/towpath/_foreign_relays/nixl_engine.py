@@ -1,4 +1,3 @@
-import base64
 import contextlib
 import ctypes
 import os
@@ -11,7 +10,7 @@ import nixl
 
 from towpath import _arguments
 from towpath._errors import InvalidArgument
-from towpath._foreign_relays.engine import Poll
+from towpath._foreign_relays.engine import poll_until
 
 # How long the progress thread sleeps when there is no event. The class `nixl_agent` has it spin.
 _IDLE_MICROSECONDS = 100_000
@@ -39,7 +38,7 @@ def _region(address: int, size: int) -> Any:
 
 
 class Engine:
-    def __init__(self, host: str, address: int, size: int, options: Mapping[str, Any]) -> None:
+    def __init__(self, options: Mapping[str, Any], host: str) -> None:
         backend, parameters = _backend(host, options)
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
@@ -49,41 +48,48 @@ class Engine:
         if backend not in (known := self._agent.getAvailPlugins()):
             raise InvalidArgument(f"NIXL has no backend {backend!r}; known: {', '.join(known)}")
         self._agent.createBackend(backend, parameters)
-        self._memory = nixl.nixlRegDList(nixl.DRAM_SEG, [(address, size, 0, "")])
-        self._agent.registerMem(self._memory, [])
-        self.card = base64.b64encode(self._agent.getLocalMD()).decode()
+        self._registered: list[Any] = []
         self._lock = threading.Lock()
-        self._names: dict[str, Any] = {self.card: self._name}
+        # The name of each agent that is loaded, by its description.
+        self._names: dict[bytes, Any] = {}
 
-    def start_read(self, card: str, remote: int, local: int, size: int) -> Poll:
+    def register_memory(self, address: int, size: int) -> None:
+        memory = nixl.nixlRegDList(nixl.DRAM_SEG, [(address, size, 0, "")])
+        self._agent.registerMem(memory, [])
+        self._registered.append(memory)
+
+    def describe(self) -> bytes:
+        self._description = bytes(self._agent.getLocalMD())
+        self._names[self._description] = self._name
+        return self._description
+
+    def read(self, peer: bytes, remote: int, local: int, size: int) -> None:
         with self._lock:
-            if card not in self._names:
-                self._names[card] = self._agent.loadRemoteMD(base64.b64decode(card))
+            if peer not in self._names:
+                self._names[peer] = self._agent.loadRemoteMD(peer)
             request = self._agent.createXferReq(
-                nixl.NIXL_READ, _region(local, size), _region(remote, size), self._names[card]
+                nixl.NIXL_READ, _region(local, size), _region(remote, size), self._names[peer]
             )
-        self._step(self._agent.postXferReq, request, release=False)
-        return lambda: self._step(self._agent.getXferStatus, request, release=True)
-
-    def _step(self, call: Any, request: int, *, release: bool) -> bool:
-        with self._lock:
-            try:
-                ended = bool(call(request) == nixl.NIXL_SUCCESS)
-            except Exception:
+        try:
+            if not self._has_ended(self._agent.postXferReq, request):
+                poll_until(lambda: self._has_ended(self._agent.getXferStatus, request))
+        finally:
+            with self._lock:
                 self._agent.releaseXferReq(request)
-                raise
-            if ended and release:
-                self._agent.releaseXferReq(request)
-            return ended
 
-    def forget(self, card: str) -> None:
+    def _has_ended(self, call: Any, request: int) -> bool:
         with self._lock:
-            name = None if card == self.card else self._names.pop(card, None)
+            return bool(call(request) == nixl.NIXL_SUCCESS)
+
+    def drop(self, peer: bytes) -> None:
+        with self._lock:
+            name = None if peer == self._description else self._names.pop(peer, None)
             # NIXL itself forgets a sender that a read has failed on.
             nothing = nixl.nixlXferDList(nixl.DRAM_SEG)
             if name and self._agent.checkRemoteMD(name, nothing) == nixl.NIXL_SUCCESS:
                 self._agent.invalidateRemoteMD(name)
 
     def close(self) -> None:
-        self._agent.deregisterMem(self._memory, [])
+        for memory in self._registered:
+            self._agent.deregisterMem(memory, [])
         del self._agent

@@ -10,6 +10,10 @@ from multiprocessing.connection import Connection
 import numpy as np
 import towpath
 
+# The fewest words, and a put's worth of bytes, that go through the library and not inside a frame.
+WORDS = 4097
+BYTES = bytes(8 * WORDS)
+
 puts = []
 
 
@@ -29,6 +33,14 @@ def put(relay, words, **options):
     return puts[-1].metadata
 
 
+def put_pooled(relay, words):
+    """With nothing to stage, a receiver is inside a read for as long as it has not got it all."""
+    source = np.from_dlpack(relay.allocate([words], np.uint64))
+    source[...] = counting(words)
+    puts.append(relay.put(source, timeout=120))
+    return puts[-1].metadata
+
+
 def wait(_relay):
     puts.pop(0).wait()
 
@@ -40,11 +52,21 @@ def get(relay, metadata):
 
 
 def signal_while_getting(relay, metadata, number):
+    get = start_get(relay, metadata)
+    os.kill(os.getpid(), number)
+    get.wait()
+
+
+def start_get(relay, metadata):
+    """Returns once the first bytes have arrived."""
     into = np.zeros(metadata["tensors"][0]["shape"], np.uint64)
     get = start(relay.get_async(metadata, into))
     until(lambda: into[0])
-    os.kill(os.getpid(), number)
-    get.wait()
+    return get
+
+
+def leave_get_running(relay, metadata):
+    start_get(relay, metadata)
 
 
 def start(coroutine):

@@ -1,14 +1,14 @@
 import asyncio
+import contextlib
 import os
 import signal
 import socket
-import threading
 import time
 
 import numpy as np
 import pytest
 import towpath
-from foreign_stage import counting, start, until
+from foreign_stage import BYTES, WORDS, counting, start, until
 
 # Long enough to be interrupted.
 LARGE_MB = 256
@@ -24,7 +24,7 @@ def ends_within(seconds, error, operation):
 
 def get_under_way(relay, sender):
     into = np.zeros(LARGE, np.uint64)
-    get = start(relay.get_async(sender("put", LARGE), into, "request"))
+    get = start(relay.get_async(sender("put_pooled", LARGE), into, "request"))
     until(lambda: into[0])
     return get, into
 
@@ -57,7 +57,7 @@ def test_cleanup_returns_every_credit_and_spares_other_requests(here):
 def test_a_cancel_that_races_with_completion_gives_right_bytes_or_an_error(here):
     sender, receiver = here(), here()
     for turn in range(200):
-        put, into = sender.put(np.full(1000, turn)), np.full(1000, -1)
+        put, into = sender.put(np.full(WORDS, turn)), np.full(WORDS, -1)
         get = start(receiver.get_async(put.metadata, into))
         time.sleep(turn % 20 / 5000)
         put.cancel()
@@ -91,7 +91,7 @@ def test_a_receiver_that_is_killed_while_reading_fails_the_put(here, there):
     receiver.process.wait()
     ends_within(2, towpath.PeerLost, put)
     assert relay.stats()["used_bytes"] == 0
-    assert there()("get", relay.put(b"on").metadata)[0].tobytes() == b"on"
+    assert there()("get", relay.put(BYTES + b"on").metadata)[0].tobytes() == BYTES + b"on"
 
 
 def test_a_named_rank_that_dies_fails_the_puts_that_wait_for_it(here, there):
@@ -121,8 +121,8 @@ def test_a_sender_that_is_killed_while_being_read_fails_the_get(here, there):
     sender.kill()
     ends_within(2, towpath.PeerLost, get)
     until(lambda: not relay.stats()["quarantined_bytes"])
-    relay.get(there()("put", 3), into := np.zeros(3, np.uint64))
-    assert into.tolist() == [1, 2, 3]
+    relay.get(there()("put", WORDS), into := np.zeros(WORDS, np.uint64))
+    assert np.array_equal(into, counting(WORDS))
 
 
 @pytest.mark.parametrize("end", ["deadline", "cleanup", "close"])
@@ -149,48 +149,73 @@ def test_a_get_that_has_ended_is_untouched_when_its_sender_resumes(here, there, 
 
 
 def test_after_a_restart_at_the_same_address_old_metadata_is_stale(here, there):
-    relay, sender, into = here(), there(), np.zeros(2, np.uint64)
-    relay.get(sender("put", 2), into)
-    old = sender("put", 2)
+    relay, sender, into = here(), there(), np.zeros(WORDS, np.uint64)
+    relay.get(sender("put", WORDS), into)
+    old = sender("put", WORDS)
     assert sender.leave() == 0
     with pytest.raises(towpath.Unreachable, match=old["address"]):
         relay.get(old, into)
-    new = there(listen=old["address"])("put", 2)
+    new = there(listen=old["address"])("put", WORDS)
     with pytest.raises(towpath.StaleHandle):
         relay.get(old, into)
     into[...] = 0
     relay.get(new, into)
-    assert into.tolist() == [1, 2]
+    assert np.array_equal(into, counting(WORDS))
+
+
+def test_a_process_exits_cleanly_while_its_read_hangs(there, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    receiver, sender = there(), there(slot_size_mb=LARGE_MB)
+    receiver("leave_get_running", sender("put_pooled", LARGE))
+    sender.process.send_signal(signal.SIGSTOP)
+    time.sleep(0.3)
+    assert receiver.leave() == 0
+
+
+def test_a_receiver_with_other_credentials_is_refused(here, tmp_path):
+    sender = here()
+    put = sender.put(BYTES)
+    with pytest.raises(towpath.Error, match="credentials") as refused:
+        here(credentials=tmp_path / "other").get(put.metadata, bytearray(BYTES))
+    assert refused.value.code == "unauthenticated"
+    here().get(put.metadata, bytearray(BYTES))
+    put.wait()
 
 
 def test_a_connection_that_sends_nonsense_harms_only_itself(here):
     relay = here()
-    put = relay.put(b"x")
+    put = relay.put(BYTES)
     host, port = put.metadata["address"].split(":")
-    for line in (b"\xff", b"[]", b'{"get": 1}', b'{"get": 1, "do": "claim"}', b"[" * 100_000):
-        with socket.create_connection((host, int(port)), timeout=10) as link:
+    for line in (b"\xff" * 5, b'{"get": 1, "do": "claim"}', b"[" * 100_000):
+        link = socket.create_connection((host, int(port)), timeout=10)
+        with link, contextlib.suppress(ConnectionError):
             link.sendall(line + b"\n")
-            assert link.recv(1) == b""
-    relay.get(put.metadata, bytearray(1))
+            # At most a TLS alert comes before the end.
+            assert len(link.makefile("rb").read()) <= 7
+    relay.get(put.metadata, bytearray(BYTES))
     put.wait()
 
 
 def test_close_ends_what_is_in_flight_and_leaves_no_thread_or_descriptor(here):
     def use_and_close():
         relay = here()
-        relay.get(relay.put(b"x").metadata, bytearray(1))
+        relay.get(relay.put(BYTES).metadata, bytearray(BYTES))
         put = relay.put(b"y")
         relay.close(0.01)
         ends_within(2, towpath.Cancelled, put)
         with pytest.raises(towpath.Cancelled, match="closed"):
             relay.put(b"z")
-        until(lambda: threading.active_count() == 1)
-        return [len(os.listdir(f"/proc/self/{name}")) for name in ("fd", "task")]
 
-    first = use_and_close()
+    def count(name):
+        return len(os.listdir(f"/proc/self/{name}"))
+
+    use_and_close()
+    descriptors, threads = count("fd"), count("task")
     for _ in range(3):
-        last = use_and_close()
-    assert last[0] <= first[0] and last[1] <= first[1]
+        use_and_close()
+    assert count("fd") <= descriptors
+    # The kernel lists a thread for a moment after it has been joined.
+    until(lambda: count("task") <= threads, 5)
 
 
 def test_a_forked_child_cannot_use_the_relay(here):
@@ -204,4 +229,4 @@ def test_a_forked_child_cannot_use_the_relay(here):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
-    relay.get(relay.put(b"x").metadata, bytearray(1))
+    relay.get(relay.put(BYTES).metadata, bytearray(BYTES))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import towpath
-from foreign_stage import counting, start
+from foreign_stage import BYTES, WORDS, counting, start
 from towpath import backends
 
 
@@ -21,7 +21,7 @@ def test_it_is_listed_as_available_and_auto_does_not_take_it(kind):
     assert listed[kind].available
     for name in ("auto", ""):
         with towpath.create_relay(name, credits=1, slot_size_mb=1) as relay:
-            assert isinstance(relay, towpath.Relay)
+            assert type(relay) is towpath.Relay
 
 
 def test_metadata_survives_each_serializer_on_its_way_to_another_process(here, there):
@@ -70,10 +70,37 @@ def test_any_strides_on_either_side_give_the_right_elements(here):
         destinations = [strided(rng, *each) for each in zip(shapes, dtypes, strict=True)]
         for source in sources:
             source[...] = values.integers(1, 200, source.shape)
-        put = sender.put(sources)
-        receiver.get(put.metadata, destinations)
+        put = sender.put([*sources, BYTES])
+        receiver.get(put.metadata, [*destinations, bytearray(BYTES)])
         put.wait()
         assert all(map(np.array_equal, sources, destinations)), case
+
+
+def test_a_long_list_arrives_whole_however_its_tensors_fall_on_the_reads(here):
+    sender, receiver, values = here(slot_size_mb=64), here(), np.random.default_rng(3)
+    for most in (300, 20_000):
+        sources = [
+            values.integers(1, 200, values.integers(most)).astype(dtype)
+            for dtype in ["u1", "c16", "f2"] * 100
+        ]
+        for staged in (False, True):
+            into = list(map(np.zeros_like, sources))
+            receiver.get(sender.put(sources, stage=staged).metadata, into)
+            assert all(map(np.array_equal, sources, into))
+
+
+def test_a_pooled_tensor_takes_no_more_of_the_pool_and_cannot_be_borrowed(here, kind):
+    sender, receiver = here(), here()
+    source = np.from_dlpack(sender.allocate([1 << 20], np.uint64))
+    source[...] = counting(1 << 20)
+    put = sender.put(source)
+    assert sender.stats()["used_bytes"] == source.nbytes
+    with pytest.raises(towpath.Unsupported):
+        receiver.borrow(put.metadata)
+    assert receiver.explain(put.metadata) == {"transport": kind, "reasons": []}
+    receiver.get(put.metadata, into := np.zeros_like(source))
+    put.wait()
+    assert np.array_equal(into, source)
 
 
 def test_torch_tensors_and_buffers_are_tensors_too(here):
@@ -84,13 +111,13 @@ def test_torch_tensors_and_buffers_are_tensors_too(here):
         torch.tensor(True),
         torch.empty(0, 3),
         torch.arange(6).reshape(2, 3),
-        b"bytes",
+        b"bytes" * 10_000,
     ]
     into = [torch.zeros(each.shape, dtype=each.dtype) for each in sources[:4]]
-    into += [np.zeros(6, np.int64), bytearray(5)]
+    into += [np.zeros(6, np.int64), bytearray(50_000)]
     relay.get(relay.put(sources).metadata, into)
     assert all(torch.equal(a.float(), b.float()) for a, b in zip(sources, into[:4], strict=False))
-    assert into[4].tolist() == list(range(6)) and into[5] == b"bytes"
+    assert into[4].tolist() == list(range(6)) and into[5] == sources[5]
 
 
 def test_a_wrong_destination_or_wrong_metadata_is_refused_and_the_put_lives_on(here):
@@ -126,7 +153,7 @@ def test_a_wrong_destination_or_wrong_metadata_is_refused_and_the_put_lives_on(h
     [
         ({"credits": 0}, towpath.InvalidArgument, "credits"),
         ({"slot_size_mb": 0}, towpath.InvalidArgument, "slot_size_mb"),
-        ({"credits": 1 << 30}, towpath.Error, "lower credits"),
+        ({"credits": 1 << 20}, towpath.Error, "16 TiB"),
         ({"listen": "nowhere"}, towpath.InvalidArgument, "HOST:PORT"),
         ({"listen": "0.0.0.0:0"}, towpath.InvalidArgument, "advertise"),
         ({"rank": 2, "world_size": 2}, towpath.InvalidArgument, "rank"),
@@ -155,7 +182,7 @@ def test_nixl_listens_on_loopback_alone_by_default(there, other_machines):
 
 def test_an_idle_relay_does_not_spin(here):
     with here() as relay:
-        relay.get(relay.put(b"x").metadata, bytearray(1))
+        relay.get(relay.put(BYTES).metadata, bytearray(BYTES))
         before = time.process_time()
         time.sleep(0.5)
         assert time.process_time() - before < 0.1
@@ -193,7 +220,7 @@ def test_puts_of_any_size_and_order_never_share_bytes_or_lose_any(here):
             relay.get(put.metadata, into := bytearray(len(source)))
             put.wait()
             assert into == source
-        source = rng.randbytes(rng.randrange(1 << rng.randrange(16)))
+        source = rng.randbytes(rng.randrange(1 << rng.randrange(10, 17)))
         live.append((relay.put(source, "live"), source))
     relay.cleanup("live")
     relay.put(bytes(2**20), timeout=5)
@@ -223,15 +250,15 @@ def test_a_put_waits_for_each_of_its_ranks_or_receivers(here):
 
 
 def test_many_transfers_at_once_reuse_connections_and_leave_nothing(here, there):
-    relay, sender = here(), there()
+    relay, sender = here(), there(slot_size_mb=32)
 
     def transfer(count):
-        into = np.zeros((count, 100), np.uint64)
-        offers = [sender("put", 100) for _ in into]
+        into = np.zeros((count, WORDS), np.uint64)
+        offers = [sender("put", WORDS) for _ in into]
         for get in [start(relay.get_async(*pair)) for pair in zip(offers, into, strict=True)]:
             get.wait()
             sender("wait")
-        assert (into == counting(100)).all()
+        assert (into == counting(WORDS)).all()
         return len(os.listdir("/proc/self/fd"))
 
     def closed_connections():
