@@ -1,18 +1,18 @@
 #pragma once
 
-#include <towpath/core/os/poller.hpp>
 #include <towpath/transports/net/address.hpp>
 #include <towpath/transports/net/tls.hpp>
 
-#include <atomic>
 #include <functional>
-#include <map>
 #include <thread>
 
 namespace towpath {
 
+class event_loop;
+class poller;
+
 /// Listens for control connections, and passes on those that show the cluster's credentials.
-/// Strangers never reach CAF, and cost a descriptor for a few seconds at most.
+/// Others never reach CAF, and cost a descriptor for a few seconds at most.
 class control_port {
 public:
   using handler = std::function<void(secure_connection)>;
@@ -31,31 +31,17 @@ public:
   /// Starts to accept. `on_connection` runs on the port's own thread.
   void serve(handler on_connection);
 
-  host_port address() const;
+  host_port address() const { return address_; }
 
 private:
-  struct stranger {
-    secure_connection connection;
-    host_port from;
-    time_point deadline;
-  };
-
-  void run();
-  void accept();
-  void continue_handshake(std::uint64_t key);
-  void dismiss(std::uint64_t key);
-  void report(const stranger& refused, const error& reason);
+  task<status> authenticate(unique_fd socket, const waiter& waits);
 
   unique_fd listener_;
+  host_port address_;
   std::string path_;
-  poller poller_;
   tls_context context_;
   handler on_connection_;
-  std::map<std::uint64_t, stranger> strangers_;
-  std::uint64_t last_key_ = 0;
-  time_point listen_again_;
-  time_point report_again_;
-  std::atomic<bool> stopping_{false};
+  std::unique_ptr<event_loop> loop_;
   std::thread thread_;
 };
 

@@ -33,4 +33,4 @@ def start_node(cleanup):
 
 @pytest.fixture
 def connect(cleanup):
-    return lambda node: cleanup.enter_context(Peer(node))
+    return lambda node, **options: cleanup.enter_context(Peer(node, **options))

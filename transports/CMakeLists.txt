@@ -4,13 +4,14 @@ towpath_add_layer(transports
           mover_reads.cpp mover_transport.cpp
           cuda/cuda_transport.cpp cuda/mapping_cache.cpp
           nccl/gpu_pair.cpp nccl/link.cpp nccl/nccl_transport.cpp
-          net/address.cpp net/credentials.cpp net/curl.cpp net/peer_link.cpp net/tcp_socket.cpp net/tls.cpp
+          net/acceptor.cpp net/address.cpp net/credentials.cpp net/curl.cpp net/peer_link.cpp
+          net/tcp_socket.cpp net/ticket_table.cpp net/tls.cpp net/waiter.cpp
           rdma/device.cpp rdma/queue_pair.cpp rdma/rdma_transport.cpp rdma/session.cpp
           rdma/verbs.cpp
-          shm/frame_pipe.cpp shm/handshake.cpp shm/link.cpp shm/lobby.cpp shm/shm_transport.cpp
-          shm/tensor_access.cpp shm/unix_socket.cpp
-          tcp/data_link.cpp tcp/frame_link.cpp tcp/handshake.cpp tcp/stream.cpp
-          tcp/tcp_transport.cpp
+          shm/channel_opener.cpp shm/frame_pipe.cpp shm/handshake.cpp shm/link.cpp
+          shm/shm_transport.cpp shm/tensor_access.cpp shm/unix_socket.cpp
+          tcp/data_client.cpp tcp/data_protocol.cpp tcp/data_server.cpp tcp/frame_link.cpp
+          tcp/handshake.cpp tcp/stream.cpp tcp/tcp_transport.cpp tcp/transfer_queue.cpp
   API arena_ranges.hpp forwarding_transport.hpp relay_completion.hpp relay_metadata.hpp
       transport.hpp net/tls_context.hpp
   USES towpath::actors

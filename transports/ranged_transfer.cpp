@@ -4,6 +4,7 @@
 #include <towpath/core/gpu/paged_copy.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/wire.hpp>
+#include <towpath/transports/arena.hpp>
 
 #include <algorithm>
 
@@ -13,15 +14,18 @@ namespace {
 constexpr std::uint64_t batch_bytes = 2 * mib;
 constexpr std::size_t ranges_per_stream = 65536;
 
-result<std::size_t> count_current(const location_list& remote, const range_mover& move) {
+/// How many leading locations still have their generation.
+task<result<std::size_t>> count_current(const location_list& remote, range_carrier& carrier) {
   std::vector<remote_range> ranges;
+  ranges.reserve(remote.locations.size());
   for (const auto& place : remote.locations)
     ranges.push_back(
         {arena_part::guards, place.guard * sizeof(std::uint64_t), sizeof(std::uint64_t)});
   std::vector<std::uint64_t> generations(ranges.size());
-  TOWPATH_CHECK(
-      move(transfer_direction::read, ranges, std::as_writable_bytes(std::span{generations})));
-  return static_cast<std::size_t>(
+  const auto bytes = std::as_writable_bytes(std::span{generations});
+  TOWPATH_CO_CHECK(co_await carrier.begin(transfer_direction::read, arena_part::guards, ranges));
+  TOWPATH_CO_CHECK(co_await carrier.carry(bytes));
+  co_return static_cast<std::size_t>(
       std::ranges::mismatch(generations, remote.locations, {}, {}, &location::generation).in1 -
       generations.begin());
 }
@@ -97,6 +101,30 @@ private:
   std::shared_ptr<gpu::lane> lane_;
 };
 
+/// Never suspends.
+class blocking_carrier final : public range_carrier {
+public:
+  explicit blocking_carrier(const range_mover& move) : move_(move) {}
+
+  bool streams_reads() const override { return false; }
+
+  task<status> begin(transfer_direction direction, arena_part,
+                     std::span<const remote_range> ranges) override {
+    direction_ = direction;
+    ranges_ = ranges;
+    co_return status{};
+  }
+
+  task<status> carry(std::span<std::byte> local) override {
+    co_return move_(direction_, ranges_, local);
+  }
+
+private:
+  const range_mover& move_;
+  transfer_direction direction_{};
+  std::span<const remote_range> ranges_;
+};
+
 } // namespace
 
 arena_shape shape_of(const arena& exported) {
@@ -111,61 +139,61 @@ std::span<std::byte> memory_of(const arena& exported, arena_part part) {
 result<transfer_report> ranged_transfer(const arena_shape& remote, const transfer_request& request,
                                         const range_mover& move,
                                         const std::function<bool()>& stopped) {
-  return ranged_transfer(remote, request, move, stopped, {});
+  blocking_carrier carrier{move};
+  return transfer_by_ranges(remote, request, carrier, stopped).run();
 }
 
-result<transfer_report> ranged_transfer(const arena_shape& remote, const transfer_request& request,
-                                        const range_mover& move,
-                                        const std::function<bool()>& stopped,
-                                        const range_streamer& stream) {
-  TOWPATH_CHECK(remote.check(request));
+task<result<transfer_report>> transfer_by_ranges(const arena_shape& remote,
+                                                 const transfer_request& request,
+                                                 range_carrier& carrier,
+                                                 const std::function<bool()>& stopped) {
+  TOWPATH_CO_CHECK(remote.check(request));
   const auto& layout = *request.layout;
-  const auto count = request.pages.size();
+  const std::span pages{request.pages};
   const bool writing = request.direction == transfer_direction::write;
   if (writing) {
-    TOWPATH_TRY(current, count_current(request.remote, move));
-    if (current != count)
-      return fail(errc::stale_handle, "the space to write to is no longer leased");
+    TOWPATH_CO_TRY(current, co_await count_current(request.remote, carrier));
+    if (current != pages.size())
+      co_return fail(errc::stale_handle, "the space to write to is no longer leased");
   }
   const auto batch =
       std::max<std::uint64_t>(batch_bytes / std::max<std::uint64_t>(layout.record_bytes, 1), 1);
   batch_buffer packer{request};
-  TOWPATH_TRY(buffer, packer.reserve(std::min(batch, count) * layout.record_bytes));
+  TOWPATH_CO_TRY(buffer, packer.reserve(std::min(batch, pages.size()) * layout.record_bytes));
   transfer_report report;
-  const auto copy_batch = [&](std::size_t first, std::size_t end,
-                              const byte_source& carry) -> status {
-    packed_records records;
-    auto* filled = buffer;
-    for (auto at = first; at < end; ++at)
-      add_spans(layout, filled, records);
-    if (!writing)
-      TOWPATH_CHECK(carry({buffer, filled}));
-    TOWPATH_TRY(checksums,
-                packer.copy(std::span{request.pages}.first(end).subspan(first), records, stopped));
-    report.checksums.insert(report.checksums.end(), checksums.begin(), checksums.end());
-    return writing ? carry({buffer, filled}) : status{};
-  };
-  const bool streams = stream && !writing;
+  const bool streams = carrier.streams_reads() && !writing;
   std::span extents{request.remote.extents};
-  for (std::size_t first = 0, end = 0; first < count; first = end) {
+  for (std::size_t first = 0, end = 0; first < pages.size(); first = end) {
     std::vector<remote_range> ranges;
-    for (; end < count && (streams ? ranges.size() < ranges_per_stream : end < first + batch);
+    for (;
+         end < pages.size() && (streams ? ranges.size() < ranges_per_stream : end < first + batch);
          ++end) {
       add_ranges(layout, extents, ranges);
       extents = extents.subspan(request.remote.locations[end].extents);
     }
-    const auto consume = [&](const byte_source& next) -> status {
-      for (auto at = first; at < end; at += batch)
-        TOWPATH_CHECK(copy_batch(at, std::min(at + batch, end), next));
-      return {};
-    };
-    TOWPATH_CHECK(streams ? stream(ranges, consume) : consume([&](std::span<std::byte> local) {
-      return move(request.direction, ranges, local);
-    }));
+    if (!writing)
+      TOWPATH_CO_CHECK(co_await carrier.begin(request.direction, arena_part::bytes, ranges));
+    for (auto at = first; at < end; at += batch) {
+      const auto some = pages.subspan(at, std::min(batch, end - at));
+      packed_records records;
+      auto* filled = buffer;
+      for (std::size_t added = 0; added < some.size(); ++added)
+        add_spans(layout, filled, records);
+      const std::span local{buffer, filled};
+      if (!writing)
+        TOWPATH_CO_CHECK(co_await carrier.carry(local));
+      TOWPATH_CO_TRY(checksums, packer.copy(some, records, stopped));
+      report.checksums.insert(report.checksums.end(), checksums.begin(), checksums.end());
+      // A write begins only once it is packed, so that a stop until then leaves nothing half sent.
+      if (writing) {
+        TOWPATH_CO_CHECK(co_await carrier.begin(request.direction, arena_part::bytes, ranges));
+        TOWPATH_CO_CHECK(co_await carrier.carry(local));
+      }
+    }
   }
-  TOWPATH_TRY(current, count_current(request.remote, move));
+  TOWPATH_CO_TRY(current, co_await count_current(request.remote, carrier));
   report.current = current;
-  return report;
+  co_return report;
 }
 
 } // namespace towpath

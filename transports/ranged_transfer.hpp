@@ -1,22 +1,30 @@
 #pragma once
 
-#include <towpath/transports/arena.hpp>
+#include <towpath/core/os/task.hpp>
+#include <towpath/transports/arena_ranges.hpp>
 
 namespace towpath {
 
-/// Fills a buffer with the next bytes of a stream.
-using byte_source = std::function<status(std::span<std::byte> into)>;
+/// A way to a peer's arena that may suspend. Each `begin` is followed by calls of `carry` for all
+/// the bytes of its ranges, in order.
+class range_carrier {
+public:
+  virtual ~range_carrier() = default;
 
-/// Has the peer send ranges as one stream, which `consume` reads to its end.
-using range_streamer = std::function<status(
-    std::span<const remote_range>, const std::function<status(const byte_source&)>& consume)>;
+  /// Whether a read of records may be carried in several parts, while the peer sends the next.
+  /// Everything else is carried by one call.
+  virtual bool streams_reads() const = 0;
 
-/// `arena::transfer` for an arena that is not mapped here. Records pass through a buffer, a few at
-/// a time, since their checksums are taken while they are packed. With `stream`, the peer sends the
-/// next meanwhile.
-result<transfer_report> ranged_transfer(const arena_shape& remote, const transfer_request& request,
-                                        const range_mover& move,
-                                        const std::function<bool()>& stopped,
-                                        const range_streamer& stream);
+  /// All of `ranges` are in `part`, and they live until their bytes have been carried.
+  virtual task<status> begin(transfer_direction direction, arena_part part,
+                             std::span<const remote_range> ranges) = 0;
+  virtual task<status> carry(std::span<std::byte> local) = 0;
+};
+
+/// `ranged_transfer` as a coroutine.
+task<result<transfer_report>> transfer_by_ranges(const arena_shape& remote,
+                                                 const transfer_request& request,
+                                                 range_carrier& carrier,
+                                                 const std::function<bool()>& stopped);
 
 } // namespace towpath

@@ -54,53 +54,49 @@ status check_running(const stop_check& stopped) {
   return stopped && stopped() ? fail(errc::cancelled, "the transfer was stopped") : status{};
 }
 
-/// Two pinned buffers that the CPU and the GPU take in turns.
-class pipeline {
-public:
-  pipeline(lane& mine, const tensor_view& tensor, byte_range range, address buffers)
-      : lane_(mine), tensor_(tensor), range_(range), buffers_(buffers) {}
-
-  template <class Steps>
-  static status run(port& way, const tensor_view& tensor, byte_range range, Steps steps) {
-    TOWPATH_TRY(mine, way.take_lane());
-    TOWPATH_TRY(buffers, mine->staging.of_size(std::min(range.size(), 2 * staged_piece_bytes)));
-    pipeline made{*mine, tensor, range, buffers};
-    return mine->finish(steps(made));
-  }
-
-  std::size_t pieces() const { return range_.pieces(staged_piece_bytes); }
-
-  status queue(std::size_t index, bool to_gpu) {
-    const auto staged = window(index);
-    TOWPATH_CHECK(queue_copy(*lane_.queue, to_gpu ? tensor_ : staged, to_gpu ? staged : tensor_,
-                             range_.piece(index, staged_piece_bytes)));
-    TOWPATH_TRY(copied, lane_.queue->record());
-    copied_[index % 2] = copied;
-    return {};
-  }
-
-  /// Once the GPU is done with that piece's buffer.
-  status hand_to(const piece_handler& handler, std::size_t index, const stop_check& stopped) {
-    TOWPATH_CHECK(check_running(stopped));
-    if (copied_[index % 2])
-      TOWPATH_CHECK(copied_[index % 2]->wait());
-    return handler(window(index), range_.piece(index, staged_piece_bytes));
-  }
-
-private:
-  tensor_view window(std::size_t index) const {
-    return window_on(tensor_, range_.piece(index, staged_piece_bytes).begin,
-                     buffers_ + index % 2 * staged_piece_bytes);
-  }
-
-  lane& lane_;
-  const tensor_view& tensor_;
-  byte_range range_;
-  address buffers_;
-  std::array<std::shared_ptr<event>, 2> copied_;
-};
+status hand_over(const staging_pipeline& pieces, std::size_t index, const piece_handler& handler,
+                 const stop_check& stopped) {
+  TOWPATH_CHECK(check_running(stopped));
+  TOWPATH_TRY(staged, pieces.await_buffer(index));
+  return handler(staged, pieces.piece(index));
+}
 
 } // namespace
+
+result<staging_pipeline> staging_pipeline::open(port& way, const tensor_view& tensor,
+                                                byte_range range) {
+  TOWPATH_TRY(mine, way.take_lane());
+  TOWPATH_TRY(buffers, mine->staging.of_size(std::min(range.size(), 2 * staged_piece_bytes)));
+  staging_pipeline made;
+  made.lane_ = mine;
+  made.tensor_ = &tensor;
+  made.range_ = range;
+  made.buffers_ = buffers;
+  return made;
+}
+
+result<tensor_view> staging_pipeline::await_buffer(std::size_t index) const {
+  if (copied_[index % 2])
+    TOWPATH_CHECK(copied_[index % 2]->wait());
+  return window(index);
+}
+
+status staging_pipeline::queue(std::size_t index, bool to_gpu) {
+  const auto staged = window(index);
+  TOWPATH_CHECK(queue_copy(*lane_->queue, to_gpu ? *tensor_ : staged, to_gpu ? staged : *tensor_,
+                           piece(index)));
+  TOWPATH_TRY(copied, lane_->queue->record());
+  copied_[index % 2] = copied;
+  return {};
+}
+
+status staging_pipeline::finish(const status& so_far) const {
+  return lane_->finish(so_far);
+}
+
+tensor_view staging_pipeline::window(std::size_t index) const {
+  return window_on(*tensor_, piece(index).begin, buffers_ + index % 2 * staged_piece_bytes);
+}
 
 tensor_view window_on(const tensor_view& like, std::uint64_t begin, std::uint64_t start) {
   return tensor_view::contiguous(pointer_to(start - begin), like.type, {like.elements()});
@@ -108,26 +104,27 @@ tensor_view window_on(const tensor_view& like, std::uint64_t begin, std::uint64_
 
 status upload(port& way, const tensor_view& destination, byte_range range,
               const piece_handler& fill, const stop_check& stopped) {
-  return pipeline::run(way, destination, range, [&](pipeline& pieces) -> status {
-    for (std::size_t index = 0; index < pieces.pieces(); ++index) {
-      TOWPATH_CHECK(pieces.hand_to(fill, index, stopped));
-      TOWPATH_CHECK(pieces.queue(index, true));
-    }
-    return {};
-  });
+  TOWPATH_TRY(pieces, staging_pipeline::open(way, destination, range));
+  status outcome;
+  for (std::size_t index = 0; outcome && index < pieces.size(); ++index) {
+    outcome = hand_over(pieces, index, fill, stopped);
+    if (outcome)
+      outcome = pieces.queue(index, true);
+  }
+  return pieces.finish(outcome);
 }
 
 status download(port& way, const tensor_view& source, byte_range range, const piece_handler& take,
                 const stop_check& stopped) {
-  return pipeline::run(way, source, range, [&](pipeline& pieces) -> status {
-    for (std::size_t index = 0; index <= pieces.pieces(); ++index) {
-      if (index < pieces.pieces())
-        TOWPATH_CHECK(pieces.queue(index, false));
-      if (index > 0)
-        TOWPATH_CHECK(pieces.hand_to(take, index - 1, stopped));
-    }
-    return {};
-  });
+  TOWPATH_TRY(pieces, staging_pipeline::open(way, source, range));
+  status outcome;
+  for (std::size_t index = 0; outcome && index <= pieces.size(); ++index) {
+    if (index < pieces.size())
+      outcome = pieces.queue(index, false);
+    if (outcome && index > 0)
+      outcome = hand_over(pieces, index - 1, take, stopped);
+  }
+  return pieces.finish(outcome);
 }
 
 status copy_directly(port& way, const tensor_view& destination, const tensor_view& source,

@@ -3,6 +3,8 @@
 #include <towpath/core/copy/byte_stream.hpp>
 #include <towpath/core/gpu/access.hpp>
 
+#include <array>
+
 // `byte_stream.hpp` for tensors on a GPU. Each call returns only once the GPU has let go, and none
 // waits for the caller's stream.
 namespace towpath::gpu {
@@ -15,6 +17,36 @@ using piece_handler = std::function<status(const tensor_view& staged, byte_range
 
 /// A flat tensor as large as `like`, whose bytes from `begin` on are at `start`.
 tensor_view window_on(const tensor_view& like, std::uint64_t begin, std::uint64_t start);
+
+struct lane;
+
+/// Two pinned buffers that the CPU and the GPU take in turns, a piece at a time. `tensor` must
+/// outlive it.
+class staging_pipeline {
+public:
+  static result<staging_pipeline> open(port& way, const tensor_view& tensor, byte_range range);
+
+  std::size_t size() const { return range_.pieces(staged_piece_bytes); }
+  byte_range piece(std::size_t index) const { return range_.piece(index, staged_piece_bytes); }
+
+  /// The staged tensor for a piece, once the GPU is done with its buffer.
+  result<tensor_view> await_buffer(std::size_t index) const;
+
+  /// Has the GPU copy a piece from or to its buffer.
+  status queue(std::size_t index, bool to_gpu);
+
+  /// Must come last, whatever has failed. Waits for the GPU, and returns the first failure.
+  status finish(const status& so_far) const;
+
+private:
+  tensor_view window(std::size_t index) const;
+
+  std::shared_ptr<lane> lane_;
+  const tensor_view* tensor_ = nullptr;
+  byte_range range_;
+  std::uint64_t buffers_ = 0;
+  std::array<std::shared_ptr<event>, 2> copied_;
+};
 
 status upload(port& way, const tensor_view& destination, byte_range range,
               const piece_handler& fill, const stop_check& stopped);

@@ -13,6 +13,11 @@ namespace {
 
 constexpr std::uint64_t interrupt_key = UINT64_MAX;
 
+std::uint32_t events_for(poller::interest wanted) {
+  return (wanted != poller::interest::write ? EPOLLIN : 0U) |
+         (wanted != poller::interest::read ? EPOLLOUT : 0U);
+}
+
 } // namespace
 
 result<poller> poller::create() {
@@ -21,14 +26,23 @@ result<poller> poller::create() {
   made.interrupt_ = unique_fd{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
   if (!made.epoll_ || !made.interrupt_)
     return fail_errno(errc::io, "cannot create an event loop");
-  TOWPATH_CHECK(made.watch(made.interrupt_.get(), interrupt_key));
+  // Each write is an edge, which wakes only one of several threads, and need not be read away.
+  TOWPATH_CHECK(made.set_watch(made.interrupt_.get(), interrupt_key, EPOLLIN | EPOLLET));
   return made;
 }
 
-status poller::watch(int descriptor, std::uint64_t key, bool for_writing) {
-  epoll_event event{for_writing ? EPOLLOUT : EPOLLIN, {.u64 = key}};
-  if (::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, descriptor, &event) != 0 &&
-      (errno != EEXIST || ::epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, descriptor, &event) != 0))
+status poller::watch(int descriptor, std::uint64_t key, interest wanted) {
+  return set_watch(descriptor, key, events_for(wanted));
+}
+
+status poller::watch_once(int descriptor, std::uint64_t key, interest wanted) {
+  return set_watch(descriptor, key, events_for(wanted) | EPOLLONESHOT);
+}
+
+status poller::set_watch(int descriptor, std::uint64_t key, std::uint32_t events) {
+  epoll_event event{events, {.u64 = key}};
+  if (::epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, descriptor, &event) != 0 &&
+      (errno != ENOENT || ::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, descriptor, &event) != 0))
     return fail_errno(errc::io, "cannot watch a descriptor");
   return {};
 }
@@ -51,14 +65,9 @@ std::vector<std::uint64_t> poller::wait(time_point deadline) {
   const int count =
       ::epoll_wait(epoll_.get(), events.data(), events.size(), static_cast<int>(left.count()));
   std::vector<std::uint64_t> keys;
-  for (int index = 0; index < count; ++index) {
-    eventfd_t ignored = 0;
-    const std::uint64_t key = events[index].data.u64;
-    if (key == interrupt_key)
-      ::eventfd_read(interrupt_.get(), &ignored);
-    else
+  for (int index = 0; index < count; ++index)
+    if (const std::uint64_t key = events[index].data.u64; key != interrupt_key)
       keys.push_back(key);
-  }
   return keys;
 }
 

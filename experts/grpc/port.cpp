@@ -2,17 +2,16 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/core/os/poller.hpp>
 #include <towpath/core/os/thread.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/experts/grpc/frames_only.hpp>
 #include <towpath/experts/grpc/port_state.hpp>
+#include <towpath/transports/net/acceptor.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
 #include <atomic>
 #include <mutex>
 
-#include <sys/socket.h>
 #include <sys/stat.h>
 
 namespace towpath::detail::experts {
@@ -21,22 +20,19 @@ namespace {
 constexpr rpc::server::limits port_limits{
     .request_bytes = 64 * mib, .buffered_bytes = 256 * mib, .calls_per_connection = 256};
 
-// Out of descriptors, the listener would stay readable.
-constexpr auto accept_pause = std::chrono::milliseconds{100};
-
 /// Takes work to the port's thread. gRPC's handlers share it, since they may outlive the port.
 class mailbox {
 public:
   using task = std::function<void(port_state&)>;
 
-  explicit mailbox(poller made) : events(std::move(made)) {}
+  explicit mailbox(poller made) : loop(std::move(made)) {}
 
   void post(task work) {
     const std::lock_guard lock{mutex_};
     if (closed_)
       return;
     tasks_.push_back(std::move(work));
-    events.interrupt();
+    loop.events().interrupt();
   }
 
   std::vector<task> take(bool closing = false) {
@@ -45,7 +41,7 @@ public:
     return std::exchange(tasks_, {});
   }
 
-  poller events;
+  event_loop loop;
 
 private:
   std::mutex mutex_;
@@ -97,9 +93,9 @@ public:
   }
 
   void stop() override {
-    stopping_ = true;
-    box_->events.interrupt();
+    box_->loop.stop();
     finish_thread(thread_);
+    box_->loop.drain();
     box_->take(true);
     listener_ = {};
     server_ = nullptr;
@@ -123,17 +119,12 @@ public:
 private:
   void run() {
     port_state state;
-    // When to begin watching the listener. Connections wait in its backlog until the host is there.
-    time_point listen_at{};
-    while (!stopping_) {
-      if (state.has_catalogue() && listen_at <= steady_clock::now())
-        listen_at =
-            box_->events.watch(listener_.get(), 0) ? never : steady_clock::now() + accept_pause;
-      const auto wakeup = std::min(state.next_wakeup(), state.has_catalogue() ? listen_at : never);
-      if (!box_->events.wait(wakeup).empty() && !accept_one()) {
-        box_->events.forget(listener_.get());
-        listen_at = steady_clock::now() + accept_pause;
-      }
+    while (!box_->loop.has_stopped()) {
+      // Connections wait in the listener's backlog until the host is there.
+      if (state.has_catalogue() && listener_)
+        accept_connections(box_->loop, std::move(listener_),
+                           std::bind_front(&grpc_port::adopt, this));
+      box_->loop.turn(state.next_wakeup());
       for (const auto& task : box_->take())
         task(state);
       for (auto& each : state.take_frames(steady_clock::now()))
@@ -142,11 +133,8 @@ private:
     state.refuse_all(fail(errc::unreachable, "the node is stopping"));
   }
 
-  /// False if the system has no room for another connection.
-  bool accept_one() {
-    unique_fd socket{::accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
-    if (!socket)
-      return errno == EAGAIN || errno == EINTR || errno == ECONNABORTED;
+  /// The port is open to anyone, so there is nothing to authenticate.
+  task<status> adopt(unique_fd socket, const waiter&) {
     // gRPC does not say when it closes one, but the descriptor then is no longer that socket.
     if (connections_.size() >= max_connections_)
       std::erase_if(connections_,
@@ -155,11 +143,11 @@ private:
     if (!std::exchange(refusing_, full) && full)
       log(log_level::warning, "the gRPC port refuses connections: it has max_clients, {}",
           max_connections_);
-    if (full)
-      return true;
-    connections_[socket.get()] = identity_of(socket.get());
-    server_->adopt(std::move(socket));
-    return true;
+    if (!full) {
+      connections_[socket.get()] = identity_of(socket.get());
+      server_->adopt(std::move(socket));
+    }
+    co_return status{};
   }
 
   unique_fd listener_;
@@ -170,7 +158,6 @@ private:
   std::map<int, ino_t> connections_;
   bool refusing_ = false;
   std::atomic<bool> invited_{false};
-  std::atomic<bool> stopping_{false};
   std::thread thread_;
 };
 

@@ -1,4 +1,6 @@
-// A client for the tests of real processes. It answers each line of stdin with one line:
+// A client for the tests of real processes:
+//   kv_peer ADDRESS [TRANSPORT]
+// It answers each line of stdin with one line:
 //   VERB PROMPT BLOCKS TIMEOUT_MS
 
 #include <support/kv_data.hpp>
@@ -103,8 +105,8 @@ void answer(const result<T>& outcome, const std::string& success) {
             << std::endl;
 }
 
-int serve_stdin(const std::string& address) {
-  auto cache = kv_cache::connect(address, small_model());
+int serve_stdin(const std::string& address, const std::string& transport) {
+  auto cache = kv_cache::connect(address, small_model(), {.require = transport});
   answer(cache, "connected");
   if (!cache)
     return 1;
@@ -126,5 +128,5 @@ int serve_stdin(const std::string& address) {
 } // namespace towpath::test
 
 int main(int argc, char** argv) {
-  return argc == 2 ? towpath::test::serve_stdin(argv[1]) : 2;
+  return argc == 2 || argc == 3 ? towpath::test::serve_stdin(argv[1], argc == 3 ? argv[2] : "") : 2;
 }

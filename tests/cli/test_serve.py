@@ -62,6 +62,24 @@ def test_silent_connections_are_bounded_cost_no_cpu_and_hold_nobody_up(start_nod
     assert drain(strangers[-1]) == b""
 
 
+def test_forty_tcp_clients_take_no_more_threads_than_four(start_node, connect):
+    node = start_node(memory="4MiB")
+    clients = []
+
+    def threads_with(count):
+        clients.extend(connect(node, transport="tcp") for _ in range(count - len(clients)))
+        for verb in ("store", "load"):
+            for number, client in enumerate(clients):
+                client.begin(verb, 100 * count + number)
+            assert [client.answer() for client in clients] == [8] * count
+        assert node.status()["clients"] == count
+        return node.threads()
+
+    with_four = threads_with(4)
+    assert threads_with(40) <= with_four
+    wait_until(node.goes_to_sleep)
+
+
 def test_tls_without_a_certificate_gets_nothing(start_node):
     node = start_node()
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -132,6 +132,37 @@ BOOST_AUTO_TEST_CASE(a_get_that_timed_out_is_not_written_when_its_sender_resumes
   }
 }
 
+BOOST_AUTO_TEST_CASE(many_gets_from_a_frozen_sender_take_no_threads_and_delay_no_other_get,
+                     *boost::unit_test::precondition([](auto) {
+                       return variant() == "tcp" || variant() == "tls";
+                     })) {
+  peer_process peer{long_transfer()};
+  std::vector<numbers> got(60, numbers{long_transfer() / 32});
+  must(receiver->get_async(peer.put("put_small"), {got[0].view()}, {}).wait_for_completion());
+  BOOST_REQUIRE(hands_over(one_mib));
+  const auto threads = count_entries("/proc/self/task");
+  std::vector<relay_metadata> puts;
+  while (puts.size() < got.size())
+    puts.push_back(peer.put("put_small"));
+  // The sender reads all the requests at once when it resumes, and so grants them together.
+  peer.freeze();
+  const std::atomic_ref first{got[0].values.front() = 0};
+  std::vector<relay_operation> gets;
+  gets.reserve(got.size());
+  for (auto& each : got)
+    gets.push_back(receiver->get_async(puts[gets.size()], {each.view()}, {}));
+  peer.thaw();
+  while (first == 0)
+    std::this_thread::yield();
+  peer.freeze();
+  BOOST_CHECK(hands_over(one_mib));
+  BOOST_CHECK_LE(count_entries("/proc/self/task"), threads);
+  peer.thaw();
+  for (auto& each : gets)
+    must(each.wait_for_completion());
+  BOOST_CHECK_EQUAL(std::ranges::count(got, numbers{long_transfer() / 32, 1}), 60);
+}
+
 BOOST_AUTO_TEST_CASE(many_gets_at_once_wait_their_turn) {
   numbers source{40'000, 1};
   std::vector<numbers> got(rounds(600), numbers{40'000});

@@ -1,7 +1,7 @@
 // The other process of the relay's fault tests. It exits when stdin closes.
 //   relay_peer VARIANT CREDENTIALS BYTES
-// For a line "put", it puts and prints the metadata. For a line of metadata, it starts a get, and
-// stops itself once the first bytes have arrived.
+// For a line "put", it puts and prints the metadata; "put_small" puts a 32nd of the bytes. For a
+// line of metadata, it starts a get, and stops itself once the first bytes have arrived.
 
 #include <support/relays.hpp>
 
@@ -19,10 +19,11 @@ int main(int argc, char** argv) {
   test::numbers data{size, 1};
   std::vector<relay_operation> operations;
   for (std::string line; std::getline(std::cin, line);) {
-    if (line == "put") {
-      std::cout
-          << operations.emplace_back(stage->put_async({data.view()}, {})).metadata().serialize()
-          << std::endl;
+    if (line == "put" || line == "put_small") {
+      auto view = data.view();
+      view.shape[0] /= line == "put" ? 1 : 32;
+      std::cout << operations.emplace_back(stage->put_async({view}, {})).metadata().serialize()
+                << std::endl;
       continue;
     }
     const std::atomic_ref first{data.values.front() = 0};

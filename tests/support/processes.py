@@ -107,6 +107,9 @@ class Process:
     def descriptors(self):
         return len(os.listdir(f"/proc/{self.pid}/fd"))
 
+    def threads(self):
+        return len(os.listdir(f"/proc/{self.pid}/task"))
+
     def wakeups(self):
         """How often its threads have been scheduled, and whether one is running now."""
         tasks = list(Path(f"/proc/{self.pid}/task").iterdir())
@@ -148,8 +151,8 @@ class Node(Process):
 class Peer(Process):
     """A client whose blocks have 4 KiB. See kv_peer.cpp."""
 
-    def __init__(self, node, build=BUILD):
-        super().__init__(build / "bin/kv_peer", node.address)
+    def __init__(self, node, build=BUILD, transport=None):
+        super().__init__(build / "bin/kv_peer", node.address, *([transport] if transport else []))
         assert self.answer() == "connected"
 
     def begin(self, verb, prompt=1, blocks=8, timeout_ms=30_000):

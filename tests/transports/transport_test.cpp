@@ -4,12 +4,14 @@
 #include <support/gpus.hpp>
 #include <support/variant.hpp>
 
+#include <towpath/core/executor.hpp>
 #include <towpath/transports/arena.hpp>
 #include <towpath/transports/cuda/cuda_transport.hpp>
 #include <towpath/transports/frame_stream.hpp>
 #include <towpath/transports/nccl/nccl_transport.hpp>
 #include <towpath/transports/net/credentials.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
+#include <towpath/transports/net/ticket_table.hpp>
 #include <towpath/transports/rdma/rdma_transport.hpp>
 #include <towpath/transports/shm/shm_transport.hpp>
 #include <towpath/transports/shm/unix_socket.hpp>
@@ -18,6 +20,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <future>
 #include <numeric>
 
 #include <sys/socket.h>
@@ -75,6 +78,9 @@ public:
     return log_->read([this] { return log_->frames; });
   }
 
+  /// Until the lock is dropped, the thread that delivers the next event hangs.
+  std::unique_lock<std::mutex> block_events() const { return std::unique_lock{log_->mutex}; }
+
   std::shared_ptr<transport> path;
 
 private:
@@ -104,24 +110,39 @@ private:
   std::shared_ptr<recorder> log_ = std::make_shared<recorder>();
 };
 
+bool is_over_tcp(boost::unit_test::test_unit_id) {
+  return !is_local() && variant() != "rdma";
+}
+
+using future_report = std::future<result<transfer_report>>;
+
+bool has_ended(const future_report& report, duration within = {}) {
+  return report.wait_for(within) == std::future_status::ready;
+}
+
+/// A layout of one record, which has a group for each of `parts` equal parts of `local`.
+std::shared_ptr<packed_layout> layout_of(std::span<std::uint8_t> local, std::uint32_t parts = 1) {
+  const auto size = static_cast<std::uint32_t>(local.size() / parts);
+  auto layout = std::make_shared<packed_layout>(packed_layout{{}, local.size(), 1});
+  for (std::uint64_t offset = 0; offset < local.size(); offset += size)
+    layout->groups.push_back({.data = reinterpret_cast<std::byte*>(&local[offset]),
+                              .tiles = 1,
+                              .rows = 1,
+                              .columns = size,
+                              .column_stride = 1,
+                              .element_bytes = 1,
+                              .packed_offset = offset});
+  return layout;
+}
+
 struct connected : with_gpu {
   connected() { BOOST_REQUIRE(host.has_opened(invited.channel) && guest.has_opened(channel)); }
 
   /// Moves `local` as one record that lies in `extents`.
   result<transfer_report> move(transfer_direction direction, std::vector<std::uint8_t>& local,
                                location_list remote, const std::function<bool()>& stopped = {}) {
-    const auto size = static_cast<std::uint32_t>(local.size());
-    const tile_group whole{.data = reinterpret_cast<std::byte*>(local.data()),
-                           .tiles = 1,
-                           .rows = 1,
-                           .columns = size,
-                           .column_stride = 1,
-                           .element_bytes = 1};
-    const transfer_request request{direction,
-                                   std::move(remote),
-                                   std::make_shared<packed_layout>(packed_layout{{whole}, size, 1}),
-                                   {0},
-                                   must(select_copy_kernels())};
+    const transfer_request request{
+        direction, std::move(remote), layout_of(local), {0}, must(select_copy_kernels())};
     return guest.path->transfer(channel, request, stopped);
   }
 
@@ -137,6 +158,31 @@ struct connected : with_gpu {
     return report ? status{} : report.error();
   }
 
+  /// As an I/O actor does it.
+  template <class Request>
+  future_report post(channel_id over, std::shared_ptr<Request> request) const {
+    const auto ended = std::make_shared<std::promise<result<transfer_report>>>();
+    auto report = ended->get_future();
+    post_transfer(
+        guest.path, over, std::move(request), *one_thread,
+        [ended](result<transfer_report> outcome) { ended->set_value(std::move(outcome)); });
+    return report;
+  }
+
+  static std::shared_ptr<pull_request> pull_of(const exposure& source, const tensor_view& into) {
+    auto request = std::make_shared<pull_request>();
+    request->source = source.remote;
+    request->destination = into;
+    request->range = {0, into.bytes()};
+    request->kernels = must(select_copy_kernels());
+    must(request->gpu.add(into));
+    return request;
+  }
+
+  static tensor_view view_of(std::vector<std::uint8_t>& bytes) {
+    return tensor_view::contiguous(bytes.data(), dtype::u8, {std::ssize(bytes)});
+  }
+
   location_list two_pieces() const {
     return {memory->id(), {{0, 3, 2}}, {{0, 8192, 1024}, {0, 64, 2048}}};
   }
@@ -147,6 +193,7 @@ struct connected : with_gpu {
   invitation invited = must(host.path->invite());
   channel_id channel = must(guest.path->dial(invited.ticket));
   std::vector<std::uint8_t> data = std::vector<std::uint8_t>(3000, 9);
+  std::shared_ptr<executor> one_thread = make_thread_executor();
 };
 
 } // namespace
@@ -226,15 +273,15 @@ BOOST_AUTO_TEST_CASE(a_ticket_works_once_and_cannot_be_guessed) {
       fails(lost ? guest.await_close(*lost) : lost.error(), errc::unreachable, nowhere.substr(4)));
 }
 
-BOOST_AUTO_TEST_CASE(silent_and_garbled_strangers_hold_nobody_up) {
-  std::vector<unique_fd> strangers;
-  for (int count = 0; count < 100; ++count) {
+BOOST_AUTO_TEST_CASE(silent_and_garbled_connections_hold_nobody_up) {
+  std::vector<unique_fd> unauthenticated;
+  for (int count = 0; count < 200; ++count) {
     const auto address = invited.ticket.address.substr(variant() == "tls" ? 4 : 0);
-    strangers.push_back(
+    unauthenticated.push_back(
         must(is_local() ? shm::connect_to(address)
                         : tcp_connect(must(parse_address(address)), steady_clock::now() + 20s)));
     if (const byte_buffer noise(count + 1, std::byte{0xff}); count % 10 == 0)
-      ::send(strangers.back().get(), noise.data(), noise.size(), MSG_NOSIGNAL);
+      ::send(unauthenticated.back().get(), noise.data(), noise.size(), MSG_NOSIGNAL);
   }
   BOOST_CHECK(guest.has_opened(must(guest.path->dial(must(host.path->invite()).ticket))));
 }
@@ -378,6 +425,115 @@ BOOST_AUTO_TEST_CASE(a_pull_outside_what_was_exposed_fails) {
   forged.remote.shape = {3000};
   BOOST_CHECK(
       !pull(forged.remote, tensor_view::contiguous(data.data(), dtype::u8, {3000}), {0, 3000}));
+}
+
+BOOST_AUTO_TEST_CASE(posted_transfers_go_in_stages_and_posted_pulls_reach_any_device) {
+  data.resize(3072);
+  std::iota(data.begin(), data.end(), 0);
+  const auto written = must(move(transfer_direction::write, data, two_pieces()));
+  std::vector<std::uint8_t> back(data.size());
+  std::vector<std::size_t> arrived;
+  const auto staged = std::make_shared<transfer_request>();
+  staged->remote = two_pieces();
+  staged->layout = layout_of(back, 3);
+  staged->pages = {0};
+  staged->kernels = must(select_copy_kernels());
+  staged->stage_ends = {1, 3};
+  staged->on_stage = [&](std::size_t) {
+    arrived.push_back(std::ranges::mismatch(back, data).in1 - back.begin());
+  };
+  BOOST_CHECK(must(post(channel, staged).get()).checksums == written.checksums);
+  // Byte 1024 is zero, as it was before it arrived.
+  BOOST_CHECK((arrived == std::vector<std::size_t>{1025, 3072}));
+
+  const auto exposed = must(host.path->expose(invited.channel, view_of(data)));
+  std::vector<std::vector<std::uint8_t>> got(50, std::vector<std::uint8_t>(data.size()));
+  const gpu_mirror first_on_gpu{*way, got[0]};
+  std::vector<future_report> reports;
+  for (auto& each : got)
+    reports.push_back(
+        post(channel,
+             pull_of(exposed, reports.empty() ? first_on_gpu.of(view_of(each)) : view_of(each))));
+  for (auto& each : reports)
+    must(each.get());
+  first_on_gpu.fetch();
+  BOOST_CHECK_EQUAL(std::ranges::count(got, data), 50);
+}
+
+BOOST_AUTO_TEST_CASE(pulls_from_a_peer_that_hangs_hold_no_thread_and_each_ends_once,
+                     *boost::unit_test::precondition(is_over_tcp)) {
+  const side hanging{{.listen = true}};
+  const auto offered = must(hanging.path->invite());
+  const auto stuck = must(guest.path->dial(offered.ticket));
+  BOOST_REQUIRE(hanging.has_opened(offered.channel) && guest.has_opened(stuck));
+  const auto unreachable = must(hanging.path->expose(offered.channel, view_of(data)));
+  const auto blocked = hanging.block_events();
+  must(guest.path->send(stuck, {}));
+
+  std::vector<std::uint8_t> untouched(data.size());
+  std::vector<std::shared_ptr<pull_request>> pulls;
+  std::vector<future_report> reports;
+  while (pulls.size() < 100)
+    reports.push_back(post(stuck, pulls.emplace_back(pull_of(unreachable, view_of(untouched)))));
+  std::vector<std::uint8_t> got(data.size());
+  const auto healthy = must(host.path->expose(invited.channel, view_of(data)));
+  must(post(channel, pull_of(healthy, view_of(got))).get());
+  BOOST_CHECK(got == data);
+
+  // The last is still queued, and the first has a connection.
+  for (const std::size_t index : {99, 0}) {
+    pulls[index]->gate.stop();
+    BOOST_CHECK(has_ended(reports[index], 5s) && !reports[index].get());
+  }
+  const auto rest = std::span{reports}.subspan(1, 98);
+  BOOST_CHECK(std::ranges::none_of(rest, [](const auto& each) { return has_ended(each); }));
+  guest.path->stop();
+  for (auto& each : rest)
+    BOOST_REQUIRE(has_ended(each) && !each.get());
+  BOOST_CHECK(untouched == std::vector<std::uint8_t>(data.size()));
+}
+
+BOOST_AUTO_TEST_CASE(a_host_name_in_a_ticket_is_resolved,
+                     *boost::unit_test::precondition([](auto) { return variant() == "tcp"; })) {
+  const side named{{.listen = true, .advertise_host = "localhost"}};
+  BOOST_CHECK(guest.has_opened(must(guest.path->dial(must(named.path->invite()).ticket))));
+}
+
+BOOST_AUTO_TEST_CASE(whatever_moves_ranges_of_an_arena_carries_records) {
+  const auto copy = [this](transfer_direction direction, std::span<const remote_range> ranges,
+                           std::span<std::byte> local) {
+    for (const auto& range : ranges) {
+      const auto theirs = memory_of(*memory, range.part).subspan(range.offset, range.size);
+      if (direction == transfer_direction::write)
+        std::ranges::copy(local.first(range.size), theirs.begin());
+      else
+        std::ranges::copy(theirs, local.begin());
+      local = local.subspan(range.size);
+    }
+    return status{};
+  };
+  std::iota(data.begin(), data.end(), 0);
+  const transfer_request request{
+      transfer_direction::write, two_pieces(), layout_of(data), {0}, must(select_copy_kernels())};
+  const auto written = must(ranged_transfer(shape_of(*memory), request, copy, {}));
+  std::vector<std::uint8_t> back(data.size());
+  const auto read = must(move(transfer_direction::read, back, two_pieces()));
+  BOOST_CHECK(back == data && read.checksums == written.checksums);
+}
+
+BOOST_AUTO_TEST_CASE(an_unused_ticket_expires_and_a_used_one_counts_until_its_channel_closes) {
+  ticket_table tickets{2};
+  const time_point start;
+  const auto used = must(tickets.issue(channel_id{1}, start));
+  const auto unused = must(tickets.issue(channel_id{2}, start + 1s));
+  BOOST_CHECK(!tickets.find_redeemed(used) && must(tickets.redeem(used)) == channel_id{1});
+  BOOST_CHECK(fails(tickets.issue(channel_id{3}, start), errc::overloaded));
+  BOOST_CHECK(tickets.take_expired(start + 10s).empty() && tickets.next_expiry() == start + 11s);
+  BOOST_CHECK(tickets.take_expired(start + 11s) == std::vector{channel_id{2}});
+  BOOST_CHECK(!tickets.redeem(unused) && !tickets.redeem(used) && tickets.find_redeemed(used));
+  tickets.release(channel_id{1});
+  BOOST_CHECK(!tickets.find_redeemed(used) && tickets.issue(channel_id{4}, start) &&
+              tickets.issue(channel_id{5}, start));
 }
 
 BOOST_AUTO_TEST_CASE(frames_sent_before_a_close_still_arrive) {

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/range_copy.hpp>
+#include <towpath/core/version.hpp>
 
 namespace towpath::nccl {
 namespace {
@@ -61,10 +62,8 @@ std::function<void()> link::on_notice(const byte_buffer& payload) {
   message got;
   read(version);
   message::visit(read, got);
-  if (version != protocol_version) {
-    channels_.close(channel_, fail(errc::protocol,
-                                   "nccl protocol versions {} and {} cannot talk to each other",
-                                   version, protocol_version));
+  if (const auto spoken = check_version("nccl", version, protocol_version); !spoken) {
+    channels_.close(channel_, spoken.error());
   } else if (!read.complete() || dialed_ != (got.wanted == verb::answer) ||
              (!dialed_ && asked_.exchange(true))) {
     channels_.close(channel_, fail(errc::protocol, "an nccl frame is malformed or out of turn"));

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/thread.hpp>
+#include <towpath/transports/net/waiter.hpp>
 
 #include <array>
 #include <cstring>
@@ -20,6 +21,9 @@ namespace {
 
 using address_list = std::shared_ptr<addrinfo>;
 
+// How often a coroutine on an event loop looks whether the resolver has answered.
+constexpr duration look_up_interval = std::chrono::milliseconds{1};
+
 result<address_list> look_up(const host_port& address, int flags) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV | flags, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
@@ -30,16 +34,28 @@ result<address_list> look_up(const host_port& address, int flags) {
   return address_list{found, ::freeaddrinfo};
 }
 
-result<address_list> resolve(const host_port& address, time_point deadline) {
-  if (auto numeric = look_up(address, AI_NUMERICHOST))
-    return numeric;
-  // The resolver takes no deadline, so it gets a thread that can be left behind.
-  std::packaged_task<result<address_list>()> task{[address] { return look_up(address, 0); }};
-  auto answer = task.get_future();
-  start_thread("towpath-dns", std::move(task)).detach();
-  if (answer.wait_until(deadline) != std::future_status::ready)
-    return fail(errc::timeout, "cannot resolve {} in time", address.host);
-  return answer.get();
+/// The resolver takes no deadline, so it gets a thread that can be left behind.
+std::future<result<address_list>> start_look_up(const host_port& address) {
+  std::packaged_task<result<address_list>()> job{[address] { return look_up(address, 0); }};
+  auto answer = job.get_future();
+  start_thread("towpath-dns", std::move(job)).detach();
+  return answer;
+}
+
+task<result<address_list>> resolve(const host_port& address, const waiter& waits) {
+  auto numeric = look_up(address, AI_NUMERICHOST);
+  if (numeric)
+    co_return numeric;
+  auto answer = start_look_up(address);
+  const auto blocking = waits.loop != nullptr ? duration{} : waiter::stop_check_interval;
+  while (answer.wait_for(blocking) != std::future_status::ready) {
+    auto waited = waits.check();
+    if (waits.loop != nullptr)
+      waited = co_await waits.sleep(look_up_interval);
+    if (!waited)
+      co_return fail(errc::timeout, "cannot resolve {} in time", address.host);
+  }
+  co_return answer.get();
 }
 
 unique_fd new_socket(const addrinfo& address) {
@@ -51,18 +67,15 @@ unique_fd new_socket(const addrinfo& address) {
 }
 
 /// Returns zero or an `errno`.
-int connect_by(int socket, const addrinfo& address, time_point deadline,
-               const std::function<bool()>& stopped) {
+task<int> connect_to(int socket, const addrinfo& address, const waiter& waits) {
   if (::connect(socket, address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS)
-    return errno;
-  while (!wait_ready(socket, true,
-                     std::min(deadline, steady_clock::now() + std::chrono::milliseconds{10})))
-    if (steady_clock::now() >= deadline || (stopped && stopped()))
-      return ETIMEDOUT;
-  int failure = 0;
+    co_return errno;
+  const auto waited = co_await waits.until_ready(socket, true);
+  int failure = ETIMEDOUT;
   socklen_t size = sizeof failure;
-  ::getsockopt(socket, SOL_SOCKET, SO_ERROR, &failure, &size);
-  return failure;
+  if (waited)
+    ::getsockopt(socket, SOL_SOCKET, SO_ERROR, &failure, &size);
+  co_return failure;
 }
 
 host_port address_by(int (*ask)(int, sockaddr*, socklen_t*), int socket) {
@@ -81,7 +94,8 @@ host_port address_by(int (*ask)(int, sockaddr*, socklen_t*), int socket) {
 } // namespace
 
 result<unique_fd> tcp_listen(const host_port& address) {
-  TOWPATH_TRY(candidates, resolve(address, steady_clock::now() + default_timeout));
+  TOWPATH_TRY(candidates,
+              resolve(address, {.deadline = steady_clock::now() + default_timeout}).run());
   for (const auto* each = candidates.get(); each != nullptr; each = each->ai_next) {
     auto socket = new_socket(*each);
     const int on = 1;
@@ -96,18 +110,23 @@ result<unique_fd> tcp_listen(const host_port& address) {
   return fail_errno(errc::io, "cannot listen on {}", address.to_string());
 }
 
-result<unique_fd> tcp_connect(const host_port& address, time_point deadline,
-                              const std::function<bool()>& stopped) {
-  TOWPATH_TRY(candidates, resolve(address, deadline));
+task<result<unique_fd>> tcp_connect(const host_port& address, const waiter& waits) {
+  TOWPATH_CO_TRY(candidates, co_await resolve(address, waits));
   int failure = 0;
   for (const auto* each = candidates.get(); each != nullptr; each = each->ai_next) {
     auto socket = new_socket(*each);
-    failure = socket ? connect_by(socket.get(), *each, deadline, stopped) : errno;
+    failure = errno;
+    if (socket)
+      failure = co_await connect_to(socket.get(), *each, waits);
     if (failure == 0)
-      return socket;
+      co_return std::move(socket);
   }
-  return fail(failure == ETIMEDOUT ? errc::timeout : errc::unreachable, "cannot connect to {}: {}",
-              address.to_string(), describe_errno(failure));
+  co_return fail(failure == ETIMEDOUT ? errc::timeout : errc::unreachable,
+                 "cannot connect to {}: {}", address.to_string(), describe_errno(failure));
+}
+
+result<unique_fd> tcp_connect(const host_port& address, time_point deadline) {
+  return tcp_connect(address, waiter{.deadline = deadline}).run();
 }
 
 std::string outward_host() {

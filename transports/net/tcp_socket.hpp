@@ -4,16 +4,19 @@
 #include <towpath/core/time.hpp>
 #include <towpath/transports/net/address.hpp>
 
-#include <functional>
-
 // All of these sockets are non-blocking.
 namespace towpath {
 
+template <class T>
+class task;
+struct waiter;
+
 result<unique_fd> tcp_listen(const host_port& address);
 
-/// `stopped` is asked every few milliseconds.
-result<unique_fd> tcp_connect(const host_port& address, time_point deadline,
-                              const std::function<bool()>& stopped = {});
+task<result<unique_fd>> tcp_connect(const host_port& address, const waiter& waits);
+
+/// The same on the calling thread.
+result<unique_fd> tcp_connect(const host_port& address, time_point deadline);
 
 /// The address of the first interface that leads off the machine, or else of loopback.
 std::string outward_host();

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/transports/net/openssl.hpp>
+#include <towpath/transports/net/waiter.hpp>
 
 #include <openssl/ssl.h>
 
@@ -113,6 +114,17 @@ result<tls_stream> tls_stream::create(const tls_context& context, int socket, si
   else
     SSL_set_accept_state(session);
   return made;
+}
+
+task<result<tls_stream>> tls_stream::establish(const tls_context& context, int socket, side which,
+                                               const waiter& waits) {
+  TOWPATH_CO_TRY(session, create(context, socket, which));
+  for (;;) {
+    TOWPATH_CO_TRY(step, session.handshake());
+    if (step == progress::done)
+      co_return std::move(session);
+    TOWPATH_CO_CHECK(co_await waits.until_ready(socket, step == progress::needs_write));
+  }
 }
 
 result<tls_stream::progress> tls_stream::handshake() {

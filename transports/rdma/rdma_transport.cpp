@@ -3,7 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/os/thread_group.hpp>
-#include <towpath/transports/ranged_transfer.hpp>
+#include <towpath/transports/arena_ranges.hpp>
 #include <towpath/transports/rdma/session.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
 

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/version.hpp>
 
 namespace towpath::rdma {
 namespace {
@@ -31,9 +32,7 @@ struct session::side_message {
     side_message message;
     read(version, message.verb, message.failure.code, message.failure.message, message.from,
          message.keys);
-    if (version != protocol_version)
-      return fail(errc::protocol, "rdma protocol versions {} and {} cannot talk to each other",
-                  version, protocol_version);
+    TOWPATH_CHECK(check_version("rdma", version, protocol_version));
     if (!read.complete())
       return fail(errc::protocol, "the peer's RDMA endpoint is malformed");
     return message;

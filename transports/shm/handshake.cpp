@@ -1,6 +1,7 @@
 #include <towpath/transports/shm/handshake.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/version.hpp>
 #include <towpath/transports/shm/frame_pipe.hpp>
 
 namespace towpath::shm {
@@ -17,10 +18,7 @@ status read_preamble(wire_reader& read) {
   read(their_magic, their_version);
   if (!read.ok() || their_magic != magic)
     return fail(errc::protocol, "the peer does not speak Towpath's shm protocol");
-  if (their_version != version)
-    return fail(errc::protocol, "shm protocol versions {} and {} cannot talk to each other",
-                their_version, version);
-  return {};
+  return check_version("shm", their_version, version);
 }
 
 } // namespace
@@ -47,7 +45,7 @@ void send_refusal(int socket, const error& reason) {
   static_cast<void>(send_packet(socket, write.take()));
 }
 
-status send_welcome(int socket, const shared_file& rings, const arena* exported) {
+status send_acceptance(int socket, const shared_file& rings, const arena* exported) {
   std::vector<int> descriptors{rings.descriptor()};
   if (exported != nullptr) {
     descriptors.push_back(exported->bytes().descriptor());
@@ -59,7 +57,7 @@ status send_welcome(int socket, const shared_file& rings, const arena* exported)
   return send_packet(socket, write.take(), descriptors);
 }
 
-result<welcome> read_welcome(packet received) {
+result<acceptance> read_answer(packet received) {
   wire_reader read{received.bytes};
   TOWPATH_CHECK(read_preamble(read));
   error refusal;
@@ -69,14 +67,14 @@ result<welcome> read_welcome(packet received) {
     return refusal;
   auto& descriptors = received.descriptors;
   if (!read.complete() || (descriptors.size() != 1 && descriptors.size() != 3))
-    return fail(errc::protocol, "the peer's welcome is malformed");
+    return fail(errc::protocol, "the peer's answer is malformed");
   TOWPATH_TRY(rings, shared_file::attach(std::move(descriptors[0]), true));
   if (rings.size() != frame_pipe::shared_bytes)
     return fail(errc::protocol, "the peer's frame rings have the wrong size");
   if (descriptors.size() == 1)
-    return welcome{std::move(rings)};
+    return acceptance{std::move(rings)};
   TOWPATH_TRY(remote, arena::attach(owner, std::move(descriptors[1]), std::move(descriptors[2])));
-  return welcome{std::move(rings), std::move(remote)};
+  return acceptance{std::move(rings), std::move(remote)};
 }
 
 } // namespace towpath::shm

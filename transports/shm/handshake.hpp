@@ -3,8 +3,8 @@
 #include <towpath/transports/arena.hpp>
 #include <towpath/transports/shm/unix_socket.hpp>
 
-// The dialer sends a hello with its ticket's secret. The inviter answers with a refusal, or with a
-// welcome that carries the descriptors of the rings and of its arena.
+// The dialer sends a hello with its ticket's secret. The inviter answers with a refusal, or with an
+// acceptance that carries the descriptors of the rings and of its arena.
 namespace towpath::shm {
 
 status send_hello(int socket, const std::string& secret);
@@ -15,14 +15,14 @@ result<std::string> read_hello(const packet& received);
 void send_refusal(int socket, const error& reason);
 
 /// `exported` may be null.
-status send_welcome(int socket, const shared_file& rings, const arena* exported);
+status send_acceptance(int socket, const shared_file& rings, const arena* exported);
 
-struct welcome {
+struct acceptance {
   shared_file rings;
   std::shared_ptr<arena> remote;
 };
 
 /// Fails with the inviter's reason if it refused.
-result<welcome> read_welcome(packet received);
+result<acceptance> read_answer(packet received);
 
 } // namespace towpath::shm

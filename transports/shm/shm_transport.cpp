@@ -3,11 +3,10 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/resources.hpp>
 #include <towpath/core/os/thread.hpp>
-#include <towpath/transports/shm/lobby.hpp>
+#include <towpath/transports/shm/channel_opener.hpp>
 #include <towpath/transports/shm/tensor_access.hpp>
 
 #include <algorithm>
-#include <atomic>
 
 namespace towpath::shm {
 namespace {
@@ -25,15 +24,23 @@ constexpr auto longest_turn = 1ms;
 
 constexpr int frames_per_turn = 16;
 
+/// The key under which a channel's socket is watched. That of its peer's process is one more.
+constexpr std::uint64_t socket_key(channel_id channel) {
+  return static_cast<std::uint64_t>(channel) * 2;
+}
+
 class shm_transport final : public transport, public std::enable_shared_from_this<shm_transport> {
 public:
   shm_transport(const transport_config& config, poller events)
       : exported_(config.exported), read_peer_memory_(config.read_peer_memory),
-        poller_(std::move(events)), lobby_(config, poller_) {}
+        loop_(std::move(events)), opener_(config, loop_) {}
 
-  ~shm_transport() override { lobby_.shut(); }
+  ~shm_transport() override {
+    opener_.shut();
+    loop_.drain();
+  }
 
-  status listen() { return lobby_.listen(); }
+  status listen() { return opener_.listen(); }
 
   void start(std::shared_ptr<transport_events> events) override {
     events_ = std::move(events);
@@ -41,29 +48,18 @@ public:
   }
 
   void stop() override {
-    stopping_ = true;
-    poller_.interrupt();
+    loop_.stop();
     finish_thread(thread_);
   }
 
-  result<invitation> invite() override {
-    const std::lock_guard lock{table_mutex_};
-    poller_.interrupt();
-    return lobby_.invite(std::ranges::count_if(
-        links_, [](const auto& each) { return each.second->invited_peer(); }));
-  }
-
-  result<channel_id> dial(const channel_ticket& ticket) override {
-    const std::lock_guard lock{table_mutex_};
-    poller_.interrupt();
-    return lobby_.dial(ticket);
-  }
+  result<invitation> invite() override { return opener_.invite(); }
+  result<channel_id> dial(const channel_ticket& ticket) override { return opener_.dial(ticket); }
 
   void close(channel_id channel, const error& reason) override {
+    opener_.cancel(channel, reason);
     const std::lock_guard lock{table_mutex_};
-    lobby_.cancel(channel, reason);
     to_close_.try_emplace(channel, reason);
-    poller_.interrupt();
+    loop_.events().interrupt();
   }
 
   status send(channel_id channel, frame content) override {
@@ -114,13 +110,13 @@ private:
 
   void run() {
     auto deadline = never;
-    while (!stopping_) {
-      const auto ready = poller_.wait(deadline);
-      deadline = housekeep(ready);
-      attend([this] { return stopping_.load(); });
+    while (!loop_.has_stopped()) {
+      deadline = housekeep(loop_.turn(deadline));
+      attend([this] { return loop_.has_stopped(); });
     }
+    opener_.shut();
+    loop_.drain();
     const std::scoped_lock locks{event_mutex_, table_mutex_};
-    lobby_.shut();
     serving_.clear();
     links_.clear();
     events_ = nullptr;
@@ -131,16 +127,15 @@ private:
     const std::lock_guard delivering{event_mutex_};
     for (const auto key : ready) {
       const channel_id channel{key / 2};
-      if (const auto open = find_or_pass_to_lobby(channel, key))
-        if (key != socket_key(channel) || !open->drain_socket())
-          on_peer_gone(channel, *open);
+      if (const auto open = find(channel))
+        if (key != socket_key(channel) || !(*open)->drain_socket())
+          on_peer_gone(channel, **open);
     }
     std::unique_lock lock{table_mutex_};
-    const auto deadline = lobby_.advance(steady_clock::now());
-    auto departures = lobby_.take_departures();
     const auto to_close = std::exchange(to_close_, {});
     lock.unlock();
-    for (auto& [channel, opened] : departures)
+    auto [outcomes, deadline] = opener_.take_outcomes(steady_clock::now());
+    for (auto& [channel, opened] : outcomes)
       if (opened)
         serve(channel, std::move(*opened));
       else
@@ -150,19 +145,12 @@ private:
     return deadline;
   }
 
-  std::shared_ptr<link> find_or_pass_to_lobby(channel_id channel, std::uint64_t key) {
-    const std::lock_guard lock{table_mutex_};
-    if (const auto found = links_.find(channel); found != links_.end())
-      return found->second;
-    lobby_.on_ready(key);
-    return nullptr;
-  }
-
   void serve(channel_id channel, std::shared_ptr<link> open) {
-    // Changes a watch that exists, which cannot fail. The second is only an extra.
-    static_cast<void>(poller_.watch(open->socket(), socket_key(channel)));
+    if (const auto watched = loop_.events().watch(open->socket(), socket_key(channel)); !watched)
+      return finish_close(channel, *open, watched.error());
+    // The socket tells of the peer's death too, unless a forked child keeps it open.
     if (open->peer_process() >= 0)
-      static_cast<void>(poller_.watch(open->peer_process(), socket_key(channel) + 1));
+      static_cast<void>(loop_.events().watch(open->peer_process(), socket_key(channel) + 1));
     serving_.emplace(channel, open);
     {
       const std::lock_guard lock{table_mutex_};
@@ -192,13 +180,14 @@ private:
   }
 
   void finish_close(channel_id channel, link& open, const error& reason) {
-    poller_.forget(open.socket());
-    poller_.forget(open.peer_process());
+    loop_.events().forget(open.socket());
+    loop_.events().forget(open.peer_process());
     serving_.erase(channel);
     {
       const std::lock_guard lock{table_mutex_};
       links_.erase(channel);
     }
+    opener_.release(channel);
     const auto earlier = hung_up_.extract(channel);
     events_->on_closed(channel, earlier.empty() ? reason : earlier.mapped());
   }
@@ -246,7 +235,7 @@ private:
     set_asleep(true);
     if (busy ||
         std::ranges::any_of(serving_, [](const auto& each) { return each.second->has_work(); }))
-      poller_.interrupt();
+      loop_.events().interrupt();
   }
 
   void set_asleep(bool asleep) {
@@ -256,9 +245,9 @@ private:
 
   std::weak_ptr<arena> exported_;
   bool read_peer_memory_;
-  poller poller_;
+  event_loop loop_;
+  channel_opener opener_;
   std::thread thread_;
-  std::atomic<bool> stopping_{false};
 
   /// Held while events are delivered, and taken before `table_mutex_`.
   std::mutex event_mutex_;
@@ -268,7 +257,6 @@ private:
   int attending_ = 0;
 
   std::mutex table_mutex_;
-  lobby lobby_;
   std::map<channel_id, std::shared_ptr<link>> links_;
   std::map<channel_id, error> to_close_;
 };

@@ -8,29 +8,35 @@
 
 namespace towpath::tcp {
 
-/// The connection that carries a channel's frames. A sender writes straight to the socket, and one
-/// thread reads and writes what did not fit.
+/// The connection that carries a channel's frames. A sender writes straight to the socket. The
+/// thread that serves `events` reads, and writes what did not fit.
 class frame_link {
 public:
-  frame_link(std::shared_ptr<stream> connection, bool inviter);
+  frame_link(std::shared_ptr<stream> connection, bool inviter, poller& events, std::uint64_t key)
+      : connection_(std::move(connection)), inviter_(inviter), events_(events), key_(key) {}
+
+  /// Has `events` report `key` whenever there is something to serve, until `stop_watching`.
+  status start_watching();
+  void stop_watching();
 
   /// Thread-safe.
   status send(const frame& content);
 
-  /// Delivers frames until the connection ends, and returns why it did.
-  error run(const std::function<void(frame)>& deliver);
+  /// Reads once into `buffer`, and delivers the frames that are then whole. The buffer must be
+  /// larger than a TLS record, so that TLS holds nothing back. Fails when the connection has ended.
+  status serve(std::span<std::byte> buffer, const std::function<void(frame)>& deliver);
 
 private:
   status flush();
-  status turn(const std::function<void(frame)>& deliver);
 
   std::shared_ptr<stream> connection_;
   bool inviter_;
-  unique_fd wake_;
+  poller& events_;
+  std::uint64_t key_;
   std::mutex mutex_;
+  std::optional<poller::interest> watched_;
   frame_encoder outbox_;
   frame_decoder inbox_;
-  byte_buffer buffer_;
 };
 
 } // namespace towpath::tcp

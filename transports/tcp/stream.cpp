@@ -1,8 +1,8 @@
 #include <towpath/transports/tcp/stream.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/transports/net/tcp_socket.hpp>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 
@@ -13,8 +13,6 @@
 
 namespace towpath::tcp {
 namespace {
-
-constexpr auto stop_check_interval = std::chrono::milliseconds{10};
 
 constexpr int pipe_bytes = 512 << 10;
 
@@ -60,17 +58,11 @@ stream::stream(unique_fd socket) : socket_(std::move(socket)) {
   set(IPPROTO_TCP, TCP_KEEPCNT, 5);
 }
 
-status stream::secure(const tls_context& credentials, tls_stream::side which,
-                      const stop_check& stopped) {
-  TOWPATH_TRY(session, tls_stream::create(credentials, descriptor(), which));
-  for (;;) {
-    TOWPATH_TRY(step, session.handshake());
-    if (step == tls_stream::progress::done)
-      break;
-    TOWPATH_CHECK(wait(step == tls_stream::progress::needs_write, stopped));
-  }
+task<status> stream::secure(const tls_context& credentials, tls_stream::side which,
+                            const waiter& waits) {
+  TOWPATH_CO_TRY(session, co_await tls_stream::establish(credentials, descriptor(), which, waits));
   tls_ = std::move(session);
-  return {};
+  co_return status{};
 }
 
 result<bool> stream::read_some(std::span<iovec>& pieces) {
@@ -102,44 +94,37 @@ result<bool> stream::lend_some(std::span<iovec>& pieces) {
   return drop_moved(pieces, lent_);
 }
 
-status stream::send_lent() {
+task<status> stream::send_lent(const waiter& waits) {
   while (lent_ != 0) {
-    TOWPATH_TRY(sent, count_of(::splice(lent_out_.get(), nullptr, descriptor(), nullptr, lent_,
-                                        SPLICE_F_NONBLOCK | SPLICE_F_MORE)));
+    TOWPATH_CO_TRY(sent, count_of(::splice(lent_out_.get(), nullptr, descriptor(), nullptr, lent_,
+                                           SPLICE_F_NONBLOCK | SPLICE_F_MORE)));
     lent_ -= sent;
     if (lent_ != 0)
-      TOWPATH_CHECK(wait(true));
+      TOWPATH_CO_CHECK(co_await waits.until_ready(descriptor(), true));
   }
-  return {};
+  co_return status{};
 }
 
-status stream::wait(bool for_writing, const stop_check& stopped) const {
-  do {
-    if (stopped && stopped())
-      return fail(errc::cancelled, "the transfer was stopped");
-  } while (!wait_ready(descriptor(), for_writing,
-                       stopped ? steady_clock::now() + stop_check_interval : never));
-  return {};
+task<status> stream::read_all(iovec piece, const waiter& waits) {
+  const std::span pieces{&piece, 1};
+  co_return co_await move_all(pieces, false, waits);
 }
 
-status stream::read_all(std::vector<iovec> pieces, const stop_check& stopped) {
-  std::erase_if(pieces, [](const iovec& piece) { return piece.iov_len == 0; });
-  for (std::span rest{pieces}; !rest.empty();) {
-    TOWPATH_TRY(moved, read_some(rest));
+task<status> stream::write_all(iovec piece, const waiter& waits) {
+  const std::span pieces{&piece, 1};
+  co_return co_await move_all(pieces, true, waits);
+}
+
+task<status> stream::move_all(std::span<iovec> pieces, bool writing, const waiter& waits) {
+  const auto empty = std::ranges::remove(pieces, std::size_t{0}, &iovec::iov_len);
+  for (auto rest = pieces.first(pieces.size() - empty.size()); !rest.empty();) {
+    if (waits.should_yield())
+      TOWPATH_CO_CHECK(co_await waits.yield());
+    TOWPATH_CO_TRY(moved, writing ? write_some(rest) : read_some(rest));
     if (!moved)
-      TOWPATH_CHECK(wait(false, stopped));
+      TOWPATH_CO_CHECK(co_await waits.until_ready(descriptor(), writing));
   }
-  return {};
-}
-
-status stream::write_all(std::vector<iovec> pieces, const stop_check& stopped) {
-  std::erase_if(pieces, [](const iovec& piece) { return piece.iov_len == 0; });
-  for (std::span rest{pieces}; !rest.empty();) {
-    TOWPATH_TRY(moved, write_some(rest));
-    if (!moved)
-      TOWPATH_CHECK(wait(true, stopped));
-  }
-  return {};
+  co_return status{};
 }
 
 void stream::shut() const {

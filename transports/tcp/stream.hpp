@@ -1,16 +1,19 @@
 #pragma once
 
 #include <towpath/transports/net/tls.hpp>
+#include <towpath/transports/net/waiter.hpp>
 
-#include <functional>
 #include <optional>
-#include <vector>
 
 #include <sys/uio.h>
 
 namespace towpath::tcp {
 
-using stop_check = std::function<bool()>;
+/// The bytes of a value that travels as it is.
+template <class Plain>
+iovec bytes_in(const Plain& value) {
+  return {const_cast<Plain*>(&value), sizeof value};
+}
 
 /// A connected non-blocking socket, with or without TLS. Only `shut` is thread-safe.
 class stream {
@@ -19,7 +22,7 @@ public:
 
   int descriptor() const { return socket_.get(); }
 
-  status secure(const tls_context& credentials, tls_stream::side which, const stop_check& stopped);
+  task<status> secure(const tls_context& credentials, tls_stream::side which, const waiter& waits);
 
   /// Each moves what it can without blocking, and drops that from the front of `pieces`. Returns
   /// whether anything moved.
@@ -29,27 +32,26 @@ public:
   /// As `write_some`, but the kernel takes the pages instead of a copy where it can. It reads them
   /// until the peer has the bytes. `send_lent` must come before any other write.
   result<bool> lend_some(std::span<iovec>& pieces);
-  status send_lent();
+  task<status> send_lent(const waiter& waits);
 
-  /// Without `stopped`, these wait until the socket is ready or shut.
-  status wait(bool for_writing, const stop_check& stopped = {}) const;
-  status read_all(std::vector<iovec> pieces, const stop_check& stopped = {});
-  status write_all(std::vector<iovec> pieces, const stop_check& stopped = {});
-
-  template <class Plain>
-  status read_value(Plain& value, const stop_check& stopped = {}) {
-    return read_all({{&value, sizeof value}}, stopped);
+  /// These change `pieces` as they go.
+  task<status> read_all(std::span<iovec> pieces, const waiter& waits) {
+    return move_all(pieces, false, waits);
   }
 
-  template <class Plain>
-  status write_value(Plain value, const stop_check& stopped = {}) {
-    return write_all({{&value, sizeof value}}, stopped);
+  task<status> write_all(std::span<iovec> pieces, const waiter& waits) {
+    return move_all(pieces, true, waits);
   }
+
+  task<status> read_all(iovec piece, const waiter& waits);
+  task<status> write_all(iovec piece, const waiter& waits);
 
   /// Fails all that waits on it, now and later.
   void shut() const;
 
 private:
+  task<status> move_all(std::span<iovec> pieces, bool writing, const waiter& waits);
+
   unique_fd socket_;
   std::optional<tls_stream> tls_;
   /// The pipe that lent pages wait in, and how many bytes do.
