@@ -111,8 +111,9 @@ status client_session::take_lease(operation& work, lease_id id) {
 
 void client_session::ask(operation_id id, operation& work, wire_verb verb, time_point now) {
   send_request(id, work, make_request(verb, work, geometry_of(work), now));
-  // Releasing also withdraws a request that waits.
-  work.owns_lease = verb >= wire_verb::pin && verb <= wire_verb::flush;
+  // These may wait in the node, where a release withdraws them.
+  work.owns_lease = verb == wire_verb::pin || verb == wire_verb::allocate ||
+                    verb == wire_verb::place || verb == wire_verb::flush;
   work.lease = work.owns_lease ? lease_id{work.call} : lease_id{};
   work.granted = nullptr;
 }

@@ -14,9 +14,9 @@ namespace_id namespace_table::enter(const block_space& space) {
     name->second = free_ids_.back();
     free_ids_.pop_back();
     const auto width = std::min(space.cells, max_cells_);
-    auto& pool = pools_[width];
-    pool.width = width;
-    entries_[name->second] = {name, &pool};
+    auto& slab = slabs_[width];
+    slab.width = width;
+    entries_[name->second] = {name, &slab};
   }
   ++entries_[name->second].users;
   return name->second;
@@ -31,19 +31,19 @@ void namespace_table::leave(namespace_id id) {
 
 std::uint32_t namespace_table::add_block(namespace_id id) {
   ++entries_[id].users;
-  auto& pool = *entries_[id].pool;
-  if (pool.first_free_plus_one == 0) {
-    pool.cells.ensure((pool.rows + std::size_t{1}) * pool.width);
-    return pool.rows++;
+  auto& slab = *entries_[id].slab;
+  if (slab.first_free_plus_one == 0) {
+    slab.cells.ensure((slab.rows + std::size_t{1}) * slab.width);
+    return slab.rows++;
   }
-  const auto row = static_cast<std::uint32_t>(pool.first_free_plus_one - 1);
-  pool.first_free_plus_one = cells(id, row)[0];
+  const auto row = static_cast<std::uint32_t>(slab.first_free_plus_one - 1);
+  slab.first_free_plus_one = cells(id, row)[0];
   std::ranges::fill(cells(id, row), 0);
   return row;
 }
 
 void namespace_table::remove_block(namespace_id id, std::uint32_t row) {
-  cells(id, row)[0] = std::exchange(entries_[id].pool->first_free_plus_one, std::uint64_t{row} + 1);
+  cells(id, row)[0] = std::exchange(entries_[id].slab->first_free_plus_one, std::uint64_t{row} + 1);
   leave(id);
 }
 

@@ -28,8 +28,8 @@ public:
 
   /// Valid until the next `add_block`.
   std::span<std::uint64_t> cells(namespace_id id, std::uint32_t row) const {
-    auto& pool = *entries_[id].pool;
-    return {&pool.cells[std::size_t{row} * pool.width], pool.width};
+    auto& slab = *entries_[id].slab;
+    return {&slab.cells[std::size_t{row} * slab.width], slab.width};
   }
 
   std::size_t size() const { return ids_.size(); }
@@ -39,7 +39,7 @@ public:
 
 private:
   /// Rows of one width. A free row's first cell leads to the next free one.
-  struct cell_pool {
+  struct cell_slab {
     std::size_t width = 0;
     flat_table<std::uint64_t> cells;
     std::uint32_t rows = 0;
@@ -48,7 +48,7 @@ private:
 
   struct entry {
     std::map<block_space, namespace_id>::iterator name;
-    cell_pool* pool = nullptr;
+    cell_slab* slab = nullptr;
     std::uint64_t users = 0;
   };
 
@@ -56,7 +56,7 @@ private:
   std::map<block_space, namespace_id> ids_;
   std::vector<entry> entries_;
   std::vector<namespace_id> free_ids_;
-  std::map<std::uint32_t, cell_pool> pools_;
+  std::map<std::uint32_t, cell_slab> slabs_;
 };
 
 } // namespace towpath::kv

@@ -23,7 +23,7 @@ slow_tier::slow_tier(slow_tier_config config, std::unique_ptr<eviction_policy> p
                      prefix_index& memory)
     : traits_(std::move(config.traits)), size_(config.size), only_reused_(config.only_reused),
       memory_(memory), index_(size_, std::move(policy), {traits_.footprint, 1}),
-      health_(traits_.name, config.patience), capacity_(config.capacity),
+      health_(traits_.name, config.max_wait), capacity_(config.capacity),
       working_capacity_(capacity_), wall_clock_(std::move(config.wall_clock)) {
   if (config.found)
     restore(*config.found);

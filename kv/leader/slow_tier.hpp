@@ -15,7 +15,8 @@ struct slow_tier_config {
   std::uint64_t capacity = 0;
   /// An error if the tier could not be listed at the start.
   result<inventory> found;
-  duration patience{};
+  /// How long stores may wait for its writes.
+  duration max_wait{};
   bool only_reused = false;
   /// The leader sets it.
   std::function<wall_time()> wall_clock;

@@ -34,7 +34,7 @@ std::vector<slow_tier::dispatch> slow_tier::take_orders(time_point now) {
   index_.take_changes();
   drop_void_writes();
   if (writes_.empty() && count_in_flight(storage_verb::write).first == 0)
-    health_.forgive();
+    health_.clear_write_failure();
 
   if (!health_.readable()) {
     if (in_flight_.empty() && now >= health_.retry_at())
@@ -312,7 +312,7 @@ void slow_tier::pass_time(time_point now) {
 }
 
 time_point slow_tier::next_wakeup() const {
-  auto next = health_.patience_ends();
+  auto next = health_.wait_ends();
   if (!in_flight_.empty() && !silent_)
     next = std::min(next, last_heard_ + longest_silence_for_loads);
   if (!in_flight_.empty() &&

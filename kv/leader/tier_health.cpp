@@ -14,10 +14,15 @@ using namespace std::chrono_literals;
 constexpr duration min_backoff = 100ms;
 constexpr duration max_backoff = 2s;
 
-// A tier slower than this runs out of patience, and its blocks are evicted unwritten.
+// A tier slower than this uses up the time that stores wait for it, and its blocks are evicted
+// unwritten.
 constexpr double min_bytes_per_second = 64 * mib;
 
 } // namespace
+
+tier_health::tier_health(std::string name, duration max_wait)
+    : name_(std::move(name)), max_wait_(max_wait), wait_budget_(max_wait),
+      backoff_(min_backoff, max_backoff) {}
 
 void tier_health::on_answer() {
   recover(true, failing_);
@@ -25,8 +30,8 @@ void tier_health::on_answer() {
 
 void tier_health::on_written(std::uint64_t bytes) {
   const std::chrono::duration<double> earned{static_cast<double>(bytes) / min_bytes_per_second};
-  patience_ = std::min(max_patience_, patience_ + std::chrono::ceil<duration>(earned));
-  backoff_ = {};
+  wait_budget_ = std::min(max_wait_, wait_budget_ + std::chrono::ceil<duration>(earned));
+  backoff_.reset();
   recover(true, false);
 }
 
@@ -35,10 +40,8 @@ void tier_health::on_failure(const error& cause, bool readable, time_point now) 
   if (!failing())
     log(log_level::warning, "{}; it is passed over until it works again", problem_.message);
   // Orders that fail together count once.
-  if (now >= retry_at_) {
-    backoff_ = std::clamp(backoff_ * 2, min_backoff, max_backoff);
-    retry_at_ = now + backoff_;
-  }
+  if (now >= retry_at_)
+    retry_at_ = now + backoff_.next();
   failing_ = failing_ || readable;
   readable_ = readable_ && readable;
 }
@@ -53,12 +56,12 @@ void tier_health::recover(bool readable, bool failing) {
 
 void tier_health::set_awaited(bool awaited, time_point now) {
   if (awaited_since_ != never)
-    patience_ = std::max(patience_ - (now - awaited_since_), duration{});
+    wait_budget_ = std::max(wait_budget_ - (now - awaited_since_), duration{});
   awaited_since_ = awaited ? now : never;
 }
 
-time_point tier_health::patience_ends() const {
-  return awaited_since_ == never || !is_worth_waiting_for() ? never : awaited_since_ + patience_;
+time_point tier_health::wait_ends() const {
+  return awaited_since_ == never || !is_worth_waiting_for() ? never : awaited_since_ + wait_budget_;
 }
 
 } // namespace towpath::kv

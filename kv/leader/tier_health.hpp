@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/core/backoff.hpp>
 #include <towpath/core/result.hpp>
 #include <towpath/core/time.hpp>
 
@@ -10,9 +11,8 @@ namespace towpath::kv {
 /// Whether a slow tier may be used, when to try it again, and how long stores may wait for it.
 class tier_health {
 public:
-  /// `max_patience` is zero for a tier that stores never wait for.
-  tier_health(std::string name, duration max_patience)
-      : name_(std::move(name)), max_patience_(max_patience), patience_(max_patience) {}
+  /// `max_wait` is zero for a tier that stores never wait for.
+  tier_health(std::string name, duration max_wait);
 
   /// It has answered an order without a failure.
   void on_answer();
@@ -27,31 +27,34 @@ public:
   void set_awaited(bool awaited, time_point now);
 
   bool readable() const { return readable_; }
-  bool is_worth_waiting_for() const { return readable_ && !failing_ && patience_ > duration{}; }
+  bool is_worth_waiting_for() const { return readable_ && !failing_ && wait_budget_ > duration{}; }
 
   /// Whether the last write failed, or nothing has been answered since a failure.
   bool failing() const { return failing_ || !readable_; }
   time_point retry_at() const { return retry_at_; }
   void retry_now() { retry_at_ = {}; }
-  time_point patience_ends() const;
+
+  /// When the stores that wait for it will have used up their time.
+  time_point wait_ends() const;
 
   /// With the tier's name. Meaningful while it is failing.
   const error& problem() const { return problem_; }
 
-  /// No write is left that could show whether it has recovered.
-  void forgive() { recover(readable_, false); }
+  /// For when no write is left that could show whether it has recovered.
+  void clear_write_failure() { recover(readable_, false); }
 
 private:
   void recover(bool readable, bool failing);
 
   std::string name_;
-  duration max_patience_;
-  duration patience_;
+  duration max_wait_;
+  /// Waiting uses this up, and writes refill it.
+  duration wait_budget_;
   time_point awaited_since_ = never;
   bool readable_ = true;
   bool failing_ = false;
   error problem_;
-  duration backoff_{};
+  backoff backoff_;
   time_point retry_at_;
 };
 

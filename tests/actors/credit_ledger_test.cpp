@@ -166,6 +166,36 @@ BOOST_AUTO_TEST_CASE(random_use_keeps_the_books_and_answers_every_request_once) 
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_sign_of_life_alone_does_not_end_a_quarantine) {
+  lease_ledger<char> ledger{10, 1s};
+  ledger.grant(ann, lease_id{1}, {.asset = 'r', .if_hung = when_hung::revoke}, {});
+  ledger.grant(ann, lease_id{2}, {.asset = 'w', .charge = 4}, {});
+  const auto next_hang = [&ledger] {
+    for (;;)
+      if (auto hangs = ledger.advance(ledger.next_wakeup()); !hangs.empty())
+        return std::move(hangs[0]);
+  };
+  const auto first = next_hang();
+  BOOST_CHECK(first.revoked.at(0).asset == 'r' && first.quarantined.at(0)->asset == 'w');
+  ledger.heard_from(ann);
+  BOOST_CHECK(ledger.open(ann).quarantined == 4 && ledger.next_wakeup() == never);
+
+  ledger.grant(ann, lease_id{3}, {.asset = 'x', .charge = 2}, {});
+  BOOST_CHECK_EQUAL(next_hang().quarantined.size(), 1U);
+  BOOST_CHECK_EQUAL(ledger.open(ann).quarantined, 6U);
+  ledger.lift_quarantine(ann, {});
+  BOOST_CHECK(ledger.open(ann).quarantined == 0 && ledger.next_wakeup() != never);
+  must(ledger.audit());
+  BOOST_CHECK(ledger.close(ann).size() == 2 && ledger.accounts().empty());
+}
+
+BOOST_AUTO_TEST_CASE(a_holder_with_nothing_may_have_one_item_over_its_limit) {
+  const lease_ledger<char> ledger{10, 1s};
+  BOOST_CHECK_EQUAL(ledger.allowance(0, 16), 16U);
+  BOOST_CHECK_EQUAL(ledger.allowance(4, 16), 6U);
+  BOOST_CHECK_EQUAL(ledger.allowance(16, 1), 0U);
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 } // namespace towpath::test

@@ -127,7 +127,7 @@ BOOST_FIXTURE_TEST_CASE(a_disk_that_hangs_delays_one_store_and_is_used_again_lat
   BOOST_CHECK_EQUAL(load({1, 2}), 2U);
 }
 
-BOOST_AUTO_TEST_CASE(stores_never_wait_for_a_tier_that_has_no_patience) {
+BOOST_AUTO_TEST_CASE(stores_never_wait_for_a_tier_whose_longest_wait_is_zero) {
   node cache{2 * block};
   cache.add_disk(64, {});
   cache.disk_hangs = true;
@@ -157,7 +157,7 @@ BOOST_FIXTURE_TEST_CASE(a_full_disk_fails_the_flush_by_name_and_catches_up_later
   BOOST_CHECK(disk().blocks == 2 && disk().problem.empty());
 }
 
-BOOST_AUTO_TEST_CASE(a_pool_grows_once_its_file_system_has_room) {
+BOOST_AUTO_TEST_CASE(a_disk_tier_grows_once_its_file_system_has_room) {
   node cache{4 * block};
   cache.file->room = 0;
   cache.add_disk(64);

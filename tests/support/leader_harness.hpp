@@ -62,7 +62,7 @@ public:
   }
 
   /// A disk in `file`, with room for about `blocks`.
-  void add_disk(std::uint64_t blocks, duration patience = 500ms, bool only_reused = false) {
+  void add_disk(std::uint64_t blocks, duration max_wait = 500ms, bool only_reused = false) {
     const auto size = (blocks + blocks / 16 + 5) * page_size;
     std::vector<std::unique_ptr<kv::disk::block_file>> files;
     files.push_back(std::make_unique<kv::disk::block_file>(
@@ -72,7 +72,7 @@ public:
     disk_ = kv::disk::make_disk_medium(std::move(files));
     auto found = disk_->list(never);
     state.add_tier(
-        {disk_->traits(), size, disk_->capacity(), std::move(found), patience, only_reused},
+        {disk_->traits(), size, disk_->capacity(), std::move(found), max_wait, only_reused},
         kv::make_lru_policy());
   }
 
