@@ -23,10 +23,13 @@ target_link_libraries(own_tier PRIVATE towpath::client)
 add_library(own_tier_plugin MODULE own_tier_plugin.cpp)
 target_link_libraries(own_tier_plugin PRIVATE towpath::kv)
 
+add_executable(own_transport own_transport.cpp)
+target_link_libraries(own_transport PRIVATE towpath::client)
+
 add_executable(deterministic_test deterministic_test.cpp)
 target_link_libraries(deterministic_test PRIVATE towpath::simulator Boost::unit_test_framework)
 
-foreach(example kv_client relay_stages own_actor_system own_tier deterministic_test)
+foreach(example kv_client relay_stages own_actor_system own_tier own_transport deterministic_test)
   add_test(NAME examples/${example} COMMAND ${example})
   set_tests_properties(examples/${example} PROPERTIES
     ENVIRONMENT TOWPATH_CREDENTIALS=${CMAKE_CURRENT_BINARY_DIR}/credentials)
