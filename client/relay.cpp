@@ -1,6 +1,5 @@
 #include <towpath/client/relay.hpp>
 
-#include <towpath/client/backends.hpp>
 #include <towpath/client/relay_types.hpp>
 #include <towpath/core/fail.hpp>
 
@@ -98,14 +97,8 @@ result<relay_route> relay::explain(const relay_metadata&) {
 }
 
 result<std::unique_ptr<relay>> create_relay(const std::string& name, const relay_options& options) {
-  const auto choice = backend_choice::current_or("relay", name);
-  const auto make = backends().implementation<relay_factory>(
-      {"relay", "create", {{"device", tensor_view{.device = options.device}}}}, choice);
-  if (const auto type = choice.name_for("relay"); !make && make.error().code == errc::not_found &&
-                                                  backends().constraints("transport", type, "pull"))
-    return create_native_relay(options, {type});
-  TOWPATH_CHECK(make);
-  return (*make)(options);
+  TOWPATH_TRY(make, find_relay_type(name, options));
+  return make(options);
 }
 
 } // namespace towpath

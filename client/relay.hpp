@@ -58,37 +58,6 @@ private:
   relay_metadata metadata_;
 };
 
-struct put_options {
-  std::string request_id;
-  /// The ranks that must each get it. Empty means any `receivers` receivers.
-  std::vector<std::uint32_t> dst_ranks;
-  std::uint32_t receivers = 1;
-  /// Completes once the tensors are copied into the pool, where they wait until `timeout`.
-  bool stage = false;
-  /// Without one it has 30 s, which a wait can extend.
-  std::optional<duration> timeout;
-};
-
-struct get_options {
-  std::string request_id;
-  /// As for a put.
-  std::optional<duration> timeout;
-};
-
-struct relay_stats {
-  std::uint64_t pool_bytes = 0;
-  std::uint64_t used_bytes = 0;
-  /// Of puts that have ended while a receiver still borrows them.
-  std::uint64_t quarantined_bytes = 0;
-  std::size_t operations = 0;
-};
-
-struct relay_route {
-  std::string transport;
-  /// Why no better way is used.
-  std::vector<std::string> reasons;
-};
-
 /// Hands tensors to other stages, with no daemon. Thread-safe. Destroying a relay aborts what is in
 /// flight. Derive from it, and register a `relay_factory`, to add a type.
 class relay {
@@ -128,7 +97,7 @@ public:
 /// What a backend of the kind "relay" holds. It implements the operation "create".
 using relay_factory = std::function<result<std::unique_ptr<relay>>(const relay_options&)>;
 
-/// `name` is "auto", "shm", "tcp", "rdma", or a type of one's own.
+/// `name` is "auto", a registered transport such as "shm", "tcp" or "rdma", or a type of one's own.
 result<std::unique_ptr<relay>> create_relay(const std::string& name,
                                             const relay_options& options = {});
 

@@ -15,6 +15,9 @@ target_link_libraries(kv_client PRIVATE towpath::client)
 add_executable(relay_stages relay_stages.cpp)
 target_link_libraries(relay_stages PRIVATE towpath::client)
 
+add_executable(relay_pipeline relay_pipeline.cpp)
+target_link_libraries(relay_pipeline PRIVATE towpath::client)
+
 add_executable(own_actor_system own_actor_system.cpp)
 target_link_libraries(own_actor_system PRIVATE towpath::node)
 
@@ -29,7 +32,8 @@ target_link_libraries(own_transport PRIVATE towpath::client)
 add_executable(deterministic_test deterministic_test.cpp)
 target_link_libraries(deterministic_test PRIVATE towpath::simulator Boost::unit_test_framework)
 
-foreach(example kv_client relay_stages own_actor_system own_tier own_transport deterministic_test)
+foreach(example kv_client relay_stages relay_pipeline own_actor_system own_tier own_transport
+                deterministic_test)
   add_test(NAME examples/${example} COMMAND ${example})
   set_tests_properties(examples/${example} PROPERTIES
     ENVIRONMENT TOWPATH_CREDENTIALS=${CMAKE_CURRENT_BINARY_DIR}/credentials)

@@ -1,4 +1,5 @@
 towpath_add_layer(relay
-  SOURCES fetcher.cpp operation_table.cpp pool.cpp protocol.cpp publisher.cpp relay_actor.cpp
-  API relay_options.hpp
+  SOURCES driver.cpp environment.cpp fetcher.cpp front_actor.cpp operation_table.cpp pool.cpp
+          protocol.cpp publisher.cpp relay_stage.cpp relay_state.cpp submitter.cpp
+  API relay_actor.hpp relay_options.hpp
   USES towpath::control)

@@ -2,17 +2,17 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
-#include <towpath/core/text.hpp>
 
 #include <algorithm>
 
 namespace towpath::detail::relay {
 namespace {
 
-// A connection attempt cannot be interrupted, so it is short at first, and closing never waits
-// long.
-constexpr auto first_connect_timeout = std::chrono::seconds{1};
-constexpr int max_doublings = 3;
+using namespace std::chrono_literals;
+
+// NCCL may take this long to open a channel.
+constexpr duration open_timeout = 30s;
+constexpr duration ticket_timeout = 5s;
 
 constexpr int max_tries = 5;
 
@@ -39,7 +39,12 @@ void fetcher::start(get_order order) {
   auto& work = gets_[id];
   work.offsets = packed_offsets(order.metadata.tensors);
   work.order = std::move(order);
-  peers_[key].gets.insert(id);
+  auto sender = peers_.find(key);
+  if (sender == peers_.end()) {
+    sender = peers_.emplace(key, peer{peer_link{{{key.first}, path_names_, open_timeout}}}).first;
+    connecting_.insert(key);
+  }
+  sender->second.gets.insert(id);
   open(work);
 }
 
@@ -49,61 +54,80 @@ void fetcher::release(operation_id borrow) {
                      {frame_kind::notice, 0, encode(held.mapped().release_notice)});
 }
 
-std::optional<route> fetcher::route_to(const relay_metadata& sender) const {
+std::optional<relay_route> fetcher::route_to(const relay_metadata& sender) const {
   const auto found = peers_.find(key_of(sender));
-  return found != peers_.end() && found->second.open ? std::optional{found->second.way}
-                                                     : std::nullopt;
+  if (found == peers_.end() || !found->second.connection.is_open())
+    return std::nullopt;
+  const auto& known = found->second;
+  relay_route route{known.connection.transport()};
+  for (const auto& each : known.connection.passed_over())
+    route.reasons.push_back(each.message);
+  if (const auto cause = known.staged_because.find(known.link->path);
+      cause != known.staged_because.end())
+    route.reasons.push_back("the sender stages: " + cause->second);
+  return route;
 }
 
-void fetcher::connect(const peer_key& key) {
-  auto& sender = peers_.at(key);
-  if (sender.gets.empty())
-    return static_cast<void>(peers_.erase(key));
-  sender.connecting = true;
-  host_.connect({key.first, key.second}, sender.way.path,
-                first_connect_timeout * (1 << std::min(sender.silent_tries, max_doublings)),
-                [this, key](const result<link_id>& link) { on_dialed(key, link); });
-}
-
-void fetcher::on_dialed(const peer_key& key, const result<link_id>& link) {
-  auto& sender = peers_.at(key);
-  if (link) {
-    sender.link = *link;
-    links_.emplace(*link, key);
-  } else if (link.error().code == errc::timeout) {
-    ++sender.silent_tries;
-    connect(key);
-  } else if (link.error().code == errc::no_capable_backend) {
-    pass_over(key, link.error());
-  } else {
-    fail_peer(key, link.error());
+void fetcher::advance(time_point now) {
+  for (auto next = connecting_.begin(); next != connecting_.end();) {
+    const auto key = *next++;
+    auto& sender = peers_.at(key);
+    if (sender.link && now >= sender.connection.next_wakeup()) {
+      host_.close(*sender.link);
+      links_.erase(*std::exchange(sender.link, std::nullopt));
+    }
+    if (!sender.link && sender.gets.empty() && sender.connection.is_waiting()) {
+      connecting_.erase(key);
+      peers_.erase(key);
+    } else if (const auto attempt = sender.connection.advance(now)) {
+      host_.connect(attempt->address, {control::service::relay, key.second, attempt->transport},
+                    sender.connection.transport_index(), ticket_timeout,
+                    [this, key](const result<link_id>& link) { on_dialed(key, link); });
+    }
   }
 }
 
-void fetcher::pass_over(const peer_key& key, const error& reason) {
-  auto& way = peers_.at(key).way;
-  way.passed_over.push_back(about(path_names_[way.path], reason));
-  way.staged_because.clear();
-  if (++way.path < path_names_.size())
-    return connect(key);
-  std::vector<std::string> reasons;
-  reasons.reserve(way.passed_over.size());
-  for (const auto& each : way.passed_over)
-    reasons.push_back(each.message);
-  fail_peer(key, fail(errc::unreachable, "no transport reaches the sender at {} ({})", key.first,
-                      join(reasons, "; ")));
+time_point fetcher::next_wakeup() const {
+  auto next = never;
+  for (const auto& key : connecting_)
+    next = std::min(next, peers_.at(key).connection.next_wakeup());
+  return next;
+}
+
+void fetcher::on_dialed(const peer_key& key, const result<link_id>& link) {
+  if (!link)
+    return on_attempt_failed(key, link.error(), link.error().code == errc::no_capable_backend);
+  auto& sender = peers_.at(key);
+  sender.connection.on_ticket(host_.time());
+  sender.link = *link;
+  links_.emplace(*link, key);
+}
+
+/// Once every path has been tried, only a sender that is silent is worth another round.
+void fetcher::on_attempt_failed(const peer_key& key, const error& reason, bool path_failed) {
+  auto& sender = peers_.at(key);
+  const auto now = host_.time();
+  sender.connection.on_failed(reason, now);
+  if (sender.connection.next_wakeup() <= now)
+    return;
+  if (path_failed)
+    fail_peer(key, {errc::unreachable, sender.connection.failure()->message});
+  else if (reason.code != errc::timeout)
+    fail_peer(key, reason);
 }
 
 void fetcher::fail_peer(const peer_key& key, const error& reason) {
+  connecting_.erase(key);
   const auto failed = peers_.extract(key);
   for (const auto id : failed.mapped().gets)
     stop(gets_.at(id), reason);
 }
 
 void fetcher::on_opened(link_id link) {
-  auto& sender = peers_.at(links_.at(link));
-  sender.open = true;
-  sender.connecting = false;
+  const auto& key = links_.at(link);
+  auto& sender = peers_.at(key);
+  sender.connection.on_opened();
+  connecting_.erase(key);
   for (const auto id : sender.gets)
     if (auto& work = gets_.at(id); !work.pull)
       open(work);
@@ -113,12 +137,12 @@ void fetcher::on_closed(link_id link, const error& reason) {
   const auto key = links_.extract(link).mapped();
   auto& sender = peers_.at(key);
   sender.link.reset();
-  if (!std::exchange(sender.open, false))
-    return pass_over(key, reason);
+  if (!sender.connection.is_open())
+    return on_attempt_failed(key, reason, true);
   if (reason.code != errc::io && reason.code != errc::unreachable)
     return fail_peer(key,
                      fail(errc::peer_lost, "lost the sender at {}: {}", key.first, reason.message));
-  sender.connecting = true;
+  connecting_.insert(key);
   for (const auto id : std::set{sender.gets}) {
     auto& work = gets_.at(id);
     work.link.reset();
@@ -128,10 +152,10 @@ void fetcher::on_closed(link_id link, const error& reason) {
     restart(work, reason);
   }
   if (reason.code == errc::io)
-    return connect(key);
+    return sender.connection.on_failed(reason, host_.time());
   log(log_level::warning, "the {} path to {} has failed: {}", path_names_[link.path], key.first,
       reason.message);
-  pass_over(key, reason);
+  on_attempt_failed(key, reason, true);
 }
 
 fetcher::peer& fetcher::peer_of(const get& work) {
@@ -147,18 +171,15 @@ void fetcher::restart(get& work, const error& cause) {
 
 void fetcher::open(get& work) {
   auto& sender = peer_of(work);
-  if (!sender.open) {
-    if (!sender.connecting)
-      connect(key_of(work.order.metadata));
+  if (!sender.link || !sender.connection.is_open())
     return;
-  }
   work.link = sender.link;
   work.index = 0;
   work.position = 0;
   auto message = request_for(work, verb::open);
-  message.mode = work.order.borrow                   ? read_mode::borrow
-                 : sender.way.staged_because.empty() ? read_mode::copy
-                                                     : read_mode::staged_copy;
+  message.mode = work.order.borrow                                 ? read_mode::borrow
+                 : sender.staged_because.contains(work.link->path) ? read_mode::staged_copy
+                                                                   : read_mode::copy;
   ask(work, message);
 }
 
@@ -298,7 +319,7 @@ void fetcher::on_pulled(operation_id id, const std::shared_ptr<pull_request>& pu
   if (outcome.error().code == errc::invalid_argument || outcome.error().code == errc::protocol)
     return end(work, outcome);
   if (outcome.error().code == errc::not_implemented)
-    peer_of(work).way.staged_because = outcome.error().message;
+    peer_of(work).staged_because[work.link->path] = outcome.error().message;
   // Asking again also finds the true cause, if the put was aborted or the sender has died.
   restart(work, outcome.error());
 }

@@ -3,26 +3,9 @@
 #include <towpath/relay/host.hpp>
 #include <towpath/relay/operation_table.hpp>
 #include <towpath/relay/protocol.hpp>
+#include <towpath/transports/net/peer_link.hpp>
 
 namespace towpath::detail::relay {
-
-/// How a relay reaches one sender.
-struct route {
-  std::size_t path = 0;
-  /// For each better path, why it is not used.
-  std::vector<error> passed_over;
-  /// Why the sender stages for us, if it has to.
-  std::string staged_because;
-};
-
-struct relay_report {
-  std::uint64_t pool_bytes = 0;
-  std::uint64_t used_bytes = 0;
-  std::uint64_t quarantined_bytes = 0;
-  std::size_t operations = 0;
-  std::optional<route> way;
-  status audit;
-};
 
 /// The receiving half of a relay: its gets, and one connection to each of their senders.
 ///
@@ -46,18 +29,22 @@ public:
   void on_refused(std::uint64_t call, const error& reason);
   void on_closed(link_id link, const error& reason);
 
-  std::optional<route> route_to(const relay_metadata& sender) const;
+  /// Makes the attempts to connect that are due.
+  void advance(time_point now);
+  time_point next_wakeup() const;
+
+  std::optional<relay_route> route_to(const relay_metadata& sender) const;
 
 private:
   using peer_key = std::pair<std::string, incarnation>;
 
   struct peer {
-    route way;
+    peer_link connection;
+    /// The channel that is opening or open.
     std::optional<link_id> link;
-    bool open = false;
-    bool connecting = false;
-    int silent_tries = 0;
     std::set<operation_id> gets;
+    /// By path, why the sender has to stage for us.
+    std::map<std::size_t, std::string> staged_because;
   };
 
   struct get {
@@ -80,9 +67,9 @@ private:
     request release_notice;
   };
 
-  void connect(const peer_key& key);
   void on_dialed(const peer_key& key, const result<link_id>& link);
-  void pass_over(const peer_key& key, const error& reason);
+  /// Unless `path_failed`, the sender's control port did.
+  void on_attempt_failed(const peer_key& key, const error& reason, bool path_failed);
   void fail_peer(const peer_key& key, const error& reason);
   peer& peer_of(const get& work);
   void restart(get& work, const error& cause);
@@ -103,6 +90,8 @@ private:
   std::uint32_t rank_;
   std::uint64_t last_call_ = 0;
   std::map<peer_key, peer> peers_;
+  /// The peers that have no open channel.
+  std::set<peer_key> connecting_;
   std::map<link_id, peer_key> links_;
   std::map<operation_id, get> gets_;
   std::map<std::uint64_t, operation_id> calls_;

@@ -14,8 +14,7 @@ struct link_id {
   auto operator<=>(const link_id&) const = default;
 };
 
-/// The world, as the relay's logic sees it. Every `then` runs later, as a turn of the relay's
-/// actor.
+/// The I/O that a `relay_state` asks for. Every `then` runs later, in a turn of its own.
 class host {
 public:
   virtual ~host() = default;
@@ -23,6 +22,7 @@ public:
   virtual time_point time() = 0;
   virtual transport& path(std::size_t index) = 0;
   virtual void post_frame(link_id link, frame content) = 0;
+  virtual void close(link_id link) = 0;
 
   /// Runs `job` on an executor.
   virtual void run(std::function<void()> job, std::function<void()> then) = 0;
@@ -30,9 +30,13 @@ public:
   virtual void pull(link_id link, std::shared_ptr<pull_request> request,
                     std::function<void(status)> then) = 0;
 
-  /// Asks a sender's control port for a ticket to one path, and dials it.
-  virtual void connect(const relay_metadata& sender, std::size_t path, duration timeout,
-                       std::function<void(result<link_id>)> then) = 0;
+  /// Asks a sender's control port for a ticket, and dials it on `path`. Fails with
+  /// `no_capable_backend` if another path may work.
+  virtual void connect(const std::string& address, control::attach request, std::size_t path,
+                       duration timeout, std::function<void(result<link_id>)> then) = 0;
+
+  /// Answers with a ticket to a new channel of `path`.
+  virtual void invite(std::size_t path, control::responder respond) = 0;
 
   /// An owner of `memory` that sends a `release_order` when it is dropped, on any thread.
   virtual std::shared_ptr<void> make_lease(operation_id id, std::shared_ptr<void> memory) = 0;

@@ -7,7 +7,9 @@
 namespace towpath::detail::relay {
 namespace {
 
-constexpr std::size_t max_operations = 65536;
+error cancelled() {
+  return fail(errc::cancelled, "the operation was cancelled");
+}
 
 error closed() {
   return fail(errc::cancelled, "the relay is closed");
@@ -55,25 +57,47 @@ void operation_table::retime(const retime_order& order, time_point now) {
 void operation_table::cancel(operation_id id) {
   if (const auto found = entries_.find(id);
       found != entries_.end() && !found->second.facts.completion->reached(relay_step::ended))
-    stop(id, fail(errc::cancelled, "the operation was cancelled"));
+    stop(id, cancelled());
 }
 
-void operation_table::drain(const drain_order& order, time_point now) {
-  std::set<operation_id> chosen;
+void operation_table::cancel(const cancel_actor_order& order) {
+  // A staged put has ended for its caller, and stays for its receivers.
+  const auto chosen = [&order](const operation_facts& each) {
+    return each.origin.actor == order.actor &&
+           each.origin.tag == order.tag.value_or(each.origin.tag) &&
+           !each.completion->reached(relay_step::ended);
+  };
+  for (const auto id : await(chosen, order.completion))
+    stop(id, cancelled());
+}
+
+void operation_table::cleanup(const cleanup_order& order) {
+  // Operations with no id belong to no request.
+  const auto chosen = [&order](const operation_facts& each) {
+    return !each.request_id.empty() && each.request_id == order.request_id;
+  };
+  for (const auto id : await(chosen, order.completion))
+    stop(id, fail(errc::cancelled, "request {} was cleaned up", quote(order.request_id)));
+}
+
+void operation_table::close(const close_order& order, time_point now) {
+  closes_at_ = std::min(closes_at_, deadline_after(now, order.grace));
+  for (const auto id : await([](const operation_facts&) { return true; }, order.completion))
+    set_deadline(entries_.at(id), entries_.at(id).deadline);
+}
+
+std::vector<operation_id>
+operation_table::await(const std::function<bool(const operation_facts&)>& chosen,
+                       const std::shared_ptr<relay_completion>& completion) {
+  std::set<operation_id> ids;
   for (const auto& [id, each] : entries_)
-    if (!order.request_id || each.facts.request_id == *order.request_id)
-      chosen.insert(id);
-  if (!order.request_id)
-    closes_at_ = std::min(closes_at_, deadline_after(now, order.grace));
-  if (chosen.empty())
-    return order.completion->end({});
-  drains_.push_back({chosen, order.completion});
-  // The newest first, so that none is handed the credit of another on its way out.
-  for (auto id = chosen.rbegin(); id != chosen.rend(); ++id)
-    if (order.request_id)
-      stop(*id, fail(errc::cancelled, "request {} was cleaned up", quote(*order.request_id)));
-    else
-      set_deadline(entries_.at(*id), entries_.at(*id).deadline);
+    if (chosen(each.facts))
+      ids.insert(id);
+  if (ids.empty())
+    completion->end({});
+  else
+    drains_.push_back({ids, completion});
+  return {ids.rbegin(), ids.rend()};
 }
 
 void operation_table::abandon(const error& reason) {

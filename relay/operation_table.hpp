@@ -8,6 +8,8 @@
 
 namespace towpath::detail::relay {
 
+inline constexpr std::size_t max_operations = 65536;
+
 /// What all of a relay's operations have in common: a deadline, a request id, and a caller to tell.
 class operation_table {
 public:
@@ -22,7 +24,9 @@ public:
 
   void retime(const retime_order& order, time_point now);
   void cancel(operation_id id);
-  void drain(const drain_order& order, time_point now);
+  void cancel(const cancel_actor_order& order);
+  void cleanup(const cleanup_order& order);
+  void close(const close_order& order, time_point now);
 
   /// Tells every caller at once, because the actor is going down.
   void abandon(const error& reason);
@@ -44,6 +48,10 @@ private:
     std::shared_ptr<relay_completion> completion;
   };
 
+  /// The operations that `chosen` accepts, the newest first, so that stopping them in this order
+  /// hands none the credit of another. `completion` ends once they all have.
+  std::vector<operation_id> await(const std::function<bool(const operation_facts&)>& chosen,
+                                  const std::shared_ptr<relay_completion>& completion);
   void set_deadline(entry& changed, time_point deadline);
   void stop(operation_id id, const error& reason);
 

@@ -2,18 +2,29 @@
 
 #include <towpath/core/copy/copy_kernel.hpp>
 #include <towpath/core/gpu/access.hpp>
+#include <towpath/messages/control.hpp>
+#include <towpath/relay/relay_options.hpp>
 #include <towpath/transports/relay_completion.hpp>
 #include <towpath/transports/relay_metadata.hpp>
 
-// What a relay's client asks of its actor. The client has checked the arguments.
+#include <variant>
+
+// What a relay's state is asked to do. The `submitter` has checked the arguments.
 namespace towpath::detail::relay {
 
-/// Chosen by the client, and never reused.
+/// Never reused.
 using operation_id = std::uint64_t;
+
+/// The actor that started an operation, and its own name for it. The client API leaves both zero.
+struct operation_origin {
+  std::uint64_t actor = 0;
+  std::uint64_t tag = 0;
+};
 
 struct operation_facts {
   operation_id id = 0;
   std::string request_id;
+  operation_origin origin;
   duration timeout{};
   std::shared_ptr<relay_completion> completion;
   /// Whether the caller chose the timeout, so that no wait may extend it.
@@ -61,12 +72,49 @@ struct release_order {
   operation_id id = 0;
 };
 
-/// Ends the operations of one request, or with none those of all, after `grace`. `completion` ends
-/// once they have.
-struct drain_order {
-  std::optional<std::string> request_id;
+// Each of the next three ends some operations, and its `completion` ends once they all have.
+
+struct cancel_actor_order {
+  std::uint64_t actor = 0;
+  /// None means all of the actor's operations.
+  std::optional<std::uint64_t> tag;
+  std::shared_ptr<relay_completion> completion;
+};
+
+struct cleanup_order {
+  std::string request_id;
+  std::shared_ptr<relay_completion> completion;
+};
+
+/// Refuses new operations, and aborts what is still in flight after `grace`.
+struct close_order {
   duration grace{};
   std::shared_ptr<relay_completion> completion;
+};
+
+struct relay_report {
+  relay_stats stats;
+  /// To the sender that was asked about, if there is a connection to it.
+  std::optional<relay_route> route;
+};
+
+/// Fills `into` and then ends `completion`, with an error if the pool's accounts do not add up.
+struct report_order {
+  relay_metadata about;
+  std::shared_ptr<relay_report> into;
+  std::shared_ptr<relay_completion> completion;
+};
+
+/// The end of something that the state has asked its host for.
+struct continuation {
+  std::function<void()> then;
+};
+
+struct order {
+  std::variant<put_order, get_order, allocate_order, retime_order, cancel_order, release_order,
+               cancel_actor_order, cleanup_order, close_order, report_order, control::call,
+               continuation>
+      content;
 };
 
 } // namespace towpath::detail::relay

@@ -1,6 +1,7 @@
 #include <towpath/relay/protocol.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/version.hpp>
 
 #include <algorithm>
 
@@ -21,13 +22,10 @@ void visit_reply(Visitor& visit, Reply& m, Count& count) {
     visit(each.region, each.address, each.type, each.shape, each.strides, each.key);
 }
 
-status check_version(wire_reader& read) {
+status read_version(wire_reader& read) {
   std::uint16_t version = 0;
   read(version);
-  if (read.ok() && version != protocol_version)
-    return fail(errc::protocol, "relay protocol versions {} and {} cannot talk to each other",
-                version, protocol_version);
-  return {};
+  return read.ok() ? check_version("relay", version, protocol_version) : status{};
 }
 
 error malformed() {
@@ -53,7 +51,7 @@ byte_buffer encode(const reply& message) {
 
 result<request> decode_request(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
-  TOWPATH_CHECK(check_version(read));
+  TOWPATH_CHECK(read_version(read));
   request message;
   visit_request(read, message);
   if (!read.complete() || message.wanted < verb::open || message.wanted > verb::abandon ||
@@ -64,7 +62,7 @@ result<request> decode_request(std::span<const std::byte> bytes) {
 
 result<reply> decode_reply(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
-  TOWPATH_CHECK(check_version(read));
+  TOWPATH_CHECK(read_version(read));
   reply message;
   std::uint32_t count = 0;
   visit_reply(read, message, count);

@@ -1,86 +1,110 @@
 #pragma once
 
-#include <towpath/relay/fetcher.hpp>
-#include <towpath/transports/io_actor.hpp>
+#include <towpath/messages/signatures.hpp>
+#include <towpath/relay/relay_options.hpp>
+#include <towpath/transports/relay_completion.hpp>
+#include <towpath/transports/relay_metadata.hpp>
 
-#include <caf/mailbox_element.hpp>
+namespace towpath {
+namespace msg {
 
-namespace towpath::detail::relay {
-
-/// Asks for the relay's state, and for its route to the sender in `about`.
-struct report_order {
-  relay_metadata about;
-  std::function<void(const relay_report&)> then;
+/// Publishes tensors. They must not change until a `relay_wait` has said that the put has ended.
+struct relay_put {
+  std::vector<tensor_view> tensors;
+  put_options options;
+  /// The sender's own name for this request, for `relay_cancel`.
+  std::uint64_t tag = 0;
+  /// Held until the operation has ended. An actor that may end first gives the tensors' owner here.
+  std::shared_ptr<void> keep_alive;
 };
 
-/// The end of a job on an executor.
-struct continuation {
-  std::function<void()> then;
+/// Comes at once, and fails only for a bad argument. The metadata is for the put's receivers.
+struct relay_published {
+  result<relay_metadata> metadata;
 };
 
-using relay_actor = transport_user::extend<msg::event<put_order>, msg::event<get_order>,
-                                           msg::event<allocate_order>, msg::event<retime_order>,
-                                           msg::event<cancel_order>, msg::event<release_order>,
-                                           msg::event<drain_order>, msg::event<report_order>,
-                                           msg::event<continuation>, msg::event<msg::wakeup>>;
-
-/// A way to a relay's actor from any thread, which may outlive the actor and its system.
-class relay_mailbox {
-public:
-  explicit relay_mailbox(event_delivery delivery) : delivery_(delivery) {}
-
-  void open(const relay_actor& actor);
-
-  /// Waits for posts under way. Later ones are dropped.
-  void close();
-
-  /// Unless delivery is scheduled, an idle actor runs on the calling thread.
-  template <class Order>
-  void post(Order order) {
-    deliver(caf::make_mailbox_element(nullptr, caf::make_message_id(), {}, std::move(order)));
-  }
-
-private:
-  void deliver(caf::mailbox_element_ptr letter);
-
-  event_delivery delivery_;
-  std::mutex mutex_;
-  std::condition_variable quiet_;
-  std::size_t posting_ = 0;
-  caf::strong_actor_ptr actor_;
+/// Is answered when a put has reached `step`, or has failed. A put's end can be asked for once.
+struct relay_wait {
+  /// The `put` of its metadata.
+  std::uint64_t put = 0;
+  relay_step step = relay_step::ended;
 };
 
-struct relay_path {
-  std::string name;
-  std::shared_ptr<transport> carrier;
-  transport_actor io;
+/// Fills tensors of the put's dtypes and shapes. One of a pair may be flat instead.
+struct relay_get {
+  relay_metadata metadata;
+  std::vector<tensor_view> destinations;
+  get_options options;
+  std::uint64_t tag = 0;
+  std::shared_ptr<void> keep_alive;
 };
 
-struct relay_environment {
-  /// The best first.
-  std::vector<relay_path> paths;
-  std::shared_ptr<arena> memory;
-  std::uint32_t rank = 0;
-  std::shared_ptr<relay_mailbox> mailbox;
-  /// The caller keeps these too, so that the actor never has to wait for their threads.
-  std::shared_ptr<executor> copier;
-  std::shared_ptr<executor> connector;
-  /// Asks a sender for a ticket to the named path. It may block until the timeout, and fails with
-  /// `no_capable_backend` if the sender does not offer that path.
-  std::function<result<channel_ticket>(const relay_metadata&, const std::string&, duration)> attach;
+/// Asks for views of the sender's pool instead of a copy. The put ends when they are dropped.
+struct relay_borrow {
+  relay_metadata metadata;
+  get_options options;
+  std::uint64_t tag = 0;
 };
 
-/// Starts the actor that owns a relay's tensors in flight, and opens the mailbox to it.
-relay_actor spawn_relay(caf::actor_system& system, relay_environment environment);
+/// Asks for a tensor in the pool, which receivers on this machine read fastest.
+struct relay_allocate {
+  dtype type = dtype::u8;
+  std::vector<std::int64_t> shape;
+  duration timeout = default_timeout;
+  std::uint64_t tag = 0;
+};
 
-} // namespace towpath::detail::relay
+/// Aborts the sender's operations that have this tag, and is answered once they have ended.
+struct relay_cancel {
+  std::uint64_t tag = 0;
+};
 
-TOWPATH_LOCAL_MESSAGE(detail::relay::put_order)
-TOWPATH_LOCAL_MESSAGE(detail::relay::get_order)
-TOWPATH_LOCAL_MESSAGE(detail::relay::allocate_order)
-TOWPATH_LOCAL_MESSAGE(detail::relay::retime_order)
-TOWPATH_LOCAL_MESSAGE(detail::relay::cancel_order)
-TOWPATH_LOCAL_MESSAGE(detail::relay::release_order)
-TOWPATH_LOCAL_MESSAGE(detail::relay::drain_order)
-TOWPATH_LOCAL_MESSAGE(detail::relay::report_order)
-TOWPATH_LOCAL_MESSAGE(detail::relay::continuation)
+/// Aborts everybody's operations that have this request id, and is answered once they have ended.
+struct relay_cleanup {
+  std::string request_id;
+};
+
+struct relay_get_stats {};
+
+struct relay_done {
+  status outcome;
+};
+
+struct relay_lent {
+  result<pooled_tensors> tensors;
+};
+
+struct relay_stats_reply {
+  result<relay_stats> stats;
+};
+
+} // namespace msg
+
+/// A relay; `spawn_relay` starts one. Once the end of an operation has been reported, nothing
+/// touches its tensors. Operations have their own deadlines, so send requests with `caf::infinite`:
+/// after a timeout of CAF's, the tensors could still be in use. An actor's operations are cancelled
+/// when it ends.
+///
+/// An exit message aborts what is in flight, and the actor ends once its port, its other actors and
+/// its threads have. They also stop when the last handle is gone and no operation is in flight.
+using relay_actor = caf::typed_actor<
+    msg::call<msg::relay_put, msg::relay_published>, msg::call<msg::relay_wait, msg::relay_done>,
+    msg::call<msg::relay_get, msg::relay_done>, msg::call<msg::relay_borrow, msg::relay_lent>,
+    msg::call<msg::relay_allocate, msg::relay_lent>, msg::call<msg::relay_cancel, msg::relay_done>,
+    msg::call<msg::relay_cleanup, msg::relay_done>,
+    msg::call<msg::relay_get_stats, msg::relay_stats_reply>>;
+
+} // namespace towpath
+
+TOWPATH_LOCAL_MESSAGE(msg::relay_put)
+TOWPATH_LOCAL_MESSAGE(msg::relay_published)
+TOWPATH_LOCAL_MESSAGE(msg::relay_wait)
+TOWPATH_LOCAL_MESSAGE(msg::relay_get)
+TOWPATH_LOCAL_MESSAGE(msg::relay_borrow)
+TOWPATH_LOCAL_MESSAGE(msg::relay_allocate)
+TOWPATH_LOCAL_MESSAGE(msg::relay_cancel)
+TOWPATH_LOCAL_MESSAGE(msg::relay_cleanup)
+TOWPATH_LOCAL_MESSAGE(msg::relay_get_stats)
+TOWPATH_LOCAL_MESSAGE(msg::relay_done)
+TOWPATH_LOCAL_MESSAGE(msg::relay_lent)
+TOWPATH_LOCAL_MESSAGE(msg::relay_stats_reply)

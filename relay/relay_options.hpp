@@ -1,9 +1,12 @@
 #pragma once
 
 #include <towpath/core/tensor_view.hpp>
+#include <towpath/core/time.hpp>
 
 #include <map>
+#include <optional>
 #include <string>
+#include <vector>
 
 namespace towpath {
 
@@ -35,6 +38,37 @@ struct relay_options {
 
   /// For relay types of one's own.
   std::map<std::string, std::string> extra;
+};
+
+struct put_options {
+  std::string request_id;
+  /// The ranks that must each get it. Empty means any `receivers` receivers.
+  std::vector<std::uint32_t> dst_ranks;
+  std::uint32_t receivers = 1;
+  /// Completes once the tensors are copied into the pool, where they wait until `timeout`.
+  bool stage = false;
+  /// Without one it has 30 s, which `wait_for_completion` can extend.
+  std::optional<duration> timeout;
+};
+
+struct get_options {
+  std::string request_id;
+  /// As for a put.
+  std::optional<duration> timeout;
+};
+
+struct relay_stats {
+  std::uint64_t pool_bytes = 0;
+  std::uint64_t used_bytes = 0;
+  /// Of puts that have ended while a receiver still borrows them.
+  std::uint64_t quarantined_bytes = 0;
+  std::size_t operations = 0;
+};
+
+struct relay_route {
+  std::string transport;
+  /// Why no better way is used.
+  std::vector<std::string> reasons;
 };
 
 } // namespace towpath

@@ -1,11 +1,12 @@
 #include <towpath/simulator/relay_scenario.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/relay/relay_actor.hpp>
+#include <towpath/relay/front_actor.hpp>
 #include <towpath/simulator/scenario_gpu.hpp>
 #include <towpath/simulator/simulated_network.hpp>
 #include <towpath/transports/cuda/cuda_transport.hpp>
 
+#include <caf/actor_system.hpp>
 #include <caf/event_based_actor.hpp>
 
 #include <algorithm>
@@ -20,7 +21,6 @@ using namespace detail::relay;
 constexpr std::size_t actions_per_run = 100;
 constexpr std::size_t stages_at_once = 3;
 constexpr std::uint64_t pool_bytes = 128 * kib;
-constexpr int tickets_per_path = 24;
 constexpr auto longest_timeout = 1500ms;
 constexpr auto longest_freeze = 800ms;
 constexpr std::size_t ended_buffers_watched = 4;
@@ -28,24 +28,66 @@ constexpr std::uint8_t poison = 0xee;
 
 struct stage {
   process_id process{};
-  incarnation id{};
-  std::shared_ptr<relay_mailbox> mailbox =
-      std::make_shared<relay_mailbox>(event_delivery::scheduled);
-  /// By path. They stand in for the control port.
-  std::map<std::string, std::vector<channel_ticket>> tickets;
+  relay_actor relay;
 };
 
+struct listener {
+  process_id process{};
+  control::handler handler;
+};
+
+using address_book = std::map<std::string, listener>;
+
+/// Carries calls straight to the handlers of the scenario's relays, with injected delays.
+class direct_control final : public control_client {
+public:
+  direct_control(simulation& run, process_id owner, std::shared_ptr<address_book> listeners)
+      : run_(run), owner_(owner), listeners_(std::move(listeners)) {}
+
+  void call(const std::string& address, control::request request, duration timeout,
+            control::responder then) override {
+    const auto reply = [&run = run_, owner = owner_, then](const result<control::reply>& answer) {
+      run.after(
+          run.injected_delay(), [then, answer] { then(answer); }, owner);
+    };
+    const auto& callee = listeners_->at(address);
+    if (run_.state_of(callee.process) == process_state::dead)
+      return reply(fail(errc::unreachable, "nothing listens at {}", address));
+    run_.after(
+        timeout, [then] { then(fail(errc::timeout, "it does not answer")); }, owner_);
+    run_.after(
+        run_.injected_delay(),
+        [handler = callee.handler, request, reply] {
+          handler.on_call({request, control::responder{reply}});
+        },
+        callee.process);
+  }
+
+private:
+  simulation& run_;
+  process_id owner_;
+  std::shared_ptr<address_book> listeners_;
+};
+
+/// One put or get, which an actor of its own asks for.
 struct watched {
-  std::shared_ptr<stage> owner;
-  operation_facts facts;
+  stage owner;
+  std::uint64_t number = 0;
+  std::string request_id;
+  duration timeout{};
   time_point submitted;
   std::vector<std::uint8_t> bytes;
   /// For a get, what every byte should be.
   std::optional<std::uint8_t> expected;
   /// Set if the bytes are on the GPU.
   std::shared_ptr<scenario_gpu::late_write> written;
-
-  gpu::access way() const { return written ? written->after : gpu::access{}; }
+  /// Null once it has been killed.
+  caf::actor requester;
+  /// The relay has let go of the tensors.
+  bool ended = false;
+  /// Whether it had the expected bytes then.
+  bool right = false;
+  bool answered = false;
 
   bool is_all(std::uint8_t value) const {
     return bytes.empty() ||
@@ -53,14 +95,9 @@ struct watched {
   }
 };
 
-void stock_tickets(caf::event_based_actor* self, const transport_actor& io,
-                   const transport_user& user, const std::shared_ptr<stage>& owner,
-                   const std::string& path) {
-  for (int count = 0; count < tickets_per_path; ++count)
-    self->request(io, caf::infinite, msg::invite{user})
-        .then([owner, path](const msg::invited& made) {
-          owner->tickets[path].push_back(*made.ticket);
-        });
+/// Tells of the operation's end in the very step in which it happens, which its reply does not.
+std::shared_ptr<void> keep_alive_of(const std::shared_ptr<watched>& work) {
+  return {nullptr, [work](void*) { work->ended = true; }};
 }
 
 class scenario : public std::enable_shared_from_this<scenario> {
@@ -69,11 +106,6 @@ public:
       : run_(run), network_(std::make_shared<simulated_network>(run)) {
     if (with_gpus)
       gpu_.emplace(run);
-  }
-
-  ~scenario() {
-    for (const auto& [id, each] : *directory_)
-      each->mailbox->close();
   }
 
   result<relay_scenario_counts> play() {
@@ -88,45 +120,40 @@ public:
     TOWPATH_CHECK(
         run_.run_for(longest_freeze + longest_timeout + run_.faults().longest_delay + 1ms));
     for (const auto& each : stages_)
-      audit(*each, true);
+      audit(each, true);
     TOWPATH_CHECK(run_.run_for(1ms));
     TOWPATH_CHECK(check_untouched(ended_.size()));
+    for (const auto& work : ended_)
+      if (!work->answered && work->requester &&
+          run_.state_of(work->owner.process) != process_state::dead)
+        return fail(errc::internal, "operation {} has ended with no reply", work->number);
     return counts_;
   }
 
 private:
-  std::shared_ptr<stage> start_stage() {
-    auto made =
-        std::make_shared<stage>(stage{run_.new_process(), incarnation{directory_->size() + 1}});
-    relay_environment world{.memory = *arena::create(pool_bytes, 1, made->id),
-                            .mailbox = made->mailbox,
-                            .copier = run_.make_executor(made->process),
-                            .connector = run_.make_executor(made->process)};
-    world.attach = [directory = directory_](const relay_metadata& sender, const std::string& path,
-                                            duration) -> result<channel_ticket> {
-      auto& stock = directory->at(sender.sender)->tickets[path];
-      if (stock.empty())
-        return fail(errc::unreachable, "the sender does not answer");
-      auto ticket = stock.back();
-      stock.pop_back();
-      return ticket;
-    };
+  stage start_stage() {
+    const auto process = run_.new_process();
+    const auto id = listeners_->size() + 1;
+    const auto address = fmt::format("stage-{}:1", id);
+    environment world{
+        .address = address,
+        .control = std::make_shared<direct_control>(run_, process, listeners_),
+        .memory = *arena::create(pool_bytes, 1, incarnation{id}),
+        .make_executor = [this, process](unsigned) { return run_.make_executor(process); },
+        .new_secret = [&run = run_] { return run.random(UINT64_MAX); },
+        .delivery = run_.chance(0.5) ? event_delivery::scheduled : event_delivery::inline_on_poller,
+        .gpu = gpu_ ? gpu_->port() : nullptr};
     for (const auto* name : {"fast", "slow"}) {
-      auto carrier = network_->make_transport(made->process, {.exported = world.memory});
+      auto carrier = network_->make_transport(process, {.exported = world.memory});
       if (gpu_ && world.paths.empty())
         carrier = cuda::over_channels(carrier, gpu_->port(), {});
-      world.paths.push_back(
-          {name, carrier,
-           spawn_io_actor(run_.system(), carrier, run_.make_executor(made->process),
-                          event_delivery::scheduled)});
-      run_.assign(world.paths.back().io, made->process);
+      world.paths.push_back({name, carrier});
     }
-    const auto relay = spawn_relay(run_.system(), world);
-    run_.assign(relay, made->process);
-    for (const auto& path : world.paths)
-      run_.system().spawn(stock_tickets, path.io, transport_user{relay}, made, path.name);
-    directory_->emplace(made->id, made);
-    return made;
+    const auto spawned = spawn_relay(run_.system(), std::move(world));
+    for (const auto& each : spawned.actors)
+      run_.assign(each, process);
+    listeners_->emplace(address, listener{process, spawned.handler});
+    return {process, spawned.handle};
   }
 
   void act() {
@@ -134,36 +161,38 @@ private:
     const auto roll = run_.random(100);
     if (roll < 36 || offers_.empty()) {
       put(chosen);
-    } else if (roll < 80) {
+    } else if (roll < 79) {
       get(chosen);
-    } else if (roll < 85 && !live_.empty()) {
-      live_.back()->owner->mailbox->post(cancel_order{live_.back()->facts.id});
-    } else if (roll < 89) {
-      chosen->mailbox->post(
-          drain_order{std::to_string(run_.random(4)), {}, std::make_shared<relay_completion>()});
-    } else if (roll < 92) {
-      run_.freeze(chosen->process);
+    } else if (roll < 82 && !live_.empty() && live_.back()->requester) {
+      caf::send_as(live_.back()->requester, caf::actor_cast<caf::actor>(live_.back()->owner.relay),
+                   msg::relay_cancel{});
+    } else if (roll < 84 && !live_.empty()) {
+      caf::anon_send_exit(std::exchange(live_.back()->requester, nullptr), caf::exit_reason::kill);
+    } else if (roll < 88) {
+      caf::anon_send(chosen.relay, msg::relay_cleanup{std::to_string(run_.random(4))});
+    } else if (roll < 91) {
+      run_.freeze(chosen.process);
       run_.after(run_.random_time(longest_freeze),
-                 [&run = run_, process = chosen->process] { run.thaw(process); });
+                 [&run = run_, process = chosen.process] { run.thaw(process); });
+    } else if (roll < 92) {
+      run_.kill(chosen.process);
+      chosen = start_stage();
     } else if (roll < 93) {
-      run_.kill(chosen->process);
+      caf::anon_send_exit(chosen.relay, caf::exit_reason::user_shutdown);
       chosen = start_stage();
     } else if (roll < 97) {
       network_->break_a_channel(
           fail(run_.chance(0.7) ? errc::io : errc::unreachable, "an injected failure"));
     } else {
-      audit(*chosen, false);
+      audit(chosen, false);
     }
   }
 
-  std::shared_ptr<watched> watch(const std::shared_ptr<stage>& owner, std::size_t size,
-                                 std::uint8_t fill) {
+  std::shared_ptr<watched> watch(const stage& owner, std::size_t size, std::uint8_t fill) {
     const auto timeout = run_.random_time(run_.chance(0.2) ? duration{50ms} : longest_timeout);
-    auto made = live_.emplace_back(std::make_shared<watched>(watched{
-        owner,
-        {++last_id_, std::to_string(run_.random(4)), timeout, std::make_shared<relay_completion>()},
-        run_.now(),
-        std::vector<std::uint8_t>(size, fill)}));
+    auto made = live_.emplace_back(std::make_shared<watched>(
+        watched{owner, ++last_number_, std::to_string(run_.random(4)), timeout, run_.now(),
+                std::vector<std::uint8_t>(size, fill)}));
     if (gpu_ && run_.chance(0.75))
       made->written = gpu_->write_late(made->bytes);
     return made;
@@ -174,62 +203,97 @@ private:
     const auto half = std::ssize(work.bytes) / 2;
     std::vector halves{tensor_view::contiguous(work.bytes.data(), dtype::u8, {half}),
                        tensor_view::contiguous(work.bytes.data() + half, dtype::u8, {half})};
-    for (auto& each : halves)
-      each = work.written ? simulated_gpus::on_gpu(each) : each;
+    for (auto& each : halves) {
+      if (!work.written)
+        continue;
+      each = simulated_gpus::on_gpu(each);
+      each.stream = work.written->queue->handle();
+    }
     return halves;
   }
 
-  void put(const std::shared_ptr<stage>& sender) {
+  /// Starts an actor in the stage's process, which ends when its requests have been answered.
+  template <class Body>
+  caf::actor spawn_in(const stage& owner, Body body) {
+    auto actor = run_.system().spawn([body = std::move(body)](caf::event_based_actor* self) {
+      self->set_default_handler(caf::drop);
+      body(self);
+    });
+    run_.assign(actor, owner.process);
+    return actor;
+  }
+
+  /// Asks for what ends `work`.
+  template <class Request>
+  void ask_end(caf::event_based_actor* self, const std::shared_ptr<watched>& work,
+               Request request) {
+    self->request(work->owner.relay, caf::infinite, std::move(request))
+        .then([that = shared_from_this(),
+               work](const msg::relay_done& done) { that->on_reply(*work, done.outcome); },
+              [work](const caf::error&) { work->answered = true; });
+  }
+
+  void put(const stage& sender) {
     const auto size =
         2 * (run_.chance(0.3) ? run_.random(64)
                               : 17 * kib + run_.random(run_.chance(0.9) ? 8 * kib : 60 * kib));
-    const auto fill = static_cast<std::uint8_t>(1 + last_id_ % 200);
+    const auto fill = static_cast<std::uint8_t>(1 + last_number_ % 200);
     const auto work = watch(sender, size, fill);
-    const tensor_description half{dtype::u8, {static_cast<std::int64_t>(size / 2)}};
-    offers_.emplace_back(relay_metadata{"simulated", sender->id, work->facts.id, 7, {half, half}},
-                         fill);
-    sender->mailbox->post(put_order{work->facts,
-                                    7,
-                                    halves_of(*work),
-                                    {},
-                                    run_.chance(0.8) ? 1U : 2U,
-                                    run_.chance(0.25),
-                                    portable_copy_kernels,
-                                    work->way()});
+    const put_options options{
+        work->request_id, {}, run_.chance(0.8) ? 1U : 2U, run_.chance(0.25), work->timeout};
+    work->requester =
+        spawn_in(sender, [that = shared_from_this(), work, options, fill](auto* self) {
+          const auto on_published = [that, self, work, fill](const msg::relay_published& made) {
+            if (!made.metadata)
+              return that->on_reply(*work, made.metadata.error());
+            that->offers_.emplace_back(*made.metadata, fill);
+            that->ask_end(self, work, msg::relay_wait{made.metadata->put});
+          };
+          self->request(work->owner.relay, caf::infinite,
+                        msg::relay_put{halves_of(*work), options, 0, keep_alive_of(work)})
+              .then(on_published, [work](const caf::error&) { work->answered = true; });
+        });
   }
 
-  void get(const std::shared_ptr<stage>& receiver) {
-    const auto& [metadata, fill] =
+  void get(const stage& receiver) {
+    const auto offer =
         offers_[offers_.size() - 1 - run_.random(std::min<std::size_t>(offers_.size(), 2))];
-    const auto work = watch(receiver, metadata.bytes(), 0);
-    work->expected = fill;
-    receiver->mailbox->post(get_order{work->facts, metadata, halves_of(*work), false,
-                                      portable_copy_kernels, work->way()});
+    const auto work = watch(receiver, offer.first.bytes(), 0);
+    work->expected = offer.second;
+    work->requester = spawn_in(receiver, [that = shared_from_this(), work, offer](auto* self) {
+      that->ask_end(self, work,
+                    msg::relay_get{offer.first,
+                                   halves_of(*work),
+                                   {work->request_id, work->timeout},
+                                   0,
+                                   keep_alive_of(work)});
+    });
   }
 
   void audit(const stage& audited, bool at_rest) {
-    audited.mailbox->post(report_order{{}, [&run = run_, at_rest](const relay_report& report) {
-                                         if (!report.audit)
-                                           run.violate("bounded: " + report.audit.error().message);
-                                         if (at_rest && report.used_bytes + report.operations != 0)
-                                           run.violate(fmt::format(
-                                               "nothing leaks: {} bytes and {} operations are left",
-                                               report.used_bytes, report.operations));
-                                       }});
+    const auto on_stats = [&run = run_, at_rest](const msg::relay_stats_reply& reply) {
+      if (!reply.stats && reply.stats.error().code != errc::cancelled)
+        run.violate("bounded: " + reply.stats.error().message);
+      if (reply.stats && at_rest && reply.stats->used_bytes + reply.stats->operations != 0)
+        run.violate(fmt::format("nothing leaks: {} bytes and {} operations are left",
+                                reply.stats->used_bytes, reply.stats->operations));
+    };
+    spawn_in(audited, [relay = audited.relay, on_stats](auto* self) {
+      self->request(relay, caf::infinite, msg::relay_get_stats{}).then(on_stats);
+    });
   }
 
   status check() {
     for (auto next = live_.begin(); next != live_.end();) {
       auto& work = **next;
-      const auto process = work.owner->process;
-      if (work.facts.completion->reached(relay_step::ended)) {
-        TOWPATH_CHECK(on_ended(work));
+      const auto process = work.owner.process;
+      if (work.ended) {
+        take_back(work);
         ended_.push_back(*next);
         next = live_.erase(next);
-      } else if (run_.state_of(process) == process_state::running &&
-                 run_.now() >
-                     std::max(work.submitted, run_.state_since(process)) + work.facts.timeout) {
-        return fail(errc::internal, "operation {} is past its deadline", work.facts.id);
+      } else if (run_.state_of(process) == process_state::running && work.requester &&
+                 run_.now() > std::max(work.submitted, run_.state_since(process)) + work.timeout) {
+        return fail(errc::internal, "operation {} is past its deadline", work.number);
       } else {
         ++next;
       }
@@ -237,38 +301,41 @@ private:
     return check_untouched(ended_buffers_watched);
   }
 
-  status on_ended(watched& work) {
-    const auto outcome = work.facts.completion->outcome();
+  static void take_back(watched& work) {
     if (work.written)
       static_cast<void>(work.written->queue->drain());
-    run_.note(fmt::format("operation {} ends: {}", work.facts.id,
+    work.right = work.expected && work.is_all(*work.expected);
+    std::ranges::fill(work.bytes, poison);
+  }
+
+  void on_reply(watched& work, const status& outcome) {
+    run_.note(fmt::format("operation {} ends: {}", work.number,
                           outcome ? "ok" : outcome.error().message));
-    if (outcome && work.expected && !work.is_all(*work.expected))
-      return fail(errc::internal, "right bytes or none: get {} has wrong bytes", work.facts.id);
+    if (!work.ended || std::exchange(work.answered, true))
+      run_.violate(fmt::format("operation {} has a reply too early, or twice", work.number));
+    if (outcome && work.expected && !work.right)
+      run_.violate(fmt::format("right bytes or none: get {} has wrong bytes", work.number));
     counts_.verified_gets += outcome && work.expected ? 1 : 0;
     counts_.failures += outcome ? 0 : 1;
-    std::ranges::fill(work.bytes, poison);
-    return {};
   }
 
   status check_untouched(std::size_t newest) const {
     for (const auto& work : std::span{ended_}.last(std::min(newest, ended_.size())))
-      if (run_.state_of(work->owner->process) != process_state::dead && !work->is_all(poison))
+      if (run_.state_of(work->owner.process) != process_state::dead && !work->is_all(poison))
         return fail(errc::internal, "ended means untouched: operation {} was written to",
-                    work->facts.id);
+                    work->number);
     return {};
   }
 
   simulation& run_;
   std::shared_ptr<simulated_network> network_;
   std::optional<scenario_gpu> gpu_;
-  std::shared_ptr<std::map<incarnation, std::shared_ptr<stage>>> directory_ =
-      std::make_shared<std::map<incarnation, std::shared_ptr<stage>>>();
-  std::vector<std::shared_ptr<stage>> stages_;
+  std::shared_ptr<address_book> listeners_ = std::make_shared<address_book>();
+  std::vector<stage> stages_;
   std::vector<std::pair<relay_metadata, std::uint8_t>> offers_;
   std::vector<std::shared_ptr<watched>> live_;
   std::vector<std::shared_ptr<watched>> ended_;
-  operation_id last_id_ = 0;
+  std::uint64_t last_number_ = 0;
   relay_scenario_counts counts_;
 };
 

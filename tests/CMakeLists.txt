@@ -60,7 +60,8 @@ towpath_add_tests(simulator
 # These run once for each way to carry bytes.
 add_executable(transport_tests transports/transport_test.cpp)
 target_link_libraries(transport_tests PRIVATE test_support)
-add_executable(relay_tests client/relay_test.cpp client/relay_faults_test.cpp)
+add_executable(relay_tests client/relay_test.cpp client/relay_actor_test.cpp
+                           client/relay_faults_test.cpp)
 target_link_libraries(relay_tests PRIVATE test_support towpath::client)
 add_executable(relay_peer client/relay_peer.cpp)
 target_link_libraries(relay_peer PRIVATE test_support towpath::client)

@@ -114,6 +114,7 @@ public:
     path_->stop();
     // Waits for the transfers that have begun.
     executor_ = nullptr;
+    path_ = nullptr;
     const auto reason = fail(errc::peer_lost, "the transport has stopped");
     for (auto& [number, each] : std::exchange(running_, {}))
       each.reply.deliver(msg::transferred{reason});

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <csignal>
 #include <cstring>
-#include <filesystem>
 
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -15,10 +14,6 @@
 
 namespace towpath::test {
 namespace {
-
-std::ptrdiff_t count_entries(const char* folder) {
-  return std::distance(std::filesystem::directory_iterator{folder}, {});
-}
 
 std::size_t long_transfer() {
   return (variant() == "rdma" ? 8 : 64) * one_mib;

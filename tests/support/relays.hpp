@@ -5,15 +5,20 @@
 
 #include <towpath/client/relay.hpp>
 
+#include <filesystem>
 #include <numeric>
 
 namespace towpath::test {
 
 inline constexpr std::size_t one_mib = 1 << 20;
 
-/// A relay for `way`, which is a `variant`. Senders and receivers get different RDMA devices.
-inline std::unique_ptr<relay> make_relay(const std::string& way, bool sender,
-                                         relay_options options) {
+inline std::ptrdiff_t count_entries(const char* folder) {
+  return std::distance(std::filesystem::directory_iterator{folder}, {});
+}
+
+/// Adjusts `options` for `way`, which is a `variant`. Senders and receivers get different RDMA
+/// devices.
+inline std::string relay_type_for(const std::string& way, bool sender, relay_options& options) {
   if (way == "ipv6" && options.listen == relay_options{}.listen)
     options.listen = "[::1]:0";
   options.tls = way == "tls";
@@ -21,10 +26,13 @@ inline std::unique_ptr<relay> make_relay(const std::string& way, bool sender,
   options.rdma_device = sender ? "rxe0" : "rxe1";
   if (way == "cuda" || way == "nccl")
     options.device = {device_kind::cuda};
-  return must(create_relay(way == "staged"                 ? "shm"
-                           : way == "tls" || way == "ipv6" ? "tcp"
-                                                           : way,
-                           options));
+  return way == "staged" ? "shm" : way == "tls" || way == "ipv6" ? "tcp" : way;
+}
+
+inline std::unique_ptr<relay> make_relay(const std::string& way, bool sender,
+                                         relay_options options) {
+  const auto type = relay_type_for(way, sender, options);
+  return must(create_relay(type, options));
 }
 
 /// Counts up from `first`, or is all zeros.

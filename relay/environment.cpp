@@ -1,0 +1,96 @@
+#include <towpath/relay/environment.hpp>
+
+#include <towpath/control/control_endpoint.hpp>
+#include <towpath/control/control_port.hpp>
+#include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/port.hpp>
+#include <towpath/core/random.hpp>
+#include <towpath/core/text.hpp>
+#include <towpath/core/units.hpp>
+#include <towpath/relay/protocol.hpp>
+
+namespace towpath::detail::relay {
+namespace {
+
+result<std::uint64_t> pool_bytes(const relay_options& options) {
+  const auto bytes = options.credits * options.slot_size_mb * mib;
+  if (!(bytes >= 1 && bytes < 0x1p53))
+    return fail(errc::invalid_argument,
+                "credits ({}) and slot_size_mb ({}) must both be positive, and finite",
+                options.credits, options.slot_size_mb);
+  return round_up(static_cast<std::uint64_t>(bytes), pool_alignment);
+}
+
+result<host_port> advertised(const relay_options& options, const host_port& bound) {
+  if (options.advertise.empty() && bound.is_wildcard())
+    return fail(errc::invalid_argument, "a relay that listens on all interfaces needs `advertise`");
+  return options.advertise.empty() ? bound : parse_advertised(options.advertise, bound.port);
+}
+
+status add_paths(environment& world, const std::vector<path_choice>& choices,
+                 const transport_config& config) {
+  for (const auto& [name, required, make] : choices) {
+    auto carrier = make ? make(config) : make_transport(name, config);
+    if (carrier)
+      world.paths.push_back({name, std::move(*carrier)});
+    else if (required)
+      return carrier.error();
+    else
+      world.paths_left_out.push_back(about(name, carrier.error()).message);
+  }
+  if (world.paths.empty())
+    return fail(errc::no_capable_backend, "no transport can start ({})",
+                join(world.paths_left_out, "; "));
+  return {};
+}
+
+} // namespace
+
+result<environment> open_environment(const relay_options& options,
+                                     const std::vector<path_choice>& choices) {
+  if (options.world_size != 0 && options.rank >= options.world_size)
+    return fail(errc::invalid_argument, "rank {} is not in a world of {}", options.rank,
+                options.world_size);
+  TOWPATH_TRY(size, pool_bytes(options));
+  environment world{.make_executor = make_thread_executor,
+                    .new_secret = [] { return static_cast<std::uint64_t>(new_incarnation()); },
+                    .delivery = event_delivery::inline_on_poller,
+                    .rank = options.rank,
+                    .world_size = options.world_size};
+  if (options.device.kind != device_kind::cpu) {
+    TOWPATH_TRY(opened, gpu::open(options.device));
+    world.gpu = opened;
+  }
+  TOWPATH_TRY(listen, parse_address(options.listen));
+  TOWPATH_TRY(files, credentials::locate(options.credentials));
+  TOWPATH_CHECK(files.create_if_missing());
+  TOWPATH_TRY(context, tls_context::load(files));
+  TOWPATH_TRY(port, control_port::open(listen, context));
+  TOWPATH_TRY(address, advertised(options, port->address()));
+  TOWPATH_TRY(memory, arena::create(size, 1, new_incarnation()));
+  TOWPATH_CHECK(add_paths(world, choices,
+                          {.listen = true,
+                           .exported = memory,
+                           .socket_path = options.socket,
+                           .read_peer_memory = options.read_peer_memory,
+                           .listen_host = port->address().host,
+                           .advertise_host = address.host,
+                           .credentials = context,
+                           .require_tls = options.tls,
+                           .rdma_device = options.rdma_device,
+                           .rdma_port = options.rdma_port,
+                           .rdma_gid_index = options.rdma_gid_index,
+                           .gpu = world.gpu,
+                           .settings = options.extra}));
+  world.memory = memory;
+  world.address = address.to_string();
+  world.control = make_control_client({files.folder, context});
+  world.serve = [open = std::shared_ptr{std::move(port)}](control::handler handler) {
+    open->serve([endpoint = std::make_shared<control_endpoint>(std::move(handler))](
+                    secure_connection connection) { endpoint->accept(std::move(connection)); });
+    return open;
+  };
+  return world;
+}
+
+} // namespace towpath::detail::relay

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <towpath/actors/event_delivery.hpp>
+#include <towpath/control/control_client.hpp>
+#include <towpath/core/executor.hpp>
+#include <towpath/relay/relay_options.hpp>
+#include <towpath/transports/arena.hpp>
+#include <towpath/transports/transport.hpp>
+
+namespace towpath::detail::relay {
+
+struct path_choice {
+  std::string name;
+  /// If it is not, a transport that cannot start is left out with its reason.
+  bool required = true;
+  /// If it is empty, the registry has the transport.
+  transport_factory make;
+};
+
+struct named_transport {
+  std::string name;
+  std::shared_ptr<transport> carrier;
+};
+
+/// All that a relay takes from the world, besides the clock of its actor system. The simulator
+/// makes its own.
+struct environment {
+  /// What receivers are told, and which must lead their control clients to the relay's handler.
+  std::string address;
+  /// Serves the handler at `address`, until what it returns is dropped. May be empty.
+  std::function<std::shared_ptr<void>(control::handler)> serve;
+  std::shared_ptr<control_client> control;
+  /// The pool. Its id is the relay's incarnation.
+  std::shared_ptr<arena> memory;
+  /// The best first. They export `memory`, and have not been started.
+  std::vector<named_transport> paths;
+  /// Why each other transport that was wanted is missing.
+  std::vector<std::string> paths_left_out;
+  std::function<std::shared_ptr<executor>(unsigned threads)> make_executor;
+  /// Draws a put's secret, on any thread.
+  std::function<std::uint64_t()> new_secret;
+  event_delivery delivery = event_delivery::scheduled;
+  /// The relay's own GPU. May be null.
+  std::shared_ptr<gpu::port> gpu;
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 0;
+};
+
+/// Takes the pool's memory, the control port and the transports of a real process.
+result<environment> open_environment(const relay_options& options,
+                                     const std::vector<path_choice>& choices);
+
+} // namespace towpath::detail::relay

@@ -1,0 +1,156 @@
+#include <towpath/relay/submitter.hpp>
+
+#include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/port.hpp>
+#include <towpath/relay/environment.hpp>
+#include <towpath/relay/protocol.hpp>
+
+#include <set>
+
+namespace towpath::detail::relay {
+namespace {
+
+/// The completion as an order carries it. It ends if the order is dropped unanswered, as when the
+/// relay is closed or its actor has failed.
+std::shared_ptr<relay_completion>
+end_when_dropped(const std::shared_ptr<relay_completion>& completion) {
+  return {completion.get(), [completion](relay_completion*) {
+            completion->end({error{errc::cancelled, "the relay is closed"}});
+          }};
+}
+
+status check_destinations(const relay_metadata& metadata,
+                          const std::vector<tensor_view>& destinations) {
+  if (destinations.size() != metadata.tensors.size())
+    return fail(errc::invalid_argument, "the put has {} tensors, but {} destinations were given",
+                metadata.tensors.size(), destinations.size());
+  for (std::size_t index = 0; index < destinations.size(); ++index) {
+    const auto& into = destinations[index];
+    const tensor_view from{.type = metadata.tensors[index].type,
+                           .shape = metadata.tensors[index].shape};
+    const bool one_is_flat = into.shape.size() == 1 || from.shape.size() == 1;
+    if (into.type != from.type ||
+        (into.shape != from.shape && !(one_is_flat && into.elements() == from.elements())))
+      return fail(errc::invalid_argument, "cannot get {} {} into {} {}", to_string(from.type),
+                  format_shape(from.shape), to_string(into.type), format_shape(into.shape));
+  }
+  return {};
+}
+
+} // namespace
+
+submitter::submitter(const environment& world, std::function<void(order&&)> post)
+    : post_(std::move(post)), identity_{world.address, world.memory->id()},
+      new_secret_(world.new_secret), gpu_(world.gpu), world_size_(world.world_size) {}
+
+template <class Order>
+submission submitter::start(Order wanted, std::optional<duration> timeout,
+                            relay_metadata metadata) {
+  submission made{wanted.facts.id, std::make_shared<relay_completion>(), std::move(metadata)};
+  wanted.facts.timeout = timeout.value_or(default_timeout);
+  wanted.facts.firm = timeout.has_value();
+  wanted.facts.completion = end_when_dropped(made.completion);
+  post_({std::move(wanted)});
+  return made;
+}
+
+template <class Order>
+submitter::completion_ptr submitter::ask(Order wanted) {
+  auto completion = std::make_shared<relay_completion>();
+  wanted.completion = end_when_dropped(completion);
+  post_({std::move(wanted)});
+  return completion;
+}
+
+result<submission> submitter::put(std::vector<tensor_view> tensors, const put_options& options,
+                                  operation_origin origin) {
+  TOWPATH_TRY(means, check_tensors(tensors, false));
+  TOWPATH_CHECK(check_receivers(options));
+  auto metadata = identity_;
+  metadata.put = ++last_id_;
+  metadata.secret = new_secret_();
+  for (const auto& each : tensors)
+    metadata.tensors.push_back({each.type, each.shape});
+  put_order wanted{{metadata.put, options.request_id, origin},
+                   metadata.secret,
+                   std::move(tensors),
+                   options.dst_ranks,
+                   options.dst_ranks.empty() ? options.receivers : options.dst_ranks.size(),
+                   options.stage,
+                   means.kernels,
+                   std::move(means.gpu)};
+  return start(std::move(wanted), options.timeout, std::move(metadata));
+}
+
+result<submission> submitter::get(const relay_metadata& metadata,
+                                  std::vector<tensor_view> destinations, const get_options& options,
+                                  operation_origin origin) {
+  TOWPATH_TRY(means, check_tensors(destinations, true));
+  TOWPATH_CHECK(check_destinations(metadata, destinations));
+  return start(get_order{{++last_id_, options.request_id, origin},
+                         metadata,
+                         std::move(destinations),
+                         false,
+                         means.kernels,
+                         std::move(means.gpu)},
+               options.timeout);
+}
+
+result<submission> submitter::borrow(const relay_metadata& metadata, const get_options& options,
+                                     operation_origin origin) {
+  return start(get_order{{++last_id_, options.request_id, origin}, metadata, {}, true},
+               options.timeout);
+}
+
+result<submission> submitter::allocate(dtype type, std::vector<std::int64_t> shape,
+                                       duration timeout, operation_origin origin) {
+  TOWPATH_CHECK(tensor_view::contiguous(this, type, shape).validate());
+  return start(allocate_order{{++last_id_, {}, origin}, {type, std::move(shape)}}, timeout);
+}
+
+submitter::completion_ptr submitter::cancel_actor(std::uint64_t actor,
+                                                  std::optional<std::uint64_t> tag) {
+  return ask(cancel_actor_order{actor, tag});
+}
+
+submitter::completion_ptr submitter::cleanup(std::string request_id) {
+  return ask(cleanup_order{std::move(request_id)});
+}
+
+submitter::completion_ptr submitter::close(duration grace) {
+  return ask(close_order{grace});
+}
+
+submitter::completion_ptr submitter::report(relay_metadata about,
+                                            std::shared_ptr<relay_report> into) {
+  return ask(report_order{std::move(about), std::move(into)});
+}
+
+result<submitter::movers> submitter::check_tensors(const std::vector<tensor_view>& tensors,
+                                                   bool written) const {
+  if (tensors.size() > max_tensors)
+    return fail(errc::invalid_argument, "{} tensors are over the limit of {} an operation",
+                tensors.size(), max_tensors);
+  TOWPATH_TRY(kernels, select_copy_kernels());
+  movers found{kernels};
+  for (const auto& each : tensors) {
+    TOWPATH_CHECK(written ? each.validate_writable() : each.validate());
+    if (!found.gpu && gpu_ && gpu_->id() == each.device)
+      found.gpu.way = gpu_;
+    TOWPATH_CHECK(found.gpu.add(each));
+  }
+  return found;
+}
+
+status submitter::check_receivers(const put_options& options) const {
+  const std::set ranks(options.dst_ranks.begin(), options.dst_ranks.end());
+  if (options.receivers == 0 || ranks.size() != options.dst_ranks.size())
+    return fail(errc::invalid_argument,
+                "a put needs at least one receiver, and names each rank once");
+  if (world_size_ != 0 && !ranks.empty() && *ranks.rbegin() >= world_size_)
+    return fail(errc::invalid_argument, "dst_rank {} is not in a world of {}", *ranks.rbegin(),
+                world_size_);
+  return {};
+}
+
+} // namespace towpath::detail::relay
