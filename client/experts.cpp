@@ -1,28 +1,17 @@
 #include <towpath/client/experts.hpp>
 
 #include <towpath/client/backends.hpp>
-#include <towpath/control/client_environment.hpp>
 #include <towpath/core/fail.hpp>
-#include <towpath/core/os/thread.hpp>
-#include <towpath/core/request_id.hpp>
-#include <towpath/core/text.hpp>
+#include <towpath/core/os/timer_thread.hpp>
 #include <towpath/core/units.hpp>
-#include <towpath/experts/grpc/channel.hpp>
 #include <towpath/experts/router/expert_call.hpp>
 #include <towpath/experts/router/gpu_batch.hpp>
-#include <towpath/experts/trace_context.hpp>
 #include <towpath/node/server.hpp>
-
-#include <condition_variable>
 
 namespace towpath {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr unsigned connect_threads = 16;
-constexpr duration longest_attach = 3s;
-constexpr duration interrupt_interval = 50ms;
+constexpr duration interrupt_interval = std::chrono::milliseconds{50};
 
 /// Counts events, so that none is lost between looking and waiting.
 class doorbell {
@@ -51,11 +40,8 @@ private:
   std::uint64_t rings_ = 0;
 };
 
-status check_transport(const std::string& name) {
-  return name.empty() ? status{} : backends().validate(name, {"transport", "frames"});
-}
-
-/// Takes the time that it needs off `timeout`.
+/// Waits for the batch's stream and copies its inputs down. The time that takes comes off
+/// `timeout`.
 result<std::unique_ptr<detail::experts::gpu_batch>> stage(detail::experts::router& routes,
                                                           const detail::experts::token_batch& batch,
                                                           const forward_options& options,
@@ -80,146 +66,64 @@ result<std::unique_ptr<detail::experts::gpu_batch>> stage(detail::experts::route
   return staged;
 }
 
+result<client_environment> environment_for(const experts_options& options,
+                                           std::shared_ptr<control_endpoint> local) {
+  backends();
+  return client_environment::create(options.credentials, options.require, options.tls,
+                                    std::move(local));
+}
+
 } // namespace
 
+/// A router, and the thread that keeps its time.
 struct experts::state {
-  experts_options options;
   std::unique_ptr<server> embedded;
-  client_environment dialer;
-  std::mutex model_mutex;
-  /// Once it is known, a second model in the cluster changes nothing.
-  std::string model_in_use;
-  std::shared_ptr<doorbell> bell = std::make_shared<doorbell>();
-  std::shared_ptr<executor> connector = make_thread_executor(connect_threads);
+  doorbell advanced;
+  timer_thread timer;
   std::shared_ptr<detail::experts::router> routes;
-  std::atomic<bool> closing{false};
-  std::thread keeper;
 
   ~state() {
-    closing = true;
-    bell->ring();
-    finish_thread(keeper);
+    timer.stop();
     if (routes)
-      routes->close();
-    connector = nullptr;
+      routes->stop();
   }
 
-  status start(const std::vector<expert_host>& hosts) {
-    backends();
-    TOWPATH_TRY(made, client_environment::create(options.credentials, options.require, options.tls,
-                                                 embedded ? embedded->endpoint() : nullptr));
-    dialer = std::move(made);
-    detail::experts::router_environment world{
-        .clock = steady_clock::now,
-        .connector = connector,
-        .make_transport = [this](const std::string& name) { return dialer.make_transport(name); },
-        .attach =
-            [this](const std::string& address, const std::string& name) {
-              auto ticket =
-                  dialer.control->ask(address,
-                                      control::attach{control::service::experts,
-                                                      {},
-                                                      name,
-                                                      dialer.required == "shm" ? "" : machine_id()},
-                                      longest_attach);
-              if (ticket)
-                point_at(address, *ticket);
-              return ticket;
-            },
-        .transports = dialer.transports,
-        .wake = [signal = bell] { signal->ring(); },
-        .found_transport = dialer.required};
-    if (options.discover && !embedded)
-      world.survey = [this](const std::string& address) { return survey(address); };
-    routes = std::make_shared<detail::experts::router>(options.model, std::move(world));
-    for (const auto& each : hosts)
-      TOWPATH_CHECK(add(each));
-    keeper = start_thread("towpath-router", [this] {
-      for (std::uint64_t seen = 0; !closing;)
-        bell->wait(seen, routes->maintain());
-    });
-    return settle();
-  }
-
-  status add_worker(const expert_host& host) const {
-    if (options.tls || !(host.transport.empty() || host.transport == detail::experts::grpc_name))
-      return fail(errc::invalid_argument, "{} is reached over plain gRPC, which rules out {}",
-                  quote(host.address), options.tls ? "tls" : quote(host.transport));
-    TOWPATH_TRY(channel, detail::experts::grpc_channel());
-    TOWPATH_TRY(worker, channel.make_worker(host.address));
-    return routes->add({host.address, detail::experts::grpc_name}, std::move(worker));
-  }
-
-  status add(expert_host host) const {
-    if (host.address.starts_with(detail::experts::grpc_scheme))
-      return add_worker(host);
-    TOWPATH_CHECK(dialer.check_address(host.address));
-    host.transport = host.transport.empty() ? dialer.required : host.transport;
-    TOWPATH_CHECK(check_transport(host.transport));
-    return routes->add(host);
-  }
-
-  void wait_for_first_tries() const {
-    const auto deadline = deadline_after(steady_clock::now(), options.connect_timeout);
-    for (std::uint64_t seen = 0; !routes->has_tried_all() && steady_clock::now() < deadline;)
-      bell->wait(seen, deadline);
-  }
-
-  status settle() {
-    wait_for_first_tries();
-    routes->settle_weights();
-    use_model(routes->table()->model.name);
-    return routes->table()->links.empty() ? routes->why_unusable() : status{};
-  }
-
-  void use_model(std::string name) {
-    const std::lock_guard lock{model_mutex};
-    model_in_use = std::move(name);
-  }
-
-  result<detail::experts::host_survey> survey(const std::string& address) {
-    TOWPATH_TRY(listed, dialer.control->ask(address, control::list_expert_hosts{}, longest_attach));
-    const std::lock_guard lock{model_mutex};
-    const auto& wanted = options.model.empty() ? model_in_use : options.model;
-    std::set<std::string> models;
-    detail::experts::host_survey found{false};
-    for (const auto& [host, model] : listed) {
-      if (!wanted.empty() && model != wanted)
-        continue;
-      models.insert(quote(model));
-      if (host.empty())
-        found.is_host = true;
-      else
-        found.others.push_back(host);
-    }
-    if (models.size() > 1)
-      return fail(errc::invalid_argument, "the cluster serves {}; name the model",
-                  join(std::vector(models.begin(), models.end()), " and "));
-    // With none to be had, its own refusal says why.
-    found.is_host = found.is_host || found.others.empty();
-    return found;
+  void wait_until_connected() {
+    for (std::uint64_t seen = 0; routes->is_connecting();)
+      advanced.wait(seen, never);
   }
 };
 
+result<experts> experts::connect_in(client_environment world, const std::vector<expert_host>& hosts,
+                                    const experts_options& options) {
+  auto made = std::make_unique<state>();
+  auto& self = *made;
+  TOWPATH_TRY(routes, detail::experts::router::create(std::move(world), hosts, options,
+                                                      [&self] { self.timer.wake_by({}); }));
+  self.routes = std::move(routes);
+  self.timer.start("towpath-router", [&self] {
+    self.timer.wake_by(self.routes->advance());
+    self.advanced.ring();
+  });
+  self.wait_until_connected();
+  TOWPATH_CHECK(self.routes->check_usable());
+  return experts{std::move(made)};
+}
+
 result<experts> experts::connect(const std::vector<expert_host>& hosts,
                                  const experts_options& options) {
-  if (hosts.empty())
-    return fail(errc::invalid_argument, "the list of expert hosts is empty");
-  auto made = std::make_unique<state>();
-  made->options = options;
-  TOWPATH_CHECK(made->start(hosts));
-  return experts{std::move(made)};
+  TOWPATH_TRY(world, environment_for(options, nullptr));
+  return connect_in(std::move(world), hosts, options);
 }
 
 result<experts> experts::embed(const node_config& node, const experts_options& options) {
   if (node.experts.checkpoint.empty())
     return fail(errc::invalid_argument, "an embedded host needs a checkpoint");
-  auto made = std::make_unique<state>();
-  made->options = options;
   TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
-  made->embedded = std::move(embedded);
-  TOWPATH_CHECK(made->start({{control_client::local_address}}));
-  return experts{std::move(made)};
+  TOWPATH_TRY(world, environment_for(options, embedded->endpoint()));
+  TOWPATH_TRY(made, connect_in(std::move(world), {{control_client::local_address}}, options));
+  made.state_->embedded = std::move(embedded);
+  return std::move(made);
 }
 
 experts::experts(std::unique_ptr<state> connected) : state_(std::move(connected)) {}
@@ -239,15 +143,11 @@ status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_
     batch = staged->on_cpu();
   }
   const auto replied = std::make_shared<doorbell>();
-  detail::experts::expert_call call{state_->routes, std::move(batch), timeout,
+  detail::experts::expert_call call{state_->routes,
+                                    std::move(batch),
+                                    {timeout, {options.traceparent, options.tracestate}},
                                     [replied] { replied->ring(); }};
   auto ask_at = options.interrupted ? steady_clock::now() + interrupt_interval : never;
-  const detail::experts::trace_context trace{options.traceparent, options.tracestate};
-  TOWPATH_CHECK(trace.check());
-  const detail::experts::scoped_trace traced{trace};
-  std::optional<scoped_request_id> named;
-  if (!trace.parent.empty() && scoped_request_id::current().empty())
-    named.emplace(trace.parent);
   for (std::uint64_t seen = 0;; replied->wait(seen, std::min(call.next_wakeup(), ask_at))) {
     if (auto outcome = call.advance())
       return std::move(*outcome);
@@ -260,9 +160,7 @@ status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_
 }
 
 experts_model experts::model() const {
-  const auto table = state_->routes->table();
-  return {table->model.name, table->model.hidden, table->model.experts_per_layer,
-          table->model.layers};
+  return state_->routes->model();
 }
 
 std::vector<expert_host_status> experts::hosts() const {
@@ -270,30 +168,22 @@ std::vector<expert_host_status> experts::hosts() const {
 }
 
 experts_counters experts::counters() const {
-  const auto& counted = state_->routes->counted;
-  return {counted.calls, counted.retries, counted.hedges, counted.other_numerics_rows};
+  return state_->routes->counters();
 }
 
 result<std::string> experts::select(std::uint32_t layer, std::uint32_t expert) const {
-  const auto table = state_->routes->table();
-  const auto* way = table->find({layer, expert});
-  if (way == nullptr)
-    return fail(errc::invalid_argument, "the model has no expert {} of layer {}", expert, layer);
-  const auto* chosen = detail::experts::select_replica(*way, steady_clock::now());
-  if (chosen == nullptr)
-    return fail(errc::unreachable, "no host can serve expert {} of layer {}", expert, layer);
-  return chosen->link->address();
+  return detail::experts::select_replica(*state_->routes, {layer, expert});
 }
 
 status experts::add_host(const expert_host& host) {
-  TOWPATH_CHECK(state_->add(host));
-  state_->wait_for_first_tries();
+  TOWPATH_CHECK(state_->routes->add(host));
+  state_->wait_until_connected();
   return {};
 }
 
 status experts::reconnect(const std::string& address) {
   TOWPATH_CHECK(state_->routes->reconnect(address));
-  state_->wait_for_first_tries();
+  state_->wait_until_connected();
   return {};
 }
 
@@ -302,9 +192,9 @@ status experts::deregister(const std::string& address) {
 }
 
 status experts::reset() {
-  state_->use_model({});
   state_->routes->reset();
-  return state_->settle();
+  state_->wait_until_connected();
+  return state_->routes->check_usable();
 }
 
 } // namespace towpath

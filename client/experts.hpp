@@ -2,6 +2,7 @@
 
 #include <towpath/core/tensor_view.hpp>
 #include <towpath/experts/expert_hosts.hpp>
+#include <towpath/experts/experts_options.hpp>
 #include <towpath/node/node_config.hpp>
 
 #include <functional>
@@ -9,19 +10,7 @@
 
 namespace towpath {
 
-struct experts_options {
-  /// Hosts that serve a model of another name are not used. It is needed if a cluster has several.
-  std::string model;
-  /// Empty means `TOWPATH_CREDENTIALS`, or else the user's default folder.
-  std::string credentials;
-  /// The transport for hosts that name none. Empty means the best that works.
-  std::string require;
-  /// Refuses hosts that do not encrypt tcp. Those that do need no option.
-  bool tls = false;
-  duration connect_timeout = std::chrono::seconds{10};
-  /// Whether it also uses the other hosts of those nodes' cluster, as they come and go.
-  bool discover = true;
-};
+struct client_environment;
 
 struct forward_options {
   duration timeout = default_timeout;
@@ -30,24 +19,6 @@ struct forward_options {
   /// W3C trace context, for gRPC workers. The first is also the id of a request that has none.
   std::string traceparent;
   std::string tracestate;
-};
-
-struct experts_model {
-  std::string name;
-  std::uint32_t hidden_size = 0;
-  std::uint32_t experts_a_layer = 0;
-  /// Those that have experts.
-  std::vector<std::uint32_t> layers;
-};
-
-/// Totals since the router was made.
-struct experts_counters {
-  std::uint64_t calls = 0;
-  /// Requests that failed, and requests that were also sent to a second replica for being late.
-  std::uint64_t retries = 0;
-  std::uint64_t hedges = 0;
-  /// Rows from a replica with another kernel or quantisation, whose bits may differ.
-  std::uint64_t other_numerics_rows = 0;
 };
 
 /// Runs one model's experts on their hosts. Thread-safe.
@@ -59,6 +30,10 @@ public:
 
   /// Starts a node inside this process, which lives as long as the router, as the host "embedded".
   static result<experts> embed(const node_config& node, const experts_options& options = {});
+
+  /// Internal.
+  static result<experts> connect_in(client_environment world, const std::vector<expert_host>& hosts,
+                                    const experts_options& options);
 
   experts(experts&&) noexcept;
   experts& operator=(experts&&) noexcept;

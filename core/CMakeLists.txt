@@ -47,8 +47,8 @@ towpath_add_layer(core
           os/thread_pool.cpp
           ${gpu} ${kernels}
   API backend_constraints.hpp backend_registry.hpp cpu.hpp dtype.hpp error.hpp executor.hpp
-      ids.hpp log_level.hpp plugin.hpp request_id.hpp result.hpp strided_copy.hpp tensor_view.hpp
-      time.hpp
+      histogram.hpp ids.hpp log_level.hpp plugin.hpp request_id.hpp result.hpp strided_copy.hpp
+      tensor_view.hpp time.hpp
       # These are internal, and installed only because frames and pull requests are made of them.
       stop_gate.hpp wire.hpp copy/byte_stream.hpp copy/copy_kernel.hpp copy/copy_plan.hpp
       gpu/access.hpp

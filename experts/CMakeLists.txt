@@ -23,10 +23,10 @@ towpath_add_layer(experts
           host/loader.cpp
           placement/placer.cpp placement/plan.cpp
           router/batch.cpp router/expert_call.cpp router/gpu_batch.cpp router/host_link.cpp
-          router/route_table.cpp router/router.cpp
+          router/route_table.cpp router/router.cpp router/router_actor.cpp
           weights/expert.cpp weights/floats.cpp weights/packing.cpp
           ${kernels}
-  API expert_hosts.hpp expert_settings.hpp
+  API expert_hosts.hpp expert_router_actor.hpp expert_settings.hpp experts_options.hpp
   USES towpath::control
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 

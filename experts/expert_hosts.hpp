@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace towpath {
 
@@ -26,6 +27,24 @@ struct expert_host_status {
   bool late = false;
   /// Why it gets some or all calls only as a last resort. Empty if it shares the load.
   std::string standby = {};
+};
+
+struct experts_model {
+  std::string name;
+  std::uint32_t hidden_size = 0;
+  std::uint32_t experts_a_layer = 0;
+  /// Those that have experts.
+  std::vector<std::uint32_t> layers;
+};
+
+/// Totals since the router was made.
+struct experts_counters {
+  std::uint64_t calls = 0;
+  /// Requests that failed, and requests that were also sent to a second replica for being late.
+  std::uint64_t retries = 0;
+  std::uint64_t hedges = 0;
+  /// Rows from a replica with another kernel or quantisation, whose bits may differ.
+  std::uint64_t other_numerics_rows = 0;
 };
 
 } // namespace towpath

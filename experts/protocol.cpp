@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/core/version.hpp>
 #include <towpath/experts/limits.hpp>
 #include <towpath/experts/weights/floats.hpp>
 
@@ -29,13 +30,10 @@ byte_buffer write_message(const Message& message) {
   return write.take();
 }
 
-status check_version(wire_reader& read) {
+status read_version(wire_reader& read) {
   std::uint16_t version = 0;
   read(version);
-  if (read.ok() && version != protocol_version)
-    return fail(errc::protocol, "expert protocol versions {} and {} cannot talk to each other",
-                version, protocol_version);
-  return {};
+  return read.ok() ? check_version("expert", version, protocol_version) : status{};
 }
 
 error malformed(std::size_t bytes) {
@@ -72,7 +70,7 @@ byte_buffer encode_refusal(const error& reason, std::uint32_t backlog) {
 
 result<catalogue> decode_catalogue(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
-  TOWPATH_CHECK(check_version(read));
+  TOWPATH_CHECK(read_version(read));
   catalogue message;
   visit_fields(read, message);
   const auto& model = message.model;
@@ -90,7 +88,7 @@ result<catalogue> decode_catalogue(std::span<const std::byte> bytes) {
 
 result<forward_request> decode_request(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
-  TOWPATH_CHECK(check_version(read));
+  TOWPATH_CHECK(read_version(read));
   forward_request message;
   visit_fields(read, message);
   message.x = read.rest();
@@ -107,7 +105,7 @@ result<forward_request> decode_request(std::span<const std::byte> bytes) {
 
 forward_reply decode_reply(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
-  const auto known = check_version(read);
+  const auto known = read_version(read);
   errc code{};
   forward_reply reply;
   read(code, reply.backlog);

@@ -1,38 +1,33 @@
 #pragma once
 
+#include <towpath/core/result.hpp>
 #include <towpath/messages/expert_stats.hpp>
-#include <towpath/messages/transport_actor.hpp>
+#include <towpath/messages/signatures.hpp>
 
 namespace towpath {
 namespace msg {
 
 struct get_expert_stats {};
 
-/// The lists are as in an `expert_selection`.
+/// Loads or unloads experts while the host serves. The lists are as in an `expert_selection`.
 struct change_experts {
   bool load = true;
   std::string layers;
   std::string ids;
-  /// If there are any, these are meant instead.
+  /// Internal. If there are any, these are meant instead.
   std::vector<expert_use> exactly;
 };
 
 struct experts_changed {
+  /// How many were loaded or unloaded.
   result<std::uint64_t> count;
-};
-
-/// The addresses that the host passes on to its routers: its own, and its model's other hosts'.
-struct set_expert_peers {
-  std::vector<std::string> addresses;
 };
 
 } // namespace msg
 
-/// The expert host. Routers' calls reach it as frames.
-using expert_host_actor =
-    transport_user::extend<msg::call<msg::get_expert_stats, expert_stats>,
-                           msg::call<msg::change_experts, msg::experts_changed>,
-                           msg::event<msg::set_expert_peers>>;
+/// A node's expert host. To compute with its experts, use an `expert_router_actor`.
+using expert_host_actor = caf::typed_actor<msg::call<msg::get_expert_stats, expert_stats>,
+                                           msg::call<msg::change_experts, msg::experts_changed>>;
 
 } // namespace towpath
 
@@ -40,4 +35,3 @@ TOWPATH_LOCAL_MESSAGE(msg::get_expert_stats)
 TOWPATH_LOCAL_MESSAGE(expert_stats)
 TOWPATH_LOCAL_MESSAGE(msg::change_experts)
 TOWPATH_LOCAL_MESSAGE(msg::experts_changed)
-TOWPATH_LOCAL_MESSAGE(msg::set_expert_peers)

@@ -15,15 +15,17 @@ struct expert_counters {
   std::uint64_t expired_calls = 0;
 };
 
+/// An expert that a host holds.
 struct expert_use {
   std::uint32_t layer = 0;
   std::uint32_t index = 0;
-  /// Since it was loaded.
+  /// The rows that it has computed since it was loaded.
   std::uint64_t rows = 0;
 };
 
 struct expert_stats {
   std::string model;
+  /// Its kernel, that kernel's version and its weights' format.
   std::string numerics;
   std::uint64_t experts = 0;
   std::uint64_t weight_bytes = 0;

@@ -2,7 +2,7 @@ find_package(Boost 1.74 REQUIRED)
 
 towpath_add_layer(node
   SOURCES builtin_backends.cpp credit_service.cpp local_node.cpp node_environment.cpp
-          expert_service.cpp gateway.cpp node_actors.cpp
+          expert_router.cpp expert_service.cpp gateway.cpp node_actors.cpp
           server.cpp slow_tiers.cpp
           cluster/cluster_service.cpp cluster/etcd_client.cpp cluster/etcd_registry.cpp
           cluster/expert_agent.cpp cluster/join_target.cpp cluster/member_calls.cpp
@@ -10,7 +10,7 @@ towpath_add_layer(node
           config/config_file.cpp config/node_config.cpp config/plugins.cpp config/settings.cpp
           config/tier_list.cpp
           status/http_server.cpp status/metrics.cpp status/routes.cpp status/status_document.cpp
-  API local_node.hpp node_config.hpp relay_options.hpp 
+  API expert_router.hpp local_node.hpp node_config.hpp relay_options.hpp 
   USES towpath::relay towpath::kv towpath::experts
   PRIVATE sodium::sodium prometheus::prometheus $<BUILD_INTERFACE:Boost::headers>
           $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

@@ -7,7 +7,7 @@ namespace towpath {
 
 /// A node's expert host, and its I/O actors by the names of their transports.
 struct expert_service {
-  expert_host_actor host;
+  detail::experts::host_actor host;
   std::map<std::string, transport_actor> paths;
   detail::experts::model_identity model;
   std::size_t expert_bytes = 0;

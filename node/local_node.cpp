@@ -43,6 +43,10 @@ result<kv_client_actor> local_node::spawn_kv_client(kv_model model, kv_rank rank
       {std::move(geometry), {control_client::local_address}, std::move(world)}, {}, supervisor())};
 }
 
+expert_host_actor local_node::experts() const {
+  return server_->actors().experts.host;
+}
+
 caf::actor local_node::supervisor() const {
   return server_->actors().supervisor;
 }

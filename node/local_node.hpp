@@ -2,6 +2,7 @@
 
 #include <towpath/kv/kv_client_actor.hpp>
 #include <towpath/messages/credit_pool_actor.hpp>
+#include <towpath/messages/expert_host_actor.hpp>
 #include <towpath/node/node_config.hpp>
 
 #include <caf/actor.hpp>
@@ -40,6 +41,9 @@ public:
   void share_credit_pool(std::string name, credit_pool_actor pool) const;
 
   result<kv_client_actor> spawn_kv_client(kv_model model, kv_rank rank = {}) const;
+
+  /// The node's expert host. Null unless its configuration names a checkpoint.
+  expert_host_actor experts() const;
 
   /// Ends once all of the node's actors have, so it is the one to monitor.
   caf::actor supervisor() const;

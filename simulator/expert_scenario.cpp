@@ -2,10 +2,10 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/experts/host/host_actor.hpp>
-#include <towpath/experts/router/expert_call.hpp>
 #include <towpath/experts/router/local_forward.hpp>
+#include <towpath/experts/router/router_actor.hpp>
 #include <towpath/node/builtin_backends.hpp>
-#include <towpath/simulator/simulated_network.hpp>
+#include <towpath/simulator/simulated_control.hpp>
 #include <towpath/testing/random_batch.hpp>
 #include <towpath/testing/random_checkpoint.hpp>
 
@@ -21,6 +21,7 @@ using namespace std::chrono_literals;
 
 constexpr std::size_t actions_per_run = 120;
 constexpr auto ample_timeout = 20s;
+constexpr std::byte filler{0xee};
 
 // The first two each have half of the experts, and stay up. The last has other weights.
 constexpr std::size_t steady_hosts = 2;
@@ -31,6 +32,24 @@ detail::experts::hosted_model open_model(std::uint64_t seed) {
       {.name = "m"}, detail::experts::random_checkpoint({2, 6, 24, 20, seed}));
 }
 
+std::string address_of(std::size_t host) {
+  return fmt::format("host{}:7411", host);
+}
+
+struct host {
+  process_id process{};
+  transport_actor io;
+  detail::experts::host_actor actor;
+};
+
+/// The control port of a host that has no node around it. It only hands out tickets.
+void give_ticket(caf::event_based_actor* self, const host& target,
+                 const control::responder& respond) {
+  self->request(target.io, caf::infinite, msg::invite{target.actor})
+      .then([respond](const msg::invited& made) { respond(made.ticket); },
+            [](const caf::error&) {});
+}
+
 class scenario : public std::enable_shared_from_this<scenario> {
 public:
   explicit scenario(simulation& run) : run_(run) {}
@@ -38,50 +57,41 @@ public:
   result<expert_scenario_counts> play() {
     for (std::size_t at = 0; at < all_hosts; ++at)
       start_host(at);
-    start_router();
-    auto outcome = act_and_settle();
-    calls_.clear();
-    router_->close();
-    TOWPATH_CHECK(outcome);
+    TOWPATH_CHECK(start_router());
+    TOWPATH_CHECK(act_and_settle());
+    TOWPATH_TRY(described, describe());
+    counts_.retries = described.counters.retries;
+    counts_.hedges = described.counters.hedges;
+    caf::anon_send_exit(router_, caf::exit_reason::user_shutdown);
     TOWPATH_CHECK(run_.run_for(1s));
-    counts_.retries = router_->counted.retries;
-    counts_.hedges = router_->counted.hedges;
+    for (const auto& each : ended_)
+      if (std::ranges::count(each->batch.out, filler) != std::ssize(each->batch.out))
+        return fail(errc::internal, "ended means untouched: a call's output changed afterwards");
     return counts_;
   }
 
 private:
-  struct host {
-    process_id process{};
-    transport_actor io;
-    expert_host_actor actor;
-    /// Attaching blocks, so its answer is fetched ahead of time.
-    std::shared_ptr<std::deque<channel_ticket>> tickets;
-  };
-
   struct call {
     detail::experts::random_batch batch;
     byte_buffer expected;
     duration timeout;
     time_point deadline;
-    std::unique_ptr<detail::experts::expert_call> running;
-    time_point wakes_at = never;
+    bool cancelled = false;
   };
 
   status act_and_settle() {
     run_.add_check("every call ends by its deadline", [self = shared_from_this()] {
       const auto is_late = [&](const auto& each) {
-        return self->run_.now() > each.second.deadline;
+        return self->run_.now() > each.second->deadline;
       };
       return std::ranges::any_of(self->calls_, is_late) ? fail(errc::internal, "one has not")
                                                         : status{};
     });
-    TOWPATH_CHECK(run_.run_until(
-        [this] {
-          return router_->table()->links.size() == all_hosts - 1 &&
-                 router_->hosts()[0].problem.empty();
-        },
-        1min));
-    router_->settle_weights();
+    // The first calls come before the hosts have answered.
+    for (auto early = run_.random(3); early > 0; --early)
+      submit();
+    TOWPATH_TRY(described, describe());
+    TOWPATH_CHECK(described.model);
     for (std::size_t done = 0; done < actions_per_run; ++done) {
       act();
       if (run_.chance(0.6))
@@ -93,7 +103,8 @@ private:
   void act() {
     const auto roll = run_.random(100);
     const auto at = steady_hosts + run_.random(all_hosts - steady_hosts);
-    const auto process = hosts_[at].process;
+    const auto& target = hosts_.at(at);
+    const auto process = target.process;
     if (roll < 75) {
       submit();
     } else if (roll < 83) {
@@ -104,16 +115,14 @@ private:
     } else if (roll < 93) {
       run_.kill(process);
       start_host(at);
-    } else if (roll < 98) {
-      caf::anon_send(hosts_[at].actor,
-                     msg::change_experts{run_.chance(0.5), "", std::to_string(run_.random(6))});
     } else {
-      static_cast<void>(router_->reconnect(std::to_string(at)));
+      caf::anon_send(target.actor,
+                     msg::change_experts{run_.chance(0.5), "", std::to_string(run_.random(6))});
     }
   }
 
   void start_host(std::size_t at) {
-    auto& made = hosts_[at] = {run_.new_process()};
+    auto& made = hosts_.at(at) = {run_.new_process()};
     auto model = at + 1 == all_hosts ? open_model(2) : model_;
     auto experts = *model.load(*model.choose({"", at == 0 ? "0-2" : at == 1 ? "3-5" : ""}));
     made.io = spawn_io_actor(run_.system(), network_->make_transport(made.process, {}),
@@ -125,66 +134,38 @@ private:
                                                              run_.make_executor(made.process),
                                                              run_.make_executor(made.process),
                                                              event_delivery::scheduled});
-    made.tickets = std::make_shared<std::deque<channel_ticket>>();
     run_.assign(made.io, made.process);
     run_.assign(made.actor, made.process);
-    fetch_ticket(made);
+    ports_->listen(address_of(at), made.process, {[&run = run_, made](const control::call& asked) {
+                     run.system().spawn(
+                         [made, respond = asked.respond](caf::event_based_actor* self) {
+                           give_ticket(self, made, respond);
+                         });
+                   }});
   }
 
-  void fetch_ticket(const host& from) {
-    run_.system().spawn(
-        [](caf::event_based_actor* self, const host& target) {
-          self->request(target.io, caf::infinite, msg::invite{target.actor})
-              .then([tickets = target.tickets](
-                        const msg::invited& made) { tickets->push_back(*made.ticket); },
-                    [](const caf::error&) {});
-        },
-        from);
-  }
-
-  result<channel_ticket> attach(const std::string& address) {
-    auto& target = hosts_.at(std::stoul(address));
-    if (run_.state_of(target.process) != process_state::running || target.tickets->empty())
-      return fail(errc::unreachable, "it does not answer");
-    const auto ticket = target.tickets->back();
-    target.tickets->pop_back();
-    fetch_ticket(target);
-    return ticket;
-  }
-
-  /// Runs `action` after `delay`, if the scenario is still there.
-  auto later(std::function<void(scenario&)> action) {
-    return [&run = run_, weak = weak_from_this(), action = std::move(action)](duration delay = {}) {
-      run.after(delay, [weak, action] {
-        if (const auto self = weak.lock())
-          action(*self);
-      });
-    };
-  }
-
-  void start_router() {
-    router_ = std::make_shared<detail::experts::router>(
-        "",
-        detail::experts::router_environment{
-            [&run = run_] { return run.now(); },
-            run_.make_executor(),
-            [network = network_](const std::string&) { return network->make_transport({}, {}); },
-            [this](const std::string& address, const std::string&) { return attach(address); },
-            {"simulated"},
-            later(&scenario::maintain)});
+  status start_router() {
+    const auto process = run_.new_process();
+    std::vector<expert_host> hosts(all_hosts);
     for (std::size_t at = 0; at < all_hosts; ++at)
-      static_cast<void>(router_->add({std::to_string(at)}));
+      hosts[at].address = address_of(at);
+    TOWPATH_TRY(made, detail::experts::spawn_router(run_.system(),
+                                                    ports_->environment_of(process, {"simulated"}),
+                                                    hosts, {.discover = false}));
+    router_ = made;
+    run_.assign(router_, process);
+    return {};
   }
 
-  /// One timer stands for the thread that would sleep until `when`.
-  void wake_by(time_point when, time_point& armed, std::function<void(scenario&)> action) {
-    if (when == never || (armed > run_.now() && armed <= when))
-      return;
-    armed = when;
-    later(std::move(action))(when - run_.now());
+  result<msg::experts_described> describe() {
+    const auto answer = std::make_shared<std::optional<msg::experts_described>>();
+    run_.system().spawn([answer, router = router_](caf::event_based_actor* self) {
+      self->request(router, caf::infinite, msg::describe_experts{})
+          .then([answer](const msg::experts_described& described) { *answer = described; });
+    });
+    TOWPATH_CHECK(run_.run_until([&answer] { return answer->has_value(); }, 1min));
+    return **answer;
   }
-
-  void maintain() { wake_by(router_->maintain(), router_wakes_at_, &scenario::maintain); }
 
   void submit() {
     const auto timeout = run_.chance(0.2) ? run_.random_time(200ms) : ample_timeout;
@@ -196,32 +177,36 @@ private:
     byte_buffer scratch;
     static_cast<void>(forward_locally(engine_, weights_, batch.views, scratch));
     const auto expected = batch.out;
-    std::ranges::fill(batch.out, std::byte{0xee});
-    auto& made =
-        calls_.emplace(number, call{std::move(batch), expected, timeout, run_.now() + timeout})
-            .first->second;
-    made.running = std::make_unique<detail::experts::expert_call>(
-        router_, made.batch.views, timeout,
-        later([number](scenario& self) { self.advance(number); }));
-    advance(number);
+    std::ranges::fill(batch.out, filler);
+    const auto made = calls_[number] = std::make_shared<call>(
+        call{std::move(batch), expected, timeout, run_.now() + timeout, run_.chance(0.1)});
+    run_.system().spawn([made, number, router = router_, weak = weak_from_this(),
+                         cancel_after = run_.random_time(50ms)](caf::event_based_actor* self) {
+      const auto& [layer, x, ids, weights, out, combine] = made->batch.views;
+      self->request(router, caf::infinite,
+                    msg::expert_request{layer, x, ids, weights, out, made->timeout, number, made})
+          .then([weak, number](const msg::expert_reply& reply) {
+            if (const auto alive = weak.lock())
+              alive->on_reply(number, reply.outcome);
+          });
+      if (made->cancelled)
+        self->delayed_send(router, cancel_after, msg::expert_cancel{number});
+    });
   }
 
-  void advance(std::uint64_t number) {
-    const auto found = calls_.find(number);
-    if (found == calls_.end())
-      return;
-    auto& each = found->second;
-    const auto outcome = each.running->advance();
-    if (!outcome)
-      return wake_by(each.running->next_wakeup(), each.wakes_at,
-                     [number](scenario& self) { self.advance(number); });
-    run_.note(fmt::format("call {} ends: {}", number, *outcome ? "ok" : outcome->error().message));
-    if (*outcome && each.batch.out != each.expected)
-      run_.violate(fmt::format("failover is invisible: call {} has other bits", number));
-    else if (!*outcome && (each.timeout == ample_timeout || outcome->error().code != errc::timeout))
-      run_.violate("failover is invisible: " + outcome->error().message);
-    ++(*outcome ? counts_.verified_calls : counts_.timeouts);
-    calls_.erase(found);
+  void on_reply(std::uint64_t number, const status& outcome) {
+    auto& each = *ended_.emplace_back(std::move(calls_.extract(number).mapped()));
+    run_.note(fmt::format("call {} ends: {}", number, outcome ? "ok" : outcome.error().message));
+    if (outcome) {
+      ++counts_.verified_calls;
+      if (each.batch.out != each.expected)
+        run_.violate(fmt::format("failover is invisible: call {} has other bits", number));
+    } else if (outcome.error().code == errc::timeout && each.timeout != ample_timeout) {
+      ++counts_.timeouts;
+    } else if (outcome.error().code != errc::cancelled || !each.cancelled) {
+      run_.violate("failover is invisible: " + outcome.error().message);
+    }
+    std::ranges::fill(each.batch.out, filler);
   }
 
   simulation& run_;
@@ -229,10 +214,11 @@ private:
   detail::experts::hosted_model model_ = open_model(1);
   detail::experts::expert_map weights_ = *model_.load(*model_.choose({}));
   detail::experts::engine engine_{model_.source->shape(), model_.kernel, 1};
+  std::shared_ptr<simulated_control> ports_ = std::make_shared<simulated_control>(run_, network_);
   std::array<host, all_hosts> hosts_;
-  std::shared_ptr<detail::experts::router> router_;
-  time_point router_wakes_at_ = never;
-  std::map<std::uint64_t, call> calls_;
+  expert_router_actor router_;
+  std::map<std::uint64_t, std::shared_ptr<call>> calls_;
+  std::vector<std::shared_ptr<call>> ended_;
   std::uint64_t last_call_ = 0;
   expert_scenario_counts counts_;
 };

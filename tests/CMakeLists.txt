@@ -56,6 +56,12 @@ towpath_add_tests(client
 towpath_add_tests(simulator
   SOURCES simulator/simulation_test.cpp
   USES towpath::simulator)
+# These start no actor system, so that TSan can run them.
+add_executable(client_thread_tests client/router_threads_test.cpp)
+target_link_libraries(client_thread_tests PRIVATE test_support towpath::client)
+foreach(suite router)
+  add_test(NAME threads/${suite} COMMAND client_thread_tests -t ${suite}_threads_test)
+endforeach()
 
 # These run once for each way to carry bytes.
 add_executable(transport_tests transports/transport_test.cpp)
@@ -70,7 +76,8 @@ foreach(variant shm tcp tls ipv6)
   add_test(NAME transport/${variant} COMMAND transport_tests -- ${variant})
   add_test(NAME relay/${variant} COMMAND relay_tests -- ${variant})
 endforeach()
-add_executable(remote_tests client/experts_test.cpp client/cluster_kv_test.cpp)
+add_executable(remote_tests client/cluster_kv_test.cpp client/expert_actor_test.cpp
+                            client/experts_test.cpp)
 target_link_libraries(remote_tests PRIVATE test_support towpath::client towpath::testing)
 foreach(variant shm tcp tls)
   add_test(NAME remote/${variant} COMMAND remote_tests -- ${variant})

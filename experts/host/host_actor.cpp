@@ -22,8 +22,7 @@ TOWPATH_LOCAL_MESSAGE(detail::experts::experts_loaded)
 namespace towpath::detail::experts {
 namespace {
 
-using host_interface =
-    expert_host_actor::extend<msg::event<batch_computed>, msg::event<experts_loaded>>;
+using host_interface = host_actor::extend<msg::event<batch_computed>, msg::event<experts_loaded>>;
 
 class host final : public service_actor<host_interface> {
 public:
@@ -142,7 +141,7 @@ private:
 
 } // namespace
 
-expert_host_actor spawn_host(caf::actor_system& system, host_environment environment) {
+host_actor spawn_host(caf::actor_system& system, host_environment environment) {
   return system.spawn<host>(std::move(environment));
 }
 

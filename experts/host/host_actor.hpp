@@ -4,7 +4,22 @@
 #include <towpath/messages/expert_host_actor.hpp>
 #include <towpath/transports/io_actor.hpp>
 
+namespace towpath::msg {
+
+/// The addresses that the host passes on to its routers: its own, and its model's other hosts'.
+struct set_expert_peers {
+  std::vector<std::string> addresses;
+};
+
+} // namespace towpath::msg
+
+TOWPATH_LOCAL_MESSAGE(msg::set_expert_peers)
+
 namespace towpath::detail::experts {
+
+/// The expert host as its node sees it. Routers' calls reach it as frames.
+using host_actor =
+    expert_host_actor::extend_with<transport_user>::extend<msg::event<msg::set_expert_peers>>;
 
 struct host_environment {
   hosted_model model;
@@ -19,6 +34,6 @@ struct host_environment {
   std::vector<std::string> path_names{"shm"};
 };
 
-expert_host_actor spawn_host(caf::actor_system& system, host_environment environment);
+host_actor spawn_host(caf::actor_system& system, host_environment environment);
 
 } // namespace towpath::detail::experts

@@ -21,7 +21,7 @@ constexpr duration first_lateness = 250ms;
 constexpr duration wait_for_usual_numerics = 1s;
 
 // How long an expert may have no replica, as while it moves or a link is made again.
-constexpr duration longest_orphanhood = 300ms;
+constexpr duration max_time_without_replica = 300ms;
 constexpr duration retry_interval = 10ms;
 
 /// Lower is better: on time, briefly late, other numerics, and then those that are long overdue.
@@ -55,36 +55,67 @@ const replica* best_of(const route& way, dtype activations, time_point now, std:
 
 } // namespace
 
-const replica* select_replica(const route& way, time_point now) {
+result<std::string> select_replica(const router& routes, expert_id id) {
+  const auto table = routes.table();
+  const auto* way = table->find(id);
+  if (way == nullptr)
+    return fail(errc::invalid_argument, "the model has no expert {} of layer {}", id.index,
+                id.layer);
   // What gives the usual bits for bfloat16 gives them for any activations.
-  return best_of(way, dtype::bf16, now, 0,
-                 [](const replica&) { return std::optional<std::uint64_t>{0}; });
+  const auto* chosen = best_of(*way, dtype::bf16, routes.now(), 0,
+                               [](const replica&) { return std::optional<std::uint64_t>{0}; });
+  if (chosen == nullptr)
+    return fail(errc::unreachable, "no host can serve expert {} of layer {}", id.index, id.layer);
+  return chosen->link->address();
 }
 
-expert_call::expert_call(std::shared_ptr<router> routes, token_batch batch, duration timeout,
+expert_call::expert_call(std::shared_ptr<router> routes, token_batch batch, call_options options,
                          std::function<void()> on_reply)
-    : router_(std::move(routes)), batch_(std::move(batch)), timeout_(timeout),
-      deadline_(deadline_after(router_->now(), timeout)), turn_(router_->counted.calls++) {
+    : router_(std::move(routes)), batch_(std::move(batch)), options_(std::move(options)),
+      deadline_(deadline_after(router_->now(), options_.timeout)), turn_(router_->counted.calls++) {
   mailbox_->on_reply = std::move(on_reply);
+  if (options_.request_id.empty() && scoped_request_id::current().empty())
+    options_.request_id = options_.trace.parent;
 }
 
 std::optional<status> expert_call::advance() {
+  const scoped_trace traced{options_.trace};
+  std::optional<scoped_request_id> named;
+  if (!options_.request_id.empty())
+    named.emplace(options_.request_id);
   auto outcome = step(router_->now());
-  if (outcome && first_token_ < batch_.tokens())
+  if (outcome && (!started_ || first_token_ < batch_.tokens()))
     return std::nullopt;
   withdraw_all();
   return outcome;
 }
 
-status expert_call::step(time_point now) {
-  if (!std::exchange(started_, true)) {
-    const auto table = router_->table();
-    if (table->model.hidden == 0)
-      return router_->why_unusable();
-    TOWPATH_CHECK(batch_.validate(table->model));
-    model_ = table->model.fingerprint;
-    begin_round();
+status expert_call::start(time_point now) {
+  TOWPATH_CHECK(options_.trace.check());
+  const auto table = router_->table();
+  if (table->starting && now >= deadline_)
+    return fail(errc::timeout, "the router was not ready within {}: {}",
+                format_duration(options_.timeout),
+                table->links.empty() ? router_->why_unusable().message
+                                     : "some of its hosts have not answered yet");
+  if (table->starting) {
+    retry_at_ = now + retry_interval;
+    return {};
   }
+  if (table->model.hidden == 0)
+    return router_->why_unusable();
+  TOWPATH_CHECK(batch_.validate(table->model));
+  model_ = table->model.fingerprint;
+  started_ = true;
+  retry_at_ = never;
+  begin_round();
+  return {};
+}
+
+status expert_call::step(time_point now) {
+  if (!started_)
+    if (auto starting = start(now); !started_)
+      return starting;
   take_replies();
   while (first_token_ < batch_.tokens() && std::ranges::all_of(groups_, &group::done)) {
     withdraw_all();
@@ -232,8 +263,8 @@ status expert_call::wait_for_replica(group& each, const route_table& table, time
   retry_at_ = std::min(retry_at_, now + retry_interval);
   const bool busy =
       each.last_failure && each.last_failure->code == errc::overloaded && !each.failed.empty();
-  each.orphaned_at = busy ? never : std::min(each.orphaned_at, now);
-  if (busy || now < each.orphaned_at + longest_orphanhood)
+  each.without_replica_since = busy ? never : std::min(each.without_replica_since, now);
+  if (busy || now < each.without_replica_since + max_time_without_replica)
     return {};
   const auto reasons =
       each.last_failure && !each.failed.empty() ? each.last_failure->message : table.problems;
@@ -301,7 +332,7 @@ error expert_call::timed_out(time_point now) const {
       reason = each.link->address() + " has not answered";
   }
   return fail(errc::timeout, "expert {} of layer {} gave no result within {}: {}", missing.expert,
-              batch_.layer, format_duration(timeout_), reason);
+              batch_.layer, format_duration(options_.timeout), reason);
 }
 
 time_point expert_call::next_wakeup() const {

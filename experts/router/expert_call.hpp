@@ -2,19 +2,27 @@
 
 #include <towpath/experts/router/batch.hpp>
 #include <towpath/experts/router/router.hpp>
+#include <towpath/experts/trace_context.hpp>
 
 namespace towpath::detail::experts {
 
-/// The replica that a call would send an expert's rows to now. Null if there is none.
-const replica* select_replica(const route& way, time_point now);
+/// The address of the replica that a call would send an expert's rows to now.
+result<std::string> select_replica(const router& routes, expert_id id);
 
-/// One call, driven by its caller's thread, which alone touches its tensors. It sends each host one
-/// request a round, tries other replicas after a failure, and asks a second one when the first is
-/// late.
+struct call_options {
+  duration timeout = default_timeout;
+  trace_context trace;
+  /// Empty means the driving thread's, or else the trace's parent.
+  std::string request_id;
+};
+
+/// One call, driven by its caller's thread or by the router's actor. Only `advance` touches its
+/// tensors, and destroying it cancels it. It sends each host one request a round, tries other
+/// replicas after a failure, and asks a second one when the first is late.
 class expert_call {
 public:
   /// `on_reply` asks for a call of `advance`. It may run on any thread, and after the call is gone.
-  expert_call(std::shared_ptr<router> routes, token_batch batch, duration timeout,
+  expert_call(std::shared_ptr<router> routes, token_batch batch, call_options options,
               std::function<void()> on_reply);
   expert_call(const expert_call&) = delete;
   expert_call& operator=(const expert_call&) = delete;
@@ -36,7 +44,7 @@ private:
     std::vector<const host_link*> asked;
     std::vector<const host_link*> failed;
     std::optional<error> last_failure;
-    time_point orphaned_at = never;
+    time_point without_replica_since = never;
     bool wants_another = false;
     /// Whether a replica with the usual numerics only had no room, and so is worth waiting for.
     bool usual_is_busy = false;
@@ -58,6 +66,7 @@ private:
     std::function<void()> on_reply;
   };
 
+  status start(time_point now);
   status step(time_point now);
   void begin_round();
   void take_replies();
@@ -71,7 +80,7 @@ private:
 
   std::shared_ptr<router> router_;
   token_batch batch_;
-  duration timeout_;
+  call_options options_;
   time_point deadline_;
   std::uint64_t turn_;
   std::shared_ptr<mailbox> mailbox_ = std::make_shared<mailbox>();

@@ -7,7 +7,7 @@ namespace {
 
 constexpr std::size_t max_awaited = 4096;
 
-// A host that is avoided says nothing new, so what it said must fade.
+// A host that gets no requests sends no new report of its load, so the last one has to expire.
 constexpr auto report_lifetime = std::chrono::milliseconds{100};
 
 // The weight of the old average against a new time.
@@ -15,10 +15,14 @@ constexpr std::uint64_t smoothing = 7;
 
 } // namespace
 
-void host_link::dial(const channel_ticket& ticket) {
-  path_->start(shared_from_this());
-  if (const auto dialed = path_->dial(ticket); !dialed)
-    close(dialed.error());
+void host_link::on_opened(std::shared_ptr<transport> path, channel_id channel) {
+  path_ = std::move(path);
+  channel_ = channel;
+}
+
+void host_link::on_catalogue(std::shared_ptr<const catalogue> offer) {
+  const std::lock_guard lock{mutex_};
+  offer_ = std::move(offer);
 }
 
 void host_link::close(const error& reason) {
@@ -28,16 +32,9 @@ void host_link::close(const error& reason) {
   offer_ = reason;
   const auto failed = std::exchange(awaited_, {});
   lock.unlock();
-  // First, so that the calls that try again find the link gone.
-  on_change_();
   for (const auto& [number, each] : failed)
     if (each.done)
       each.done(reason);
-}
-
-void host_link::stop() {
-  close(fail(errc::peer_lost, "the connection was closed"));
-  path_->stop();
 }
 
 result<std::shared_ptr<const catalogue>> host_link::offer() const {
@@ -53,9 +50,8 @@ result<std::uint64_t> host_link::send(byte_buffer payload, std::uint64_t cost, r
   const auto number = ++last_number_;
   awaited_.emplace(number, awaited{cost, clock_(), std::move(done)});
   own_load_ += cost;
-  const auto channel = channel_;
   lock.unlock();
-  const auto sent = path_->send(channel, {frame_kind::request, number, std::move(payload)});
+  const auto sent = path_->send(channel_, {frame_kind::request, number, std::move(payload)});
   if (sent)
     return number;
   lock.lock();
@@ -72,9 +68,8 @@ void host_link::withdraw(std::uint64_t number) {
   if (found == awaited_.end())
     return;
   found->second.done = nullptr;
-  const auto channel = channel_;
   lock.unlock();
-  static_cast<void>(path_->send(channel, {frame_kind::notice, number}));
+  static_cast<void>(path_->send(channel_, {frame_kind::notice, number}));
 }
 
 std::uint64_t host_link::load(time_point now) const {
@@ -85,22 +80,6 @@ void host_link::mark_late(std::uint64_t number, time_point now) {
   const std::lock_guard lock{mutex_};
   if (awaited_.contains(number))
     late_since_ = std::min(late_since_.load(), now);
-}
-
-void host_link::on_opened(channel_id channel) {
-  const std::lock_guard lock{mutex_};
-  channel_ = channel;
-}
-
-void host_link::on_frame(channel_id, frame content) {
-  if (content.kind == frame_kind::reply)
-    return on_reply(std::move(content));
-  auto fresh = decode_catalogue(content.payload);
-  if (!fresh)
-    return close(fresh.error());
-  if (const std::lock_guard lock{mutex_}; offer_)
-    offer_ = std::make_shared<const catalogue>(std::move(*fresh));
-  on_change_();
 }
 
 void host_link::on_reply(frame content) {
@@ -117,10 +96,10 @@ void host_link::on_reply(frame content) {
   late_since_ = never;
   if (reply.rows) {
     ++answered_;
-    const std::uint64_t old = time_a_cost_;
+    const std::uint64_t old = time_per_cost_;
     const std::uint64_t taken = (now - sent).count() / cost + 1;
-    // A freeze must not teach it to wait for the next one.
-    time_a_cost_ =
+    // The sample is capped, or one freeze of the host would put off hedging for many calls.
+    time_per_cost_ =
         old == 0 ? taken : (old * smoothing + std::min(taken, smoothing * old)) / (smoothing + 1);
   }
   lock.unlock();

@@ -9,24 +9,22 @@
 namespace towpath::detail::experts {
 
 /// One connection to one host, with what has been measured on it. Thread-safe.
-class host_link final : public transport_events, public std::enable_shared_from_this<host_link> {
+class host_link final : public std::enable_shared_from_this<host_link> {
 public:
   /// Gets the reply's payload, or why none will come. It runs on any thread, and must not block.
   using reply_handler = std::function<void(result<byte_buffer>)>;
 
-  /// `on_change` runs when a catalogue has come or the link has failed.
-  host_link(std::string address, std::shared_ptr<transport> path, std::function<time_point()> clock,
-            std::function<void()> on_change)
-      : address_(std::move(address)), path_(std::move(path)), clock_(std::move(clock)),
-        on_change_(std::move(on_change)) {}
+  host_link(std::string address, std::function<time_point()> clock)
+      : address_(std::move(address)), clock_(std::move(clock)) {}
 
-  void dial(const channel_ticket& ticket);
+  /// The channel opens, and a first catalogue comes, before anything is sent.
+  void on_opened(std::shared_ptr<transport> path, channel_id channel);
+  void on_catalogue(std::shared_ptr<const catalogue> offer);
+
+  void on_reply(frame content);
 
   /// Fails the link and all its requests.
   void close(const error& reason);
-
-  /// Closes it and ends the transport's threads, so it is not for one of those.
-  void stop();
 
   const std::string& address() const { return address_; }
 
@@ -43,17 +41,13 @@ public:
   std::uint64_t load(time_point now) const;
 
   /// Zero until something has been measured.
-  duration usual_time_for(std::uint64_t cost) const { return duration{time_a_cost_ * cost}; }
+  duration usual_time_for(std::uint64_t cost) const { return duration{time_per_cost_ * cost}; }
 
   /// It counts as late until its next reply.
   void mark_late(std::uint64_t number, time_point now);
   time_point late_since() const { return late_since_; }
 
   std::uint64_t answered() const { return answered_; }
-
-  void on_opened(channel_id channel) override;
-  void on_frame(channel_id channel, frame content) override;
-  void on_closed(channel_id, const error& reason) override { close(reason); }
 
 private:
   struct awaited {
@@ -62,15 +56,12 @@ private:
     reply_handler done;
   };
 
-  void on_reply(frame content);
-
   std::string address_;
-  std::shared_ptr<transport> path_;
   std::function<time_point()> clock_;
-  std::function<void()> on_change_;
+  std::shared_ptr<transport> path_;
+  channel_id channel_{};
 
   mutable std::mutex mutex_;
-  channel_id channel_{};
   result<std::shared_ptr<const catalogue>> offer_{std::shared_ptr<const catalogue>{}};
   std::map<std::uint64_t, awaited> awaited_;
   std::uint64_t last_number_ = 0;
@@ -78,7 +69,7 @@ private:
   std::atomic<std::uint64_t> own_load_{0};
   std::atomic<std::uint64_t> others_load_{0};
   std::atomic<time_point> heard_at_{};
-  std::atomic<std::uint64_t> time_a_cost_{0};
+  std::atomic<std::uint64_t> time_per_cost_{0};
   std::atomic<time_point> late_since_{never};
   std::atomic<std::uint64_t> answered_{0};
 };

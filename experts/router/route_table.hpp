@@ -30,6 +30,8 @@ struct route_table {
   std::vector<std::shared_ptr<host_link>> links;
   /// What is wrong with the other hosts, for errors.
   std::string problems;
+  /// Whether calls wait, because the router has yet to settle on a model's weights.
+  bool starting = true;
 
   /// Null if the model has no such expert.
   const route* find(expert_id id) const;

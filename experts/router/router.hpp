@@ -1,7 +1,8 @@
 #pragma once
 
-#include <towpath/core/executor.hpp>
+#include <towpath/control/dialer.hpp>
 #include <towpath/experts/expert_hosts.hpp>
+#include <towpath/experts/experts_options.hpp>
 #include <towpath/experts/router/foreign_worker.hpp>
 
 #include <list>
@@ -9,40 +10,24 @@
 
 namespace towpath::detail::experts {
 
-/// What a node knows of a model's hosts.
-struct host_survey {
-  /// Whether it is worth asking for experts itself.
-  bool is_host = true;
-  std::vector<std::string> others;
-};
-
-/// What a router takes from the world. The simulator replaces all of it.
-struct router_environment {
-  std::function<time_point()> clock;
-  /// Runs what blocks: the next two, and stopping a transport.
-  std::shared_ptr<executor> connector;
-  std::function<result<std::shared_ptr<transport>>(const std::string& name)> make_transport;
-  std::function<result<channel_ticket>(const std::string& address, const std::string& transport)>
-      attach;
-  /// The best first.
-  std::vector<std::string> transports;
-  /// Asks for a call of `maintain` soon. It may run on any thread.
-  std::function<void()> wake;
-  /// If set, it also uses the hosts that those which were added know of. It blocks.
-  std::function<result<host_survey>(const std::string& address)> survey;
-  /// For such hosts. Empty means the best.
-  std::string found_transport;
-};
-
-/// Keeps one connection to each host, and the table of who serves what. Thread-safe. Its lock is
-/// for changes alone: calls take `table()`, and then deal with the links.
+/// Keeps one connection to each host, and the table of who serves what. The `experts` client and
+/// the router's actor both drive it, and nothing but `stop` blocks.
+///
+/// It is thread-safe. Its lock is for changes alone: an `expert_call` takes `table()`, and then
+/// deals with the links. The lock is taken before the dialer's and a link's.
 class router : public std::enable_shared_from_this<router> {
 public:
-  router(std::string model_name, router_environment world)
-      : world_(std::move(world)), ledger_(std::move(model_name)) {}
+  /// `wake` asks for a call of `advance` soon. It runs on any thread with the router's lock held,
+  /// and never after `stop`. Nothing is dialed before the first `advance`.
+  static result<std::shared_ptr<router>> create(client_environment world,
+                                                const std::vector<expert_host>& hosts,
+                                                experts_options options,
+                                                std::function<void()> wake);
 
-  /// A `worker` is tried after the hosts, which it is compared with.
-  status add(const expert_host& host, std::shared_ptr<foreign_worker> worker = nullptr);
+  /// For `create`.
+  router(client_environment world, experts_options options, std::function<void()> wake);
+
+  status add(expert_host wanted);
 
   /// Its calls in flight go to other replicas.
   status remove(const std::string& address);
@@ -51,27 +36,30 @@ public:
   /// Reconnects to all, and forgets which weights were in use.
   void reset();
 
-  /// Until this is called, the weights in use are those of the first host that is up, in the order
-  /// in which they were added. After it they never change.
-  void settle_weights();
-
-  /// Ends all links. The connector then has the last of the work.
-  void close();
+  /// Ends all links, and waits for the transports' threads, so it is not for one of those. It must
+  /// be called.
+  void stop();
 
   /// Connects, and gives up on connections that take too long. Returns when to call it again.
-  time_point maintain();
+  time_point advance();
 
-  /// Whether each host has been reached, or has failed, since it was added or reset.
-  bool has_tried_all() const;
+  /// True from `create`, `add`, `reconnect` or `reset` until the `advance` that finds every host
+  /// reached or failed, or the connect timeout over. After `create` or `reset`, that also settles
+  /// the weights: they are those of the first host that is up, in the order in which they were
+  /// added.
+  bool is_connecting() const;
 
-  /// For when no host is in use.
+  /// Fails unless a host is in use.
+  status check_usable() const;
   error why_unusable() const;
 
   std::shared_ptr<const route_table> table() const { return table_.load(); }
+  experts_model model() const;
   std::vector<expert_host_status> hosts() const;
+  experts_counters counters() const;
   time_point now() const { return world_.clock(); }
 
-  struct counters {
+  struct {
     std::atomic<std::uint64_t> calls{0};
     std::atomic<std::uint64_t> retries{0};
     std::atomic<std::uint64_t> hedges{0};
@@ -79,46 +67,72 @@ public:
   } counted;
 
 private:
+  class attempt_events;
+
   struct host {
-    expert_host wanted;
-    /// Whether it was found, and not added.
+    std::string address;
+    peer_link peer;
+    /// Whether it was discovered, and not added.
     bool found = false;
     std::shared_ptr<foreign_worker> worker;
-    /// Names the present try, so that the result of an abandoned one is dropped.
-    std::uint64_t attempt = 0;
-    std::size_t transport = 0;
-    std::shared_ptr<host_link> link;
-    std::shared_ptr<const catalogue> offer;
-    /// When to start the next try, or to give this one up.
-    time_point due;
-    duration backoff{};
-    bool tried = false;
-    std::optional<error> problem;
-    /// It hosts nothing, and is asked for others again only when all are gone.
+    /// It hosts nothing, and is asked for the hosts again only when none is in use.
     bool only_contact = false;
+
+    // Of the attempt that is under way or open. The link tells its events from an earlier one's.
+    std::shared_ptr<host_link> link;
+    dialer::dial_id dial{};
+    std::shared_ptr<transport> worker_path;
+    std::shared_ptr<const catalogue> offer;
+    /// Why its offer is not used.
+    std::optional<error> refusal;
+
+    /// Whether the log says already that it is down.
+    bool reported = false;
+
+    bool tried() const { return offer || peer.failure(); }
+    std::optional<error> problem() const;
   };
 
-  std::string transport_of(const host& each) const;
-  result<std::list<host>::iterator> find(const std::string& address);
-  void connect(std::uint64_t attempt, const std::string& address, const std::string& transport,
-               bool surveys, foreign_worker* worker);
-  void add_found(std::span<const std::string> addresses);
-  void follow_catalogues();
-  void on_failed(host& each, const error& reason, bool try_next_transport);
-  void restart(host& each);
-  void on_change();
-  void admit(host& each, route_table& table);
-  void rebuild();
+  using host_list = control::list_expert_hosts::reply;
 
-  router_environment world_;
+  result<std::list<host>::iterator> find(const std::string& address);
+  peer_link link_to(const expert_host& wanted) const;
+  void await_first_tries();
+  bool advance(host& each, time_point now);
+  void start(host& each, const link_attempt& attempt);
+  void drop_attempt(host& each, const error& reason);
+  void restart(host& each);
+
+  result<bool> take_survey(const host_list& listed);
+  void on_survey(host& each, const link_attempt& attempt, const result<host_list>& listed,
+                 std::shared_ptr<link_events> events);
+  void on_catalogue(host& each, catalogue offer);
+  void on_failed(host& each, const error& reason);
+  static void report(host& each);
+
+  void add_found(const std::string& address);
+  bool follow_catalogues();
+  void admit(host& each, route_table& table);
+  void publish();
+
+  /// `stop` drops its control client, under the lock. The rest never changes.
+  client_environment world_;
+  const experts_options options_;
   std::atomic<std::shared_ptr<const route_table>> table_{std::make_shared<const route_table>()};
 
   mutable std::mutex mutex_;
+  std::function<void()> wake_;
+  std::shared_ptr<dialer> dialer_;
+  /// Connecting to a `foreign_worker` blocks. Null until there is one.
+  std::shared_ptr<executor> worker_connector_;
   std::list<host> hosts_;
   std::set<std::string> removed_;
+  /// Links to close once the table that lacks them is out.
+  std::vector<std::pair<std::shared_ptr<host_link>, error>> dropped_;
   weight_ledger ledger_;
+  time_point connecting_until_ = never;
   bool settled_ = false;
-  std::uint64_t last_attempt_ = 0;
+  bool has_had_model_ = false;
 };
 
 } // namespace towpath::detail::experts

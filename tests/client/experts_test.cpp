@@ -1,17 +1,9 @@
 // The router against real nodes in this process, once for each transport.
 
-#include <support/checks.hpp>
-#include <support/temporary_folder.hpp>
-#include <support/variant.hpp>
+#include <support/expert_cluster.hpp>
 
 #include <towpath/client/experts.hpp>
 #include <towpath/client/node_admin.hpp>
-#include <towpath/experts/host/loader.hpp>
-#include <towpath/experts/router/local_forward.hpp>
-#include <towpath/node/builtin_backends.hpp>
-#include <towpath/node/server.hpp>
-#include <towpath/testing/random_batch.hpp>
-#include <towpath/testing/random_checkpoint.hpp>
 
 #include <algorithm>
 #include <future>
@@ -19,52 +11,21 @@
 namespace towpath::test {
 namespace {
 
-constexpr detail::experts::random_model small{
-    .layers = 2, .experts = 6, .hidden = 48, .intermediate = 40};
-
-struct cluster {
-  cluster() {
-    register_builtin_backends();
-    must(save_checkpoint(random_checkpoint(small), folder.path()));
-    model = must(detail::experts::hosted_model::open({}, random_checkpoint(small)));
-    weights = must(model.load(must(model.choose({}))));
-  }
-
-  std::unique_ptr<server> start(expert_settings settings = {},
-                                const std::string& listen = "127.0.0.1:0") const {
-    settings.checkpoint = settings.checkpoint.empty() ? folder.path() : settings.checkpoint;
-    settings.name = "m";
-    return must(server::start({.listen = listen,
-                               .memory = 1 << 20,
-                               .credentials = test_credentials(),
-                               .experts = settings,
-                               .tls = variant() == "tls"},
-                              server::reach::control_port));
-  }
-
-  static std::string transport() { return variant() == "tls" ? "tcp" : variant(); }
-
+struct cluster : expert_cluster {
   static experts connect(const std::vector<std::string>& addresses) {
     std::vector<expert_host> hosts(addresses.size());
     std::ranges::transform(addresses, hosts.begin(), [](auto& each) { return expert_host{each}; });
-    return must(experts::connect(hosts, {.credentials = test_credentials(),
-                                         .require = transport(),
-                                         .tls = variant() == "tls",
-                                         .connect_timeout = 60s}));
+    return must(experts::connect(hosts, options()));
   }
 
   /// Success means that every bit equals that of a computation with no host.
   status forward(experts& router, std::uint64_t seed, std::int64_t tokens = 5,
                  std::int64_t top_k = 3) const {
     const auto type = seed % 2 == 0 ? dtype::bf16 : dtype::f32;
-    const detail::experts::random_batch here{model.identity, tokens, top_k, type, seed};
-    const detail::experts::random_batch there{model.identity, tokens, top_k, type, seed};
-    detail::experts::engine cores{model.source->shape(), model.kernel, 1};
-    byte_buffer scratch;
-    must(forward_locally(cores, weights, here.views, scratch));
-    const auto& call = there.views;
+    const detail::experts::random_batch batch{model.identity, tokens, top_k, type, seed};
+    const auto& call = batch.views;
     const auto done = router.forward(call.layer, call.x, call.expert_ids, call.weights, call.out);
-    return !done || here.out == there.out ? done : error{errc::internal, "other bits"};
+    return done ? check_bits(batch) : done;
   }
 
   /// Runs `action` while three threads make calls, none of which may fail.
@@ -87,10 +48,6 @@ struct cluster {
     for (auto& each : callers)
       must(each.get());
   }
-
-  temporary_folder folder;
-  detail::experts::hosted_model model;
-  detail::experts::expert_map weights;
 };
 
 } // namespace
