@@ -6,6 +6,7 @@
 
 #include <towpath/client/kv_worker.hpp>
 #include <towpath/client/node_admin.hpp>
+#include <towpath/control/control_client.hpp>
 #include <towpath/node/server.hpp>
 
 #include <algorithm>
@@ -44,10 +45,11 @@ struct three_nodes {
   }
 
   bool all_report(const std::string& words) const {
+    const auto ports = make_control_client({test_credentials()});
     return std::ranges::all_of(nodes, [&](const auto& each) {
       return !each || eventually([&] {
-        return must(each->call("status.node", steady_clock::now() + 20s)).find(words) !=
-               std::string::npos;
+        return must(ports->ask(each->address(), control::get_status{control::scope::node}, 20s))
+                   .find(words) != std::string::npos;
       });
     });
   }
