@@ -47,7 +47,7 @@ public:
   device& hardware() const { return *device_; }
   device_id id() const { return {device_kind::cuda, index_}; }
 
-  /// It must be finished before it is dropped. There are never more than threads that use them.
+  /// It must be finished before it is dropped. There are never more than copies under way.
   result<std::shared_ptr<lane>> take_lane();
 
   /// A stream of ours on which nothing is ever queued, for DLPack's producers to hold up.

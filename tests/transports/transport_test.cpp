@@ -450,6 +450,7 @@ BOOST_AUTO_TEST_CASE(posted_transfers_go_in_stages_and_posted_pulls_reach_any_de
   std::vector<std::vector<std::uint8_t>> got(50, std::vector<std::uint8_t>(data.size()));
   const gpu_mirror first_on_gpu{*way, got[0]};
   std::vector<future_report> reports;
+  reports.reserve(got.size());
   for (auto& each : got)
     reports.push_back(
         post(channel,
