@@ -161,6 +161,9 @@ private:
     const auto roll = run_.random(100);
     if (roll < 36 || offers_.empty()) {
       put(chosen);
+      // Gets go for the newest offers. A frozen sender makes none, and a violation shows later.
+      const auto known = offers_.size();
+      static_cast<void>(run_.run_until([&] { return offers_.size() > known; }, {}));
     } else if (roll < 79) {
       get(chosen);
     } else if (roll < 82 && !live_.empty() && live_.back()->requester) {
