@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/os/thread.hpp>
+#include <towpath/core/version.hpp>
 #include <towpath/transports/arena.hpp>
 #include <towpath/transports/forwarding_transport.hpp>
 #include <towpath/transports/mover_reads.hpp>
@@ -111,9 +112,8 @@ public:
     auto plain = ticket;
     arena_access peer;
     read(version);
-    if (read.ok() && version != mover_version)
-      return fail(errc::protocol, "{} relays of versions {} and {} cannot talk to each other",
-                  name_, version, mover_version);
+    if (read.ok())
+      TOWPATH_CHECK(check_version(name_, version, mover_version));
     read(plain.address, peer.address, peer.size, peer.description);
     if (!read.complete())
       return fail(errc::protocol, "the sender's ticket for {} is malformed", name_);
