@@ -335,10 +335,19 @@ void router::publish() {
   fresh.problems = join(problems, "; ").substr(0, max_problem_bytes);
   has_had_model_ = has_had_model_ || fresh.model.hidden != 0;
   fresh.starting = !settled_ || !has_had_model_;
-  table_ = std::make_shared<const route_table>(std::move(fresh));
+  auto swapped = std::make_shared<const route_table>(std::move(fresh));
+  {
+    const std::lock_guard lock{table_mutex_};
+    table_.swap(swapped);
+  }
   for (const auto& [link, reason] : std::exchange(dropped_, {}))
     link->close(reason);
   wake_();
+}
+
+std::shared_ptr<const route_table> router::table() const {
+  const std::lock_guard lock{table_mutex_};
+  return table_;
 }
 
 bool router::is_connecting() const {

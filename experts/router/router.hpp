@@ -53,7 +53,7 @@ public:
   status check_usable() const;
   error why_unusable() const;
 
-  std::shared_ptr<const route_table> table() const { return table_.load(); }
+  std::shared_ptr<const route_table> table() const;
   experts_model model() const;
   std::vector<expert_host_status> hosts() const;
   experts_counters counters() const;
@@ -118,7 +118,11 @@ private:
   /// `stop` drops its control client, under the lock. The rest never changes.
   client_environment world_;
   const experts_options options_;
-  std::atomic<std::shared_ptr<const route_table>> table_{std::make_shared<const route_table>()};
+
+  /// Held only to copy or swap the pointer. `std::atomic<std::shared_ptr>` locks as well, in a way
+  /// that TSan reports as a race with GCC 12.
+  mutable std::mutex table_mutex_;
+  std::shared_ptr<const route_table> table_ = std::make_shared<const route_table>();
 
   mutable std::mutex mutex_;
   std::function<void()> wake_;
