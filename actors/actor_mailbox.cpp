@@ -5,6 +5,28 @@
 #include <caf/abstract_actor.hpp>
 
 namespace towpath {
+namespace {
+
+/// A letter that keeps its receiver alive. Its `sender` would not do for that: CAF's `enqueue`
+/// makes a copy of that, which is the last reference if the receiver is done before it returns.
+class holding_letter final : public caf::mailbox_element {
+public:
+  holding_letter(caf::strong_actor_ptr receiver, caf::mailbox_element_ptr letter)
+      : receiver_(std::move(receiver)), letter_(std::move(letter)) {}
+
+  caf::type_erased_tuple& content() override { return letter_->content(); }
+  const caf::type_erased_tuple& content() const override { return letter_->content(); }
+  caf::message move_content_to_message() override { return letter_->move_content_to_message(); }
+  caf::message copy_content_to_message() const override {
+    return letter_->copy_content_to_message();
+  }
+
+private:
+  caf::strong_actor_ptr receiver_;
+  caf::mailbox_element_ptr letter_;
+};
+
+} // namespace
 
 void actor_mailbox::close() {
   std::unique_lock lock{mutex_};
@@ -27,6 +49,10 @@ void actor_mailbox::deliver(caf::mailbox_element_ptr letter) {
     return lock.unlock();
   ++posting_;
   lock.unlock();
+  if (delivery_ == event_delivery::scheduled) {
+    auto receiver = std::move(letter->sender);
+    letter = caf::mailbox_element_ptr{new holding_letter{std::move(receiver), std::move(letter)}};
+  }
   inline_unit unit{actor->home_system};
   actor->enqueue(std::move(letter), delivery_ == event_delivery::scheduled ? nullptr : &unit);
   unit.run();

@@ -38,7 +38,8 @@ towpath_add_tests(shm
 towpath_add_tests(mover
   SOURCES transports/mover_test.cpp)
 towpath_add_tests(actors
-  SOURCES actors/credit_ledger_test.cpp actors/runtime_test.cpp
+  SOURCES actors/actor_mailbox_test.cpp
+          actors/credit_ledger_test.cpp actors/runtime_test.cpp
   USES towpath::simulator)
 towpath_add_tests(kv
   SOURCES kv/directory_test.cpp kv/disk_test.cpp kv/keys_test.cpp kv/leader_test.cpp
