@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/actors/inline_unit.hpp>
+#include <towpath/actors/weak_timer.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/time.hpp>
 #include <towpath/messages/signatures.hpp>
@@ -57,9 +58,7 @@ protected:
     if (when >= armed_)
       return;
     armed_ = when;
-    this->clock().schedule_message(
-        when, this->ctrl(),
-        caf::make_mailbox_element(nullptr, caf::make_message_id(), {}, msg::wakeup{}));
+    schedule_wakeup(*this, when);
   }
 
 private:

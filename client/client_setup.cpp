@@ -10,11 +10,17 @@ namespace towpath {
 result<kv_client_settings> settings_for(const std::string& address, kv_model model,
                                         const kv_cache_options& options,
                                         std::shared_ptr<control_endpoint> local) {
-  TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(model), options.rank, options.stage));
-  auto addresses = split(local ? control_client::local_address : address, ',');
   backends();
+  const auto where = local ? control_client::local_address : address;
   TOWPATH_TRY(world, client_environment::create(options.credentials, options.require, options.tls,
                                                 std::move(local)));
+  return settings_for(where, std::move(model), options, std::move(world));
+}
+
+result<kv_client_settings> settings_for(const std::string& address, kv_model model,
+                                        const kv_cache_options& options, client_environment world) {
+  TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(model), options.rank, options.stage));
+  auto addresses = split(address, ',');
   for (const auto& each : addresses)
     TOWPATH_CHECK(world.check_address(each));
   return kv_client_settings{std::move(geometry), std::move(addresses), std::move(world),

@@ -12,6 +12,9 @@ result<kv_client_settings> settings_for(const std::string& address, kv_model mod
                                         const kv_cache_options& options,
                                         std::shared_ptr<control_endpoint> local);
 
+result<kv_client_settings> settings_for(const std::string& address, kv_model model,
+                                        const kv_cache_options& options, client_environment world);
+
 result<kv_worker_parts> worker_for(const kv_model& model, const kv_cache_options& client,
                                    std::vector<kv_pool> pools, const kv_worker_options& options);
 

@@ -32,24 +32,38 @@ std::string own_command() {
   return command;
 }
 
+status run_seed(std::uint64_t seed, const std::function<status(simulation&)>& scenario) {
+  simulation run{seed};
+  const auto outcome = scenario(run);
+  if (outcome)
+    return {};
+  const std::span trace{run.trace()};
+  return fail(outcome.error().code, "seed {}: {}\n{}\nreplay it with: TOWPATH_SEED={}{}", seed,
+              outcome.error().message,
+              join(trace.last(std::min(trace.size(), trace_lines_shown)), "\n"), seed,
+              own_command());
+}
+
 } // namespace
 
 status for_each_seed(std::uint64_t count, const std::function<status(simulation&)>& scenario) {
   TOWPATH_TRY(seeds, from_environment("TOWPATH_SEEDS", count));
   TOWPATH_TRY(first, from_environment("TOWPATH_SEED", 1));
   TOWPATH_TRY(last, from_environment("TOWPATH_SEED", seeds));
-  for (auto seed = first; seed <= last; ++seed) {
-    simulation run{seed};
-    const auto outcome = scenario(run);
-    if (outcome)
-      continue;
-    const std::span trace{run.trace()};
-    return fail(outcome.error().code, "seed {}: {}\n{}\nreplay it with: TOWPATH_SEED={}{}", seed,
-                outcome.error().message,
-                join(trace.last(std::min(trace.size(), trace_lines_shown)), "\n"), seed,
-                own_command());
-  }
+  for (auto seed = first; seed <= last; ++seed)
+    TOWPATH_CHECK(run_seed(seed, scenario));
   return {};
+}
+
+result<std::uint64_t> for_seeds_during(duration time, std::uint64_t first,
+                                       const std::function<status(simulation&)>& scenario) {
+  TOWPATH_TRY(seed, from_environment("TOWPATH_SEED", first));
+  TOWPATH_TRY(last, from_environment("TOWPATH_SEED", UINT64_MAX));
+  for (const auto end = deadline_after(steady_clock::now(), time);; ++seed) {
+    TOWPATH_CHECK(run_seed(seed, scenario));
+    if (seed == last || steady_clock::now() >= end)
+      return seed;
+  }
 }
 
 } // namespace towpath::simulator

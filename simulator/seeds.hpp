@@ -10,4 +10,9 @@ namespace towpath::simulator {
 /// `TOWPATH_SEED=N` runs that seed alone, and `TOWPATH_SEEDS=N` replaces `count`.
 status for_each_seed(std::uint64_t count, const std::function<status(simulation&)>& scenario);
 
+/// The same for the seeds from `first` on, until `time` has passed on the real clock. Returns the
+/// last seed that it ran.
+result<std::uint64_t> for_seeds_during(duration time, std::uint64_t first,
+                                       const std::function<status(simulation&)>& scenario);
+
 } // namespace towpath::simulator

@@ -163,6 +163,10 @@ result<simulated_client> simulated_node::connect(kv_model model, kv_rank rank) {
   return simulated_client{client, process};
 }
 
+void simulated_node::share_credit_pool(std::string name, credit_pool_actor pool) const {
+  parts_->actors->credits->post(msg::share_credit_pool{std::move(name), std::move(pool)});
+}
+
 process_id simulated_node::process() const {
   return parts_->process;
 }

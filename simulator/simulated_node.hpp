@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/kv/kv_client_actor.hpp>
+#include <towpath/messages/credit_pool_actor.hpp>
 #include <towpath/node/node_config.hpp>
 #include <towpath/simulator/simulation.hpp>
 
@@ -29,6 +30,9 @@ public:
 
   /// Starts a client in a process of its own.
   result<simulated_client> connect(kv_model model, kv_rank rank = {});
+
+  /// As `local_node::share_credit_pool`. Assign the pool to the node's process.
+  void share_credit_pool(std::string name, credit_pool_actor pool) const;
 
   process_id process() const;
 

@@ -51,11 +51,14 @@ towpath_add_tests(node
   SOURCES node/cluster_test.cpp node/control_test.cpp node/membership_test.cpp node/node_test.cpp
   USES towpath::client)
 towpath_add_tests(client
-  SOURCES client/kv_cache_test.cpp client/kv_groups_test.cpp client/kv_worker_test.cpp
+  SOURCES client/actors_test.cpp client/kv_cache_test.cpp client/kv_groups_test.cpp client/kv_worker_test.cpp
           client/own_tier_test.cpp
-  USES towpath::client)
+  USES towpath::client towpath::testing)
+add_executable(credit_peer client/credit_peer.cpp)
+target_link_libraries(credit_peer PRIVATE towpath::client)
+add_dependencies(client_tests credit_peer)
 towpath_add_tests(simulator
-  SOURCES simulator/simulation_test.cpp
+  SOURCES simulator/simulated_cluster_test.cpp simulator/simulation_test.cpp
   USES towpath::simulator)
 # These start no actor system, so that TSan can run them.
 add_executable(client_thread_tests client/router_threads_test.cpp)
@@ -63,6 +66,41 @@ target_link_libraries(client_thread_tests PRIVATE test_support towpath::client)
 foreach(suite router)
   add_test(NAME threads/${suite} COMMAND client_thread_tests -t ${suite}_threads_test)
 endforeach()
+
+add_executable(cluster_scenario simulator/cluster_scenario.cpp)
+target_link_libraries(cluster_scenario PRIVATE towpath::simulator fmt::fmt)
+if(TOWPATH_SANITIZE)
+  add_test(NAME simulator/cluster_scenario COMMAND cluster_scenario 20s)
+else()
+  add_test(NAME simulator/cluster_scenario COMMAND cluster_scenario 2m)
+endif()
+
+# Builds the scenario with one bug planted in a copy of a source file, and expects it to be found.
+# The program's own object takes the place of the library's.
+function(towpath_plant_bug name source right wrong finding)
+  file(READ ${PROJECT_SOURCE_DIR}/${source} text)
+  string(REPLACE "${right}" "${wrong}" mutant "${text}")
+  if(mutant STREQUAL text)
+    message(FATAL_ERROR "${source} no longer has the line for the bug ${name}: ${right}")
+  endif()
+  set(copy ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
+  file(CONFIGURE OUTPUT ${copy} CONTENT "@mutant@" @ONLY)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${source})
+  add_executable(${name} ${copy} $<TARGET_OBJECTS:cluster_scenario>)
+  target_include_directories(${name} SYSTEM PRIVATE ${ROBIN_MAP_INCLUDE_DIR})
+  target_link_libraries(${name} PRIVATE towpath::simulator fmt::fmt)
+  add_test(NAME simulator/${name} COMMAND ${name} 5m)
+  set_tests_properties(simulator/${name} PROPERTIES PASS_REGULAR_EXPRESSION "seed [0-9]+: ${finding}")
+endfunction()
+
+if(NOT TOWPATH_SANITIZE)
+  # A client that goes on counting after a holder has failed.
+  towpath_plant_bug(bug_in_failover kv/client/cluster_session.cpp
+    "if (has_gap) {" "if (has_gap && each.run.holder == 0) {" "right bytes or none")
+  # A directory that does not hand its entries to their new shard when the members change.
+  towpath_plant_bug(bug_in_directory kv/directory/directory.cpp
+    "if (owner != former)" "if (owner != former && old_shards.empty())" "the cluster converges")
+endif()
 
 # These run once for each way to carry bytes.
 add_executable(transport_tests transports/transport_test.cpp)

@@ -192,7 +192,7 @@ private:
   }
 
   void on_down(caf::actor_id gone) {
-    if (gone == node_.id())
+    if (node_ != nullptr && gone == node_.id())
       return stop(caf::exit_reason::user_shutdown, fail(errc::peer_lost, "the node has stopped"));
     monitored_.erase(gone);
     cancel(gone, std::nullopt);

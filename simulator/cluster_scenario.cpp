@@ -1,0 +1,286 @@
+#include <towpath/simulator/cluster_scenario.hpp>
+
+#include <towpath/core/text.hpp>
+#include <towpath/simulator/kv_workload.hpp>
+#include <towpath/simulator/rogue_client.hpp>
+#include <towpath/simulator/simulated_cluster.hpp>
+
+namespace towpath::simulator {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t actions_per_run = 250;
+constexpr std::size_t max_nodes = 6;
+// Longer than a member may be silent, so that some are dropped and some are not.
+constexpr duration longest_freeze = 5s;
+constexpr duration longest_stall = 4s;
+// A slow tier that has failed may wait half a minute before it is tried again.
+constexpr duration time_to_converge = 2min;
+
+enum class fault {
+  freeze,
+  crash,
+  restart,
+  partition,
+  heal,
+  join,
+  purge,
+  bug,
+  damage,
+  stall,
+  garbage
+};
+constexpr std::size_t fault_kinds = static_cast<std::size_t>(fault::garbage) + 1;
+
+class scenario {
+public:
+  scenario(simulation& run, node_config config, simulated_cluster cluster)
+      : run_(run), config_(std::move(config)), cluster_(std::move(cluster)),
+        admin_process_(cluster_.add_process()), admin_(run, admin_process_.id()) {}
+
+  result<cluster_scenario_counts> play() {
+    TOWPATH_CHECK(run_.run_until([this] { return cluster_.has_converged(); }, time_to_converge));
+    clients_ =
+        std::make_shared<kv_workload>(run_, std::bind_front(connect, std::ref(run_), cluster_),
+                                      !config_.disk.directories.empty(), false);
+    clients_->start();
+    TOWPATH_CHECK(suffer());
+    TOWPATH_CHECK(recover());
+    TOWPATH_CHECK(clients_->finish());
+    counts_.kv = clients_->counts;
+    TOWPATH_CHECK(eventually([this] { return check_leases(); }));
+    TOWPATH_CHECK(eventually([this] { return check_directory(); }));
+    TOWPATH_CHECK(check_purge());
+    return counts_;
+  }
+
+private:
+  /// A client knows a few nodes, in an order of its own.
+  static simulated_client connect(simulation& run, simulated_cluster& cluster,
+                                  const kv_model& model, kv_rank rank) {
+    std::vector<std::string> addresses(1 + run.random(std::min<std::size_t>(cluster.size(), 3)));
+    auto next = run.random(cluster.size());
+    for (auto& each : addresses)
+      each = cluster.address(next++ % cluster.size());
+    const auto process = cluster.add_process();
+    const kv_cache_options options{.require = run.chance(0.5) ? "tcp" : "", .rank = rank};
+    return {*process.spawn_kv_client(join(addresses, ","), model, options), process.id()};
+  }
+
+  status suffer() {
+    run_.draw_faults();
+    run_.faults().loss = run_.chance(0.4) ? 0 : static_cast<double>(1 + run_.random(20)) / 1000;
+    const auto fault_share = static_cast<double>(1 + run_.random(15)) / 100;
+    std::vector<fault> urn{fault::heal};
+    for (std::size_t kind = 0; kind < fault_kinds; ++kind)
+      urn.insert(urn.end(), run_.random(4), static_cast<fault>(kind));
+    const auto longest_pause = 20ms + run_.random_time(200ms);
+    rogue_client rogue{cluster_.node(0)};
+    for (std::size_t done = 0; done < actions_per_run; ++done) {
+      if (run_.chance(fault_share))
+        TOWPATH_CHECK(inject(urn[run_.random(urn.size())], rogue));
+      else
+        clients_->act();
+      // Often no time at all, so that actions race.
+      if (run_.chance(0.6))
+        TOWPATH_CHECK(run_.run_for(run_.random_time(longest_pause)));
+    }
+    return {};
+  }
+
+  status inject(fault kind, rogue_client& rogue) {
+    const auto at = run_.random(cluster_.size());
+    auto node = cluster_.node(at);
+    switch (kind) {
+    case fault::freeze:
+      freeze_for_a_while(run_, node.process(), longest_freeze);
+      break;
+    case fault::crash:
+      run_.kill(node.process());
+      break;
+    case fault::restart:
+      return restart(at);
+    case fault::partition:
+      partition();
+      break;
+    case fault::heal:
+      cluster_.heal();
+      break;
+    case fault::join:
+      if (cluster_.size() < max_nodes)
+        TOWPATH_CHECK(cluster_.add_node(config_));
+      break;
+    case fault::purge:
+      admin_.ask<msg::purge_reply>(admin_process_.spawn_remote_node(cluster_.address(at)),
+                                   msg::purge_request{{any_model().name}, 10s}, [](const auto&) {});
+      break;
+    case fault::bug:
+      node.crash_an_actor();
+      break;
+    case fault::damage:
+      node.flip_a_bit();
+      break;
+    case fault::stall:
+      node.stall_a_tier(run_.random_time(longest_stall));
+      break;
+    case fault::garbage:
+      rogue.send_garbage();
+    }
+    return {};
+  }
+
+  const kv_model& any_model() { return kv_workload::models().at(run_.random(2)); }
+
+  status restart(std::size_t at) {
+    ++counts_.restarts;
+    return cluster_.restart(at, run_.chance(0.3));
+  }
+
+  /// Process ids are dense, so this takes nodes and clients alike.
+  void partition() {
+    ++counts_.partitions;
+    std::vector<process_id> side;
+    const auto count = static_cast<std::size_t>(run_.new_process());
+    for (std::size_t process = 1; process < count; ++process)
+      if (run_.chance(0.35))
+        side.push_back(process_id{process});
+    cluster_.partition(side);
+  }
+
+  /// Frames are still late, so that the checks after this meet races too.
+  status recover() {
+    run_.faults().error = run_.faults().loss = 0;
+    cluster_.heal();
+    TOWPATH_CHECK(run_.run_for(longest_freeze + 1ms));
+    for (std::size_t at = 0; at < cluster_.size(); ++at)
+      if (!cluster_.node(at).alive())
+        TOWPATH_CHECK(restart(at));
+    return eventually([this] {
+      return cluster_.has_converged() ? status{} : fail(errc::timeout, "some nodes are no members");
+    });
+  }
+
+  /// `check` says with `timeout` that it is worth trying again.
+  status eventually(const std::function<status()>& check) {
+    const auto deadline = run_.now() + time_to_converge;
+    for (duration pause = 100ms;; pause *= 2) {
+      const auto held = check();
+      if (held || held.error().code != errc::timeout)
+        return held;
+      if (run_.now() >= deadline)
+        return fail(errc::internal, "the cluster converges: {}", held.error().message);
+      TOWPATH_CHECK(run_.run_for(pause));
+    }
+  }
+
+  status check_leases() const {
+    for (std::size_t at = 0; at < cluster_.size(); ++at)
+      if (const auto clean = check_nothing_is_left(cluster_.node(at)); !clean)
+        return error{errc::timeout, clean.error().message};
+    return {};
+  }
+
+  /// For each block of the model's prompts, whether the node finds it. With a tier's name, a client
+  /// asks its own node alone, which then answers for all of its tiers.
+  result<std::vector<bool>> found_at(std::size_t at, const kv_model& model, const char* tier) {
+    if (all_keys_[model.name].empty())
+      for (std::uint64_t path = 0; path < 1U << kv_workload::max_prompt_blocks; ++path)
+        all_keys_[model.name].push_back(
+            kv_workload::prompt(model, path, kv_workload::max_prompt_blocks));
+    const auto client = *admin_process_.spawn_kv_client(cluster_.address(at), model);
+    const auto& prompts = all_keys_[model.name];
+    const auto answers = std::make_shared<std::map<std::size_t, result<kv_outcome>>>();
+    for (std::size_t index = 0; index < prompts.size(); ++index)
+      admin_.ask<msg::kv_reply>(
+          client,
+          msg::kv_request{{.verb = kv_verb::contains, .keys = prompts[index], .from_tier = tier}},
+          [answers, index](const result<msg::kv_reply>& got) {
+            answers->emplace(index, got ? got->outcome : got.error());
+          });
+    TOWPATH_CHECK(run_.run_until([&] { return answers->size() == prompts.size(); }, 1min));
+    caf::anon_send_exit(client, caf::exit_reason::user_shutdown);
+    std::vector<bool> flags;
+    for (const auto& [index, outcome] : *answers) {
+      if (!outcome)
+        return fail(errc::timeout, "a call on a healthy node failed: {}", outcome.error().message);
+      flags.insert(flags.end(), outcome->flags.begin(), outcome->flags.end());
+    }
+    return flags;
+  }
+
+  result<std::vector<bool>> held_anywhere(const kv_model& model) {
+    std::vector<bool> any;
+    for (std::size_t at = 0; at < cluster_.size(); ++at) {
+      TOWPATH_TRY(own, found_at(at, model, "memory"));
+      any.resize(own.size());
+      std::transform(own.begin(), own.end(), any.begin(), any.begin(), std::logical_or{});
+    }
+    return any;
+  }
+
+  status check_directory() {
+    counts_.shared_blocks = 0;
+    for (const auto& model : kv_workload::models()) {
+      TOWPATH_TRY(held, held_anywhere(model));
+      for (std::size_t at = 0; at < cluster_.size(); ++at) {
+        TOWPATH_TRY(found, found_at(at, model, ""));
+        if (found != held)
+          return fail(errc::timeout, "the directory of {} differs from what the nodes hold",
+                      cluster_.address(at));
+      }
+      counts_.shared_blocks += std::count(held.begin(), held.end(), true);
+    }
+    return {};
+  }
+
+  status check_purge() {
+    const auto& model = any_model();
+    TOWPATH_TRY(before, held_anywhere(model));
+    const auto asked = run_.random(cluster_.size());
+    std::vector<process_id> cut_off;
+    for (std::size_t at = 0; at < cluster_.size(); ++at) {
+      const auto process = cluster_.node(at).process();
+      const auto roll = at == asked ? 3 : run_.random(5);
+      if (roll == 0)
+        run_.kill(process);
+      else if (roll == 1)
+        freeze_for_a_while(run_, process, longest_freeze);
+      else if (roll == 2)
+        cut_off.push_back(process);
+    }
+    cluster_.partition(cut_off);
+    TOWPATH_TRY(purged, admin_.wait_for<msg::purge_reply>(
+                            run_, admin_process_.spawn_remote_node(cluster_.address(asked)),
+                            msg::purge_request{{model.name}, 50s}));
+    TOWPATH_CHECK(recover());
+    if (!purged.counts)
+      return {};
+    TOWPATH_TRY(after, held_anywhere(model));
+    if (std::count(after.begin(), after.end(), true) != 0)
+      return fail(errc::internal, "reports are true: a block has outlived a purge that succeeded");
+    counts_.purged_blocks = std::count(before.begin(), before.end(), true);
+    return {};
+  }
+
+  simulation& run_;
+  node_config config_;
+  simulated_cluster cluster_;
+  simulated_process admin_process_;
+  scripted_actor admin_;
+  std::shared_ptr<kv_workload> clients_;
+  std::map<std::string, std::vector<kv_keys>> all_keys_;
+  cluster_scenario_counts counts_;
+};
+
+} // namespace
+
+result<cluster_scenario_counts> run_cluster_scenario(simulation& run) {
+  auto config = kv_scenario_config(run);
+  // Blocks that expire by themselves would hide those that a fault has lost or brought back.
+  config.ttl = {};
+  TOWPATH_TRY(cluster, simulated_cluster::spawn(run, 2 + run.random(3), config));
+  return scenario{run, config, cluster}.play();
+}
+
+} // namespace towpath::simulator

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <towpath/simulator/kv_scenario.hpp>
+
+namespace towpath::simulator {
+
+/// What a scenario came across, so that a test can tell that it was worth running.
+struct cluster_scenario_counts {
+  kv_scenario_counts kv;
+  std::size_t verified_expert_calls = 0;
+  std::size_t restarts = 0;
+  std::size_t partitions = 0;
+  /// Blocks that every node found once the cluster had healed, and then had lost to a purge.
+  std::size_t shared_blocks = 0;
+  std::size_t purged_blocks = 0;
+};
+
+/// Runs the shipped KV clients, and often an expert router, against a cluster of two to six nodes.
+/// Messages are late or lost, the network splits, and nodes join, freeze, crash and restart, all at
+/// rates that the seed draws. Every promise is checked after every step.
+///
+/// Then the faults end, and the cluster must converge: all nodes are members again, no lease is
+/// left, every node finds exactly the blocks that any holds, every expert is served, and a purge
+/// also reaches the nodes that were away for it.
+result<cluster_scenario_counts> run_cluster_scenario(simulation& run);
+
+} // namespace towpath::simulator
