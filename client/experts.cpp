@@ -14,7 +14,7 @@ namespace {
 constexpr duration interrupt_interval = std::chrono::milliseconds{50};
 
 /// Counts events, so that none is lost between looking and waiting.
-class doorbell {
+class event_counter {
 public:
   void ring() {
     std::unique_lock lock{mutex_};
@@ -78,7 +78,7 @@ result<client_environment> environment_for(const experts_options& options,
 /// A router, and the thread that keeps its time.
 struct experts::state {
   std::unique_ptr<server> embedded;
-  doorbell advanced;
+  event_counter advanced;
   timer_thread timer;
   std::shared_ptr<detail::experts::router> routes;
 
@@ -142,7 +142,7 @@ status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_
     staged = std::move(copied);
     batch = staged->on_cpu();
   }
-  const auto replied = std::make_shared<doorbell>();
+  const auto replied = std::make_shared<event_counter>();
   detail::experts::expert_call call{state_->routes,
                                     std::move(batch),
                                     {timeout, {options.traceparent, options.tracestate}},

@@ -27,12 +27,12 @@ struct kv_cache::state {
     return model;
   }
 
-  status open(const std::string& address, kv_model wanted, const kv_cache_options& options) {
-    TOWPATH_TRY(settings, settings_for(address, std::move(wanted), options,
-                                       embedded ? embedded->endpoint() : nullptr));
+  status open(result<kv_client_settings> wanted) {
+    TOWPATH_CHECK(wanted);
+    auto& settings = *wanted;
     model = std::make_shared<kv_model>(settings.geometry.model());
-    rank = options.rank;
-    stage = options.stage;
+    rank = settings.geometry.rank();
+    stage = settings.geometry.stage();
     driver = std::make_shared<kv_driver>(std::move(settings),
                                          std::bind_front(&timer_thread::wake_by, timer));
     timer->start("towpath-timer", [this] { driver->advance(); });
@@ -120,7 +120,14 @@ status kv_lease::release() {
 result<kv_cache> kv_cache::connect(const std::string& address, kv_model model,
                                    const kv_cache_options& options) {
   auto made = std::make_unique<state>();
-  TOWPATH_CHECK(made->open(address, std::move(model), options));
+  TOWPATH_CHECK(made->open(settings_for(address, std::move(model), options, nullptr)));
+  return kv_cache{std::move(made)};
+}
+
+result<kv_cache> kv_cache::connect_in(client_environment world, const std::string& address,
+                                      kv_model model) {
+  auto made = std::make_unique<state>();
+  TOWPATH_CHECK(made->open(settings_for(address, std::move(model), {}, std::move(world))));
   return kv_cache{std::move(made)};
 }
 
@@ -130,7 +137,8 @@ result<kv_cache> kv_cache::embed(const node_config& node, kv_model model,
   auto made = std::make_unique<state>();
   TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
   made->embedded = std::move(embedded);
-  TOWPATH_CHECK(made->open({}, std::move(model), options));
+  TOWPATH_CHECK(
+      made->open(settings_for({}, std::move(model), options, made->embedded->endpoint())));
   return kv_cache{std::move(made)};
 }
 

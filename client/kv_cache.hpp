@@ -8,6 +8,8 @@
 
 namespace towpath {
 
+struct client_environment;
+
 struct kv_cache_options {
   /// Empty means `TOWPATH_CREDENTIALS`, or else the user's default folder.
   std::string credentials;
@@ -45,6 +47,10 @@ public:
   /// Starts a node inside this process, which lives as long as the cache.
   static result<kv_cache> embed(const node_config& node, kv_model model,
                                 const kv_cache_options& options = {});
+
+  /// Internal.
+  static result<kv_cache> connect_in(client_environment world, const std::string& address,
+                                     kv_model model);
 
   kv_cache(kv_cache&&) noexcept;
   kv_cache& operator=(kv_cache&&) noexcept;

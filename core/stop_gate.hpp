@@ -1,5 +1,7 @@
 #pragma once
 
+// Internal. It is installed only because the transport interface includes it.
+
 #include <atomic>
 
 namespace towpath {

@@ -35,11 +35,14 @@ target_link_libraries(experts_by_message PRIVATE towpath::node)
 add_executable(cluster_worker cluster_worker.cpp)
 target_link_libraries(cluster_worker PRIVATE towpath::client)
 
+add_executable(simulated_pipeline simulated_pipeline.cpp)
+target_link_libraries(simulated_pipeline PRIVATE towpath::simulator Boost::unit_test_framework)
+
 add_executable(deterministic_test deterministic_test.cpp)
 target_link_libraries(deterministic_test PRIVATE towpath::simulator Boost::unit_test_framework)
 
 foreach(example kv_client relay_stages relay_pipeline own_actor_system own_tier own_transport
-                experts_by_message cluster_worker deterministic_test)
+                experts_by_message cluster_worker simulated_pipeline deterministic_test)
   add_test(NAME examples/${example} COMMAND ${example})
   set_tests_properties(examples/${example} PROPERTIES
     ENVIRONMENT TOWPATH_CREDENTIALS=${CMAKE_CURRENT_BINARY_DIR}/credentials)

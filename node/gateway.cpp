@@ -33,8 +33,8 @@ status check_attach(const node_services& node, const control::attach& asked) {
   if (asked.wanted == control::service::experts)
     return node.experts.host ? status{} : no_experts();
   // A client that asks for this very run has heard of it from a member, so it has joined.
-  if (const auto now_at = node.life->now_at();
-      (now_at == stage::joining && asked.expected == incarnation{}) || now_at == stage::stopping)
+  if (const auto current = node.life->current();
+      (current == stage::joining && asked.expected == incarnation{}) || current == stage::stopping)
     return fail(errc::unreachable, "the node is {}", node.life->name());
   return {};
 }

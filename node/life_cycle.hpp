@@ -25,17 +25,17 @@ public:
 
   void reach(stage next) {
     const std::lock_guard lock{mutex_};
-    now_at_ = std::max(now_at_, next);
+    current_ = std::max(current_, next);
     changed_.notify_all();
   }
 
-  stage now_at() const {
+  stage current() const {
     const std::lock_guard lock{mutex_};
-    return now_at_;
+    return current_;
   }
 
   std::string_view name() const {
-    const auto at = now_at();
+    const auto at = current();
     return at < stage::ready ? "starting" : at == stage::ready ? "ready" : "draining";
   }
 
@@ -43,13 +43,13 @@ public:
   bool wait_for(stage wanted, duration timeout) {
     std::unique_lock lock{mutex_};
     return changed_.wait_until(lock, deadline_after(steady_clock::now(), timeout),
-                               [&] { return now_at_ >= wanted; });
+                               [&] { return current_ >= wanted; });
   }
 
 private:
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  stage now_at_ = stage::joining;
+  stage current_ = stage::joining;
 };
 
 } // namespace towpath

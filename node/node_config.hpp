@@ -27,7 +27,7 @@ struct cluster_settings {
 
 /// A node's settings. docs/configuration.md describes each.
 struct node_config {
-  /// The control port. A node inside another program opens none.
+  /// The control port. An embedded node opens none, and a `local_node` only if it listens.
   std::string listen = "127.0.0.1:7411";
   std::uint64_t memory = std::uint64_t{1} << 30U;
   /// Empty means the default policy.

@@ -12,15 +12,6 @@
 namespace towpath::detail::relay {
 namespace {
 
-result<std::uint64_t> pool_bytes(const relay_options& options) {
-  const auto bytes = options.credits * options.slot_size_mb * mib;
-  if (!(bytes >= 1 && bytes < 0x1p53))
-    return fail(errc::invalid_argument,
-                "credits ({}) and slot_size_mb ({}) must both be positive, and finite",
-                options.credits, options.slot_size_mb);
-  return round_up(static_cast<std::uint64_t>(bytes), pool_alignment);
-}
-
 result<host_port> advertised(const relay_options& options, const host_port& bound) {
   if (options.advertise.empty() && bound.is_wildcard())
     return fail(errc::invalid_argument, "a relay that listens on all interfaces needs `advertise`");
@@ -45,6 +36,15 @@ status add_paths(environment& world, const std::vector<path_choice>& choices,
 }
 
 } // namespace
+
+result<std::uint64_t> pool_bytes(const relay_options& options) {
+  const auto bytes = options.credits * options.slot_size_mb * mib;
+  if (!(bytes >= 1 && bytes < 0x1p53))
+    return fail(errc::invalid_argument,
+                "credits ({}) and slot_size_mb ({}) must both be positive, and finite",
+                options.credits, options.slot_size_mb);
+  return round_up(static_cast<std::uint64_t>(bytes), pool_alignment);
+}
 
 result<environment> open_environment(const relay_options& options,
                                      const std::vector<path_choice>& choices) {

@@ -46,6 +46,8 @@ struct environment {
   std::uint32_t world_size = 0;
 };
 
+result<std::uint64_t> pool_bytes(const relay_options& options);
+
 /// Takes the pool's memory, the control port and the transports of a real process.
 result<environment> open_environment(const relay_options& options,
                                      const std::vector<path_choice>& choices);

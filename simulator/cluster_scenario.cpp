@@ -1,6 +1,7 @@
 #include <towpath/simulator/cluster_scenario.hpp>
 
 #include <towpath/core/text.hpp>
+#include <towpath/simulator/expert_workload.hpp>
 #include <towpath/simulator/kv_workload.hpp>
 #include <towpath/simulator/rogue_client.hpp>
 #include <towpath/simulator/simulated_cluster.hpp>
@@ -45,12 +46,19 @@ public:
         std::make_shared<kv_workload>(run_, std::bind_front(connect, std::ref(run_), cluster_),
                                       !config_.disk.directories.empty(), false);
     clients_->start();
+    if (!config_.experts.checkpoint.empty()) {
+      TOWPATH_TRY(router, admin_process_.spawn_expert_router({{cluster_.address(0)}}));
+      experts_ = std::make_shared<expert_workload>(run_, router, admin_process_.id());
+      experts_->start();
+    }
     TOWPATH_CHECK(suffer());
     TOWPATH_CHECK(recover());
     TOWPATH_CHECK(clients_->finish());
     counts_.kv = clients_->counts;
     TOWPATH_CHECK(eventually([this] { return check_leases(); }));
     TOWPATH_CHECK(eventually([this] { return check_directory(); }));
+    if (experts_)
+      TOWPATH_CHECK(eventually([this] { return check_experts(); }));
     TOWPATH_CHECK(check_purge());
     return counts_;
   }
@@ -80,6 +88,8 @@ private:
     for (std::size_t done = 0; done < actions_per_run; ++done) {
       if (run_.chance(fault_share))
         TOWPATH_CHECK(inject(urn[run_.random(urn.size())], rogue));
+      else if (experts_ && run_.chance(0.2))
+        experts_->submit(run_.random_time(3s));
       else
         clients_->act();
       // Often no time at all, so that actions race.
@@ -234,6 +244,20 @@ private:
     return {};
   }
 
+  /// So many calls need every expert.
+  status check_experts() {
+    const auto first_failure = std::make_shared<status>();
+    for (int call = 0; call < 12; ++call)
+      experts_->submit(10s, [first_failure](const status& outcome) {
+        *first_failure = *first_failure ? outcome : *first_failure;
+      });
+    TOWPATH_CHECK(run_.run_until([this] { return experts_->is_idle(); }, 1min));
+    counts_.verified_expert_calls = experts_->verified_calls();
+    if (!*first_failure)
+      return error{errc::timeout, first_failure->error().message};
+    return experts_->check_untouched();
+  }
+
   status check_purge() {
     const auto& model = any_model();
     TOWPATH_TRY(before, held_anywhere(model));
@@ -269,6 +293,7 @@ private:
   simulated_process admin_process_;
   scripted_actor admin_;
   std::shared_ptr<kv_workload> clients_;
+  std::shared_ptr<expert_workload> experts_;
   std::map<std::string, std::vector<kv_keys>> all_keys_;
   cluster_scenario_counts counts_;
 };
@@ -279,6 +304,10 @@ result<cluster_scenario_counts> run_cluster_scenario(simulation& run) {
   auto config = kv_scenario_config(run);
   // Blocks that expire by themselves would hide those that a fault has lost or brought back.
   config.ttl = {};
+  // No node has room for all twelve experts, so they move as nodes come and go.
+  if (run.chance(0.5))
+    config.experts = {.checkpoint = random_checkpoint,
+                      .memory = (6 + run.random(5)) * open_random_model().source->shape().bytes()};
   TOWPATH_TRY(cluster, simulated_cluster::spawn(run, 2 + run.random(3), config));
   return scenario{run, config, cluster}.play();
 }

@@ -7,6 +7,9 @@
 
 namespace towpath::simulator {
 
+/// The files that `random_checkpoint` stands for.
+detail::experts::file_opener open_random_checkpoint(std::uint64_t seed = 1);
+
 struct simulated_node::parts {
   simulation& run;
   node_config config;

@@ -1,9 +1,8 @@
 #include <towpath/simulator/relay_scenario.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/relay/front_actor.hpp>
 #include <towpath/simulator/scenario_gpu.hpp>
-#include <towpath/simulator/simulated_network.hpp>
+#include <towpath/simulator/simulated_relay.hpp>
 #include <towpath/transports/cuda/cuda_transport.hpp>
 
 #include <caf/actor_system.hpp>
@@ -20,7 +19,6 @@ using namespace detail::relay;
 
 constexpr std::size_t actions_per_run = 100;
 constexpr std::size_t stages_at_once = 3;
-constexpr std::uint64_t pool_bytes = 128 * kib;
 constexpr auto longest_timeout = 1500ms;
 constexpr auto longest_freeze = 800ms;
 constexpr std::size_t ended_buffers_watched = 4;
@@ -29,44 +27,6 @@ constexpr std::uint8_t poison = 0xee;
 struct stage {
   process_id process{};
   relay_actor relay;
-};
-
-struct listener {
-  process_id process{};
-  control::handler handler;
-};
-
-using address_book = std::map<std::string, listener>;
-
-/// Carries calls straight to the handlers of the scenario's relays, with injected delays.
-class direct_control final : public control_client {
-public:
-  direct_control(simulation& run, process_id owner, std::shared_ptr<address_book> listeners)
-      : run_(run), owner_(owner), listeners_(std::move(listeners)) {}
-
-  void call(const std::string& address, control::request request, duration timeout,
-            control::responder then) override {
-    const auto reply = [&run = run_, owner = owner_, then](const result<control::reply>& answer) {
-      run.after(
-          run.injected_delay(), [then, answer] { then(answer); }, owner);
-    };
-    const auto& callee = listeners_->at(address);
-    if (run_.state_of(callee.process) == process_state::dead)
-      return reply(fail(errc::unreachable, "nothing listens at {}", address));
-    run_.after(
-        timeout, [then] { then(fail(errc::timeout, "it does not answer")); }, owner_);
-    run_.after(
-        run_.injected_delay(),
-        [handler = callee.handler, request, reply] {
-          handler.on_call({request, control::responder{reply}});
-        },
-        callee.process);
-  }
-
-private:
-  simulation& run_;
-  process_id owner_;
-  std::shared_ptr<address_book> listeners_;
 };
 
 /// One put or get, which an actor of its own asks for.
@@ -133,27 +93,13 @@ public:
 private:
   stage start_stage() {
     const auto process = run_.new_process();
-    const auto id = listeners_->size() + 1;
-    const auto address = fmt::format("stage-{}:1", id);
-    environment world{
-        .address = address,
-        .control = std::make_shared<direct_control>(run_, process, listeners_),
-        .memory = *arena::create(pool_bytes, 1, incarnation{id}),
-        .make_executor = [this, process](unsigned) { return run_.make_executor(process); },
-        .new_secret = [&run = run_] { return run.random(UINT64_MAX); },
-        .delivery = run_.chance(0.5) ? event_delivery::scheduled : event_delivery::inline_on_poller,
-        .gpu = gpu_ ? gpu_->port() : nullptr};
-    for (const auto* name : {"fast", "slow"}) {
-      auto carrier = network_->make_transport(process, {.exported = world.memory});
-      if (gpu_ && world.paths.empty())
-        carrier = cuda::over_channels(carrier, gpu_->port(), {});
-      world.paths.push_back({name, carrier});
+    auto world =
+        *relay_environment(run_, *control_, process, {.credits = 1, .slot_size_mb = 0.125});
+    if (gpu_) {
+      world.gpu = gpu_->port();
+      world.paths[0].carrier = cuda::over_channels(world.paths[0].carrier, world.gpu, {});
     }
-    const auto spawned = spawn_relay(run_.system(), std::move(world));
-    for (const auto& each : spawned.actors)
-      run_.assign(each, process);
-    listeners_->emplace(address, listener{process, spawned.handler});
-    return {process, spawned.handle};
+    return {process, start_relay(run_, *control_, process, std::move(world))};
   }
 
   void act() {
@@ -332,8 +278,8 @@ private:
 
   simulation& run_;
   std::shared_ptr<simulated_network> network_;
+  std::shared_ptr<simulated_control> control_ = std::make_shared<simulated_control>(run_, network_);
   std::optional<scenario_gpu> gpu_;
-  std::shared_ptr<address_book> listeners_ = std::make_shared<address_book>();
   std::vector<stage> stages_;
   std::vector<std::pair<relay_metadata, std::uint8_t>> offers_;
   std::vector<std::shared_ptr<watched>> live_;

@@ -85,7 +85,7 @@ bool simulated_cluster::has_converged() const {
     if (!each.alive())
       return true;
     const auto leader = each.internals().leader();
-    return leader && each.internals().life->now_at() == life_cycle::stage::ready &&
+    return leader && each.internals().life->current() == life_cycle::stage::ready &&
            leader->stats().members == alive;
   });
 }

@@ -20,6 +20,10 @@ bool has_ended(const Handle& actor) {
 
 } // namespace
 
+detail::experts::file_opener open_random_checkpoint(std::uint64_t seed) {
+  return detail::experts::random_checkpoint({2, 6, 24, 20, seed});
+}
+
 std::shared_ptr<const kv::leader_state> simulated_node::parts::leader() const {
   return has_ended(actors->leader) ? nullptr : actors->leader_state.lock();
 }
@@ -107,7 +111,7 @@ node_environment simulated_node::parts::environment() {
       .open_medium = std::bind_front(&simulated_storage::open, storage),
       .open_checkpoint =
           [](const std::string& folder) {
-            return folder == random_checkpoint ? detail::experts::random_checkpoint({2, 6, 24, 20})
+            return folder == random_checkpoint ? open_random_checkpoint()
                                                : detail::experts::files_in(folder);
           },
       .purges = {[kept = purges](const std::string&) { return *kept; },

@@ -3,8 +3,10 @@
 #include <towpath/client/client_setup.hpp>
 #include <towpath/client/control_proxy.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/experts/router/router_actor.hpp>
 #include <towpath/kv/client/client_actor.hpp>
 #include <towpath/simulator/simulated_control.hpp>
+#include <towpath/simulator/simulated_relay.hpp>
 
 namespace towpath::simulator {
 namespace {
@@ -41,6 +43,20 @@ result<kv_worker_actor> simulated_process::spawn_kv_worker(const std::string& ad
   TOWPATH_TRY(settings, settings_for(address, std::move(model), options,
                                      environment_for(*control_, id_, options.require)));
   return adopt(kv::spawn_client(run_->system(), std::move(settings), std::move(worker)));
+}
+
+result<relay_actor> simulated_process::spawn_relay(const relay_options& options) const {
+  TOWPATH_TRY(world, relay_environment(*run_, *control_, id_, options));
+  return start_relay(*run_, *control_, id_, std::move(world));
+}
+
+result<expert_router_actor>
+simulated_process::spawn_expert_router(const std::vector<expert_host>& hosts,
+                                       const experts_options& options) const {
+  TOWPATH_TRY(router, detail::experts::spawn_router(
+                          run_->system(), environment_for(*control_, id_, options.require), hosts,
+                          options));
+  return adopt(router);
 }
 
 remote_node simulated_process::spawn_remote_node(const std::string& address) const {

@@ -2,6 +2,8 @@
 
 #include <towpath/client/kv_actors.hpp>
 #include <towpath/client/remote_node.hpp>
+#include <towpath/node/expert_router.hpp>
+#include <towpath/relay/relay_actor.hpp>
 #include <towpath/simulator/simulation.hpp>
 
 namespace towpath::simulator {
@@ -29,6 +31,10 @@ public:
                                           std::vector<kv_pool> pools,
                                           const kv_cache_options& options = {},
                                           const kv_worker_options& group = {}) const;
+  /// Of `options` it takes the pool's size, the rank and the world's size.
+  result<relay_actor> spawn_relay(const relay_options& options) const;
+  result<expert_router_actor> spawn_expert_router(const std::vector<expert_host>& hosts,
+                                                  const experts_options& options = {}) const;
   remote_node spawn_remote_node(const std::string& address) const;
   credit_pool_actor spawn_remote_credit_pool(const std::string& address, std::string name) const;
 

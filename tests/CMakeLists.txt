@@ -61,9 +61,9 @@ towpath_add_tests(simulator
   SOURCES simulator/simulated_cluster_test.cpp simulator/simulation_test.cpp
   USES towpath::simulator)
 # These start no actor system, so that TSan can run them.
-add_executable(client_thread_tests client/router_threads_test.cpp)
+add_executable(client_thread_tests client/kv_threads_test.cpp client/router_threads_test.cpp)
 target_link_libraries(client_thread_tests PRIVATE test_support towpath::client)
-foreach(suite router)
+foreach(suite kv router)
   add_test(NAME threads/${suite} COMMAND client_thread_tests -t ${suite}_threads_test)
 endforeach()
 

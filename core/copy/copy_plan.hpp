@@ -1,5 +1,7 @@
 #pragma once
 
+// Internal. It is installed only because the transport interface includes it.
+
 #include <towpath/core/backend_registry.hpp>
 #include <towpath/core/copy/copy_kernel.hpp>
 #include <towpath/core/strided_copy.hpp>

@@ -197,9 +197,9 @@ void slow_tier::on_report(std::uint64_t number, storage_report report, time_poin
     ++counters_.failures;
     unsynced_ = true;
     const auto& cause = report.outcome.error();
-    const bool refused_a_write = ended.verb == storage_verb::write &&
-                                 cause.code != errc::unreachable && cause.code != errc::timeout;
-    health_.on_failure(cause, refused_a_write, now);
+    const bool write_was_refused = ended.verb == storage_verb::write &&
+                                   cause.code != errc::unreachable && cause.code != errc::timeout;
+    health_.on_failure(cause, write_was_refused, now);
   }
   if (ended.verb == storage_verb::write)
     end_writes(ended, report, now);

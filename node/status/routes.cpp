@@ -18,8 +18,8 @@ response unavailable(std::string_view reason) {
 route_table node_routes(const std::shared_ptr<const life_cycle>& life,
                         const std::function<result<std::string>(control::scope)>& ask) {
   const auto readiness = [life] {
-    return life->now_at() == life_cycle::stage::ready ? response{.body = "ready\n"}
-                                                      : unavailable(life->name());
+    return life->current() == life_cycle::stage::ready ? response{.body = "ready\n"}
+                                                       : unavailable(life->name());
   };
   const auto status = [ask] {
     const auto body = ask(control::scope::cluster);

@@ -1,17 +1,11 @@
 // The threads of the `experts` client, over real transports. It starts no actor system, so that
 // TSan can see all of it: the control ports and the hosts are stand-ins.
 
-#include <support/checks.hpp>
+#include <support/threaded_clients.hpp>
 
-#include <towpath/client/backends.hpp>
 #include <towpath/client/experts.hpp>
-#include <towpath/control/client_environment.hpp>
 #include <towpath/experts/protocol.hpp>
-#include <towpath/transports/transport.hpp>
 
-#include <atomic>
-#include <future>
-#include <map>
 #include <numeric>
 
 namespace towpath::test {
@@ -56,57 +50,6 @@ private:
   transport& path_;
 };
 
-/// The hosts, and their control ports, which answer on a thread of their own.
-class host_ports final : public control_client {
-public:
-  ~host_ports() override {
-    answering_ = nullptr;
-    for (const auto& [address, each] : hosts_)
-      each.path->stop();
-  }
-
-  void start(const std::string& address, const std::string& name) {
-    const auto path = must(make_transport(name, {.listen = true}));
-    path->start(std::make_shared<scaling_host>(*path));
-    const std::lock_guard lock{mutex_};
-    hosts_.emplace(address, host{name, path});
-  }
-
-  void stop(const std::string& address) {
-    const std::lock_guard lock{mutex_};
-    hosts_.extract(address).mapped().path->stop();
-  }
-
-  void call(const std::string& address, control::request request, duration,
-            control::responder then) override {
-    answering_->post([=, this] { then(answer(address, request)); });
-  }
-
-private:
-  struct host {
-    std::string transport_name;
-    std::shared_ptr<transport> path;
-  };
-
-  result<control::reply> answer(const std::string& address, const control::request& request) {
-    const std::lock_guard lock{mutex_};
-    const auto found = hosts_.find(address);
-    if (found == hosts_.end())
-      return error{errc::unreachable, "it is down"};
-    const auto* attach = std::get_if<control::attach>(&request);
-    if (attach == nullptr)
-      return control::list_expert_hosts::reply{{"", "m"}};
-    if (attach->transport != found->second.transport_name)
-      return error{errc::no_capable_backend, "it has another transport"};
-    const auto invited = found->second.path->invite();
-    return invited ? result<control::reply>{invited->ticket} : invited.error();
-  }
-
-  std::mutex mutex_;
-  std::map<std::string, host> hosts_;
-  std::shared_ptr<executor> answering_ = make_thread_executor();
-};
-
 /// Success means that the numbers are right.
 status forward(experts& router, std::uint32_t seed, const forward_options& options = {}) {
   const std::int64_t tokens = 1 + seed % 7;
@@ -130,51 +73,23 @@ status forward(experts& router, std::uint32_t seed, const forward_options& optio
   return done;
 }
 
-/// Threads that repeat a step until this ends, or until it fails.
-class repeaters {
-public:
-  ~repeaters() {
-    stopping_ = true;
-    for (auto& each : threads_)
-      if (const auto outcome = each.get(); !outcome)
-        BOOST_ERROR(outcome.error().message);
-  }
-
-  void add(std::size_t count, const std::function<status(std::uint32_t turn)>& step) {
-    for (; count > 0; --count)
-      threads_.push_back(std::async(std::launch::async, [this, step] {
-        status outcome;
-        while (outcome && !stopping_)
-          outcome = step(++turns_);
-        return outcome;
-      }));
-  }
-
-  void wait_for_more_turns() const {
-    BOOST_CHECK(eventually([this, until = turns_ + 20] { return turns_ >= until; }));
-  }
-
-private:
-  std::atomic<bool> stopping_{false};
-  std::atomic<std::uint32_t> turns_{0};
-  std::vector<std::future<status>> threads_;
-};
-
 struct three_hosts {
   three_hosts() {
     backends();
-    ports->start("steady:1", "shm");
-    ports->start("shm:1", "shm");
-    ports->start("tcp:1", "tcp");
+    start("steady:1", "shm");
+    start("shm:1", "shm");
+    start("tcp:1", "tcp");
+  }
+
+  void start(const std::string& address, const std::string& name) const {
+    const auto path = must(make_transport(name, {.listen = true}));
+    path->start(std::make_shared<scaling_host>(*path));
+    ports->add(address, name, path);
   }
 
   result<experts> connect(duration timeout = 60s) const {
-    return experts::connect_in({steady_clock::now,
-                                ports,
-                                [](const std::string& name) { return make_transport(name, {}); },
-                                make_thread_executor,
-                                {"shm", "tcp"}},
-                               {{"steady:1"}, {"shm:1"}, {"tcp:1"}}, {.connect_timeout = timeout});
+    return experts::connect_in(environment_of(ports), {{"steady:1"}, {"shm:1"}, {"tcp:1"}},
+                               {.connect_timeout = timeout});
   }
 
   static bool uses_all(const experts& router) {
@@ -183,7 +98,7 @@ struct three_hosts {
     });
   }
 
-  std::shared_ptr<host_ports> ports = std::make_shared<host_ports>();
+  std::shared_ptr<stand_in_ports> ports = std::make_shared<stand_in_ports>();
 };
 
 } // namespace
@@ -201,7 +116,7 @@ BOOST_AUTO_TEST_CASE(concurrent_calls_stay_right_while_hosts_close_and_return) {
     ports->stop(name + ":1");
     BOOST_CHECK(eventually([&router] { return !uses_all(router); }));
     callers.wait_for_more_turns();
-    ports->start(name + ":1", name);
+    start(name + ":1", name);
   }
 }
 

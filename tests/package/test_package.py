@@ -19,9 +19,9 @@ def test_programs_outside_the_tree_build_against_the_installed_package(tmp_path)
     for header in include.rglob("*.hpp"):
         for needed in re.findall(r"#include <(towpath/.*)>", header.read_text()):
             assert (include / needed).exists(), f"{header} includes an internal header"
-    assert "/caf/" not in run(
-        "c++", "-std=c++20", "-M", "-I", include, *include.glob("towpath/client/*")
-    )
+    for_actors = {"kv_actors.hpp", "remote_node.hpp", "spawn_relay.hpp"}
+    plain = [each for each in include.glob("towpath/client/*") if each.name not in for_actors]
+    assert "/caf/" not in run("c++", "-std=c++20", "-M", "-I", include, *plain)
 
 
 def test_a_layer_cannot_include_one_below_it():

@@ -19,6 +19,7 @@ status run_seeds(duration time, std::uint64_t first) {
   const auto play = [&met](simulation& run) -> status {
     TOWPATH_TRY(counts, run_cluster_scenario(run));
     met["verified blocks"] += counts.kv.verified_blocks;
+    met["verified expert calls"] += counts.verified_expert_calls;
     met["timeouts"] += counts.kv.timeouts;
     met["restarts"] += counts.restarts;
     met["partitions"] += counts.partitions;
