@@ -166,8 +166,9 @@ private:
     if (who.actor == 0)
       return promise;
     const auto number = ++last_acquire_;
-    acquiring_.emplace(number,
-                       std::pair{deadline_after(now() + pool_answer_time, asked.timeout), promise});
+    const auto deadline = deadline_after(now() + pool_answer_time, asked.timeout);
+    acquiring_.emplace(number, std::pair{deadline, promise});
+    wake_by(deadline);
     call(control::acquire_credit{who, asked.size, asked.timeout, asked.if_hung, asked.tag},
          duration::max(), [this, who, number](result<control::reply> answer) {
            auto granted = control::reply_to<control::acquire_credit>(std::move(answer));
@@ -176,7 +177,6 @@ private:
            else if (granted)
              tell(control::release_credit{who, granted->lease});
          });
-    expire();
     return promise;
   }
 

@@ -1,5 +1,6 @@
 #include <towpath/control/control_client.hpp>
 
+#include <towpath/actors/weak_timer.hpp>
 #include <towpath/control/control_connection.hpp>
 #include <towpath/control/control_endpoint.hpp>
 #include <towpath/control/control_system.hpp>
@@ -97,10 +98,10 @@ private:
       return fresh.then(about(trim(address_), *failure_));
     if (!peer_ && connect_deadline_ == never)
       connect(std::min(fresh.deadline, steady_clock::now() + default_timeout));
+    wake_by(fresh.deadline);
     calls_.emplace(++received_, std::move(fresh));
     if (peer_)
       send_call(received_);
-    advance();
   }
 
   void connect(time_point deadline) {
@@ -202,8 +203,8 @@ private:
   }
 
   void wake_by(time_point when) {
-    if (when < armed_ && !getf(is_shutting_down_flag))
-      scheduled_send(this, armed_ = when, msg::wakeup{});
+    if (when < armed_)
+      schedule_wakeup(*this, armed_ = when);
   }
 
   void fail_all(const error& reason) {
