@@ -37,11 +37,6 @@ public:
 
   behavior_type make_behavior() override {
     mailbox_->open(this);
-    // The clock holds on to the receiver of a timer. A router that redials a host for ever would
-    // then never be collected, so its timer goes to this stand-in.
-    alarm_ = system().spawn<caf::hidden>([mailbox = mailbox_]() -> caf::behavior {
-      return {[mailbox](msg::wakeup) { mailbox->post(msg::wakeup{}); }};
-    });
     if (node_)
       monitor(node_);
     set_down_handler([this](const caf::down_msg& down) { on_down(down.source.id()); });
@@ -71,7 +66,6 @@ public:
       each.deliver(msg::experts_described{reason});
     mailbox_->close();
     std::exchange(router_, nullptr)->stop();
-    alarm_ = nullptr;
     node_ = nullptr;
   }
 
@@ -131,7 +125,7 @@ private:
     if (auto outcome = each->second.running->advance())
       finish(each, std::move(*outcome));
     else
-      set_alarm(each->second.running->next_wakeup());
+      wake_by(each->second.running->next_wakeup());
   }
 
   void finish(call_map::iterator each, status outcome) {
@@ -155,25 +149,13 @@ private:
   }
 
   void advance_all() {
-    set_alarm(router_->advance());
+    wake_by(router_->advance());
     describe();
     for (auto next = calls_.begin(); next != calls_.end();)
       if (const auto each = next++; each->second.running->next_wakeup() <= now())
         advance(each);
       else
-        set_alarm(each->second.running->next_wakeup());
-  }
-
-  /// As `wake_by`, but it does not keep this actor alive.
-  void set_alarm(time_point when) {
-    if (alarm_at_ != never && alarm_at_ <= now())
-      alarm_at_ = never;
-    if (when >= alarm_at_)
-      return;
-    alarm_at_ = when;
-    clock().schedule_message(
-        when, caf::actor_cast<caf::strong_actor_ptr>(alarm_),
-        caf::make_mailbox_element(nullptr, caf::make_message_id(), {}, msg::wakeup{}));
+        wake_by(each->second.running->next_wakeup());
   }
 
   void describe() {
@@ -190,8 +172,6 @@ private:
   std::shared_ptr<router> router_;
   std::shared_ptr<actor_mailbox> mailbox_;
   caf::actor node_;
-  caf::actor alarm_;
-  time_point alarm_at_ = never;
   call_map calls_;
   std::uint64_t last_call_ = 0;
   std::vector<description_promise> describing_;
