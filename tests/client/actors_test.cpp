@@ -1,4 +1,4 @@
-#include <support/checks.hpp>
+#include <support/ask.hpp>
 #include <support/kv_data.hpp>
 #include <support/peer_process.hpp>
 #include <support/temporary_folder.hpp>
@@ -16,15 +16,6 @@
 
 namespace towpath::test {
 namespace {
-
-template <class Reply, class Handle, class Request>
-Reply ask(caf::scoped_actor& self, const Handle& target, Request request) {
-  Reply reply;
-  self->request(target, 60s, std::move(request))
-      .receive([&reply](Reply& got) { reply = std::move(got); },
-               [](const caf::error& cause) { throw std::runtime_error{to_string(cause)}; });
-  return reply;
-}
 
 /// A system as a user would start it. Each test also shows that it can end.
 struct users_system {

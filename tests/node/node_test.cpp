@@ -1,4 +1,4 @@
-#include <support/checks.hpp>
+#include <support/ask.hpp>
 #include <support/kv_data.hpp>
 
 #include <towpath/control/control_endpoint.hpp>
@@ -14,15 +14,6 @@
 
 namespace towpath::test {
 namespace {
-
-template <class Reply, class Handle, class Request>
-Reply ask(caf::scoped_actor& self, const Handle& target, Request request) {
-  Reply reply;
-  self->request(target, 20s, std::move(request))
-      .receive([&reply](Reply& got) { reply = std::move(got); },
-               [](const caf::error& cause) { throw std::runtime_error{to_string(cause)}; });
-  return reply;
-}
 
 struct own_system {
   std::shared_ptr<node_actors> spawn() {

@@ -163,8 +163,12 @@ BOOST_AUTO_TEST_CASE(lookups_and_joins_cost_little_at_24_nodes) {
   check_costs(24);
 }
 
-// `scripts/test soak` runs this.
-BOOST_AUTO_TEST_CASE(lookups_and_joins_cost_little_at_256_nodes, *boost::unit_test::disabled()) {
+BOOST_AUTO_TEST_SUITE_END()
+
+// It takes minutes, so only `scripts/test soak` asks for it.
+BOOST_AUTO_TEST_SUITE(large_cluster_test, *boost::unit_test::disabled())
+
+BOOST_AUTO_TEST_CASE(lookups_and_joins_cost_little_at_256_nodes) {
   check_costs(256);
 }
 

@@ -92,11 +92,6 @@ void peer_link::rewind() {
   failed_addresses_.clear();
 }
 
-void peer_link::hurry() {
-  if (stage_ == stage::waiting)
-    due_ = {};
-}
-
 void peer_link::restart() {
   stage_ = stage::waiting;
   due_ = {};

@@ -54,8 +54,6 @@ public:
   /// The current attempt has failed, or its open channel has closed.
   void on_failed(const error& reason, time_point now);
 
-  /// Cuts a backoff short.
-  void hurry();
   /// Drops the current attempt, and starts afresh at once.
   void restart();
 
