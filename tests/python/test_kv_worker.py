@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import towpath
-from processes import BUILD, ROOT
+from processes import BUILD, Node, ROOT
 
 MODEL = {"model": "m", "layers": 2, "kv_heads": 4, "head_size": 8, "dtype": "float32"}
 TOKENS = list(range(32))
@@ -67,13 +67,13 @@ def test_a_dropped_transfer_is_flushed_and_found_after_a_restart(tmp_path):
     assert (loaded[1][:, :2] == source[1][:, :2]).all() and settings == given
 
 
-def test_a_plugins_tier_is_named_by_transfers_with_and_without_the_plugin(tmp_path, start_node):
+def test_a_plugins_tier_is_named_by_transfers_with_and_without_the_plugin(tmp_path):
     plugin = BUILD / "examples/libown_tier_plugin.so"
     settings = {"plugin": plugin, "tier": {"folder": {"size": "1MiB", "path": tmp_path}}}
     source, loaded = pages(), pages()
     loaded[1][:] = 0
     flags = "--tier", "folder.size=1MiB", "--tier", f"folder.path={tmp_path}"
-    with start_node("--plugin", plugin, *flags) as node:
+    with Node("--listen", "127.0.0.1:0", "--memory", "1MiB", "--plugin", plugin, *flags) as node:
         worker = towpath.KVWorker(node.address, source, num_blocks=5, **MODEL)
         assert worker.transfer("device", "folder", keys=["a", "b"], src_blocks=[0, 1]).wait() == 2
         worker.close()
