@@ -109,8 +109,8 @@ private:
           });
     else
       have->others = member_answers{};
-    dispatch(question, responder{[have, finish](result<control::reply> own) {
-               have->own = std::move(own);
+    dispatch(question, responder{[have, finish](const result<control::reply>& own) {
+               have->own = own;
                finish();
              }});
   }

@@ -175,7 +175,7 @@ private:
   status eventually(const std::function<status()>& check) {
     const auto deadline = run_.now() + time_to_converge;
     for (duration pause = 100ms;; pause *= 2) {
-      const auto held = check();
+      auto held = check();
       if (held || held.error().code != errc::timeout)
         return held;
       if (run_.now() >= deadline)

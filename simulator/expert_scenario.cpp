@@ -110,10 +110,7 @@ private:
     run_.assign(made.io, made.process);
     run_.assign(made.actor, made.process);
     ports_->listen(address_of(at), made.process, {[&run = run_, made](const control::call& asked) {
-                     run.system().spawn(
-                         [made, respond = asked.respond](caf::event_based_actor* self) {
-                           give_ticket(self, made, respond);
-                         });
+                     run.system().spawn(give_ticket, made, asked.respond);
                    }});
   }
 

@@ -164,10 +164,13 @@ private:
   /// Starts an actor in the stage's process, which ends when its requests have been answered.
   template <class Body>
   caf::actor spawn_in(const stage& owner, Body body) {
-    auto actor = run_.system().spawn([body = std::move(body)](caf::event_based_actor* self) {
-      self->set_default_handler(caf::drop);
-      body(self);
-    });
+    // With no argument to pass on, CAF's `spawn` would dereference a null pointer.
+    auto actor = run_.system().spawn(
+        [](caf::event_based_actor* self, const std::function<void(caf::event_based_actor*)>& act) {
+          self->set_default_handler(caf::drop);
+          act(self);
+        },
+        std::function<void(caf::event_based_actor*)>{std::move(body)});
     run_.assign(actor, owner.process);
     return actor;
   }

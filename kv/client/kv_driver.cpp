@@ -191,8 +191,8 @@ void kv_driver::settle(guard lock) {
       if (auto* session = session_.links().session(link); !sent && session != nullptr)
         session->on_refused(call, about(session_.links().name_of(link), sent.error()));
     }
-    for (auto& order : effects.transfers)
-      if (auto start = dispatch(std::move(order)))
+    for (const auto& order : effects.transfers)
+      if (auto start = dispatch(order))
         callbacks.push_back(std::move(start));
     for (const auto link : effects.closes)
       if (const auto ended = connections_.extract(link))
@@ -215,7 +215,7 @@ void kv_driver::settle(guard lock) {
     callback();
 }
 
-std::function<void()> kv_driver::dispatch(kv::cluster_session::transfer_order order) {
+std::function<void()> kv_driver::dispatch(const kv::cluster_session::transfer_order& order) {
   auto& work = *pending_.at(order.operation);
   const auto found = connections_.find(order.link);
   const auto over = found == connections_.end() ? connection{} : found->second;

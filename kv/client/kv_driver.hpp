@@ -83,7 +83,7 @@ private:
   /// Carries out the session's effects. Unlocks, since callbacks run last.
   void settle(guard lock);
   /// Returns what is left to do once the mutex is unlocked, if anything.
-  std::function<void()> dispatch(kv::cluster_session::transfer_order order);
+  std::function<void()> dispatch(const kv::cluster_session::transfer_order& order);
   void on_transferred(kv::link_id link, kv::operation_id part, result<transfer_report> report);
 
   std::function<time_point()> clock_;

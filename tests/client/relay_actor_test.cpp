@@ -193,11 +193,13 @@ BOOST_AUTO_TEST_CASE(replies_run_on_the_scheduler_and_never_on_a_transport_threa
     threads.insert(ended.outcome ? std::this_thread::get_id() : std::thread::id{});
   };
   for (int round = 0; round < 5; ++round)
-    self->wait_for(system.spawn([&, metadata = put(source)](caf::event_based_actor* user) {
-      note({});
-      user->request(receiver, caf::infinite, msg::relay_get{metadata, {got.view()}}).then(note);
-      user->request(sender, caf::infinite, msg::relay_wait{metadata.put}).then(note);
-    }));
+    self->wait_for(system.spawn(
+        [&](caf::event_based_actor* user, const relay_metadata& metadata) {
+          note({});
+          user->request(receiver, caf::infinite, msg::relay_get{metadata, {got.view()}}).then(note);
+          user->request(sender, caf::infinite, msg::relay_wait{metadata.put}).then(note);
+        },
+        put(source)));
   BOOST_CHECK(threads.size() == 1 && got == source);
 }
 

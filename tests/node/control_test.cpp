@@ -44,7 +44,7 @@ const std::vector<std::pair<control::request, control::reply>> credit_calls{
 };
 
 struct wire {
-  std::vector<char> bytes_of(caf::message message) const {
+  std::vector<char> bytes_of(const caf::message& message) const {
     std::vector<char> bytes;
     BOOST_REQUIRE(!caf::binary_serializer(control->get(), bytes)(message));
     return bytes;

@@ -116,7 +116,8 @@ task<result<transfer_report>> data_client::pull(const pull_request& request, con
   else
     outcome = co_await pull_range(*connection, request, request.destination, request.range, waits);
   give_back(connection, bool{outcome});
-  TOWPATH_CO_CHECK(outcome);
+  if (!outcome)
+    co_return outcome.error();
   co_return transfer_report{};
 }
 

@@ -116,8 +116,9 @@ task<status> stream::write_all(iovec piece, const waiter& waits) {
 }
 
 task<status> stream::move_all(std::span<iovec> pieces, bool writing, const waiter& waits) {
-  const auto empty = std::ranges::remove(pieces, std::size_t{0}, &iovec::iov_len);
-  for (auto rest = pieces.first(pieces.size() - empty.size()); !rest.empty();) {
+  const auto end = std::remove_if(pieces.begin(), pieces.end(),
+                                  [](const iovec& each) { return each.iov_len == 0; });
+  for (auto rest = pieces.first(end - pieces.begin()); !rest.empty();) {
     if (waits.should_yield())
       TOWPATH_CO_CHECK(co_await waits.yield());
     TOWPATH_CO_TRY(moved, writing ? write_some(rest) : read_some(rest));

@@ -241,8 +241,8 @@ private:
     if (!channel->frames_ended || channel->data_servers != 0)
       return;
     tickets_.release(channel->id);
-    channels_.erase(channel->id);
-    closed_.push_back(channel);
+    // `channel` may be the table's own entry.
+    channels_.erase(closed_.emplace_back(channel)->id);
     loop_.events().interrupt();
   }
 
@@ -335,7 +335,8 @@ private:
     const auto shape = channel && exported_ ? exported_->shape() : arena_shape{};
     // Whatever serves the connection next finds out if it has failed.
     const auto answered = co_await send_answer(*connection, refusal, shape, waits);
-    TOWPATH_CO_CHECK(channel);
+    if (!channel)
+      co_return channel.error();
     if (hello->wanted == role::frames) {
       open(*channel, connection, nullptr);
     } else {
