@@ -201,6 +201,7 @@ endfunction()
 
 towpath_add_fuzzer(parsers
   core/dtype.cpp core/tensor_view.cpp experts/protocol.cpp experts/weights/floats.cpp
+  kv/codec.cpp
   kv/directory/directory_protocol.cpp transports/frame_stream.cpp transports/net/address.cpp
   relay/protocol.cpp transports/relay_metadata.cpp transports/shm/frame_pipe.cpp)
 towpath_add_fuzzer(recovery

@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import towpath
-from processes import BUILD, Node, ROOT
+from processes import BUILD, ROOT, Node
 
 MODEL = {"model": "m", "layers": 2, "kv_heads": 4, "head_size": 8, "dtype": "float32"}
 TOKENS = list(range(32))
