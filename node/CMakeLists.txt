@@ -24,3 +24,8 @@ target_include_directories(towpath_node PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/gene
 get_target_property(toml_headers tomlplusplus::tomlplusplus INTERFACE_INCLUDE_DIRECTORIES)
 target_include_directories(towpath_node SYSTEM PRIVATE ${toml_headers})
 target_compile_definitions(towpath_node PRIVATE TOWPATH_VERSION="${PROJECT_VERSION}")
+
+# Asio has fences that TSan cannot follow. No test under TSan starts the HTTP port.
+if(TOWPATH_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set_source_files_properties(status/http_server.cpp PROPERTIES COMPILE_OPTIONS -Wno-tsan)
+endif()
