@@ -13,10 +13,8 @@ public:
       : service_actor(actor, "credit pool"), ledger_(config) {}
 
   behavior_type make_behavior() override {
-    set_down_handler([this](const caf::down_msg& down) {
-      const holder_id holder{down.source.id()};
-      monitored_.erase(holder);
-      ledger_.revoke(holder, now());
+    when_down([this](const caf::down_msg& down) {
+      ledger_.revoke(holder_id{down.source.id()}, now());
       settle();
     });
     return {
@@ -50,17 +48,13 @@ public:
 private:
   using promise = caf::typed_response_promise<msg::acquired>;
 
-  holder_id sender() { return holder_id{current_sender() ? current_sender()->id() : 0}; }
+  holder_id sender() { return holder_id{sender_id()}; }
 
   promise acquire(const msg::acquire_credit& wanted) {
-    // Read first: making the promise moves the sender out of the current message.
-    const auto holder = sender();
-    const auto who = current_sender();
+    const holder_id holder{watch_sender()};
     auto reply = make_response_promise<promise>();
-    if (!who)
+    if (holder == holder_id{})
       return reply;
-    if (monitored_.insert(holder).second)
-      monitor(who);
     promises_.emplace(ledger_.acquire({holder, wanted.size, deadline_after(now(), wanted.timeout),
                                        wanted.if_hung, wanted.tag},
                                       now()),
@@ -77,7 +71,6 @@ private:
 
   credit_ledger ledger_;
   std::map<lease_id, promise> promises_;
-  std::set<holder_id> monitored_;
 };
 
 } // namespace

@@ -4,7 +4,7 @@
 #include <towpath/messages/frame.hpp>
 #include <towpath/messages/pull.hpp>
 #include <towpath/messages/signatures.hpp>
-#include <towpath/messages/transfer.hpp>
+#include <towpath/messages/transfer_report.hpp>
 
 namespace towpath {
 namespace msg {
@@ -68,17 +68,12 @@ struct close_channel {
   channel_id channel{};
 };
 
-struct transfer {
-  channel_id channel{};
-  std::shared_ptr<transfer_request> request;
-};
-
 struct pull {
   channel_id channel{};
   std::shared_ptr<pull_request> request;
 };
 
-/// The transfer or pull has ended, and touches no memory any more.
+/// The pull has ended, and touches no memory any more.
 struct transferred {
   result<transfer_report> report;
 };
@@ -89,8 +84,7 @@ struct transferred {
 using transport_actor =
     transport_user::extend<msg::call<msg::invite, msg::invited>, msg::call<msg::dial, msg::dialed>,
                            msg::call<msg::pull, msg::transferred>, msg::event<msg::send_frame>,
-                           msg::event<msg::close_channel>,
-                           msg::call<msg::transfer, msg::transferred>>;
+                           msg::event<msg::close_channel>>;
 
 } // namespace towpath
 
@@ -105,5 +99,4 @@ TOWPATH_LOCAL_MESSAGE(msg::dialed)
 TOWPATH_LOCAL_MESSAGE(msg::pull)
 TOWPATH_LOCAL_MESSAGE(msg::send_frame)
 TOWPATH_LOCAL_MESSAGE(msg::close_channel)
-TOWPATH_LOCAL_MESSAGE(msg::transfer)
 TOWPATH_LOCAL_MESSAGE(msg::transferred)

@@ -3,14 +3,16 @@
 #include <towpath/actors/service_actor.hpp>
 #include <towpath/core/fail.hpp>
 
+#include <algorithm>
+#include <deque>
 #include <map>
-#include <set>
 
 namespace towpath {
 namespace {
 
 /// An executor's report to the I/O actor.
-struct transfer_ended {
+struct pull_ended {
+  channel_id channel{};
   std::uint64_t number = 0;
   result<transfer_report> report;
 };
@@ -18,12 +20,12 @@ struct transfer_ended {
 } // namespace
 } // namespace towpath
 
-TOWPATH_LOCAL_MESSAGE(transfer_ended)
+TOWPATH_LOCAL_MESSAGE(pull_ended)
 
 namespace towpath {
 namespace {
 
-using io_interface = transport_actor::extend<msg::event<transfer_ended>>;
+using io_interface = transport_actor::extend<msg::event<pull_ended>>;
 
 /// Turns a transport's events into messages for its actor.
 class event_mailer final : public transport_events {
@@ -65,7 +67,7 @@ public:
 
   behavior_type make_behavior() override {
     path_->start(std::make_shared<event_mailer>(ctrl(), delivery_));
-    set_down_handler([this](const caf::down_msg& down) { drop_user(down.source); });
+    when_down([this](const caf::down_msg& down) { drop_user(down.source); });
     set_exit_handler([this](caf::exit_msg& exit) { begin_exit(exit); });
     return {
         [this](const msg::channel_opened& event) { forward(event); },
@@ -98,26 +100,20 @@ public:
         [this](const msg::close_channel& request) {
           path_->close(request.channel, fail(errc::cancelled, "the channel was closed"));
         },
-        [this](const msg::transfer& order) { return start_transfer(order); },
-        [this](const msg::pull& order) { return start_transfer(order); },
-        [this](transfer_ended& ended) {
-          running_.extract(ended.number)
-              .mapped()
-              .reply.deliver(msg::transferred{std::move(ended.report)});
-          quit_if_drained();
-        },
+        [this](const msg::pull& order) { return add_pull(order); },
+        [this](pull_ended& ended) { end_pull(ended); },
     };
   }
 
   void on_exit() override {
-    stop_transfers();
+    stop_pulls();
     path_->stop();
-    // Waits for the transfers that have begun.
+    // Waits for the pulls that have begun.
     executor_ = nullptr;
     path_ = nullptr;
     const auto reason = fail(errc::peer_lost, "the transport has stopped");
-    for (auto& [number, each] : std::exchange(running_, {}))
-      each.reply.deliver(msg::transferred{reason});
+    each_pull({}, [&reason](pending_pull& each) { each.reply.deliver(msg::transferred{reason}); });
+    pulls_.clear();
     for (const auto& [channel, user] : std::exchange(users_, {}))
       send(user, msg::channel_closed{channel, reason});
   }
@@ -125,10 +121,15 @@ public:
 private:
   using promise = caf::typed_response_promise<msg::transferred>;
 
-  struct running_transfer {
-    channel_id channel;
-    std::shared_ptr<stop_gate> gate;
+  struct pending_pull {
+    std::shared_ptr<pull_request> request;
     promise reply;
+  };
+
+  /// One channel's pulls that have not ended.
+  struct pull_queue {
+    std::map<std::uint64_t, pending_pull> running;
+    std::deque<pending_pull> waiting;
   };
 
   template <class Event>
@@ -139,50 +140,74 @@ private:
 
   void adopt(channel_id channel, const transport_user& user) {
     users_.emplace(channel, user);
-    if (monitored_.insert(user.id()).second)
-      monitor(user);
+    watch(caf::actor_cast<caf::strong_actor_ptr>(user));
   }
 
   void drop_user(const caf::actor_addr& gone) {
-    monitored_.erase(gone.id());
     for (const auto& [channel, user] : users_) {
       if (user.id() != gone.id())
         continue;
-      stop_transfers(channel);
+      stop_pulls(channel);
       path_->close(channel, fail(errc::peer_lost, "the channel's actor has ended"));
     }
   }
 
-  template <class Order>
-  promise start_transfer(const Order& order) {
+  promise add_pull(const msg::pull& order) {
     auto reply = make_response_promise<promise>();
-    const auto number = ++last_transfer_;
-    running_.emplace(number,
-                     running_transfer{order.channel, {order.request, &order.request->gate}, reply});
     if (exit_)
       order.request->gate.stop();
-    post_transfer(
-        path_, order.channel, order.request, *executor_,
-        [number, self = caf::actor_cast<io_interface>(this)](result<transfer_report> report) {
-          caf::anon_send(self, transfer_ended{number, std::move(report)});
-        });
+    auto& queue = pulls_[order.channel];
+    queue.waiting.push_back({order.request, reply});
+    start_pulls(order.channel, queue);
     return reply;
   }
 
-  void stop_transfers(std::optional<channel_id> only = std::nullopt) {
-    for (auto& [number, each] : running_)
-      if (each.channel == only.value_or(each.channel))
-        each.gate->stop();
+  void start_pulls(channel_id channel, pull_queue& queue) {
+    for (; !queue.waiting.empty() && queue.running.size() < max_pulls_per_channel;
+         queue.waiting.pop_front()) {
+      const auto number = ++last_pull_;
+      const auto& next = queue.running[number] = std::move(queue.waiting.front());
+      post_transfer(path_, channel, next.request, *executor_,
+                    [channel, number, self = caf::actor_cast<io_interface>(this)](auto report) {
+                      caf::anon_send(self, pull_ended{channel, number, std::move(report)});
+                    });
+    }
+  }
+
+  void end_pull(pull_ended& ended) {
+    auto& queue = pulls_.at(ended.channel);
+    queue.running.extract(ended.number)
+        .mapped()
+        .reply.deliver(msg::transferred{std::move(ended.report)});
+    start_pulls(ended.channel, queue);
+    if (queue.running.empty())
+      pulls_.erase(ended.channel);
+    quit_if_drained();
+  }
+
+  template <class Visit>
+  void each_pull(std::optional<channel_id> only, Visit visit) {
+    for (auto& [channel, queue] : pulls_) {
+      if (channel != only.value_or(channel))
+        continue;
+      for (auto& [number, each] : queue.running)
+        visit(each);
+      std::ranges::for_each(queue.waiting, visit);
+    }
+  }
+
+  void stop_pulls(std::optional<channel_id> only = std::nullopt) {
+    each_pull(only, [](const pending_pull& each) { each.request->gate.stop(); });
   }
 
   void begin_exit(const caf::exit_msg& exit) {
     exit_ = exit.reason;
-    stop_transfers();
+    stop_pulls();
     quit_if_drained();
   }
 
   void quit_if_drained() {
-    if (!exit_ || !running_.empty())
+    if (!exit_ || !pulls_.empty())
       return;
     if (dynamic_cast<inline_unit*>(context()) == nullptr)
       return quit(*exit_);
@@ -196,9 +221,8 @@ private:
   std::shared_ptr<executor> executor_;
   event_delivery delivery_;
   std::map<channel_id, transport_user> users_;
-  std::set<caf::actor_id> monitored_;
-  std::map<std::uint64_t, running_transfer> running_;
-  std::uint64_t last_transfer_ = 0;
+  std::map<channel_id, pull_queue> pulls_;
+  std::uint64_t last_pull_ = 0;
   std::optional<caf::error> exit_;
 };
 

@@ -2,6 +2,8 @@
 
 #include <towpath/client/backends.hpp>
 #include <towpath/client/spawn_relay.hpp>
+#include <towpath/core/fail.hpp>
+#include <towpath/transports/forwarding_transport.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 #include <towpath/transports/transport.hpp>
 
@@ -256,6 +258,55 @@ BOOST_AUTO_TEST_CASE(a_registered_transport_is_a_relay_type_and_a_relay_class_is
   must(backends().add(
       {.kind = "relay", .name = "whole", .operations = {{"create", {}}}, .implementation = mine}));
   BOOST_CHECK(fails(spawn_relay(system, "whole"), errc::not_implemented, "use create_relay"));
+}
+
+BOOST_AUTO_TEST_CASE(pulls_that_block_on_one_sender_delay_no_get_from_another) {
+  /// Its pulls over the first channel that has any never end by themselves.
+  struct stalling final : forwarding_transport {
+    using forwarding_transport::forwarding_transport;
+
+    status pull(channel_id channel, const pull_request& request,
+                const std::function<bool()>& stopped) override {
+      auto first = channel_id{};
+      if (!stalled.compare_exchange_strong(first, channel) && first != channel)
+        return inner().pull(channel, request, stopped);
+      for (++blocked; !stopped();)
+        std::this_thread::sleep_for(1ms);
+      return fail(errc::cancelled, "it was stopped");
+    }
+
+    std::atomic<channel_id> stalled{};
+    std::atomic<unsigned> blocked{0};
+  };
+  std::shared_ptr<stalling> newest;
+  const auto make = [&](const transport_config& config) -> result<std::shared_ptr<transport>> {
+    TOWPATH_TRY(inner, make_transport("tcp", config));
+    return newest = std::make_shared<stalling>("stalling", inner);
+  };
+  must(register_transport("stalling", make, -1));
+  const relay_options options{.slot_size_mb = 2, .credentials = test_credentials()};
+  numbers source{one_mib / 16, 1};
+  std::vector<numbers> got(100, numbers{one_mib / 16});
+  const auto hung = must(create_relay("stalling", options));
+  const auto healthy = must(create_relay("stalling", options));
+  const auto reader = must(create_relay("stalling", options));
+  must(backends().set_enabled("transport", "stalling", false));
+  std::vector<relay_operation> puts;
+  const auto get_from = [&](relay& from, numbers& into) {
+    puts.push_back(from.put_async({source.view()}, {}));
+    return reader->get_async(puts.back().metadata(), {into.view()}, {});
+  };
+  std::vector<relay_operation> stuck;
+  while (stuck.size() + 1 < got.size())
+    stuck.push_back(get_from(*hung, got[stuck.size()]));
+  BOOST_REQUIRE(eventually([&] { return newest->blocked >= 16; }));
+  must(get_from(*healthy, got.back()).wait_for_completion(10s));
+  BOOST_CHECK(got.back() == source);
+  BOOST_CHECK_EQUAL(newest->blocked, 16U);
+  reader->close({});
+  for (auto& each : stuck)
+    BOOST_CHECK(fails(each.wait_for_completion(), errc::cancelled));
+  hung->close({});
 }
 
 BOOST_AUTO_TEST_SUITE_END()
