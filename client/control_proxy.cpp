@@ -6,8 +6,6 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/transports/net/address.hpp>
 
-#include <set>
-
 namespace towpath {
 namespace {
 
@@ -121,8 +119,7 @@ public:
         pool_(std::move(pool)) {}
 
   behavior_type make_behavior() override {
-    set_down_handler([this](const caf::down_msg& down) {
-      monitored_.erase(down.source.id());
+    when_down([this](const caf::down_msg& down) {
       tell(control::revoke_credits{{pool_, down.source.id()}});
     });
     return {
@@ -147,12 +144,7 @@ public:
 private:
   using acquire_promise = caf::typed_response_promise<msg::acquired>;
 
-  control::credit_holder holder() {
-    const auto& sender = current_sender();
-    if (sender && monitored_.insert(sender->id()).second)
-      monitor(sender);
-    return {pool_, sender ? sender->id() : 0};
-  }
+  control::credit_holder holder() { return {pool_, watch_sender()}; }
 
   void tell(control::request request) {
     call(std::move(request), pool_answer_time, [](const result<control::reply>&) {});
@@ -192,16 +184,9 @@ private:
   }
 
   std::string pool_;
-  std::set<caf::actor_id> monitored_;
   std::uint64_t last_acquire_ = 0;
   std::map<std::uint64_t, std::pair<time_point, acquire_promise>> acquiring_;
 };
-
-status check_address(const std::string& address) {
-  if (!socket_path_of(address))
-    TOWPATH_CHECK(parse_address(address));
-  return {};
-}
 
 } // namespace
 

@@ -44,9 +44,9 @@ result<client_environment> client_environment::create(const std::string& credent
 }
 
 status client_environment::check_address(const std::string& address) const {
-  if ((!has_local_node || address != control_client::local_address) && !socket_path_of(address))
-    TOWPATH_CHECK(parse_address(address));
-  return {};
+  return has_local_node && address == control_client::local_address
+             ? status{}
+             : towpath::check_address(address);
 }
 
 } // namespace towpath

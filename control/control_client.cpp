@@ -1,6 +1,6 @@
 #include <towpath/control/control_client.hpp>
 
-#include <towpath/actors/weak_timer.hpp>
+#include <towpath/actors/service_actor.hpp>
 #include <towpath/control/control_connection.hpp>
 #include <towpath/control/control_endpoint.hpp>
 #include <towpath/control/control_system.hpp>
@@ -10,7 +10,6 @@
 #include <towpath/core/text.hpp>
 #include <towpath/messages/signatures.hpp>
 
-#include <caf/event_based_actor.hpp>
 #include <caf/send.hpp>
 
 namespace towpath {
@@ -56,22 +55,18 @@ struct connection_table {
 };
 
 /// Makes the calls to one address. It connects for the first, and ends when it is idle or fails.
-class connection_actor final : public caf::event_based_actor {
+class connection_actor final : public service_actor<any_messages> {
 public:
   connection_actor(caf::actor_config& config, std::string address, const control_options& options,
                    std::shared_ptr<connection_table> table, executor* connector)
-      : event_based_actor(config), address_(std::move(address)), table_(std::move(table)),
-        connector_(connector), credentials_(options.credentials), loaded_(options.loaded),
-        keeps_(options.keep_connections) {
+      : service_actor(config, "control connection"), address_(std::move(address)),
+        table_(std::move(table)), connector_(connector), credentials_(options.credentials),
+        loaded_(options.loaded), keeps_(options.keep_connections) {
     if (options.local && address_ == control_client::local_address)
       peer_ = options.local->actor();
   }
 
-  const char* name() const override { return "control connection"; }
-
   caf::behavior make_behavior() override {
-    set_default_handler(caf::drop);
-    set_error_handler([](const caf::error&) {});
     set_down_handler([this](const caf::down_msg&) { fail_all(closed()); });
     if (peer_)
       monitor(peer_);
@@ -188,7 +183,6 @@ private:
 
   void advance() {
     const auto now = steady_clock::now();
-    armed_ = armed_ <= now ? never : armed_;
     wake_by(end_calls(now, fail(errc::timeout, "it does not answer")));
     if (!calls_.empty() || (keeps_ && peer_))
       return;
@@ -200,11 +194,6 @@ private:
       table_->by_address.erase(*own);
       quit();
     }
-  }
-
-  void wake_by(time_point when) {
-    if (when < armed_)
-      schedule_wakeup(*this, armed_ = when);
   }
 
   void fail_all(const error& reason) {
@@ -236,7 +225,6 @@ private:
   std::uint64_t received_ = 0;
   std::map<std::uint64_t, outgoing_call> calls_;
   time_point idle_since_;
-  time_point armed_ = never;
 };
 
 class network_client final : public control_client {

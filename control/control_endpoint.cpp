@@ -1,12 +1,12 @@
 #include <towpath/control/control_endpoint.hpp>
 
 #include <towpath/actors/actor_mailbox.hpp>
+#include <towpath/actors/service_actor.hpp>
 #include <towpath/control/control_connection.hpp>
 #include <towpath/control/control_system.hpp>
 #include <towpath/control/control_wire.hpp>
 #include <towpath/messages/signatures.hpp>
 
-#include <caf/event_based_actor.hpp>
 #include <caf/send.hpp>
 
 namespace towpath {
@@ -28,17 +28,14 @@ namespace {
 
 constexpr long max_connections = 512;
 
-class endpoint_actor final : public caf::event_based_actor {
+class endpoint_actor final : public service_actor<any_messages> {
 public:
   endpoint_actor(caf::actor_config& config, control::handler serve,
                  std::shared_ptr<actor_mailbox> mailbox)
-      : event_based_actor(config), serve_(std::move(serve)), mailbox_(std::move(mailbox)) {}
-
-  const char* name() const override { return "control endpoint"; }
+      : service_actor(config, "control endpoint"), serve_(std::move(serve)),
+        mailbox_(std::move(mailbox)) {}
 
   caf::behavior make_behavior() override {
-    set_default_handler(caf::drop);
-    set_error_handler([](const caf::error&) {});
     set_down_handler([this](const caf::down_msg& down) {
       if (const auto gone = callers_.extract(down.source); gone && serve_.on_lost)
         serve_.on_lost({gone.mapped()});

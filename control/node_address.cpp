@@ -1,5 +1,6 @@
 #include <towpath/control/node_address.hpp>
 
+#include <towpath/core/fail.hpp>
 #include <towpath/transports/net/address.hpp>
 
 #include <filesystem>
@@ -22,6 +23,12 @@ std::optional<std::string> socket_path_of(std::string_view address) {
   if (address.starts_with(scheme) && !parse_address(address))
     return std::string{address.substr(scheme.size())};
   return address.starts_with('/') ? std::optional{std::string{address}} : std::nullopt;
+}
+
+status check_address(const std::string& address) {
+  if (!socket_path_of(address))
+    TOWPATH_CHECK(parse_address(address));
+  return {};
 }
 
 void point_at(const std::string& address, channel_ticket& ticket) {

@@ -2,6 +2,7 @@
 
 // How a client gets from the address that it was given to a node's sockets.
 
+#include <towpath/core/result.hpp>
 #include <towpath/messages/frame.hpp>
 
 #include <optional>
@@ -19,6 +20,9 @@ const std::string& machine_id();
 
 /// For a node's address that is the path of its socket, with or without "unix:".
 std::optional<std::string> socket_path_of(std::string_view address);
+
+/// Accepts HOST:PORT, or the path of a socket.
+status check_address(const std::string& address);
 
 /// A node cannot know which of its interfaces we reach it by, or where we have its socket's folder.
 void point_at(const std::string& address, channel_ticket& ticket);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/wire.hpp>
 
 #include <cstdint>
 
@@ -21,6 +22,14 @@ inline status check_version(std::string_view protocol, version_range theirs, ver
     return {};
   return fail(errc::protocol, "{} protocol versions {} and {} cannot talk to each other", protocol,
               theirs.newest, ours.newest);
+}
+
+/// The same for a frame that begins with its version. One that is too short for that is left to
+/// the caller's check of the whole frame.
+inline status read_version(std::string_view protocol, wire_reader& read, version_range ours) {
+  std::uint16_t version = 0;
+  read(version);
+  return read.ok() ? check_version(protocol, version, ours) : status{};
 }
 
 } // namespace towpath

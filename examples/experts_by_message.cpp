@@ -105,7 +105,7 @@ void run_layer(caf::event_based_actor* self, const towpath::expert_router_actor&
       .expert_ids = tensor_view::contiguous(&work->ids, dtype::i32, {tokens, top_k}),
       .weights = tensor_view::contiguous(&work->weights, dtype::f32, {tokens, top_k}),
       .out = tensor_view::contiguous(&work->out, dtype::f32, {tokens, width}),
-      .owner = work};
+      .keep_alive = work};
   self->request(router, caf::infinite, request).then([](const towpath::msg::expert_reply& reply) {
     if (!reply.outcome)
       std::cerr << "error: " << reply.outcome.error().message << '\n';

@@ -32,7 +32,7 @@ void run_experts(caf::event_based_actor* self, const expert_router_actor& router
       .expert_ids = tensor_view::contiguous(&work->ids, dtype::i32, {1, 2}),
       .weights = tensor_view::contiguous(&work->weights, dtype::f32, {1, 2}),
       .out = token,
-      .owner = work};
+      .keep_alive = work};
   self->request(router, caf::infinite, request).then([done](const msg::expert_reply& reply) {
     done(reply.outcome);
   });

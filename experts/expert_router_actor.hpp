@@ -27,7 +27,7 @@ struct expert_request {
   std::uint64_t tag = 0;
   /// Held for as long as the tensors are in use. A sender that may end before the reply puts what
   /// owns them here.
-  std::shared_ptr<const void> owner = {};
+  std::shared_ptr<const void> keep_alive = {};
   /// What the hosts log the call under.
   std::string request_id = scoped_request_id::current();
   /// W3C trace context, for gRPC workers. The first is also the id of a request that has none.

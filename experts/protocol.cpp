@@ -30,12 +30,6 @@ byte_buffer write_message(const Message& message) {
   return write.take();
 }
 
-status read_version(wire_reader& read) {
-  std::uint16_t version = 0;
-  read(version);
-  return read.ok() ? check_version("expert", version, protocol_version) : status{};
-}
-
 error malformed(std::size_t bytes) {
   return fail(errc::protocol, "an expert frame of {} bytes is malformed", bytes);
 }
@@ -70,7 +64,7 @@ byte_buffer encode_refusal(const error& reason, std::uint32_t backlog) {
 
 result<catalogue> decode_catalogue(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
-  TOWPATH_CHECK(read_version(read));
+  TOWPATH_CHECK(read_version("expert", read, protocol_version));
   catalogue message;
   visit_fields(read, message);
   const auto& model = message.model;
@@ -88,7 +82,7 @@ result<catalogue> decode_catalogue(std::span<const std::byte> bytes) {
 
 result<forward_request> decode_request(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
-  TOWPATH_CHECK(read_version(read));
+  TOWPATH_CHECK(read_version("expert", read, protocol_version));
   forward_request message;
   visit_fields(read, message);
   message.x = read.rest();
@@ -105,7 +99,7 @@ result<forward_request> decode_request(std::span<const std::byte> bytes) {
 
 forward_reply decode_reply(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
-  const auto known = read_version(read);
+  const auto known = read_version("expert", read, protocol_version);
   errc code{};
   forward_reply reply;
   read(code, reply.backlog);

@@ -3,6 +3,7 @@
 // when they arrive.
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/version.hpp>
 #include <towpath/kv/limits.hpp>
 #include <towpath/kv/protocol.hpp>
 
@@ -94,15 +95,6 @@ void with_type_of(wire_verb verb, std::type_identity<std::variant<Requests...>>,
   ((Requests::verb == verb ? use(std::type_identity<Requests>{}) : void()), ...);
 }
 
-status read_version(wire_reader& read) {
-  std::uint16_t version = 0;
-  read(version);
-  if (read.ok() && version != protocol_version)
-    return fail(errc::protocol, "KV protocol versions {} and {} cannot talk to each other", version,
-                protocol_version);
-  return {};
-}
-
 error malformed(std::span<const std::byte> bytes) {
   return fail(errc::protocol, "a KV frame of {} bytes is malformed", bytes.size());
 }
@@ -149,7 +141,7 @@ byte_buffer write_reply(const error& failure, const Reply& message) {
 template <class Reply>
 status read_reply(std::span<const std::byte> bytes, Reply& message) {
   wire_reader read{bytes};
-  TOWPATH_CHECK(read_version(read));
+  TOWPATH_CHECK(read_version("KV", read, protocol_version));
   error failure{errc{}};
   read(failure.code, failure.message);
   visit_reply(read, message);
@@ -179,7 +171,7 @@ byte_buffer encode(const members_notice& message) {
 
 result<request> decode_request(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
-  TOWPATH_CHECK(read_version(read));
+  TOWPATH_CHECK(read_version("KV", read, protocol_version));
   wire_verb verb{};
   read(verb);
   request message;

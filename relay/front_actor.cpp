@@ -44,7 +44,7 @@ public:
 
   behavior_type make_behavior() override {
     monitor(supervisor_);
-    set_down_handler([this](const caf::down_msg& down) { on_down(down); });
+    when_down([this](const caf::down_msg& down) { on_down(down); });
     set_exit_handler([this](const caf::exit_msg& exit) {
       exit_ = exit.reason;
       send_exit(supervisor_, caf::exit_reason::user_shutdown);
@@ -97,13 +97,7 @@ private:
     submitter::completion_ptr completion;
   };
 
-  caf::actor_id sender_id() { return current_sender() ? current_sender()->id() : 0; }
-
-  operation_origin origin(std::uint64_t tag) {
-    if (current_sender() && monitored_.insert(sender_id()).second)
-      monitor(current_sender());
-    return {sender_id(), tag};
-  }
+  operation_origin origin(std::uint64_t tag) { return {watch_sender(), tag}; }
 
   msg::relay_published put(msg::relay_put& wanted) {
     auto started = calls_->put(std::move(wanted.tensors), wanted.options, origin(wanted.tag));
@@ -155,7 +149,6 @@ private:
     if (down.source == supervisor_)
       return quit(exit_.value_or(down.reason));
     const auto gone = down.source.id();
-    monitored_.erase(gone);
     std::erase_if(puts_, [gone](const auto& each) { return each.second.owner == gone; });
     calls_->cancel_actor(gone, std::nullopt);
   }
@@ -163,7 +156,6 @@ private:
   std::shared_ptr<submitter> calls_;
   caf::actor supervisor_;
   std::map<operation_id, remembered_put> puts_;
-  std::set<caf::actor_id> monitored_;
   std::optional<caf::error> exit_;
 };
 

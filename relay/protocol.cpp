@@ -22,12 +22,6 @@ void visit_reply(Visitor& visit, Reply& m, Count& count) {
     visit(each.region, each.address, each.type, each.shape, each.strides, each.key);
 }
 
-status read_version(wire_reader& read) {
-  std::uint16_t version = 0;
-  read(version);
-  return read.ok() ? check_version("relay", version, protocol_version) : status{};
-}
-
 error malformed() {
   return fail(errc::protocol, "a relay frame is malformed");
 }
@@ -51,7 +45,7 @@ byte_buffer encode(const reply& message) {
 
 result<request> decode_request(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
-  TOWPATH_CHECK(read_version(read));
+  TOWPATH_CHECK(read_version("relay", read, protocol_version));
   request message;
   visit_request(read, message);
   if (!read.complete() || message.wanted < verb::open || message.wanted > verb::abandon ||
@@ -62,7 +56,7 @@ result<request> decode_request(std::span<const std::byte> bytes) {
 
 result<reply> decode_reply(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
-  TOWPATH_CHECK(read_version(read));
+  TOWPATH_CHECK(read_version("relay", read, protocol_version));
   reply message;
   std::uint32_t count = 0;
   visit_reply(read, message, count);

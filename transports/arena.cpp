@@ -5,6 +5,7 @@
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/os/resources.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/transports/ranged_transfer.hpp>
 
 #include <algorithm>
@@ -121,7 +122,7 @@ result<transfer_report> arena::transfer(const transfer_request& request,
   auto checksums = packed_copy(writing ? copy_direction::pack : copy_direction::unpack,
                                *request.layout, request.pages, records, request.kernels, stopped);
   if (!checksums)
-    return fail(errc::cancelled, "the transfer was stopped");
+    return transfer_stopped();
   return transfer_report{std::move(*checksums), count_current(remote)};
 }
 

@@ -1,6 +1,7 @@
 #include <towpath/transports/mover_reads.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/transfer_errors.hpp>
 
 #include <algorithm>
 
@@ -49,7 +50,7 @@ status mover_reads::read(const std::string& peer, std::uint64_t address, std::ui
     while (!closed_ && !(stopped && stopped()))
       if (changed_.wait_for(lock, stop_check_interval, ready))
         return {};
-    return fail(errc::cancelled, "the transfer was stopped");
+    return transfer_stopped();
   };
   std::shared_ptr<piece> next;
   const auto read_pieces = [&]() -> status {

@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/os/thread.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/version.hpp>
 #include <towpath/transports/arena.hpp>
 #include <towpath/transports/forwarding_transport.hpp>
@@ -108,12 +109,9 @@ public:
 
   result<channel_id> dial(const channel_ticket& ticket) override {
     wire_reader read{std::as_bytes(std::span{ticket.address})};
-    std::uint16_t version = 0;
+    TOWPATH_CHECK(read_version(name_, read, mover_version));
     auto plain = ticket;
     arena_access peer;
-    read(version);
-    if (read.ok())
-      TOWPATH_CHECK(check_version(name_, version, mover_version));
     read(plain.address, peer.address, peer.size, peer.description);
     if (!read.complete())
       return fail(errc::protocol, "the sender's ticket for {} is malformed", name_);
@@ -147,7 +145,7 @@ private:
     std::unique_lock lock{mutex_};
     const auto found = peers_.find(channel);
     if (found == peers_.end())
-      return fail(errc::peer_lost, "the channel is closed");
+      return closed_channel();
     const auto peer = found->second;
     const auto reads = reads_;
     lock.unlock();

@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/paged_copy.hpp>
 #include <towpath/core/gpu/port.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/wire.hpp>
 #include <towpath/transports/arena.hpp>
 
@@ -92,7 +93,7 @@ public:
                                : packed_copy(direction, *request_.layout, pages, records,
                                              request_.kernels, stopped, {.threads = 1}))
       return std::move(*checksums);
-    return fail(errc::cancelled, "the transfer was stopped");
+    return transfer_stopped();
   }
 
 private:

@@ -2,6 +2,7 @@
 
 #include <towpath/core/executor.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/messages/transfer.hpp>
 #include <towpath/transports/transport.hpp>
 
@@ -12,10 +13,6 @@ namespace {
 
 using gpu::stop_check;
 
-error was_stopped() {
-  return fail(errc::cancelled, "the transfer was stopped");
-}
-
 stop_check stop_check_for(const stop_gate& gate, time_point deadline) {
   return [&gate, deadline] {
     return gate.stopped() || (deadline != never && steady_clock::now() >= deadline);
@@ -24,7 +21,7 @@ stop_check stop_check_for(const stop_gate& gate, time_point deadline) {
 
 template <class Request>
 status begin(Request& request, const stop_check& stopped) {
-  return request.gate.begin() ? request.gpu.wait_until_ready(stopped) : was_stopped();
+  return request.gate.begin() ? request.gpu.wait_until_ready(stopped) : transfer_stopped();
 }
 
 bool goes_at_once(const transport& path, const transfer_request& request) {
@@ -85,7 +82,7 @@ void start_stage(const std::shared_ptr<posted<transfer_request>>& work,
   if (stages->has_ended())
     return work->done(stages->total());
   if (work->stopped())
-    return work->done(was_stopped());
+    return work->done(transfer_stopped());
   work->path.start_transfer(work->channel, stages->next(), work->stopped,
                             [work, stages](result<transfer_report> part) {
                               if (!part)
@@ -140,7 +137,7 @@ result<transfer_report> run_transfer(transport& path, channel_id channel, transf
   stage_sequence stages{request};
   while (!stages.has_ended()) {
     if (stopped())
-      return was_stopped();
+      return transfer_stopped();
     TOWPATH_TRY(part, path.transfer(channel, stages.next(), stopped));
     stages.add(part);
   }
@@ -149,7 +146,7 @@ result<transfer_report> run_transfer(transport& path, channel_id channel, transf
 
 result<transfer_report> run_local_copy(transfer_request& request, time_point deadline) {
   const auto stopped = stop_check_for(request.gate, deadline);
-  TOWPATH_CHECK(request.local_work ? begin(request, stopped) : was_stopped());
+  TOWPATH_CHECK(request.local_work ? begin(request, stopped) : transfer_stopped());
   return request.local_work(request, stopped);
 }
 

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/thread_pool.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/units.hpp>
 
 #include <atomic>
@@ -154,8 +155,7 @@ status for_each_piece(byte_range range, unsigned threads, const std::function<bo
   parallel_for(divide_up(pieces, step), threads, [&](std::size_t task) {
     for (auto index = task * step; index < std::min(pieces, (task + 1) * step) && !failed;
          ++index) {
-      auto outcome = stopped && stopped() ? fail(errc::cancelled, "the transfer was stopped")
-                                          : work(range.piece(index));
+      auto outcome = stopped && stopped() ? transfer_stopped() : work(range.piece(index));
       if (!outcome && !failed.exchange(true))
         first_failure = std::move(outcome);
     }

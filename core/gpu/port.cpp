@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/time.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/units.hpp>
 
 #include <algorithm>
@@ -131,7 +132,7 @@ status poll(const std::function<result<bool>()>& done, const stop_check& stopped
     if (is_done)
       return {};
     if (stopped && stopped())
-      return fail(errc::cancelled, "the transfer was stopped");
+      return transfer_stopped();
     if (steady_clock::now() > spin_until)
       std::this_thread::sleep_for(poll_interval);
   }

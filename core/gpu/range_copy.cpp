@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
+#include <towpath/core/transfer_errors.hpp>
 
 #include <bit>
 
@@ -51,7 +52,7 @@ status queue_copy(stream& queue, const tensor_view& destination, const tensor_vi
 }
 
 status check_running(const stop_check& stopped) {
-  return stopped && stopped() ? fail(errc::cancelled, "the transfer was stopped") : status{};
+  return stopped && stopped() ? transfer_stopped() : status{};
 }
 
 status hand_over(const staging_pipeline& pieces, std::size_t index, const piece_handler& handler,

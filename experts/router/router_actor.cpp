@@ -39,7 +39,7 @@ public:
     mailbox_->open(this);
     if (node_)
       monitor(node_);
-    set_down_handler([this](const caf::down_msg& down) { on_down(down.source.id()); });
+    when_down([this](const caf::down_msg& down) { on_down(down.source.id()); });
     advance_all();
     return {
         [this](msg::expert_request& wanted) { return submit(wanted); },
@@ -76,14 +76,12 @@ private:
   struct call {
     caf::actor_id sender;
     std::uint64_t tag;
-    std::shared_ptr<const void> owner;
+    std::shared_ptr<const void> keep_alive;
     std::unique_ptr<expert_call> running;
     reply_promise reply;
   };
 
   using call_map = std::map<std::uint64_t, call>;
-
-  caf::actor_id sender_id() { return current_sender() ? current_sender()->id() : 0; }
 
   status check(const token_batch& batch) const {
     // Staging waits for the caller's stream, which an actor must not do.
@@ -98,10 +96,7 @@ private:
   }
 
   reply_promise submit(msg::expert_request& wanted) {
-    // Making the promise takes the sender out of the message.
-    const auto sender = sender_id();
-    if (sender != 0 && monitored_.insert(sender).second)
-      monitor(current_sender());
+    const auto sender = watch_sender();
     auto reply = make_response_promise<reply_promise>();
     token_batch batch{wanted.layer, std::move(wanted.x), std::move(wanted.expert_ids),
                       std::move(wanted.weights), std::move(wanted.out)};
@@ -115,7 +110,7 @@ private:
         call_options{wanted.timeout, {wanted.traceparent, wanted.tracestate}, wanted.request_id},
         [mailbox = mailbox_, number] { mailbox->post(host_replied{number}); });
     advance(calls_
-                .emplace(number, call{sender, wanted.tag, std::move(wanted.owner),
+                .emplace(number, call{sender, wanted.tag, std::move(wanted.keep_alive),
                                       std::move(running), reply})
                 .first);
     return reply;
@@ -144,7 +139,6 @@ private:
   void on_down(caf::actor_id gone) {
     if (node_ && gone == node_.id())
       return quit(caf::exit_reason::user_shutdown);
-    monitored_.erase(gone);
     cancel(gone, std::nullopt);
   }
 
@@ -175,7 +169,6 @@ private:
   call_map calls_;
   std::uint64_t last_call_ = 0;
   std::vector<description_promise> describing_;
-  std::set<caf::actor_id> monitored_;
 };
 
 } // namespace

@@ -4,8 +4,6 @@
 #include <towpath/actors/service_actor.hpp>
 #include <towpath/core/fail.hpp>
 
-#include <set>
-
 namespace towpath::kv {
 namespace {
 
@@ -47,7 +45,7 @@ public:
 
   behavior_type make_behavior() override {
     mailbox_->open(ctrl());
-    set_down_handler([this](const caf::down_msg& down) { on_down(down.source.id()); });
+    when_down([this](const caf::down_msg& down) { on_down(down.source.id()); });
     set_exit_handler([this](const caf::exit_msg& exit) {
       stop(exit.reason, fail(errc::cancelled, "the KV client has stopped"));
     });
@@ -113,8 +111,6 @@ private:
     }
   };
 
-  caf::actor_id sender_id() { return current_sender() ? current_sender()->id() : 0; }
-
   std::uint64_t start(kv_call call, call_in_flight caller) {
     const auto lease = call.lease;
     const auto number = ++last_number_;
@@ -128,10 +124,7 @@ private:
   }
 
   promise submit(result<kv_call> call, std::uint64_t tag) {
-    // Read first: making the promise moves the sender out of the current message.
-    const auto sender = sender_id();
-    if (sender != 0 && monitored_.insert(sender).second)
-      monitor(current_sender());
+    const auto sender = watch_sender();
     auto reply = make_response_promise<promise>();
     if (call)
       start(std::move(*call), {sender, tag, {reply}});
@@ -169,7 +162,7 @@ private:
     if (outcome && outcome->lease != lease_id{})
       holders_.emplace(outcome->lease, ended.sender);
     // A sender that ended while its lease was on the way will never give it back.
-    if (ended.sender != 0 && !monitored_.contains(ended.sender))
+    if (ended.sender != 0 && !is_watched(ended.sender))
       release_all(ended.sender);
     ended.reach(SIZE_MAX);
     for (auto& reply : ended.replies)
@@ -194,7 +187,6 @@ private:
   void on_down(caf::actor_id gone) {
     if (node_ != nullptr && gone == node_.id())
       return stop(caf::exit_reason::user_shutdown, fail(errc::peer_lost, "the node has stopped"));
-    monitored_.erase(gone);
     cancel(gone, std::nullopt);
     release_all(gone);
   }
@@ -219,7 +211,6 @@ private:
   std::uint64_t joining_ = 0;
   result<kv_outcome> joined_{kv_outcome{.blocks = 1}};
   std::map<lease_id, caf::actor_id> holders_;
-  std::set<caf::actor_id> monitored_;
   std::optional<caf::error> exit_;
 };
 

@@ -4,6 +4,7 @@
 #include <towpath/core/gpu/paged_copy.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/os/thread_pool.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/kv/client/call_gpus.hpp>
 
@@ -28,7 +29,7 @@ struct page_copy {
       TOWPATH_CHECK(gpus->source.wait_until_ready(stopped));
     for (std::size_t layer = 0; layer < to.layers().size() && !request.pages.empty(); ++layer) {
       if (stopped())
-        return fail(errc::cancelled, "the transfer was stopped");
+        return transfer_stopped();
       if (gpus)
         TOWPATH_CHECK(copy_with_gpu(layer));
       else

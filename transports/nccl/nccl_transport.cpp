@@ -2,6 +2,7 @@
 
 #include <towpath/core/executor.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/transports/forwarding_transport.hpp>
 #include <towpath/transports/nccl/link.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
@@ -86,7 +87,7 @@ private:
     const std::lock_guard lock{mutex_};
     const auto found = links_.find(channel);
     if (found == links_.end())
-      return fail(errc::peer_lost, "the channel is closed");
+      return closed_channel();
     return found->second;
   }
 

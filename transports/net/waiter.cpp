@@ -1,6 +1,7 @@
 #include <towpath/transports/net/waiter.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
 namespace towpath {
@@ -18,7 +19,7 @@ error failure_of(const event_loop& loop) {
 
 status waiter::check() const {
   if (stopped && stopped())
-    return fail(errc::cancelled, "the transfer was stopped");
+    return transfer_stopped();
   if (deadline != never && steady_clock::now() >= deadline)
     return fail(errc::timeout, "the peer did not answer in time");
   return {};

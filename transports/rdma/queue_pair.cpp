@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/random.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/units.hpp>
 
 #include <fcntl.h>
@@ -153,7 +154,7 @@ bool queue_pair::sending() {
 status queue_pair::send(const frame& content) {
   const std::lock_guard lock{mutex_};
   if (broken_)
-    return fail(errc::peer_lost, "the channel is closed");
+    return closed_channel();
   TOWPATH_CHECK(outbox_.push(content));
   return flush_frames();
 }
@@ -171,7 +172,7 @@ status queue_pair::move(transfer_direction direction, std::span<const one_sided_
         if (broken_)
           return *broken_;
         if (stopped && stopped())
-          return fail(errc::cancelled, "the transfer was stopped");
+          return transfer_stopped();
         const auto part = whole.piece(index);
         ibv_send_wr work{.wr_id = move_tag,
                          .opcode = direction == transfer_direction::read ? IBV_WR_RDMA_READ

@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/os/thread_group.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/transports/arena_ranges.hpp>
 #include <towpath/transports/rdma/session.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
@@ -208,7 +209,7 @@ private:
 
   result<std::shared_ptr<queue_pair>> pair_of(channel_id channel) {
     const auto found = find(channel);
-    return found ? found->pair() : fail(errc::peer_lost, "the channel is closed");
+    return found ? found->pair() : closed_channel();
   }
 
   /// A channel closes when both its session and its side channel have, with the session's reason.

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/version.hpp>
 
 namespace towpath::rdma {
@@ -92,7 +93,7 @@ error session::run(const std::function<void()>& opened, const std::function<void
 result<std::shared_ptr<queue_pair>> session::pair() {
   const std::lock_guard lock{mutex_};
   if (!open_ || ended_)
-    return fail(errc::peer_lost, "the channel is closed");
+    return closed_channel();
   return pair_;
 }
 

@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/resources.hpp>
 #include <towpath/core/os/thread.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/transports/shm/channel_opener.hpp>
 #include <towpath/transports/shm/tensor_access.hpp>
 
@@ -104,7 +105,7 @@ private:
     const std::lock_guard lock{table_mutex_};
     const auto found = links_.find(channel);
     if (found == links_.end())
-      return fail(errc::peer_lost, "the channel is closed");
+      return closed_channel();
     return found->second;
   }
 

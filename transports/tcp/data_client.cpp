@@ -2,16 +2,13 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/range_copy.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/messages/transfer.hpp>
 #include <towpath/transports/ranged_transfer.hpp>
 #include <towpath/transports/tcp/data_protocol.hpp>
 
 namespace towpath::tcp {
 namespace {
-
-error channel_closed() {
-  return fail(errc::peer_lost, "the channel is closed");
-}
 
 class connection_carrier final : public range_carrier {
 public:
@@ -132,7 +129,7 @@ task<result<std::shared_ptr<stream>>> data_client::take_connection(const waiter&
   {
     const std::lock_guard lock{mutex_};
     if (shut_)
-      co_return channel_closed();
+      co_return closed_channel();
     if (!idle_.empty()) {
       auto reused = std::move(idle_.back());
       idle_.pop_back();
@@ -142,7 +139,7 @@ task<result<std::shared_ptr<stream>>> data_client::take_connection(const waiter&
   TOWPATH_CO_TRY(dialed, co_await dial_stream(ticket_, role::data, tls_, waits));
   const std::lock_guard lock{mutex_};
   if (shut_)
-    co_return channel_closed();
+    co_return closed_channel();
   connections_.insert(dialed.connection);
   co_return dialed.connection;
 }

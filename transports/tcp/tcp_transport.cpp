@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/resources.hpp>
 #include <towpath/core/os/thread.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/transports/net/acceptor.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 #include <towpath/transports/net/ticket_table.hpp>
@@ -175,7 +176,7 @@ private:
     const std::lock_guard lock{mutex_};
     const auto found = channels_.find(channel);
     if (found == channels_.end() || !found->second->frames || found->second->closing)
-      return fail(errc::peer_lost, "the channel is closed");
+      return closed_channel();
     return found->second;
   }
 

@@ -1,6 +1,7 @@
 #include <towpath/transports/tcp/transfer_queue.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/transfer_errors.hpp>
 
 namespace towpath::tcp {
 namespace {
@@ -43,7 +44,7 @@ task<status> transfer_queue::end_stopped_jobs(std::shared_ptr<transfer_queue> se
     if (!stopped)
       co_return status{};
     for (const auto& each : *stopped)
-      each.done(fail(errc::cancelled, "the transfer was stopped"));
+      each.done(transfer_stopped());
   }
 }
 

@@ -6,6 +6,7 @@
 #include <towpath/core/os/mapping.hpp>
 #include <towpath/core/os/thread_pool.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/kv/tiers/disk/gds_file.hpp>
 
@@ -90,7 +91,7 @@ result<transfer_report> read_directly(const file_locations& places, const transf
     }
     TOWPATH_CHECK(readers.try_each(reads.size(), [&](std::size_t at) -> status {
       if (stopped())
-        return fail(errc::cancelled, "the transfer was stopped");
+        return transfer_stopped();
       const auto& [file, operation] = reads[at];
       const int failure = run_directly(*files[file].direct, file_direction::read, operation);
       return failure == 0 ? status{}
