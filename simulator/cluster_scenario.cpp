@@ -1,6 +1,7 @@
 #include <towpath/simulator/cluster_scenario.hpp>
 
 #include <towpath/core/text.hpp>
+#include <towpath/simulator/bystanders.hpp>
 #include <towpath/simulator/expert_workload.hpp>
 #include <towpath/simulator/kv_workload.hpp>
 #include <towpath/simulator/rogue_client.hpp>
@@ -13,6 +14,7 @@ using namespace std::chrono_literals;
 
 constexpr std::size_t actions_per_run = 250;
 constexpr std::size_t max_nodes = 6;
+constexpr int rogue_frames_at_once = 8;
 // Longer than a member may be silent, so that some are dropped and some are not.
 constexpr duration longest_freeze = 5s;
 constexpr duration longest_stall = 4s;
@@ -34,6 +36,21 @@ enum class fault {
 };
 constexpr std::size_t fault_kinds = static_cast<std::size_t>(fault::garbage) + 1;
 
+bool has_all_nodes(const simulated_cluster& cluster) {
+  for (std::size_t at = 0; at < cluster.size(); ++at)
+    if (!cluster.node(at).alive())
+      return false;
+  return cluster.has_converged();
+}
+
+/// Nothing that a peer sends may end one of a node's actors.
+status check_no_crash(const simulated_cluster& cluster) {
+  for (std::size_t at = 0; at < cluster.size(); ++at)
+    if (cluster.node(at).internals().has_crashed_unprovoked())
+      return fail(errc::internal, "an actor of {} has crashed", cluster.address(at));
+  return {};
+}
+
 class scenario {
 public:
   scenario(simulation& run, node_config config, simulated_cluster cluster)
@@ -45,7 +62,15 @@ public:
     clients_ =
         std::make_shared<kv_workload>(run_, std::bind_front(connect, std::ref(run_), cluster_),
                                       !config_.disk.directories.empty(), false);
+    clients_->history = history_;
     clients_->start();
+    bystanders_->start();
+    run_.add_check("closed by default", [cluster = cluster_] { return check_no_crash(cluster); });
+    run_.add_check("reports are true", [cluster = cluster_, whole = purges_of_all_] {
+      if (!whole->empty() && !has_all_nodes(cluster))
+        whole->clear();
+      return status{};
+    });
     if (!config_.experts.checkpoint.empty()) {
       TOWPATH_TRY(router, admin_process_.spawn_expert_router({{cluster_.address(0)}}));
       experts_ = std::make_shared<expert_workload>(run_, router, admin_process_.id());
@@ -53,7 +78,10 @@ public:
     }
     TOWPATH_CHECK(suffer());
     TOWPATH_CHECK(recover());
+    TOWPATH_CHECK(run_.run_until([this] { return bystanders_->is_idle(); }, time_to_converge));
     TOWPATH_CHECK(clients_->finish());
+    counts_.loads_after_a_purge = history_->loads_after_a_purge();
+    counts_.calls_beside_a_fault = bystanders_->calls_beside_a_fault();
     counts_.kv = clients_->counts;
     TOWPATH_CHECK(eventually([this] { return check_leases(); }));
     TOWPATH_CHECK(eventually([this] { return check_directory(); }));
@@ -84,22 +112,24 @@ private:
     for (std::size_t kind = 0; kind < fault_kinds; ++kind)
       urn.insert(urn.end(), run_.random(4), static_cast<fault>(kind));
     const auto longest_pause = 20ms + run_.random_time(200ms);
-    rogue_client rogue{cluster_.node(0)};
     for (std::size_t done = 0; done < actions_per_run; ++done) {
       if (run_.chance(fault_share))
-        TOWPATH_CHECK(inject(urn[run_.random(urn.size())], rogue));
+        TOWPATH_CHECK(inject(urn[run_.random(urn.size())]));
       else if (experts_ && run_.chance(0.2))
         experts_->submit(run_.random_time(3s));
+      else if (run_.chance(0.15))
+        bystanders_->act();
       else
         clients_->act();
       // Often no time at all, so that actions race.
       if (run_.chance(0.6))
         TOWPATH_CHECK(run_.run_for(run_.random_time(longest_pause)));
     }
+    rogue_.reset();
     return {};
   }
 
-  status inject(fault kind, rogue_client& rogue) {
+  status inject(fault kind) {
     const auto at = run_.random(cluster_.size());
     auto node = cluster_.node(at);
     switch (kind) {
@@ -122,8 +152,7 @@ private:
         TOWPATH_CHECK(cluster_.add_node(config_));
       break;
     case fault::purge:
-      admin_.ask<msg::purge_reply>(admin_process_.spawn_remote_node(cluster_.address(at)),
-                                   msg::purge_request{{any_model().name}, 10s}, [](const auto&) {});
+      purge(at);
       break;
     case fault::bug:
       node.crash_an_actor();
@@ -135,9 +164,33 @@ private:
       node.stall_a_tier(run_.random_time(longest_stall));
       break;
     case fault::garbage:
-      rogue.send_garbage();
+      return send_garbage(node);
     }
     return {};
+  }
+
+  /// The last rogue stays, with all that it holds, until the next one comes.
+  status send_garbage(const simulated_node& node) {
+    rogue_.emplace(node, static_cast<rogue_client::target>(run_.random(3)));
+    TOWPATH_CHECK(run_.run_for(3 * run_.faults().longest_delay + 1ms));
+    for (int sent = 0; sent < rogue_frames_at_once; ++sent)
+      counts_.rogue_frames += rogue_->send_garbage() ? 1 : 0;
+    return {};
+  }
+
+  /// A node that is away catches up later, so only a purge that all were there for is held to its
+  /// word at once. A loss can take a node away for too short a time to be seen.
+  void purge(std::size_t at) {
+    const auto& model = any_model().name;
+    const auto number = history_->begin_purge(model);
+    if (run_.faults().loss == 0 && has_all_nodes(cluster_))
+      purges_of_all_->insert(number);
+    admin_.ask<msg::purge_reply>(
+        admin_process_.spawn_remote_node(cluster_.address(at)), msg::purge_request{{model}, 10s},
+        [history = history_, whole = purges_of_all_, number](const result<msg::purge_reply>& got) {
+          if (whole->erase(number) != 0 && got && got->counts)
+            history->confirm_purge(number);
+        });
   }
 
   const kv_model& any_model() { return kv_workload::models().at(run_.random(2)); }
@@ -294,6 +347,11 @@ private:
   scripted_actor admin_;
   std::shared_ptr<kv_workload> clients_;
   std::shared_ptr<expert_workload> experts_;
+  std::shared_ptr<bystanders> bystanders_ = std::make_shared<bystanders>(run_, cluster_);
+  std::shared_ptr<block_history> history_ = std::make_shared<block_history>();
+  /// The purges under way that every node has been there for so far.
+  std::shared_ptr<std::set<std::size_t>> purges_of_all_ = std::make_shared<std::set<std::size_t>>();
+  std::optional<rogue_client> rogue_;
   std::map<std::string, std::vector<kv_keys>> all_keys_;
   cluster_scenario_counts counts_;
 };

@@ -10,6 +10,10 @@ struct cluster_scenario_counts {
   std::size_t verified_expert_calls = 0;
   std::size_t restarts = 0;
   std::size_t partitions = 0;
+  /// What the promises of being closed, of true reports and of local harm were checked on.
+  std::size_t rogue_frames = 0;
+  std::size_t loads_after_a_purge = 0;
+  std::size_t calls_beside_a_fault = 0;
   /// Blocks that every node found once the cluster had healed, and then had lost to a purge.
   std::size_t shared_blocks = 0;
   std::size_t purged_blocks = 0;

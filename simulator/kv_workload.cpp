@@ -26,6 +26,11 @@ kv_keys kv_workload::prompt(const kv_model& model, std::uint64_t path, std::size
   return *kv_keys::from_tokens(model, tokens);
 }
 
+kv_keys kv_workload::random_prompt(simulation& run, const kv_model& model) {
+  const auto path = run.random(1U << max_prompt_blocks);
+  return prompt(model, path, 1 + run.random(max_prompt_blocks));
+}
+
 kv_workload::kv_workload(simulation& run, connector connect, bool with_disk, bool with_gpus)
     : run_(run), connect_(std::move(connect)), with_disk_(with_disk) {
   if (with_gpus)
@@ -87,8 +92,7 @@ kv_call kv_workload::new_call(client& owner) {
     use.timeout = timeout;
     return use;
   }
-  const auto path = run_.random(1U << max_prompt_blocks);
-  const auto keys = prompt(owner.model, path, 1 + run_.random(max_prompt_blocks));
+  const auto keys = random_prompt(run_, owner.model);
   const auto verb = run_.chance(0.6) ? (run_.chance(0.5) ? kv_verb::load : kv_verb::store)
                                      : static_cast<kv_verb>(run_.random(10));
   kv_call call{.verb = verb, .keys = keys, .timeout = timeout};
@@ -107,6 +111,8 @@ void kv_workload::submit(const std::shared_ptr<client>& owner, kv_call call) {
     call.gpus = std::make_shared<kv::call_gpus>(kv::call_gpus{buffer->move_to(*gpu_)});
   call.tensors = buffer->tensors();
   const auto tag = ++last_tag_;
+  if (history)
+    history->on_submitted(tag, call);
   calls_.emplace(tag, call_in_flight{owner, call, run_.now(), buffer});
   owner->caller.ask<msg::kv_reply>(
       owner->link.actor, msg::kv_request{call, tag},
@@ -131,6 +137,8 @@ void kv_workload::on_ended(std::uint64_t tag, const result<kv_outcome>& outcome)
   const auto code = outcome.error().code;
   run_.note(fmt::format("call {} ends: {}", tag,
                         outcome ? std::to_string(outcome->blocks) : outcome.error().message));
+  if (const auto truth = history ? history->on_ended(tag, ended.call, outcome) : status{}; !truth)
+    run_.violate(about("reports are true", truth.error()).message);
   if (outcome)
     on_success(tag, ended, *outcome);
   else if (code == errc::protocol || code == errc::invalid_argument)

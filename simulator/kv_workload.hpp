@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/simulator/block_buffer.hpp>
+#include <towpath/simulator/block_history.hpp>
 #include <towpath/simulator/kv_scenario.hpp>
 #include <towpath/simulator/scripted_actor.hpp>
 
@@ -22,6 +23,8 @@ public:
   /// The bits of `path` pick the branches.
   static kv_keys prompt(const kv_model& model, std::uint64_t path, std::size_t blocks);
 
+  static kv_keys random_prompt(simulation& run, const kv_model& model);
+
   using connector = std::function<simulated_client(const kv_model&, kv_rank)>;
 
   kv_workload(simulation& run, connector connect, bool with_disk, bool with_gpus);
@@ -33,6 +36,9 @@ public:
   status finish();
 
   kv_scenario_counts counts;
+
+  /// If it is set, it hears of every call.
+  std::shared_ptr<block_history> history;
 
 private:
   struct client {

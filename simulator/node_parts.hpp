@@ -27,6 +27,7 @@ struct simulated_node::parts {
   std::shared_ptr<std::vector<process_id>> clients;
   std::optional<time_point> crashed_at;
   bool failure_reported = false;
+  caf::actor_id first_gateway = 0;
 
   /// Starts a new run of the node, with what this one has kept on disk if it has run.
   result<simulated_node> start() const;
@@ -34,6 +35,9 @@ struct simulated_node::parts {
 
   /// Null once the leader has ended.
   std::shared_ptr<const kv::leader_state> leader() const;
+
+  /// Whether an actor has ended with no `crash_an_actor`, and while the process lived.
+  bool has_crashed_unprovoked() const;
 
   status check_leaks() const;
   status check_bounds() const;

@@ -1,6 +1,9 @@
 #include <towpath/simulator/rogue_frame.hpp>
 
+#include <towpath/experts/protocol.hpp>
+#include <towpath/kv/directory/directory_protocol.hpp>
 #include <towpath/kv/protocol.hpp>
+#include <towpath/node/cluster/membership.hpp>
 
 namespace towpath::simulator {
 namespace {
@@ -40,17 +43,82 @@ kv::request rogue_request(simulation& run) {
   return all[run.random(all.size())];
 }
 
-} // namespace
-
-frame rogue_frame(simulation& run) {
-  const auto message = rogue_request(run);
-  frame made{is_notice(verb_of(message)) ? frame_kind::notice : frame_kind::request, run.random(8),
-             encode(message)};
+frame damaged(simulation& run, frame made) {
   if (run.chance(0.2))
     made.payload[run.random(made.payload.size())] = static_cast<std::byte>(run.random(256));
   if (run.chance(0.1))
     made.payload.resize(run.random(made.payload.size()));
   return made;
+}
+
+/// Mostly in range, and otherwise far outside it.
+std::uint32_t index_below(simulation& run, std::uint32_t bound) {
+  return static_cast<std::uint32_t>(run.random(run.chance(0.85) ? bound : UINT32_MAX));
+}
+
+} // namespace
+
+frame rogue_kv_frame(simulation& run) {
+  const auto message = rogue_request(run);
+  const auto kind = is_notice(verb_of(message)) ? frame_kind::notice : frame_kind::request;
+  return damaged(run, {kind, run.random(8), encode(message)});
+}
+
+frame rogue_expert_frame(simulation& run) {
+  // The sizes are those of `random_checkpoint`.
+  constexpr std::uint32_t hidden = 24;
+  detail::experts::forward_request message{.layer = index_below(run, 2),
+                                           .hidden =
+                                               run.chance(0.8) ? hidden : index_below(run, 99),
+                                           .timeout_ms = index_below(run, 200)};
+  for (auto rows = run.random(4); rows > 0; --rows) {
+    message.tokens.push_back(index_below(run, 2));
+    message.experts.push_back(index_below(run, 6));
+  }
+  const auto kind = run.chance(0.8) ? frame_kind::request : frame_kind::notice;
+  return damaged(run,
+                 {kind, run.random(8), encode(message, run.random(3) * hidden * sizeof(float))});
+}
+
+frame rogue_hello(simulation& run, channel_id channel) {
+  wire_writer write;
+  write(peer_version, oldest_peer_version, incarnation{run.random(UINT64_MAX)}, channel,
+        std::string{"rogue:1"}, std::vector<std::string>{}, byte_buffer(run.random(12)));
+  return damaged(run, {frame_kind::notice, membership::hello_topic, write.take()});
+}
+
+frame rogue_member_frame(simulation& run) {
+  kv::directory_message message{.verb = static_cast<kv::directory_verb>(run.random(6)),
+                                .number = run.random(64),
+                                .view = run.random(3),
+                                .purpose = static_cast<kv::locate_purpose>(run.random(5))};
+  for (auto count = run.random(4); count > 0; --count) {
+    (run.chance(0.5) ? message.tags : message.lost_tags).push_back(run.random(4));
+    message.keys.push_back({{static_cast<std::uint8_t>(run.random(4))}});
+    // Members are believed, so it names none that exists.
+    message.sightings.push_back({incarnation{run.random(4)}, index_below(run, 4)});
+  }
+  // To any service but the directory, which is the first, these are just bytes.
+  const auto topic = membership::first_service_topic + (run.chance(0.5) ? 0 : run.random(7));
+  return damaged(run, {frame_kind::notice, topic, encode(message)});
+}
+
+control::request rogue_control_request(simulation& run) {
+  const auto reach = static_cast<control::scope>(run.random(4));
+  const std::string text(run.random(4), static_cast<char>(run.random(256)));
+  const control::credit_holder holder{text, run.random(2)};
+  const std::vector<control::request> all{
+      control::attach{static_cast<control::service>(run.random(5)), incarnation{run.random(2)},
+                      text},
+      control::join{static_cast<std::uint16_t>(run.random(4)), 2},
+      control::get_status{reach},
+      control::purge{reach, {{"rogue" + text}}},
+      control::list_expert_hosts{reach},
+      control::change_experts{run.chance(0.5), text, text},
+      control::acquire_credit{holder, run.random(UINT64_MAX)},
+      control::release_credit{holder, lease_id{run.random(4)}},
+      control::revoke_credits{holder}};
+  return all[run.random(all.size())];
 }
 
 } // namespace towpath::simulator

@@ -46,7 +46,7 @@ struct simulated_control::connection : std::enable_shared_from_this<connection> 
   }
 
   bool loses_message() {
-    if (!is_closed && run().chance(run().faults().loss))
+    if (!is_closed && plane->network_->loses_message(caller, peer.owner))
       close(fail(errc::peer_lost, "it closed the connection"));
     return is_closed;
   }

@@ -1,15 +1,12 @@
 #include <towpath/simulator/simulated_network.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/transfer_errors.hpp>
 
 namespace towpath::simulator {
 namespace {
 
 constexpr auto ticket_lifetime = std::chrono::seconds{10};
-
-error closed_channel() {
-  return fail(errc::peer_lost, "the channel is closed");
-}
 
 } // namespace
 
@@ -73,11 +70,11 @@ public:
     const auto* end = find(channel);
     if (end == nullptr)
       return closed_channel();
-    if (content.kind == frame_kind::request && net_->run_.injected_error())
+    if (content.kind == frame_kind::request && net_->injects_error(process_))
       return fail(errc::overloaded, "an injected error refused the request");
     if (net_->on_frame)
       net_->on_frame(content);
-    if (net_->run_.chance(net_->run_.faults().loss))
+    if (net_->loses_message(process_, end->peer_process))
       net_->reset(channel, fail(errc::io, "the connection was reset"));
     if (end->is_reset)
       return {};
@@ -94,7 +91,7 @@ public:
     TOWPATH_CHECK(check_path(*end));
     auto report = end->remote->transfer(request, stopped);
     // After the copy, since a real failure can leave any of the bytes moved.
-    if (net_->run_.injected_error())
+    if (net_->injects_error(process_))
       return fail(errc::io, "an injected error failed the transfer");
     return report;
   }
@@ -122,8 +119,8 @@ public:
       copy_range(request.destination, *source, request.range, {request.kernels.cached, 1});
     else
       scatter(request.destination, garbage.data(), request.range, {request.kernels.cached, 1});
-    return net_->run_.injected_error() ? fail(errc::io, "an injected error failed the transfer")
-                                       : status{};
+    return net_->injects_error(process_) ? fail(errc::io, "an injected error failed the transfer")
+                                         : status{};
   }
 
   bool maps_arenas() const override { return true; }

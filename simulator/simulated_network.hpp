@@ -33,6 +33,17 @@ public:
   /// When the last cut ended. `never` while there is one.
   time_point whole_since() const { return whole_since_; }
 
+  /// Spares a process the errors and losses that strike at random, so that any failure of its calls
+  /// has another cause.
+  void shelter(process_id process) { sheltered_.insert(process); }
+
+  /// Each draws by the simulation's rates.
+  bool injects_error(process_id at) { return !sheltered_.contains(at) && run_.injected_error(); }
+  bool loses_message(process_id one, process_id other) {
+    return !sheltered_.contains(one) && !sheltered_.contains(other) &&
+           run_.chance(run_.faults().loss);
+  }
+
   /// Sees each frame that is sent.
   std::function<void(const frame&)> on_frame;
 
@@ -63,6 +74,7 @@ private:
 
   simulation& run_;
   std::set<process_id> side_;
+  std::set<process_id> sheltered_;
   time_point whole_since_;
   std::uint64_t last_channel_ = 0;
   std::map<channel_id, channel_end> ends_;

@@ -28,6 +28,14 @@ std::shared_ptr<const kv::leader_state> simulated_node::parts::leader() const {
   return has_ended(actors->leader) ? nullptr : actors->leader_state.lock();
 }
 
+bool simulated_node::parts::has_crashed_unprovoked() const {
+  if (crashed_at || run.state_of(process) == process_state::dead)
+    return false;
+  // The supervisor replaces the gateway, and reports the end of any other.
+  const auto gateway = actors->gateway->receiver();
+  return failure_reported || !gateway || gateway->id() != first_gateway;
+}
+
 status simulated_node::parts::check_leaks() const {
   const auto state = leader();
   if (!state || run.state_of(process) != process_state::running)
@@ -142,6 +150,7 @@ result<simulated_node> simulated_node::parts::start() const {
   });
   TOWPATH_CHECK(started);
   self->actors = *started;
+  self->first_gateway = self->actors->gateway->receiver()->id();
   control->listen(config.listen, self->process, self->actors->handler());
   // A node changes only in its own steps, and with time.
   run.add_check(

@@ -100,6 +100,12 @@ if(NOT TOWPATH_SANITIZE)
   # A directory that does not hand its entries to their new shard when the members change.
   towpath_plant_bug(bug_in_directory kv/directory/directory.cpp
     "if (owner != former)" "if (owner != former && old_shards.empty())" "the cluster converges")
+  # A directory that waits for a silent member for as long as the call allows.
+  towpath_plant_bug(bug_in_isolation kv/directory/directory.cpp
+    "std::min<duration>(answer_timeout," "std::max<duration>(answer_timeout," "harm stays local")
+  # A purge that leaves the slow tiers out, and reports success.
+  towpath_plant_bug(bug_in_purge kv/leader/purges.cpp
+    "tier.purge(records)" "0" "reports are true")
 endif()
 
 # These run once for each way to carry bytes.

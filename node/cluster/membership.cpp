@@ -12,9 +12,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr std::uint64_t hello_topic = 1;
-constexpr std::uint64_t heartbeat_topic = 2;
-
 constexpr duration dial_timeout = 2s;
 constexpr backoff redial{100ms, 1s};
 constexpr duration longest_absence = 10min;

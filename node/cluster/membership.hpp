@@ -28,7 +28,10 @@ public:
   static constexpr duration heartbeat_interval = std::chrono::milliseconds{500};
   static constexpr duration longest_silence = std::chrono::seconds{3};
 
-  /// A frame's call number is its topic. Those from this one on are for the services.
+  /// A frame's call number is its topic.
+  static constexpr std::uint64_t hello_topic = 1;
+  static constexpr std::uint64_t heartbeat_topic = 2;
+  /// Those from this one on are for the services.
   static constexpr std::uint64_t first_service_topic = 16;
 
   struct effects {

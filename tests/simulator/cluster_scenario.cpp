@@ -23,6 +23,9 @@ status run_seeds(duration time, std::uint64_t first) {
     met["timeouts"] += counts.kv.timeouts;
     met["restarts"] += counts.restarts;
     met["partitions"] += counts.partitions;
+    met["rogue frames"] += counts.rogue_frames;
+    met["loads after a purge"] += counts.loads_after_a_purge;
+    met["calls beside a fault"] += counts.calls_beside_a_fault;
     met["shared blocks"] += counts.shared_blocks;
     met["purged blocks"] += counts.purged_blocks;
     return {};
