@@ -48,7 +48,7 @@ build_portable_wheel() {
 
 # Fills build/gpu-bundle with `run`, and an archive of the GPU tests and the package that they need.
 build_gpu_bundle() {
-  local bundle=$root/build/gpu-bundle contents=$root/build/portable/contents program mib most_mib=56
+  local bundle=$root/build/gpu-bundle contents=$root/build/portable/contents program mib max_mib=56
   local programs=(cuda_tests gpu_peer gpu_tests transport_tests) wheels=$root/build/portable/wheel
   local -x TOWPATH_GRPC=OFF
   install_toolchain
@@ -68,6 +68,6 @@ build_gpu_bundle() {
   tar -czf "$bundle/contents.tar.gz" -C "$contents" .
   cp "$root/tests/gpu/run.py" "$bundle/run"
   mib=$(du -sm --apparent-size "$bundle" | cut -f1)
-  ((mib <= most_mib)) || die "build/gpu-bundle has $mib MiB, and may have $most_mib"
+  ((mib <= max_mib)) || die "build/gpu-bundle has $mib MiB, and may have $max_mib"
   say "build/gpu-bundle has $mib MiB. Copy it to a machine with a GPU, and start its \`run\` there."
 }

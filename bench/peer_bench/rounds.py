@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from peer_bench.contests import ROOT, THREADS, TOWPATH, Contest, Entrant, Row
 
-PATIENCE_SECONDS = 180
+TIMEOUT_SECONDS = 180
 # A peer's settings leave after the trial rounds if others of its settings are this much faster.
 HOPELESS = 2
 QUIET = {"DO_NOT_TRACK": "1", "LMCACHE_TRACK_USAGE": "false", "VLLM_NO_USAGE_STATS": "1"}
@@ -57,7 +57,7 @@ class Process:
         ours, theirs = socket.socketpair()
         order = [entrant.worker, str(theirs.fileno()), json.dumps(work | entrant.options)]
         with ours, theirs, self._log.open("w") as log:
-            ours.settimeout(PATIENCE_SECONDS)
+            ours.settimeout(TIMEOUT_SECONDS)
             self._channel = ours.makefile("rw")
             self._child = subprocess.Popen(
                 [python if python.exists() else sys.executable, "-m", "peer_bench.worker", *order],
@@ -94,7 +94,7 @@ class Process:
             print(json.dumps(request), file=self._channel, flush=True)
             reply = json.loads(self._channel.readline())
         except TimeoutError:
-            reply = {"problem": f"no answer in {PATIENCE_SECONDS} s"}
+            reply = {"problem": f"no answer in {TIMEOUT_SECONDS} s"}
         except (OSError, ValueError):
             reply = {"problem": f"it ended with status {self._child.wait()}"}
         self._signal(signal.SIGSTOP)

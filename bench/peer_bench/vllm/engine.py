@@ -11,7 +11,7 @@ from peer_bench.vllm.model import MAX_TOKENS, Model
 BLOCK_TOKENS = 32
 _STEP_TOKENS = 256
 _LOGPROBS = 4
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 # By default, a request fails if its blocks are evicted between the lookup and the load.
 _TRANSFER = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
 
@@ -76,7 +76,7 @@ class Engine:
 
     def forget(self) -> None:
         """Empties vLLM's own cache, and leaves the connector's as it is."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         # A connector may hold pages until it has saved them, and says so only in a step.
         while not self._llm.reset_prefix_cache():
             require(time.monotonic() < deadline, "the connector did not give its pages back")

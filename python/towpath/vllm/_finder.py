@@ -14,7 +14,7 @@ from towpath.vllm._stays import Stay
 _FRESH_SECONDS = 1.0
 # What all the requests of one step may wait for a node that has been answering within this time.
 # It saves them a whole step, which would otherwise run half empty.
-_PATIENCE_SECONDS = 0.001
+_STEP_WAIT_SECONDS = 0.001
 
 
 class Finder:
@@ -25,11 +25,11 @@ class Finder:
         # Only the first rank's node is asked. What another lacks shows when a load falls short.
         here = {each.group for each in layout.layers}
         self._asked = [each for each in groups.all if groups.number(each.index) in here]
-        self._patience = _PATIENCE_SECONDS
+        self._wait_left = _STEP_WAIT_SECONDS
         self._is_prompt = True
 
     def on_step(self) -> None:
-        self._patience = _PATIENCE_SECONDS
+        self._wait_left = _STEP_WAIT_SECONDS
 
     def limit(self, stay: Stay) -> int:
         """The longest hit that the request can take."""
@@ -47,10 +47,10 @@ class Finder:
         self._collect(stay)
         if (found := self._known(stay)) is None:
             self._ask(stay)
-            if stay.asking and self._patience > 0 and (self._is_prompt or is_idle):
+            if stay.asking and self._wait_left > 0 and (self._is_prompt or is_idle):
                 began = time.monotonic()
-                self._is_prompt = stay.asking.wait(self._patience)
-                self._patience -= time.monotonic() - began
+                self._is_prompt = stay.asking.wait(self._wait_left)
+                self._wait_left -= time.monotonic() - began
             self._collect(stay)
             found = self._known(stay)
         if found is None and self._link.client is None and not self._link.is_opening:
@@ -82,6 +82,6 @@ class Finder:
         except Error as problem:
             self._link.on_failure(problem)
         else:
-            stay.answer, self._is_prompt = lookup, seconds < _PATIENCE_SECONDS
+            stay.answer, self._is_prompt = lookup, seconds < _STEP_WAIT_SECONDS
             self._stats.time("lookup", seconds)
             self._link.note_connection()

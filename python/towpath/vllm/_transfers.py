@@ -95,9 +95,9 @@ class Transfers:
                 self._stats.count("dropped_saves", save.failure)
                 self._stats.warn_once("Towpath drops saves", _DROPS[save.failure])
 
-    def end_saves(self, patience: float, reason: str, pages: set[int] | None = None) -> None:
+    def end_saves(self, timeout: float, reason: str, pages: set[int] | None = None) -> None:
         """Returns once no save reads these pages, or any, and leaves its other runs to go on."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         late = [
             (save, call)
             for save in self.saves
@@ -106,7 +106,7 @@ class Transfers:
             and not call.wait(True, deadline - time.monotonic())
         ]
         if late:
-            self._link.on_failure(DeadlineExceeded(f"a save did not end within {patience} s"))
+            self._link.on_failure(DeadlineExceeded(f"a save did not end within {timeout} s"))
         for save, call in late:
             save.failure = reason
             call.cancel()
