@@ -47,7 +47,7 @@ public:
     input_.resize(1 + sizeof before + payload.size());
     input_[0] = static_cast<std::byte>(tag);
     std::memcpy(&input_[1], &before, sizeof before);
-    std::ranges::copy(payload, input_.begin() + 1 + sizeof before);
+    std::copy_n(payload.data(), payload.size(), input_.data() + 1 + sizeof before);
     return digest(input_);
   }
 

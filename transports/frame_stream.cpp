@@ -42,7 +42,7 @@ status frame_encoder::push(const frame& content) {
   head.checksum = head.expected(content.payload);
   auto& bytes = queue_.emplace_back(sizeof head + content.payload.size());
   std::memcpy(bytes.data(), &head, sizeof head);
-  std::ranges::copy(content.payload, bytes.begin() + sizeof head);
+  std::copy_n(content.payload.data(), content.payload.size(), bytes.data() + sizeof head);
   backlog_ += bytes.size();
   return {};
 }

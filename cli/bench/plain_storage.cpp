@@ -104,7 +104,7 @@ public:
       return for_each_block([this](std::size_t at, std::span<std::byte> block) {
         const auto receive = [block](std::uint64_t position, std::span<const std::byte> bytes) {
           const bool fits = position + bytes.size() <= block.size();
-          std::ranges::copy(bytes.first(fits ? bytes.size() : 0), block.data() + position);
+          std::copy_n(bytes.data(), fits ? bytes.size() : 0, block.data() + position);
           return fits;
         };
         return client_->send({.key = key_of(at), .receive = receive});

@@ -89,7 +89,7 @@ result<address> queue_tables(lane& mine, const tile_tables& tables,
   TOWPATH_TRY(here, mine.table.of_size(size));
   TOWPATH_TRY(there, mine.table_copy.of_size(size));
   for (const auto& [field, bytes] : parts) {
-    std::ranges::copy(bytes, pointer_to(here + *field));
+    std::copy_n(bytes.data(), bytes.size(), pointer_to(here + *field));
     *field += there;
   }
   TOWPATH_CHECK(mine.queue->copy(there, here, size));

@@ -35,7 +35,7 @@ bool scatter(std::span<const iovec> pieces, std::uint64_t position,
   for (const auto& piece : pieces) {
     const auto skipped = std::min(position, piece.iov_len);
     const auto size = std::min(bytes.size(), piece.iov_len - skipped);
-    std::ranges::copy(bytes.first(size), static_cast<std::byte*>(piece.iov_base) + skipped);
+    std::copy_n(bytes.data(), size, static_cast<std::byte*>(piece.iov_base) + skipped);
     bytes = bytes.subspan(size);
     position -= skipped;
   }

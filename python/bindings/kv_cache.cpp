@@ -61,8 +61,8 @@ kv_keys make_engine_keys(const bound_cache& self, const std::vector<nb::bytes>& 
 kv_keys make_keys(const bound_cache& self, const nb::bytes& packed_tokens, const nb::bytes& salt,
                   const std::vector<nb::bytes>& extra) {
   std::vector<token_id> tokens(packed_tokens.size() / sizeof(token_id));
-  std::ranges::copy(std::string_view{packed_tokens.c_str(), std::span{tokens}.size_bytes()},
-                    reinterpret_cast<char*>(tokens.data()));
+  std::copy_n(packed_tokens.c_str(), std::span{tokens}.size_bytes(),
+              reinterpret_cast<char*>(tokens.data()));
   const auto scope = scope_of(salt, extra);
   return unwrap(without_gil([&, cache = self.get()] { return cache->keys(tokens, scope); }));
 }

@@ -46,13 +46,13 @@ public:
   void fill_buffer() {
     auto into = std::as_writable_bytes(std::span{buffer_}).begin();
     for (const auto piece : rest_)
-      into = std::ranges::copy(piece, into).out;
+      into = std::copy_n(piece.data(), piece.size(), into);
   }
 
   void drain_buffer() const {
     auto from = std::as_bytes(std::span{buffer_});
     for (const auto piece : rest_) {
-      std::ranges::copy(from.first(piece.size()), piece.begin());
+      std::copy_n(from.data(), piece.size(), piece.data());
       from = from.subspan(piece.size());
     }
   }

@@ -44,7 +44,7 @@ struct exchange {
   static std::size_t on_read(char* into, std::size_t, std::size_t room, exchange* self) {
     const auto rest = self->request.body.subspan(self->sent);
     const auto size = std::min(room, rest.size());
-    std::ranges::copy(rest.first(size), reinterpret_cast<std::byte*>(into));
+    std::copy_n(rest.data(), size, reinterpret_cast<std::byte*>(into));
     self->sent += size;
     return size;
   }
