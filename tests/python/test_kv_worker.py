@@ -69,8 +69,6 @@ def test_a_dropped_transfer_is_flushed_and_found_after_a_restart(tmp_path):
 
 def test_a_plugins_tier_is_named_by_transfers_with_and_without_the_plugin(tmp_path):
     plugin = BUILD / "examples/libown_tier_plugin.so"
-    if not BUILD.exists():
-        pytest.skip("the example plugin needs a build from source")
     settings = {"plugin": plugin, "tier": {"folder": {"size": "1MiB", "path": tmp_path}}}
     source, loaded = pages(), pages()
     loaded[1][:] = 0
