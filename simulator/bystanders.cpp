@@ -7,8 +7,6 @@
 namespace towpath::simulator {
 namespace {
 
-// A lookup waits for a silent member for at most this many of the directory's timeouts.
-constexpr int lookup_rounds = 3;
 // Asking for a ticket, opening a channel, and the lookup itself.
 constexpr int lookup_messages = 6;
 
@@ -27,10 +25,10 @@ void bystanders::act() {
   const auto buffer = std::make_shared<block_buffer>(model, kv_rank{}, keys);
   const bool loads = run_.chance(0.5);
   const kv_call call{loads ? kv_verb::load : kv_verb::lookup, keys, buffer->tensors()};
-  const auto due =
-      caller->due.insert(run_.now() + (loads ? call.timeout
-                                             : lookup_rounds * kv::directory::answer_timeout +
-                                                   lookup_messages * run_.faults().longest_delay));
+  const auto due = caller->due.insert(
+      run_.now() + (loads ? call.timeout
+                          : kv::directory::max_rounds * kv::directory::answer_timeout +
+                                lookup_messages * run_.faults().longest_delay));
   caller->caller.ask<msg::kv_reply>(caller->actor, msg::kv_request{call},
                                     [weak = weak_from_this(), whose = std::weak_ptr{caller}, buffer,
                                      loads, due](const result<msg::kv_reply>& got) {

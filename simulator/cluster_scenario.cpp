@@ -66,7 +66,8 @@ public:
     clients_->start();
     bystanders_->start();
     run_.add_check("closed by default", [cluster = cluster_] { return check_no_crash(cluster); });
-    run_.add_check("reports are true", [cluster = cluster_, whole = purges_of_all_] {
+    // This never fails. It only notes, after each step, that the purges under way have lost a node.
+    run_.add_check("purges under way", [cluster = cluster_, whole = purges_of_all_] {
       if (!whole->empty() && !has_all_nodes(cluster))
         whole->clear();
       return status{};

@@ -7,6 +7,10 @@
 
 namespace towpath::simulator {
 
+inline constexpr std::uint32_t checkpoint_layers = 2;
+inline constexpr std::uint32_t checkpoint_experts = 6;
+inline constexpr std::uint32_t checkpoint_hidden = 24;
+
 /// The files that `random_checkpoint` stands for.
 detail::experts::file_opener open_random_checkpoint(std::uint64_t seed = 1);
 

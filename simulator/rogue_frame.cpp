@@ -4,6 +4,7 @@
 #include <towpath/kv/directory/directory_protocol.hpp>
 #include <towpath/kv/protocol.hpp>
 #include <towpath/node/cluster/membership.hpp>
+#include <towpath/simulator/node_parts.hpp>
 
 namespace towpath::simulator {
 namespace {
@@ -65,15 +66,14 @@ frame rogue_kv_frame(simulation& run) {
 }
 
 frame rogue_expert_frame(simulation& run) {
-  // The sizes are those of `random_checkpoint`.
-  constexpr std::uint32_t hidden = 24;
-  detail::experts::forward_request message{.layer = index_below(run, 2),
+  constexpr auto hidden = checkpoint_hidden;
+  detail::experts::forward_request message{.layer = index_below(run, checkpoint_layers),
                                            .hidden =
                                                run.chance(0.8) ? hidden : index_below(run, 99),
                                            .timeout_ms = index_below(run, 200)};
   for (auto rows = run.random(4); rows > 0; --rows) {
     message.tokens.push_back(index_below(run, 2));
-    message.experts.push_back(index_below(run, 6));
+    message.experts.push_back(index_below(run, checkpoint_experts));
   }
   const auto kind = run.chance(0.8) ? frame_kind::request : frame_kind::notice;
   return damaged(run,

@@ -21,7 +21,8 @@ bool has_ended(const Handle& actor) {
 } // namespace
 
 detail::experts::file_opener open_random_checkpoint(std::uint64_t seed) {
-  return detail::experts::random_checkpoint({2, 6, 24, 20, seed});
+  return detail::experts::random_checkpoint(
+      {checkpoint_layers, checkpoint_experts, checkpoint_hidden, 20, seed});
 }
 
 std::shared_ptr<const kv::leader_state> simulated_node::parts::leader() const {

@@ -15,9 +15,6 @@ constexpr channel_id own_link{};
 constexpr std::size_t tags_per_message = std::size_t{1} << 18U;
 constexpr std::size_t max_searches = 4096;
 
-// Each may take a quarter of the call's time.
-constexpr int max_rounds = 3;
-
 // A policy learns from whole conversations, whose turns may come to any node. Up to this size all
 // nodes are told of each load; beyond it, only those that hold some of it.
 constexpr std::size_t max_observers = 8;

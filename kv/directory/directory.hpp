@@ -28,6 +28,9 @@ public:
   /// A member that leaves a message unanswered for this long is passed over until it answers.
   static constexpr duration answer_timeout = std::chrono::milliseconds{500};
 
+  /// How often one search may ask other members. Each round may take a quarter of the call's time.
+  static constexpr int max_rounds = 3;
+
   directory(incarnation self, std::string address, holdings own);
   directory(const directory&) = delete;
   directory& operator=(const directory&) = delete;
