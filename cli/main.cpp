@@ -38,7 +38,7 @@ action add_serve(CLI::App& command) {
       options->flags[key] = given;
       return true;
     };
-    command.add_option(each.flag(), keep, std::string{each.help})
+    command.add_option(flag_of(each), keep, std::string{each.help})
         ->type_name(std::string{each.value_name})
         ->multi_option_policy(each.parse_list != nullptr ? CLI::MultiOptionPolicy::TakeAll
                                                          : CLI::MultiOptionPolicy::Throw);

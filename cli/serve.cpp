@@ -22,8 +22,8 @@ result<serve_settings> settings_of(const serve_options& options) {
     TOWPATH_CHECK(apply_config_file(settings, *options.config_file));
   for (const auto& each : all_settings())
     if (const auto given = options.flags.find(std::string{each.key}); given != options.flags.end())
-      if (const auto applied = each.apply(settings, given->second); !applied)
-        return about(each.flag(), applied.error());
+      if (const auto applied = apply_setting(settings, each, given->second); !applied)
+        return about(flag_of(each), applied.error());
   return settings;
 }
 

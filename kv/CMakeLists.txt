@@ -16,9 +16,9 @@ towpath_add_layer(kv
           tiers/object_medium.cpp tiers/storage_tier.cpp tiers/tier_registry.cpp
           tiers/disk/block_file.cpp tiers/disk/direct_read.cpp tiers/disk/disk_file.cpp
           tiers/disk/disk_format.cpp tiers/disk/disk_medium.cpp tiers/disk/disk_tier.cpp
-          tiers/disk/gds_file.cpp
+          tiers/disk/disk_flags.cpp tiers/disk/gds_file.cpp
           tiers/memory/memory_store.cpp tiers/memory/memory_tier.cpp
-          tiers/s3/s3_client.cpp tiers/s3/s3_target.cpp tiers/s3/s3_tier.cpp
+          tiers/s3/s3_client.cpp tiers/s3/s3_flags.cpp tiers/s3/s3_target.cpp tiers/s3/s3_tier.cpp
   API kv_call.hpp kv_client_actor.hpp kv_keys.hpp kv_model.hpp kv_pools.hpp kv_tensors.hpp
       block_space.hpp kv_connection.hpp kv_worker_actor.hpp medium.hpp object_medium.hpp
       storage_settings.hpp

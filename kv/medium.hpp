@@ -148,6 +148,9 @@ struct tier_type {
   std::function<status(const tier_settings&)> check;
   /// Loads try the tier with the highest first. The disk has 50, and S3 has 10.
   int priority = 30;
+  /// Optional. A folder that lasts as long as the tier's blocks, and exists once the tier is open.
+  /// The node keeps its list of purges there, in files whose names start with `towpath.`.
+  std::function<std::string(const tier_settings&)> state_folder;
 };
 
 /// Adds it to the global registry, as a backend of the kind "tier".

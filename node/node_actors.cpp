@@ -53,7 +53,7 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
     cluster = std::move(prepared);
   }
   TOWPATH_TRY(policy, kv::make_policy(config.policy));
-  TOWPATH_TRY(tier, kv::spawn_tier(system, "memory", {config.memory, environment.id}));
+  TOWPATH_TRY(tier, kv::spawn_top_tier(system, config.memory, environment.id));
   auto node = std::make_shared<node_actors>();
   node->tier = tier.actor;
   node->memory = tier.exported;

@@ -2,7 +2,7 @@
 
 #include <towpath/actors/actor_mailbox.hpp>
 #include <towpath/kv/leader/leader.hpp>
-#include <towpath/kv/tiers/tier.hpp>
+#include <towpath/kv/tiers/memory/memory_tier.hpp>
 #include <towpath/node/cluster/cluster_service.hpp>
 #include <towpath/node/credit_service.hpp>
 #include <towpath/transports/io_actor.hpp>

@@ -69,6 +69,12 @@ status check_tier(const tier_settings& tier) {
   return checked ? checked : about("the " + tier.name + " tier", checked.error());
 }
 
+result<std::string> state_folder_of(const tier_settings& tier) {
+  TOWPATH_TRY(type, type_named(tier.name));
+  return guarded(
+      [&]() -> result<std::string> { return type.state_folder ? type.state_folder(tier) : ""; });
+}
+
 result<std::shared_ptr<medium>> open_medium(const tier_settings& tier) {
   TOWPATH_TRY(type, type_named(tier.name));
   TOWPATH_TRY(store, guarded([&] { return type.open(tier); }));

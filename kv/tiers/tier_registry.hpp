@@ -11,6 +11,9 @@ backend tier_backend(tier_type type, std::function<std::optional<std::string>()>
 /// Checks all that needs no I/O: that the tier is registered, and takes these settings.
 status check_tier(const tier_settings& tier);
 
+/// Empty if the tier offers none.
+result<std::string> state_folder_of(const tier_settings& tier);
+
 result<std::shared_ptr<medium>> open_medium(const tier_settings& tier);
 
 } // namespace towpath::kv

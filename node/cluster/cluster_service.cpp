@@ -351,7 +351,7 @@ result<prepared_cluster> prepared_cluster::create(const node_config& config,
   TOWPATH_TRY(target, parse_join(config.cluster));
   if (target.etcd)
     TOWPATH_CHECK(etcd_registry::check(*target.etcd));
-  const auto folder = state_folder_of(config);
+  TOWPATH_TRY(folder, state_folder_of(config));
   const auto purge_file = folder.empty() ? "" : folder + "/towpath.purges";
   TOWPATH_TRY(purges, purge_keeper::open(purge_file, world.purges, world.make_executor(1)));
   TOWPATH_TRY(path, world.make_member_transport({.listen = true,

@@ -106,7 +106,7 @@ status apply_key(serve_settings& into, std::string_view key, const toml::node& v
   TOWPATH_CHECK(known);
   const auto* found = *known;
   const auto text = texts_of(value, *found);
-  const auto applied = text ? found->apply(into, *text) : status{text.error()};
+  const auto applied = text ? apply_setting(into, *found, *text) : status{text.error()};
   return applied ? applied : about(key, applied.error());
 }
 

@@ -4,17 +4,13 @@
 #include <towpath/core/setting_values.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/node/builtin_backends.hpp>
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 
 namespace towpath {
 namespace {
-
-result<std::string> parse_text(std::string_view text) {
-  return std::string{text};
-}
 
 result<std::uint64_t> parse_clients(std::string_view text) {
   return parse_count(text, 1, 65536);
@@ -38,46 +34,16 @@ status set_logging(serve_settings& into, const std::string& text) {
   return {};
 }
 
-result<std::uint32_t> parse_number(std::string_view text) {
-  TOWPATH_TRY(number, parse_count(text, 0, UINT32_MAX));
-  return static_cast<std::uint32_t>(number);
-}
-
-result<std::string> parse_word(std::string_view text) {
-  return lower_case(trim(text));
-}
-
-result<std::string> parse_url(std::string_view text) {
-  if (trim(text).empty())
-    return fail(errc::invalid_argument, "the URL is empty");
-  return std::string{trim(text)};
-}
+template <auto Member, auto Parse>
+constexpr auto set = set_member<Parse, &serve_settings::node, Member>;
 
 template <auto Member, auto Parse>
-status set(serve_settings& into, const std::string& text) {
-  TOWPATH_TRY(value, Parse(text));
-  into.node.*Member = std::move(value);
-  return {};
-}
-
-template <auto Part, auto Member, auto Parse>
-status set_in(serve_settings& into, const std::string& text) {
-  TOWPATH_TRY(value, Parse(text));
-  into.node.*Part.*Member = std::move(value);
-  return {};
-}
-
-template <auto Member, auto Parse>
-constexpr auto set_disk = set_in<&node_config::disk, Member, Parse>;
-
-template <auto Member, auto Parse>
-constexpr auto set_s3 = set_in<&node_config::s3, Member, Parse>;
-
-template <auto Member, auto Parse>
-constexpr auto set_experts = set_in<&node_config::experts, Member, Parse>;
+constexpr auto set_experts =
+    set_member<Parse, &serve_settings::node, &node_config::experts, Member>;
 
 template <auto Member>
-constexpr auto set_cluster = set_in<&node_config::cluster, Member, parse_text>;
+constexpr auto set_cluster =
+    set_member<parse_text, &serve_settings::node, &node_config::cluster, Member>;
 
 status set_join(serve_settings& into, const std::vector<std::string>& items) {
   into.node.cluster.join = join(items, ",");
@@ -87,12 +53,6 @@ status set_join(serve_settings& into, const std::vector<std::string>& items) {
 result<std::uint64_t> parse_offer(std::string_view text) {
   const auto size = parse_size(text);
   return size && *size == 0 ? fail(errc::invalid_argument, "the size is zero") : size;
-}
-
-status set_drain_timeout(serve_settings& into, const std::string& text) {
-  TOWPATH_TRY(time, parse_duration(text));
-  into.drain_timeout = time;
-  return {};
 }
 
 status set_log_format(serve_settings& into, const std::string& text) {
@@ -119,20 +79,6 @@ status set_checkpoint(serve_settings& into, const std::string& text) {
   into.node.experts.checkpoint = text;
   into.node.memory = into.memory_was_given ? into.node.memory : 4 * mib;
   return text.empty() ? fail(errc::invalid_argument, "the path is empty") : status{};
-}
-
-status set_directories(serve_settings& into, const std::vector<std::string>& items) {
-  into.node.disk.directories = items;
-  return {};
-}
-
-/// A URL of this kind has no comma, so one can also separate them.
-status set_endpoints(serve_settings& into, const std::vector<std::string>& items) {
-  auto& all = into.node.s3.endpoints.emplace();
-  all = split(join(items, ","), ',');
-  if (all == std::vector<std::string>{""})
-    all.clear();
-  return {};
 }
 
 status set_plugins(serve_settings& into, const std::vector<std::string>& items) {
@@ -194,129 +140,124 @@ status set_transport_settings(serve_settings& into, const std::vector<std::strin
   return {};
 }
 
-constexpr std::array<setting, 47> settings{{
-    {"listen", "HOST:PORT", "The control port; port 0 picks a free one (127.0.0.1:7411)",
-     set<&node_config::listen, parse_text>},
-    {"join", "ADDRESSES", "Nodes to join, as HOST:PORT,..., or etcd as etcd://HOST:PORT,.../PREFIX",
-     nullptr, set_join},
-    {"advertise", "HOST[:PORT]", "What other machines reach this node by (where it listens)",
-     set_cluster<&cluster_settings::advertise>},
-    {"etcd_ca", "FILE", "The authority of etcd's certificate; turns TLS on",
-     set_cluster<&cluster_settings::etcd_ca>},
-    {"etcd_cert", "FILE", "The certificate to show etcd",
-     set_cluster<&cluster_settings::etcd_cert>},
-    {"etcd_key", "FILE", "That certificate's key", set_cluster<&cluster_settings::etcd_key>},
-    {"http", "HOST:PORT", "Serve a status page, /metrics, /livez and /readyz to anyone there",
-     set<&node_config::http, parse_url>},
-    {"grpc", "HOST:PORT", "Serve the experts to anyone there, with Expert Kit's gRPC call",
-     set<&node_config::grpc, parse_url>},
-    {"memory", "SIZE", "The size of the memory tier (1GiB, or 4MiB with --experts)", set_memory},
-    {"policy", "NAME", "The eviction policy: learned or lru (learned)",
-     set<&node_config::policy, parse_text>},
-    {"ttl", "TIME", "How long after its write a block expires (never)",
-     set<&node_config::ttl, parse_duration>},
-    {"disk", "DIR", "A directory for the disk tier; repeat it for several", nullptr,
-     set_directories},
-    {"disk_size", "SIZE", "The most that the disk tier takes, in all directories together",
-     set_disk<&disk_settings::size, parse_size>},
-    {"disk_filter", "BOOL", "Keep blocks that were seen only once off the disk (false)",
-     set_disk<&disk_settings::only_reused, parse_switch>},
-    {"disk_wait", "TIME", "The longest that stores wait for a disk that has stalled (500ms)",
-     set_disk<&disk_settings::wait, parse_duration>},
-    {"disk_io_uring", "BOOL", "Use io_uring where the system has it (true)",
-     set_disk<&disk_settings::io_uring, parse_switch>},
-    {"disk_direct", "BOOL", "Use O_DIRECT where the file system has it (true)",
-     set_disk<&disk_settings::direct, parse_switch>},
-    {"disk_io", "NAME", "auto, or gds or gds_mt for GPUDirect Storage on one thread or several",
-     set_disk<&disk_settings::io, parse_word>},
-    {"s3", "URL", "The S3 tier: s3://BUCKET/PREFIX or http(s)://HOST:PORT/BUCKET/PREFIX",
-     set_s3<&s3_settings::url, parse_url>},
-    {"s3_size", "SIZE", "The most that the S3 tier holds (100GiB)",
-     set_s3<&s3_settings::size, parse_size>},
-    {"s3_endpoint", "URL", "The S3 server (AWS_ENDPOINT_URL, or else Amazon's)",
-     set_s3<&s3_settings::endpoint, parse_url>},
-    {"s3_endpoints", "URL,...",
-     "S3 servers, dealt round-robin by worker id; overrides the single one", nullptr,
-     set_endpoints},
-    {"s3_region", "NAME", "The S3 region (AWS_REGION, or else us-east-1)",
-     set_s3<&s3_settings::region, parse_text>},
-    {"s3_profile", "NAME", "The profile in the AWS files (AWS_PROFILE, or else default)",
-     set_s3<&s3_settings::profile, parse_text>},
-    {"worker_id", "N", "This node's number on its machine, which picks its S3 endpoint (0)",
-     set_s3<&s3_settings::worker_id, parse_number>},
-    {"tier", "NAME.KEY=VALUE", "A setting of any registered tier, such as its size; repeat it",
-     nullptr, set_tiers, true},
-    {"transport_settings", "KEY=VALUE", "A setting that is passed on to the transports; repeat it",
-     nullptr, set_transport_settings, true},
-    {"plugin", "FILE", "A shared library that adds tiers or transports; repeat it for several",
-     nullptr, set_plugins},
-    {"experts", "CHECKPOINT", "Host the experts of the model in this folder", set_checkpoint},
-    {"experts_layers", "LIST", "Only those of these layers, like 0-11,20 (all)",
-     set_selection<&expert_selection::layers>},
-    {"experts_ids", "LIST", "Only those with these ids, like 0-63 (all)",
-     set_selection<&expert_selection::ids>},
-    {"experts_quantize", "FORMAT", "Quantise them to int8 or int4 as they load (none)",
-     set_experts<&expert_settings::quantize, parse_text>},
-    {"experts_kernel", "NAME", "The kernel to compute with (the best)",
-     set_experts<&expert_settings::kernel, parse_text>},
-    {"experts_threads", "N", "How many threads compute (the CPU quota)",
-     set_experts<&expert_settings::threads, parse_number>},
-    {"experts_name", "NAME", "The model's name for clients (the folder's)",
-     set_experts<&expert_settings::name, parse_text>},
-    {"experts_memory", "SIZE", "Offer this much, and let the cluster pick the experts",
-     set_experts<&expert_settings::memory, parse_offer>},
-    {"experts_replicas", "N", "How many hosts the cluster gives each expert to (2)",
-     set_experts<&expert_settings::replicas, parse_number>},
-    {"socket", "PATH", "The Unix socket for shared memory (an abstract one)",
-     set<&node_config::socket, parse_text>},
-    {"socket_mode", "MODE", "That socket's permissions, in octal (600)",
-     set<&node_config::socket_mode, parse_mode>},
-    {"credentials", "DIR", "The folder of the cluster's credentials, made on first use",
-     set<&node_config::credentials, parse_text>},
-    {"tls", "BOOL", "Encrypt data over tcp, and use no RDMA (false)",
-     set<&node_config::tls, parse_switch>},
-    {"lease_timeout", "TIME", "How long a silent client keeps its leases (3s)",
-     set<&node_config::lease_timeout, parse_duration>},
-    {"max_clients", "N", "The most clients connected at once (256)",
-     set<&node_config::max_clients, parse_clients>},
-    {"client_write_limit", "SIZE",
-     "The most that one client may be writing (half the memory, at least 256MiB)",
-     set<&node_config::client_write_limit, parse_size>},
-    {"drain_timeout", "TIME", "How long a stop waits for other hosts to take its experts (30s)",
-     set_drain_timeout},
-    {"log_format", "FORMAT", "text or json (text)", set_log_format},
-    {"log_level", "LEVEL", "debug, info, warning, error or off (info)", set_logging},
-}};
+std::vector<setting> node_settings() {
+  return {
+      {"listen", "HOST:PORT", "The control port; port 0 picks a free one (127.0.0.1:7411)",
+       set<&node_config::listen, parse_text>},
+      {"join", "ADDRESSES",
+       "Nodes to join, as HOST:PORT,..., or etcd as etcd://HOST:PORT,.../PREFIX", nullptr,
+       set_join},
+      {"advertise", "HOST[:PORT]", "What other machines reach this node by (where it listens)",
+       set_cluster<&cluster_settings::advertise>},
+      {"etcd_ca", "FILE", "The authority of etcd's certificate; turns TLS on",
+       set_cluster<&cluster_settings::etcd_ca>},
+      {"etcd_cert", "FILE", "The certificate to show etcd",
+       set_cluster<&cluster_settings::etcd_cert>},
+      {"etcd_key", "FILE", "That certificate's key", set_cluster<&cluster_settings::etcd_key>},
+      {"http", "HOST:PORT", "Serve a status page, /metrics, /livez and /readyz to anyone there",
+       set<&node_config::http, parse_url>},
+      {"grpc", "HOST:PORT", "Serve the experts to anyone there, with Expert Kit's gRPC call",
+       set<&node_config::grpc, parse_url>},
+      {"memory", "SIZE", "The size of the memory tier (1GiB, or 4MiB with --experts)", set_memory},
+      {"policy", "NAME", "The eviction policy: learned or lru (learned)",
+       set<&node_config::policy, parse_text>},
+      {"ttl", "TIME", "How long after its write a block expires (never)",
+       set<&node_config::ttl, parse_duration>},
+      {"tier", "NAME.KEY=VALUE", "A setting of any registered tier, such as its size; repeat it",
+       nullptr, set_tiers, true},
+      {"transport_settings", "KEY=VALUE",
+       "A setting that is passed on to the transports; repeat it", nullptr, set_transport_settings,
+       true},
+      {"plugin", "FILE", "A shared library that adds tiers or transports; repeat it for several",
+       nullptr, set_plugins},
+      {"experts", "CHECKPOINT", "Host the experts of the model in this folder", set_checkpoint},
+      {"experts_layers", "LIST", "Only those of these layers, like 0-11,20 (all)",
+       set_selection<&expert_selection::layers>},
+      {"experts_ids", "LIST", "Only those with these ids, like 0-63 (all)",
+       set_selection<&expert_selection::ids>},
+      {"experts_quantize", "FORMAT", "Quantise them to int8 or int4 as they load (none)",
+       set_experts<&expert_settings::quantize, parse_text>},
+      {"experts_kernel", "NAME", "The kernel to compute with (the best)",
+       set_experts<&expert_settings::kernel, parse_text>},
+      {"experts_threads", "N", "How many threads compute (the CPU quota)",
+       set_experts<&expert_settings::threads, parse_number>},
+      {"experts_name", "NAME", "The model's name for clients (the folder's)",
+       set_experts<&expert_settings::name, parse_text>},
+      {"experts_memory", "SIZE", "Offer this much, and let the cluster pick the experts",
+       set_experts<&expert_settings::memory, parse_offer>},
+      {"experts_replicas", "N", "How many hosts the cluster gives each expert to (2)",
+       set_experts<&expert_settings::replicas, parse_number>},
+      {"socket", "PATH", "The Unix socket for shared memory (an abstract one)",
+       set<&node_config::socket, parse_text>},
+      {"socket_mode", "MODE", "That socket's permissions, in octal (600)",
+       set<&node_config::socket_mode, parse_mode>},
+      {"credentials", "DIR", "The folder of the cluster's credentials, made on first use",
+       set<&node_config::credentials, parse_text>},
+      {"tls", "BOOL", "Encrypt data over tcp, and use no RDMA (false)",
+       set<&node_config::tls, parse_switch>},
+      {"lease_timeout", "TIME", "How long a silent client keeps its leases (3s)",
+       set<&node_config::lease_timeout, parse_duration>},
+      {"max_clients", "N", "The most clients connected at once (256)",
+       set<&node_config::max_clients, parse_clients>},
+      {"client_write_limit", "SIZE",
+       "The most that one client may be writing (half the memory, at least 256MiB)",
+       set<&node_config::client_write_limit, parse_size>},
+      {"drain_timeout", "TIME", "How long a stop waits for other hosts to take its experts (30s)",
+       set_member<parse_duration, &serve_settings::drain_timeout>},
+      {"log_format", "FORMAT", "text or json (text)", set_log_format},
+      {"log_level", "LEVEL", "debug, info, warning, error or off (info)", set_logging},
+  };
+}
+
+/// Makes a setting of one member of `node_config` a setting of the node.
+template <class Part>
+setting within(Part node_config::*member, const setting_of<Part>& inner) {
+  const auto forward = [member](const auto& parse) {
+    return [member, parse](serve_settings& into, const auto& given) {
+      return parse(into.node.*member, given);
+    };
+  };
+  setting made{inner.key, inner.value_name, inner.help};
+  if (inner.parse_list)
+    made.parse_list = forward(inner.parse_list);
+  else
+    made.parse = forward(inner.parse);
+  return made;
+}
 
 } // namespace
 
-std::string setting::flag() const {
-  auto dashed = "--" + std::string{key};
+std::string flag_of(const setting& which) {
+  auto dashed = "--" + std::string{which.key};
   std::ranges::replace(dashed, '_', '-');
   return dashed;
 }
 
-status setting::apply(serve_settings& into, const std::vector<std::string>& values) const {
-  if (parse_list != nullptr)
-    TOWPATH_CHECK(parse_list(into, values));
+status apply_setting(serve_settings& into, const setting& which,
+                     const std::vector<std::string>& values) {
+  if (which.parse_list)
+    TOWPATH_CHECK(which.parse_list(into, values));
   else if (values.size() != 1)
     return fail(errc::invalid_argument, "must be one value, not a list");
   else
-    TOWPATH_CHECK(parse(into, values[0]));
+    TOWPATH_CHECK(which.parse(into, values[0]));
   auto so_far = into.node;
   // A tier's plugin or its other keys may follow, and a flag may replace the file's plugins.
   so_far.tiers.clear();
   so_far.plugins.clear();
-  if (so_far.disk.directories.empty() || so_far.disk.size == 0)
-    so_far.disk.size = so_far.disk.directories.empty() ? 0 : gib;
+  for_each_short_form([&so_far](auto member, const auto& form) {
+    if (form.assume_the_rest != nullptr)
+      form.assume_the_rest(so_far.*member);
+  });
   if (!so_far.grpc.empty() && so_far.experts.checkpoint.empty())
     so_far.experts.checkpoint = "may follow";
   return so_far.validate();
 }
 
 result<const setting*> find_setting(std::string_view key) {
-  if (const auto* found = std::ranges::find(settings, key, &setting::key); found != settings.end())
-    return found;
+  const auto settings = all_settings();
+  if (const auto found = std::ranges::find(settings, key, &setting::key); found != settings.end())
+    return &*found;
   std::vector<std::string> known;
   known.reserve(settings.size());
   for (const auto& each : settings)
@@ -326,6 +267,14 @@ result<const setting*> find_setting(std::string_view key) {
 }
 
 std::span<const setting> all_settings() {
+  static const auto settings = [] {
+    auto all = node_settings();
+    for_each_short_form([&all](auto member, const auto& form) {
+      for (const auto& each : form.settings)
+        all.insert(std::ranges::find(all, "tier", &setting::key), within(member, each));
+    });
+    return all;
+  }();
   return settings;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/core/log_level.hpp>
+#include <towpath/core/setting.hpp>
 #include <towpath/node/node_config.hpp>
 
 #include <span>
@@ -17,23 +18,14 @@ struct serve_settings {
   bool memory_was_given = false;
 };
 
-/// One setting, which is both a key of the configuration file and a flag.
-struct setting {
-  std::string_view key;
-  std::string_view value_name;
-  std::string_view help;
-  status (*parse)(serve_settings& into, const std::string& text);
-  /// Set instead of `parse` for a list, which is a TOML array or a repeated flag.
-  status (*parse_list)(serve_settings& into, const std::vector<std::string>& items) = nullptr;
-  /// Whether the list's items are KEY=VALUE, which the file gives as a table.
-  bool is_table = false;
+using setting = setting_of<serve_settings>;
 
-  /// The key with dashes, such as "--socket-mode".
-  std::string flag() const;
+/// The key with dashes, such as "--socket-mode".
+std::string flag_of(const setting& which);
 
-  /// Sets the value, and checks it as far as it does not depend on settings that may follow.
-  status apply(serve_settings& into, const std::vector<std::string>& values) const;
-};
+/// Sets the value, and checks it as far as it does not depend on settings that may follow.
+status apply_setting(serve_settings& into, const setting& which,
+                     const std::vector<std::string>& values);
 
 std::span<const setting> all_settings();
 

@@ -1,4 +1,5 @@
 #include <support/served_node.hpp>
+#include <support/temporary_folder.hpp>
 
 #include <towpath/core/units.hpp>
 #include <towpath/kv/object_medium.hpp>
@@ -289,6 +290,34 @@ BOOST_AUTO_TEST_CASE(a_failing_tier_is_passed_over_until_it_works_again) {
     kept->trouble = fault::none;
     BOOST_CHECK(eventually([&] { return load(number) == blocks; }));
   }
+}
+
+BOOST_AUTO_TEST_CASE(a_purge_kept_in_a_tiers_folder_reaches_a_node_that_was_away) {
+  const temporary_folder folder;
+  must(register_tier(
+      {.name = "lasting",
+       .open =
+           [](const tier_settings&) {
+             return std::make_shared<map_tier>(std::make_shared<shelf>());
+           },
+       .state_folder = [path = folder.path()](const tier_settings&) { return path; }}));
+  restart();
+  store(1);
+  must(cache->flush());
+  cache.reset();
+  node = nullptr;
+
+  auto other_config = config;
+  other_config.tiers = {{"lasting", mib}};
+  auto other = must(server::start(other_config, server::reach::control_port));
+  must(purge_node(other->address(), {}, config.credentials));
+  other = nullptr;
+  other = must(server::start(other_config, server::reach::control_port));
+
+  BOOST_TEST(kept->size() == blocks);
+  config.cluster.join = other->address();
+  restart();
+  BOOST_TEST(load(1) == 0U);
 }
 
 BOOST_AUTO_TEST_CASE(bad_settings_are_refused_with_the_cause) {

@@ -62,7 +62,9 @@ tier_type disk_type(std::string name, int priority, const std::string& default_i
             TOWPATH_TRY(settings, settings_of(tier, default_io));
             return check_settings(settings);
           },
-          .priority = priority};
+          .priority = priority,
+          .state_folder =
+              [](const tier_settings& tier) { return list_in(tier.settings, "path").at(0); }};
 }
 
 backend gds_backend_named(const std::string& name) {

@@ -1,12 +1,14 @@
 #include <towpath/kv/tiers/memory/memory_tier.hpp>
 
 #include <towpath/actors/service_actor.hpp>
+#include <towpath/core/fail.hpp>
 #include <towpath/kv/footprint.hpp>
 #include <towpath/kv/tiers/memory/memory_store.hpp>
-#include <towpath/kv/tiers/tier.hpp>
 
 namespace towpath::kv {
 namespace {
+
+constexpr auto tier_name = "memory";
 
 class memory_tier final : public service_actor<tier_actor> {
 public:
@@ -24,20 +26,20 @@ private:
   std::optional<memory_store> store_;
 };
 
-result<running_tier> spawn_memory_tier(caf::actor_system& system, const tier_config& config) {
-  TOWPATH_TRY(memory, arena::create(config.capacity, block_id_limit(config.capacity), config.id));
-  return running_tier{"memory", system.spawn<memory_tier>(memory), memory};
-}
-
 } // namespace
+
+result<top_tier> spawn_top_tier(caf::actor_system& system, std::uint64_t capacity, incarnation id) {
+  TOWPATH_CHECK(backend_registry::global().validate(tier_name, {"tier", "store"}));
+  TOWPATH_TRY(memory, arena::create(capacity, block_id_limit(capacity), id));
+  return top_tier{tier_name, system.spawn<memory_tier>(memory), memory};
+}
 
 backend memory_tier_backend() {
   const auto buffers = backend_constraints::on_devices({device_kind::cpu, device_kind::cuda});
   return {.kind = "tier",
-          .name = "memory",
+          .name = tier_name,
           .priority = 100,
-          .operations = {{"store", buffers}, {"load", buffers}},
-          .implementation = tier_factory{spawn_memory_tier}};
+          .operations = {{"store", buffers}, {"load", buffers}}};
 }
 
 } // namespace towpath::kv

@@ -105,8 +105,8 @@ result<s3_settings> settings_of(const tier_settings& tier) {
   if (auto endpoints = list_in(given, "endpoints"); !endpoints.empty())
     settings.endpoints = std::move(endpoints);
   if (given.contains("worker_id")) {
-    TOWPATH_TRY(number, parse_count(given.at("worker_id"), 0, UINT32_MAX));
-    settings.worker_id = static_cast<std::uint32_t>(number);
+    TOWPATH_TRY(number, parse_number(given.at("worker_id")));
+    settings.worker_id = number;
   }
   return settings;
 }
