@@ -19,32 +19,25 @@ error unknown_lease() {
 client_session::client_session(block_geometry geometry)
     : geometry_(std::move(geometry)), shape_(shape_digest(geometry_.model())) {}
 
-operation_id client_session::submit(const kv_call& call, time_point now, call_share share) {
+operation_id client_session::submit(kv_call call, time_point now, call_share share) {
   const operation_id id{++last_number_};
-  auto& work = operations_[id];
-  work.verb = call.verb;
-  work.keys = call.keys;
-  work.deadline = deadline_after(now, call.timeout);
+  auto& work = operations_.emplace(id, operation{std::move(call)}).first->second;
+  work.deadline = deadline_after(now, work.timeout);
   work.timeout = work.deadline - now;
-  work.from_tier = call.from_tier;
-  work.to_tier = call.to_tier;
-  work.group = call.group;
-  work.on_layer = call.on_layer;
   work.offset = share.keys ? share.keys->first : 0;
   work.round = share.keys ? call_round::again : call_round::first;
   work.share = std::move(share);
   deadlines_.emplace(work.deadline, id);
-  if (const auto started = start(id, work, call, now); !started)
+  if (const auto started = start(id, work, now); !started)
     end(id, started.error());
   return id;
 }
 
-status client_session::start(operation_id id, operation& work, const kv_call& call,
-                             time_point now) {
+status client_session::start(operation_id id, operation& work, time_point now) {
   if (lost_)
     return *lost_;
-  if (call.lease != lease_id{})
-    TOWPATH_CHECK(take_lease(work, call.lease));
+  if (work.lease != lease_id{})
+    TOWPATH_CHECK(take_lease(work));
   if (operations_.size() > max_operations_per_client)
     return fail(errc::overloaded, "{} operations are in flight, which is the limit",
                 max_operations_per_client);
@@ -61,7 +54,7 @@ status client_session::start(operation_id id, operation& work, const kv_call& ca
   if (work.group.size() > max_name_bytes)
     return fail(errc::invalid_argument, "a group's name has at most {} bytes", max_name_bytes);
   if (work.verb == kv_verb::copy) {
-    TOWPATH_TRY(copy, plan_page_copy(geometry_of(work), call));
+    TOWPATH_TRY(copy, plan_page_copy(*geometry, work));
     work.outcome.blocks = copy->pages.size();
     effects_.transfers.push_back({id, work.transfer = copy, work.deadline});
     return {};
@@ -74,7 +67,7 @@ status client_session::start(operation_id id, operation& work, const kv_call& ca
   const auto direction = work.direction();
   TOWPATH_CHECK(check_call_size(work.keys.size(), geometry_of(work).part(direction).size()));
   if (work.moves_bytes()) {
-    TOWPATH_CHECK(bind_tensors(work, call, *geometry));
+    TOWPATH_CHECK(bind_tensors(work, *geometry));
     work.reads_files = work.reads_files && !files_have_failed_;
   }
   if (work.granted)
@@ -93,19 +86,18 @@ const block_geometry& client_session::geometry_of(const operation& work) const {
   return *geometry_.of_group(work.keys.internals().group);
 }
 
-status client_session::take_lease(operation& work, lease_id id) {
-  auto granted = leases_.find(id);
+status client_session::take_lease(operation& work) {
+  auto granted = leases_.find(work.lease);
   if (!granted)
     return unknown_lease();
   if (!work.moves_bytes() || granted->writable != work.writes())
     return fail(errc::invalid_argument, "load takes a lease from pin, and store one from allocate");
-  work.lease = id;
   work.granted = std::move(granted);
   work.keys = work.granted->keys;
   work.offset = work.granted->offset;
   work.owns_lease = work.writes();
   if (work.owns_lease)
-    leases_.take_over(id);
+    leases_.take_over(work.lease);
   return {};
 }
 

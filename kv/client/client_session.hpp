@@ -43,7 +43,7 @@ public:
 
   explicit client_session(block_geometry geometry);
 
-  operation_id submit(const kv_call& call, time_point now, call_share share = {});
+  operation_id submit(kv_call call, time_point now, call_share share = {});
 
   void cancel(operation_id id);
 
@@ -82,9 +82,9 @@ private:
   /// Has one function for each verb's reply.
   struct reply_handler;
 
-  status start(operation_id id, operation& work, const kv_call& call, time_point now);
+  status start(operation_id id, operation& work, time_point now);
   const block_geometry& geometry_of(const operation& work) const;
-  status take_lease(operation& work, lease_id id);
+  status take_lease(operation& work);
   void ask(operation_id id, operation& work, wire_verb verb, time_point now);
   void start_flushes();
   void send_request(operation_id id, operation& work, const request& message);

@@ -126,7 +126,7 @@ void cluster_session::add_part(operation_id id, operation& work, part next, call
   call.timeout = next.run.holder != 0 ? left - left / 4 : std::min(call.timeout, left);
   share.request_id = work.request_id;
   next.outcome.reset();
-  next.number = links_.session(next.link)->submit(call, now, std::move(share));
+  next.number = links_.session(next.link)->submit(std::move(call), now, std::move(share));
   owners_[{next.link, next.number}] = id;
   work.parts.push_back(std::move(next));
 }

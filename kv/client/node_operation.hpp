@@ -2,6 +2,7 @@
 
 #include <towpath/kv/client/block_geometry.hpp>
 #include <towpath/kv/client/client_leases.hpp>
+#include <towpath/kv/kv_call.hpp>
 #include <towpath/messages/transfer.hpp>
 
 namespace towpath::kv {
@@ -17,21 +18,17 @@ struct call_share {
   std::string request_id;
 };
 
-/// One call on one node, from `client_session::submit` until it ends.
-struct node_operation {
-  kv_verb verb{};
-  kv_keys keys;
-  duration timeout{};
+/// One call on one node, from `client_session::submit` until it ends. Its `lease` is the caller's
+/// at first, and then that of each round.
+struct node_operation : kv_call {
   time_point deadline;
   block_geometry::binding binding;
   copy_kernels kernels{};
-  gpu::access gpu;
   /// Whether it would read blocks from the disk tier's files itself.
   bool reads_files = false;
   /// The request that it awaits a reply to, if any.
   std::uint64_t call = 0;
   wire_verb asked{};
-  lease_id lease{};
   /// Whether ending gives `lease` back.
   bool owns_lease = false;
   std::shared_ptr<const granted_lease> granted;
@@ -47,10 +44,6 @@ struct node_operation {
   std::size_t left_by_last_round = SIZE_MAX;
   /// A store's blocks that were removed while it copied them.
   std::size_t lost = 0;
-  std::string from_tier;
-  std::string to_tier;
-  std::string group;
-  std::function<void(std::size_t)> on_layer;
   call_share share;
   locate_reply located;
 

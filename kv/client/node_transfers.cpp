@@ -8,15 +8,15 @@
 
 namespace towpath::kv {
 
-status bind_tensors(node_operation& work, const kv_call& call, const block_geometry& geometry) {
-  TOWPATH_TRY(binding, geometry.bind(call.tensors, work.keys.size(), work.direction()));
-  const scoped_backend chosen{call.backends};
+status bind_tensors(node_operation& work, const block_geometry& geometry) {
+  TOWPATH_TRY(binding, geometry.bind(work.tensors, work.keys.size(), work.direction()));
+  const scoped_backend chosen{work.backends};
   TOWPATH_TRY(kernels, select_copy_kernels());
   work.binding = std::move(binding);
   work.kernels = kernels;
-  work.gpu = call.gpus ? call.gpus->tensors : gpu::access{};
   // Ranks would each read all of a block, where the node reads it once for all of them.
-  work.reads_files = work.verb == kv_verb::load && work.gpu && geometry.rank().world_size == 1 &&
+  work.reads_files = work.verb == kv_verb::load && work.gpus && work.gpus->tensors &&
+                     geometry.rank().world_size == 1 &&
                      disk::can_read_directly(*work.binding.layout);
   return {};
 }
@@ -28,7 +28,7 @@ std::shared_ptr<transfer_request> make_transfer(const node_operation& work) {
   transfer->remote = grant.locations;
   transfer->layout = work.binding.layout;
   transfer->kernels = work.kernels;
-  transfer->gpu = work.gpu;
+  transfer->gpu = work.gpus ? work.gpus->tensors : gpu::access{};
   transfer->pages.reserve(grant.blocks);
   for (std::size_t at = 0; at < grant.blocks; ++at)
     transfer->pages.push_back(

@@ -6,7 +6,7 @@
 namespace towpath::kv {
 
 /// Checks the tensors of a load or a store against the model, and chooses how to copy them.
-status bind_tensors(node_operation& work, const kv_call& call, const block_geometry& geometry);
+status bind_tensors(node_operation& work, const block_geometry& geometry);
 
 /// The copy of all blocks of `work.granted`.
 std::shared_ptr<transfer_request> make_transfer(const node_operation& work);
