@@ -1,6 +1,7 @@
 #include <towpath/kv/client/node_transfers.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/paged_copy.hpp>
 #include <towpath/kv/client/call_gpus.hpp>
 #include <towpath/kv/tiers/disk/direct_read.hpp>
 
@@ -16,8 +17,7 @@ status bind_tensors(node_operation& work, const block_geometry& geometry) {
   work.kernels = kernels;
   // Ranks would each read all of a block, where the node reads it once for all of them.
   work.reads_files = work.verb == kv_verb::load && work.gpus && work.gpus->tensors &&
-                     geometry.rank().world_size == 1 &&
-                     disk::can_read_directly(*work.binding.layout);
+                     geometry.rank().world_size == 1 && gpu::hashes_on_gpu(*work.binding.layout);
   return {};
 }
 

@@ -211,7 +211,7 @@ void leader_state::on_report(std::size_t tier, std::uint64_t order, storage_repo
   settle(now);
 }
 
-void leader_state::purge(const purge_filter& filter, purge_callback done, time_point now) {
+void leader_state::purge(const purge_filter& filter, purges::callback done, time_point now) {
   purges_.begin(filter, std::move(done));
   stores_.on_purge(filter);
   settle(now);

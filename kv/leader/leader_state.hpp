@@ -13,10 +13,6 @@ namespace towpath::kv {
 /// each event to the part whose job that is, and then lets all parts do what has become possible.
 class leader_state {
 public:
-  using outgoing = kv::outgoing;
-  using holdings = lease_table::holdings;
-  using purge_callback = purges::callback;
-
   leader_state(leader_config config, std::unique_ptr<eviction_policy> policy);
   leader_state(const leader_state&) = delete;
   leader_state& operator=(const leader_state&) = delete;
@@ -35,7 +31,7 @@ public:
   void on_report(std::size_t tier, std::uint64_t order, storage_report report, time_point now);
 
   /// Hides the blocks now, and calls `done` once every tier has erased them or failed to.
-  void purge(const purge_filter& filter, purge_callback done, time_point now);
+  void purge(const purge_filter& filter, purges::callback done, time_point now);
 
   /// Applies the purges that the node has missed.
   void catch_up(std::span<const purge_record> missed, time_point now);
@@ -64,7 +60,7 @@ public:
   /// Recounts everything, and describes the first inconsistency. For tests and the simulator.
   status audit() const;
 
-  holdings held_by(channel_id client) const { return leases_.held_by(client); }
+  lease_table::holdings held_by(channel_id client) const { return leases_.held_by(client); }
   const prefix_index& index() const { return tiers_.memory(); }
 
 private:

@@ -60,10 +60,6 @@ status add_reads(const file_locations::block& block, std::size_t files,
 
 } // namespace
 
-bool can_read_directly(const packed_layout& layout) {
-  return gpu::hashes_on_gpu(layout);
-}
-
 result<transfer_report> read_directly(const file_locations& places, const transfer_request& request,
                                       const gpu::stop_check& stopped) {
   auto& way = *request.gpu.way;

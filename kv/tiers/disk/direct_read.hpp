@@ -6,10 +6,7 @@
 // A client's side of GPUDirect Storage: from the disk tier's files to its pages, past the CPU.
 namespace towpath::kv::disk {
 
-/// Whether the GPU can check such blocks by itself.
-bool can_read_directly(const packed_layout& layout);
-
-/// A `transfer_request::local_work`.
+/// A `transfer_request::local_work`, for blocks that the GPU can check by itself.
 result<transfer_report> read_directly(const file_locations& places, const transfer_request& request,
                                       const gpu::stop_check& stopped);
 
