@@ -39,14 +39,17 @@ void expiry::sweep(time_point now) {
     return;
   const auto until = cutoff();
   auto oldest = wall_time::max();
-  memory.each_block([&](block_id block) {
-    if (const auto written_at = memory.written_at(block); written_at <= until)
-      memory.remove(block);
-    else
-      oldest = std::min(oldest, written_at);
-  });
+  const auto expire = [&](const prefix_index& index, const auto& remove) {
+    index.each_block([&](block_id block) {
+      if (const auto written_at = index.written_at(block); written_at <= until)
+        remove(block);
+      else
+        oldest = std::min(oldest, written_at);
+    });
+  };
+  expire(memory, [&memory](block_id block) { memory.remove(block); });
   for (auto& tier : tiers_.slow())
-    oldest = std::min(oldest, tier.expire(until));
+    expire(tier.index(), [&tier](block_id block) { tier.remove_block(block); });
   tiers_.signal_room();
   if (oldest == wall_time::max()) {
     sweep_at_ = never;

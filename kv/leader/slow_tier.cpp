@@ -207,17 +207,6 @@ std::size_t slow_tier::purge(std::span<const purge_record> purges) {
   return count;
 }
 
-wall_time slow_tier::expire(wall_time cutoff) {
-  auto oldest = wall_time::max();
-  index_.each_block([&](block_id block) {
-    if (const auto written_at = index_.written_at(block); written_at <= cutoff)
-      remove_block(block);
-    else
-      oldest = std::min(oldest, written_at);
-  });
-  return oldest;
-}
-
 tier_stats slow_tier::stats() const {
   return {.name = traits_.name,
           .capacity_bytes = capacity_,

@@ -75,15 +75,13 @@ public:
   }
   std::uint64_t bytes_to_read() const { return bytes_to_read_; }
 
+  void remove_block(block_id block);
   void remove(const block_key& key) { remove_block(index_.find(key)); }
 
   /// Also applies to what a tier that is not listed yet turns out to hold.
   std::size_t purge(std::span<const purge_record> purges);
 
   void keep_journal(std::vector<block_key>* journal) { index_.keep_journal(journal); }
-
-  /// Removes what was written before `cutoff`, and returns the oldest time that is left.
-  wall_time expire(wall_time cutoff);
 
   /// Begins to make the erasures so far durable, and with `writes` all that is queued too.
   std::uint64_t begin_flush(bool writes);
@@ -135,7 +133,6 @@ private:
   block_id insert(const block_key& key, const block_space& space, wall_time written_at);
   void mark_written(block_id block, record_id record);
   bool evict_for(std::uint64_t bytes);
-  void remove_block(block_id block);
   void enqueue(block_id block);
   void drop_void_writes();
   bool is_void(const job& write) const { return tickets_[write.own] != write.ticket; }
