@@ -33,15 +33,6 @@ TOWPATH_LOCAL_MESSAGE(call_served)
 TOWPATH_LOCAL_MESSAGE(etcd_seen)
 
 namespace towpath {
-
-struct prepared_cluster::parts {
-  expert_settings experts;
-  node_environment world;
-  join_target target;
-  std::shared_ptr<transport> path;
-  purge_keeper purges;
-};
-
 namespace {
 
 using namespace std::chrono_literals;
@@ -67,8 +58,8 @@ using cluster_interface =
 
 class cluster final : public service_actor<cluster_interface> {
 public:
-  cluster(caf::actor_config& config, std::shared_ptr<prepared_cluster::parts> parts,
-          transport_actor io, cluster_neighbours neighbours)
+  cluster(caf::actor_config& config, std::shared_ptr<prepared_cluster> parts, transport_actor io,
+          cluster_neighbours neighbours)
       : service_actor(config, "membership"), parts_(std::move(parts)), io_(std::move(io)),
         node_(std::move(neighbours)),
         members_(world().id, world().network->address, [this] { return greeting(); }) {
@@ -321,7 +312,7 @@ private:
             [](const caf::error&) {});
   }
 
-  std::shared_ptr<prepared_cluster::parts> parts_;
+  std::shared_ptr<prepared_cluster> parts_;
   transport_actor io_;
   cluster_neighbours node_;
   membership members_;
@@ -359,17 +350,14 @@ result<prepared_cluster> prepared_cluster::create(const node_config& config,
                                                  .listen_host = world.network->listen_host,
                                                  .credentials = world.network->credentials,
                                                  .require_tls = true}));
-  prepared_cluster made;
-  made.parts_ = std::make_shared<parts>(
-      parts{config.experts, world, std::move(target), path, std::move(purges)});
-  return made;
+  return prepared_cluster{config.experts, world, std::move(target), path, std::move(purges)};
 }
 
 cluster_service prepared_cluster::spawn(caf::actor_system& system,
                                         cluster_neighbours neighbours) && {
-  auto io = spawn_io_actor(system, std::move(parts_->path), parts_->world.make_executor(1),
-                           parts_->world.delivery);
-  return {system.spawn<cluster>(std::move(parts_), io, std::move(neighbours)), io};
+  auto io = spawn_io_actor(system, std::move(path), world.make_executor(1), world.delivery);
+  auto parts = std::make_shared<prepared_cluster>(std::move(*this));
+  return {system.spawn<cluster>(std::move(parts), io, std::move(neighbours)), io};
 }
 
 } // namespace towpath

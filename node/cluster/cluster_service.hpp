@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/messages/leader_actor.hpp>
+#include <towpath/node/cluster/join_target.hpp>
 #include <towpath/node/expert_service.hpp>
 
 namespace towpath {
@@ -22,16 +23,16 @@ struct cluster_neighbours {
 };
 
 /// All that can fail about joining, done before any actor exists.
-class prepared_cluster {
-public:
+struct prepared_cluster {
+  expert_settings experts;
+  node_environment world;
+  join_target target;
+  std::shared_ptr<transport> path;
+  purge_keeper purges;
+
   static result<prepared_cluster> create(const node_config& config, const node_environment& world);
 
   cluster_service spawn(caf::actor_system& system, cluster_neighbours neighbours) &&;
-
-  struct parts;
-
-private:
-  std::shared_ptr<parts> parts_;
 };
 
 } // namespace towpath
