@@ -14,7 +14,8 @@ using choice_list = std::vector<path_choice>;
 
 class native_relay final : public relay {
 public:
-  explicit native_relay(std::shared_ptr<relay_stage> stage) : stage_(std::move(stage)) {}
+  explicit native_relay(environment world)
+      : stage_(std::make_shared<relay_stage>(std::move(world))) {}
 
   ~native_relay() override { native_relay::close({}); }
 
@@ -102,8 +103,7 @@ struct native_type {
 
   result<std::unique_ptr<relay>> operator()(const relay_options& options) const {
     TOWPATH_TRY(world, open(options));
-    return std::unique_ptr<relay>{
-        std::make_unique<native_relay>(relay_stage::start(std::move(world)))};
+    return std::unique_ptr<relay>{std::make_unique<native_relay>(std::move(world))};
   }
 };
 

@@ -1,25 +1,34 @@
 #pragma once
 
-#include <towpath/relay/environment.hpp>
-#include <towpath/relay/submitter.hpp>
+#include <towpath/control/control_system.hpp>
+#include <towpath/relay/driver.hpp>
+
+#include <shared_mutex>
 
 namespace towpath::detail::relay {
 
 /// A relay for the client API, whose actors run in the process's `control_system`. Thread-safe.
 class relay_stage {
 public:
-  static std::shared_ptr<relay_stage> start(environment world);
-
-  virtual ~relay_stage() = default;
+  explicit relay_stage(environment world);
+  ~relay_stage() { stop(); }
 
   /// It still works after `stop`, and then ends every operation with an error.
-  virtual submitter& calls() = 0;
+  submitter& calls() { return *calls_; }
 
   /// See `transport::poll_briefly`.
-  virtual void poll_briefly(const std::function<bool()>& done) = 0;
+  void poll_briefly(const std::function<bool()>& done);
 
   /// Aborts what is in flight, and waits until the actors, the port and the threads have ended.
-  virtual void stop() = 0;
+  void stop();
+
+private:
+  /// Keeps callers from polling a transport that is being stopped.
+  std::shared_mutex mutex_;
+  std::shared_ptr<control_system> system_ = control_system::shared();
+  std::vector<named_transport> paths_;
+  std::shared_ptr<submitter> calls_;
+  caf::actor supervisor_;
 };
 
 } // namespace towpath::detail::relay
