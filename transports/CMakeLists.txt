@@ -7,7 +7,6 @@ towpath_add_layer(transports
           net/acceptor.cpp net/address.cpp net/credentials.cpp net/curl.cpp net/peer_link.cpp
           net/tcp_socket.cpp net/ticket_table.cpp net/tls.cpp net/waiter.cpp
           rdma/device.cpp rdma/queue_pair.cpp rdma/rdma_transport.cpp rdma/session.cpp
-          rdma/verbs.cpp
           shm/channel_opener.cpp shm/frame_pipe.cpp shm/handshake.cpp shm/link.cpp
           shm/shm_transport.cpp shm/tensor_access.cpp shm/unix_socket.cpp
           tcp/data_client.cpp tcp/data_protocol.cpp tcp/data_server.cpp tcp/frame_link.cpp

@@ -21,20 +21,23 @@ public:
     return shared_library{*files.begin()};
   }
 
-  template <class Function>
-  void bind(Function& pointer, const char* name) {
-    pointer = handle_ != nullptr ? reinterpret_cast<Function>(::dlsym(handle_, name)) : nullptr;
-    missing_ = pointer == nullptr ? name : missing_;
+  /// Converts to a pointer to any function.
+  struct symbol {
+    void* address;
+
+    template <class Function>
+    operator Function*() const {
+      return reinterpret_cast<Function*>(address);
+    }
+  };
+
+  symbol find(const char* name) {
+    void* address = handle_ != nullptr ? ::dlsym(handle_, name) : nullptr;
+    missing_ = address == nullptr ? name : missing_;
+    return {address};
   }
 
-  template <class Function>
-  Function find(const char* name) {
-    Function pointer = nullptr;
-    bind(pointer, name);
-    return pointer;
-  }
-
-  /// Whether the library and all that was bound exist.
+  /// Whether the library and all that was asked of it exist.
   status check() const {
     const auto name = file_.substr(0, file_.find('.'));
     if (handle_ == nullptr)
@@ -49,5 +52,13 @@ private:
   void* handle_;
   const char* missing_ = nullptr;
 };
+
+/// A table of functions from its member `library`, which is loaded on first use.
+template <class Table>
+result<const Table*> load_table() {
+  static const Table table;
+  TOWPATH_CHECK(table.library.check());
+  return &table;
+}
 
 } // namespace towpath

@@ -29,11 +29,10 @@ result<library> open_library() {
   const signals_blocked inherited;
   shared_library file{TOWPATH_GRPC_LIBRARY};
   library api{};
-#define TOWPATH_BIND(name) file.bind(api.name, "grpc_" #name);
+#define TOWPATH_BIND(name) api.name = file.find("grpc_" #name);
   TOWPATH_GRPC_FUNCTIONS(TOWPATH_BIND)
 #undef TOWPATH_BIND
-  decltype(&::gpr_set_log_function) set_log_function = nullptr;
-  file.bind(set_log_function, "gpr_set_log_function");
+  decltype(&::gpr_set_log_function) set_log_function = file.find("gpr_set_log_function");
   TOWPATH_CHECK(file.check());
   // Anyone who reaches the port can make it complain.
   set_log_function(

@@ -13,7 +13,7 @@ BOOST_AUTO_TEST_SUITE(cuda_libraries_test)
 BOOST_AUTO_TEST_CASE(the_driver_has_every_function_that_is_bound) {
   // The toolkit's stub has the driver's symbols, and goes by the driver's name once it is loaded.
   BOOST_REQUIRE(wants_real_gpu() || ::dlopen(TOWPATH_CUDA_STUB, RTLD_NOW) != nullptr);
-  must(gpu::cuda::load_table<gpu::cuda::driver>());
+  must(load_table<gpu::cuda::driver>());
 }
 
 BOOST_AUTO_TEST_CASE(each_library_has_every_function_that_is_bound) {

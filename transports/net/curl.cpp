@@ -1,7 +1,5 @@
 #include <towpath/transports/net/curl.hpp>
 
-#include <towpath/core/os/shared_library.hpp>
-
 #include <unistd.h>
 
 namespace towpath {
@@ -46,20 +44,8 @@ void curl_api::trust(CURL* handle, const std::string& file) const {
 
 const result<curl_api>& load_curl() {
   static const auto loaded = []() -> result<curl_api> {
-    shared_library library{curl_library};
-    curl_api api{};
-    library.bind(api.global_init, "curl_global_init");
-    library.bind(api.version_info, "curl_version_info");
-    library.bind(api.init, "curl_easy_init");
-    library.bind(api.cleanup, "curl_easy_cleanup");
-    library.bind(api.reset, "curl_easy_reset");
-    library.bind(api.set, "curl_easy_setopt");
-    library.bind(api.perform, "curl_easy_perform");
-    library.bind(api.get, "curl_easy_getinfo");
-    library.bind(api.describe, "curl_easy_strerror");
-    library.bind(api.append, "curl_slist_append");
-    library.bind(api.free_list, "curl_slist_free_all");
-    TOWPATH_CHECK(library.check());
+    const curl_api api{shared_library{curl_library}};
+    TOWPATH_CHECK(api.library.check());
     if (const auto* found = api.version_info(CURLVERSION_FIRST);
         found->version_num < min_curl_version)
       return fail(errc::no_capable_backend, "libcurl {} is older than 7.87", found->version);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/core/result.hpp>
+#include <towpath/core/os/shared_library.hpp>
 
 #define CURL_DISABLE_TYPECHECK
 #include <curl/curl.h>
@@ -8,17 +8,19 @@
 namespace towpath {
 
 struct curl_api {
-  decltype(&curl_global_init) global_init;
-  decltype(&curl_version_info) version_info;
-  decltype(&curl_easy_init) init;
-  decltype(&curl_easy_cleanup) cleanup;
-  decltype(&curl_easy_reset) reset;
-  decltype(&curl_easy_setopt) set;
-  decltype(&curl_easy_perform) perform;
-  decltype(&curl_easy_getinfo) get;
-  decltype(&curl_easy_strerror) describe;
-  decltype(&curl_slist_append) append;
-  decltype(&curl_slist_free_all) free_list;
+  shared_library library;
+
+  decltype(&curl_global_init) global_init = library.find("curl_global_init");
+  decltype(&curl_version_info) version_info = library.find("curl_version_info");
+  decltype(&curl_easy_init) init = library.find("curl_easy_init");
+  decltype(&curl_easy_cleanup) cleanup = library.find("curl_easy_cleanup");
+  decltype(&curl_easy_reset) reset = library.find("curl_easy_reset");
+  decltype(&curl_easy_setopt) set = library.find("curl_easy_setopt");
+  decltype(&curl_easy_perform) perform = library.find("curl_easy_perform");
+  decltype(&curl_easy_getinfo) get = library.find("curl_easy_getinfo");
+  decltype(&curl_easy_strerror) describe = library.find("curl_easy_strerror");
+  decltype(&curl_slist_append) append = library.find("curl_slist_append");
+  decltype(&curl_slist_free_all) free_list = library.find("curl_slist_free_all");
 
   /// Has `handle` trust the certificates in `file`, or the system's if that is empty.
   void trust(CURL* handle, const std::string& file) const;

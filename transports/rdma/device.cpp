@@ -19,7 +19,7 @@ int merit_of(const ibv_gid_entry& entry) {
 } // namespace
 
 result<std::shared_ptr<device>> device::open(const transport_config& config) {
-  TOWPATH_TRY(api, verbs::load());
+  TOWPATH_TRY(api, load_table<verbs>());
   int count = 0;
   const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list{api->get_device_list(&count),
                                                                   api->free_device_list};

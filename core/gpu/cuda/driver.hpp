@@ -8,19 +8,10 @@
 // NVIDIA's headers rename functions to their current versions, so names are expanded before use.
 #define TOWPATH_QUOTE(name) #name
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define TOWPATH_SYMBOL(name)                                                                       \
-  decltype(&::name) name = library.find<decltype(&::name)>(TOWPATH_QUOTE(name))
+#define TOWPATH_SYMBOL(name) decltype(&::name) name = library.find(TOWPATH_QUOTE(name))
 // NOLINTEND(bugprone-macro-parentheses)
 
 namespace towpath::gpu::cuda {
-
-/// A table of `TOWPATH_SYMBOL`s, which is loaded on first use.
-template <class Table>
-result<const Table*> load_table() {
-  static const Table table;
-  TOWPATH_CHECK(table.library.check());
-  return &table;
-}
 
 /// The driver's API, which needs no runtime to be linked, and shares the engine's own contexts.
 struct driver {
