@@ -1,9 +1,9 @@
 #include <towpath/transports/cuda/mapping_cache.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/os/thread.hpp>
 
 #include <algorithm>
+#include <utility>
 
 namespace towpath::cuda {
 namespace {
@@ -11,15 +11,6 @@ namespace {
 constexpr std::size_t max_entries = 256;
 
 } // namespace
-
-mapping_cache::~mapping_cache() {
-  {
-    const std::lock_guard lock{mutex_};
-    stopping_ = true;
-  }
-  changed_.notify_all();
-  finish_thread(thread_);
-}
 
 result<gpu::memory> mapping_cache::open(gpu::device& into, const peer_allocation& wanted) {
   if (idle_time_ == duration{})
@@ -40,29 +31,22 @@ result<gpu::memory> mapping_cache::open(gpu::device& into, const peer_allocation
       entries_.pop_front();
     TOWPATH_TRY(mapped, into.open_shared(wanted.handle));
     entries_.push_back({&into, wanted, mapped});
-    if (!thread_.joinable())
-      thread_ = start_thread("towpath-ipc", [this] { expire(); });
-    changed_.notify_all();
+    if (!std::exchange(timer_started_, true))
+      timer_.start("towpath-ipc", [this] { expire(); });
+    timer_.wake_by(steady_clock::now() + idle_time_);
   }
   entries_.back().expires = steady_clock::now() + idle_time_;
   return entries_.back().mapped;
 }
 
 void mapping_cache::expire() {
-  for (std::unique_lock lock{mutex_}; !stopping_;) {
-    if (entries_.empty()) {
-      changed_.wait(lock);
-    } else if (const auto due = entries_.front().expires; steady_clock::now() < due) {
-      changed_.wait_until(lock, due);
-    } else {
-      auto closing = std::move(entries_.front().mapped);
-      entries_.pop_front();
-      // Closing can wait for the GPU, and must hold up no copy.
-      lock.unlock();
-      closing = {};
-      lock.lock();
-    }
-  }
+  // Declared before the lock: closing can wait for the GPU, and must hold up no copy.
+  std::list<entry> closing;
+  const std::lock_guard lock{mutex_};
+  while (!entries_.empty() && entries_.front().expires <= steady_clock::now())
+    closing.splice(closing.end(), entries_, entries_.begin());
+  if (!entries_.empty())
+    timer_.wake_by(entries_.front().expires);
 }
 
 } // namespace towpath::cuda

@@ -1,12 +1,11 @@
 #pragma once
 
 #include <towpath/core/gpu/device.hpp>
+#include <towpath/core/os/timer_thread.hpp>
 #include <towpath/core/time.hpp>
 
-#include <condition_variable>
 #include <list>
 #include <mutex>
-#include <thread>
 
 namespace towpath::cuda {
 
@@ -26,9 +25,6 @@ struct peer_allocation {
 class mapping_cache {
 public:
   explicit mapping_cache(duration idle_time) : idle_time_(idle_time) {}
-  mapping_cache(const mapping_cache&) = delete;
-  mapping_cache& operator=(const mapping_cache&) = delete;
-  ~mapping_cache();
 
   result<gpu::memory> open(gpu::device& into, const peer_allocation& wanted);
 
@@ -44,11 +40,11 @@ private:
 
   duration idle_time_;
   std::mutex mutex_;
-  std::condition_variable changed_;
   /// The least recently used first.
   std::list<entry> entries_;
-  bool stopping_ = false;
-  std::thread thread_;
+  bool timer_started_ = false;
+  /// Last, so that it stops first.
+  timer_thread timer_;
 };
 
 } // namespace towpath::cuda
