@@ -96,7 +96,8 @@ result<tls_context> tls_context::load(const credentials& files) {
   return loaded;
 }
 
-result<tls_stream> tls_stream::create(const tls_context& context, int socket, side which) {
+task<result<tls_stream>> tls_stream::establish(const tls_context& context, int socket, side which,
+                                               const waiter& waits) {
   tls_stream made;
   made.session_ = {SSL_new(context.context_.get()), SSL_free};
   auto* session = made.session_.get();
@@ -104,7 +105,7 @@ result<tls_stream> tls_stream::create(const tls_context& context, int socket, si
                      ? BIO_new(quiet_socket_writer())
                      : nullptr;
   if (writer == nullptr)
-    return fail(errc::internal, "cannot start TLS: {}", take_openssl_error());
+    co_return fail(errc::internal, "cannot start TLS: {}", take_openssl_error());
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   BIO_set_data(writer, reinterpret_cast<void*>(std::intptr_t{socket}));
   BIO_set_init(writer, 1);
@@ -113,23 +114,13 @@ result<tls_stream> tls_stream::create(const tls_context& context, int socket, si
     SSL_set_connect_state(session);
   else
     SSL_set_accept_state(session);
-  return made;
-}
-
-task<result<tls_stream>> tls_stream::establish(const tls_context& context, int socket, side which,
-                                               const waiter& waits) {
-  TOWPATH_CO_TRY(session, create(context, socket, which));
   for (;;) {
-    TOWPATH_CO_TRY(step, session.handshake());
+    ERR_clear_error();
+    TOWPATH_CO_TRY(step, made.outcome_of(SSL_do_handshake(session)));
     if (step == progress::done)
-      co_return std::move(session);
+      co_return std::move(made);
     TOWPATH_CO_CHECK(co_await waits.until_ready(socket, step == progress::needs_write));
   }
-}
-
-result<tls_stream::progress> tls_stream::handshake() {
-  ERR_clear_error();
-  return outcome_of(SSL_do_handshake(session_.get()));
 }
 
 result<std::size_t> tls_stream::read(std::span<std::byte> into) {

@@ -20,16 +20,11 @@ struct waiter;
 class tls_stream {
 public:
   enum class side { client, server };
-  enum class progress { done, needs_read, needs_write };
 
-  static result<tls_stream> create(const tls_context& context, int socket, side which);
-
-  /// `create`, and then the whole handshake.
+  /// Runs the whole handshake. Fails with `unauthenticated` if either side rejects the other's
+  /// certificate.
   static task<result<tls_stream>> establish(const tls_context& context, int socket, side which,
                                             const waiter& waits);
-
-  /// Fails with `unauthenticated` if either side rejects the other's certificate.
-  result<progress> handshake();
 
   /// Each returns how many bytes it moved, which is zero if the socket would block.
   result<std::size_t> read(std::span<std::byte> into);
@@ -39,6 +34,8 @@ public:
   bool has_buffered() const;
 
 private:
+  enum class progress { done, needs_read, needs_write };
+
   result<progress> outcome_of(int returned);
 
   std::shared_ptr<ssl_st> session_;
