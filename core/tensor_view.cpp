@@ -1,7 +1,8 @@
 #include <towpath/core/tensor_view.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/text.hpp>
+
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
@@ -27,10 +28,7 @@ std::string_view to_string(device_kind kind) {
 }
 
 std::string format_shape(std::span<const std::int64_t> shape) {
-  std::vector<std::string> sizes;
-  for (const auto size : shape)
-    sizes.push_back(std::to_string(size));
-  return fmt::format("[{}]", join(sizes));
+  return fmt::format("[{}]", fmt::join(shape, ", "));
 }
 
 tensor_view tensor_view::contiguous(void* data, dtype type, std::vector<std::int64_t> shape,

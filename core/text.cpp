@@ -1,6 +1,6 @@
 #include <towpath/core/text.hpp>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>
@@ -65,13 +65,7 @@ std::string quote(std::string_view text) {
 }
 
 std::string join(std::span<const std::string> words, std::string_view separator) {
-  std::string out;
-  for (const auto& word : words) {
-    if (&word != words.data())
-      out += separator;
-    out += word;
-  }
-  return out;
+  return fmt::format("{}", fmt::join(words, separator));
 }
 
 std::vector<std::string> split(std::string_view text, char separator) {
