@@ -5,19 +5,10 @@
 #include <array>
 
 namespace towpath::tcp {
-namespace {
-
-std::uint64_t checksum_of_piece(iovec piece) {
-  running_checksum sum;
-  sum.add({&piece, 1});
-  return sum.value();
-}
-
-} // namespace
 
 task<status> send_checked(stream& connection, iovec first, const waiter& waits,
                           std::optional<iovec> second) {
-  const std::array sums{checksum_of_piece(first), second ? checksum_of_piece(*second) : 0};
+  const std::array sums{checksum_of(bytes_of(first)), second ? checksum_of(bytes_of(*second)) : 0};
   std::array all{first, bytes_in(sums[0]), second.value_or(iovec{}), bytes_in(sums[1])};
   const std::span pieces{all.data(), second ? all.size() : 2};
   co_return co_await connection.write_all(pieces, waits);

@@ -41,10 +41,6 @@ msghdr message_of(std::span<iovec> pieces) {
   return {.msg_iov = pieces.data(), .msg_iovlen = std::min<std::size_t>(pieces.size(), IOV_MAX)};
 }
 
-std::span<std::byte> bytes_of(const iovec& piece) {
-  return {static_cast<std::byte*>(piece.iov_base), piece.iov_len};
-}
-
 } // namespace
 
 stream::stream(unique_fd socket) : socket_(std::move(socket)) {

@@ -15,6 +15,10 @@ iovec bytes_in(const Plain& value) {
   return {const_cast<Plain*>(&value), sizeof value};
 }
 
+inline std::span<std::byte> bytes_of(const iovec& piece) {
+  return {static_cast<std::byte*>(piece.iov_base), piece.iov_len};
+}
+
 /// A connected non-blocking socket, with or without TLS. Only `shut` is thread-safe.
 class stream {
 public:
