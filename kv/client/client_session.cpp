@@ -45,8 +45,8 @@ status client_session::start(operation_id id, operation& work, time_point now) {
     return fail(errc::invalid_argument,
                 "the keys were made for a model with another dtype, block size or layers");
   const auto* geometry = geometry_.of_group(work.keys.internals().group);
-  const bool needs_layers =
-      work.first_request() == wire_verb::pin || work.writes() || work.verb == kv_verb::place;
+  const bool needs_layers = work.first_request() == wire_verb::pin || work.writes() ||
+                            work.verb == kv_verb::place || work.verb == kv_verb::copy;
   if (geometry == nullptr || (needs_layers && geometry->own_layers().empty()))
     return fail(errc::invalid_argument,
                 "the keys are for group {}, of which this client has no layer",

@@ -87,6 +87,20 @@ BOOST_AUTO_TEST_CASE(a_client_goes_on_at_the_next_address_and_names_those_that_f
   BOOST_TEST(fails(spawn_kv_client(system, "no port", model), errc::invalid_argument, "HOST:PORT"));
 }
 
+BOOST_AUTO_TEST_CASE(every_verb_with_no_tensors_gets_a_reply_from_a_client_with_no_layer_for_it) {
+  model.layers = {{4, 256, 0, layer_kind::state_space}};
+  const auto node = must(local_node::spawn(system, {.memory = 1 << 20}));
+  const auto client = must(spawn_kv_client(node, model));
+  const auto outcome_of = [&](kv_verb verb) {
+    return ask<msg::kv_reply>(self, client, msg::kv_request{{.verb = verb}}).outcome;
+  };
+  BOOST_TEST(fails(outcome_of(kv_verb::copy), errc::invalid_argument, "has no layer"));
+  for (int verb = 0; verb <= static_cast<int>(kv_verb::find_holders); ++verb) {
+    const auto outcome = outcome_of(static_cast<kv_verb>(verb));
+    BOOST_TEST((outcome || outcome.error().code == errc::invalid_argument), "verb " << verb);
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_client_ends_with_its_local_node) {
   kv_client_actor client;
   {
