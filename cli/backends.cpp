@@ -2,12 +2,16 @@
 
 #include <towpath/cli/output.hpp>
 #include <towpath/client/backends.hpp>
+#include <towpath/core/fail.hpp>
+#include <towpath/node/config/plugins.hpp>
 
 #include <nlohmann/json.hpp>
 
 namespace towpath::cli {
 
-status list_backends(bool json) {
+status list_backends(const backends_options& options) {
+  for (const auto& path : options.plugins)
+    TOWPATH_CHECK(load_plugin(path));
   auto document = nlohmann::ordered_json::array();
   table rows{{"kind", "name", "priority", "available", "reason"}};
   const auto kernel = backends().select({"experts", "forward"});
@@ -29,7 +33,7 @@ status list_backends(bool json) {
     rows.push_back({each.kind, each.name, std::to_string(each.priority),
                     each.available ? "yes" : "no", words});
   }
-  return print(json ? document.dump(2) + '\n' : format_table(rows));
+  return print(options.json ? document.dump(2) + '\n' : format_table(rows));
 }
 
 } // namespace towpath::cli

@@ -62,7 +62,12 @@ status change_experts(const change_options& options);
 status create_credentials(const std::string& folder);
 status rotate_credentials(const std::string& folder);
 
-status list_backends(bool json);
+struct backends_options {
+  std::vector<std::string> plugins;
+  bool json = false;
+};
+
+status list_backends(const backends_options& options);
 
 struct bench_options {
   std::string suite;

@@ -126,9 +126,11 @@ action add_credential_commands(CLI::App& command) {
 }
 
 action add_backends(CLI::App& command) {
-  auto json = std::make_shared<bool>();
-  add_json(command, *json);
-  return [json] { return list_backends(*json); };
+  auto options = std::make_shared<backends_options>();
+  command.add_option("--plugin", options->plugins, "A shared library whose backends to list too")
+      ->type_name("FILE");
+  add_json(command, options->json);
+  return [options] { return list_backends(*options); };
 }
 
 action add_bench(CLI::App& command) {

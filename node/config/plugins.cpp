@@ -4,6 +4,7 @@
 #include <towpath/core/plugin.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/kv/tiers/guarded.hpp>
+#include <towpath/node/builtin_backends.hpp>
 
 #include <set>
 
@@ -46,6 +47,8 @@ status load(const std::string& path) {
 } // namespace
 
 status load_plugin(const std::string& path) {
+  // The built-in backends come first, since a plugin may build on them.
+  register_builtin_backends();
   const auto loaded = load(path);
   return loaded ? loaded : about("the plugin " + quote(path), loaded.error());
 }

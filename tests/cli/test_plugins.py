@@ -7,6 +7,7 @@ import pytest
 from processes import BUILD, Node, Peer, assert_refused, free_port, towpath, towpath_json
 
 PLUGIN = BUILD / "examples/libown_tier_plugin.so"
+TRANSPORTS = BUILD / "tests/libtransport_plugin.so"
 BLOCKS = 8
 
 
@@ -91,7 +92,7 @@ def test_tables_give_any_tier_and_flags_beat_them_key_by_key(tmp_path):
 
 def test_a_plugins_transport_gets_its_settings(tmp_path, start_node):
     (tmp_path / "node.toml").write_text(f"""
-        plugin = "{BUILD}/tests/libtransport_plugin.so"
+        plugin = "{TRANSPORTS}"
         [transport_settings]
         speed = 1
         pigeon = {{ lofts = ["a", "b"], homing = true }}
@@ -99,6 +100,15 @@ def test_a_plugins_transport_gets_its_settings(tmp_path, start_node):
     node = start_node("--config", tmp_path / "node.toml", "--transport-settings", "speed=2")
     expected = "pigeon.homing=true pigeon.lofts.0=a pigeon.lofts.1=b speed=2"
     assert f"not serving over pigeon: it got {expected}" in node.log()
+
+
+def test_backends_lists_those_of_the_plugins_that_it_is_given():
+    def listed(*flags):
+        return {(each["kind"], each["name"]) for each in towpath_json("backends", *flags)}
+
+    added = listed("--plugin", PLUGIN, "--plugin", TRANSPORTS) - listed()
+    assert added == {("tier", "folder"), ("transport", "pigeon"), ("transport", "courier")}
+    assert_refused(towpath("backends", "--plugin", "absent.so"), 'the plugin "absent.so"')
 
 
 @pytest.mark.parametrize(
