@@ -2,6 +2,7 @@
 
 #include <towpath/client/backends.hpp>
 #include <towpath/core/request_id.hpp>
+#include <towpath/node/config/plugins.hpp>
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/tuple.h>
@@ -81,6 +82,7 @@ nb::object with_overrides(const std::map<std::string, std::string>& names,
 
 void bind_registry(nb::module_& module) {
   module.def("list_backends", list_backends);
+  module.def("load_plugin", [](const std::string& path) { unwrap(load_plugin(path)); });
   module.def("constraints", constraints_of);
   module.def("select_backend", select_backend);
   module.def("with_overrides", with_overrides);

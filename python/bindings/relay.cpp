@@ -1,5 +1,6 @@
 #include <towpath/python/bindings/common.hpp>
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
@@ -70,7 +71,8 @@ void bind_options(nb::module_& module) {
       .def_rw("tls", &relay_options::tls)
       .def_rw("rdma_device", &relay_options::rdma_device)
       .def_rw("rdma_port", &relay_options::rdma_port)
-      .def_rw("rdma_gid_index", &relay_options::rdma_gid_index);
+      .def_rw("rdma_gid_index", &relay_options::rdma_gid_index)
+      .def_rw("transport_settings", &relay_options::extra);
 }
 
 void bind_metadata(nb::module_& module) {

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,6 +60,10 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def path(name: str, value: Any) -> str:
+    return text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
 def raw(name: str, value: Any) -> bytes:
     """Any string as bytes, one to one. None is empty."""
     if isinstance(value, str):
@@ -83,6 +88,14 @@ def _items(value: Any) -> list[Any]:
     if isinstance(value, Mapping):
         return [each for name, inner in value.items() for each in _assignments(str(name), inner)]
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def table(name: str, value: Any) -> dict[str, str]:
+    """Flattens a dictionary of settings as a node does."""
+    if not isinstance(value, Mapping):
+        raise InvalidArgument(f"{name} must be a dictionary, not {value!r}")
+    pairs = (text(name, each).partition("=") for each in _items(value))
+    return {key: setting for key, _, setting in pairs}
 
 
 def node_settings(settings: Mapping[str, Any]) -> list[tuple[str, list[str]]]:

@@ -87,7 +87,7 @@ class Experts:
                 hosts,
                 _arguments.node_settings(settings or {}),
                 _arguments.raw("model", model),
-                _arguments.text("credentials", os.fspath(credentials or "")),
+                _arguments.path("credentials", credentials or ""),
                 _arguments.text("require", require or ""),
                 bool(tls),
                 _arguments.amount("connect_timeout", connect_timeout),

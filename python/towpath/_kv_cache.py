@@ -136,7 +136,7 @@ class KVCache:
             {"memory": memory, "worker_id": rank, **(settings or {})}
         )
         options = (
-            _arguments.text("credentials", os.fspath(credentials or "")),
+            _arguments.path("credentials", credentials or ""),
             _arguments.text("require", require or ""),
             _arguments.whole("rank", rank),
             _arguments.whole("world_size", world_size),

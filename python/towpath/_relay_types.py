@@ -1,19 +1,14 @@
 import inspect
-import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
 from towpath import _arguments, _foreign_relays, _gpu, _native
-from towpath._errors import InvalidArgument, NoCapableBackend
+from towpath._errors import InvalidArgument, NoCapableBackend, NotFound
 from towpath._relay import Relay
 from towpath.backends import _submit
 
 _Factory = TypeVar("_Factory", bound=Callable[..., Any])
 _factories: dict[str, Callable[..., Any]] = {}
-
-
-def _path(name: str, value: Any) -> str:
-    return _arguments.text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
 def _flag(_name: str, value: Any) -> bool:
@@ -27,13 +22,14 @@ _NATIVE_OPTIONS: dict[str, Callable[[str, Any], object]] = {
     "world_size": _arguments.whole,
     "listen": _arguments.text,
     "advertise": _arguments.text,
-    "credentials": _path,
-    "socket": _path,
+    "credentials": _arguments.path,
+    "socket": _arguments.path,
     "read_peer_memory": _flag,
     "tls": _flag,
     "rdma_device": _arguments.text,
     "rdma_port": _arguments.whole,
     "rdma_gid_index": lambda name, value: _arguments.whole(name, value, -1),
+    "transport_settings": _arguments.table,
 }
 
 
@@ -59,6 +55,15 @@ def _accepted_by(factory: Callable[..., Any], options: dict[str, Any]) -> dict[s
     return {key: value for key, value in options.items() if key in parameters}
 
 
+def _registered_type(name: str, on_cuda: bool) -> str:
+    """Empty if no relay type has that name, which may still be the name of a transport."""
+    _foreign_relays.register()
+    try:
+        return _submit(lambda: _native.select_backend("relay", name, "create", {}, on_cuda))
+    except NotFound:
+        return ""
+
+
 @overload
 def create_relay(
     name: Literal["auto", "shm", "tcp", "rdma", "cuda", "nccl"] = "auto", **options: Any
@@ -70,8 +75,7 @@ def create_relay(name: str = "auto", **options: Any) -> Any:
     device = str(options.get("device") or "cpu")
     kind = device.partition(":")[0]
     name = _arguments.text("name", name)
-    _foreign_relays.register()
-    chosen = _submit(lambda: _native.select_backend("relay", name, "create", {}, kind == "cuda"))
+    chosen = _registered_type(name, kind == "cuda")
     if chosen in _factories:
         return _factories[chosen](**_accepted_by(_factories[chosen], options))
     if kind not in ("cpu", "cuda"):
@@ -87,5 +91,5 @@ def create_relay(name: str = "auto", **options: Any) -> Any:
             setattr(native, key, convert(key, options[key]))
     if is_foreign:
         return _foreign_relays.create(chosen, native, options)
-    made = _submit(lambda: _native.create_relay(chosen, native))
+    made = _submit(lambda: _native.create_relay(chosen or name, native))
     return Relay(made, str(options.get("engine_id", "")), device)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ __all__ = [
     "disable",
     "enable",
     "list_backends",
+    "load_plugin",
     "mark_unavailable",
     "select",
     "set_priority",
@@ -39,6 +41,11 @@ def list_backends(kind: str | None = None) -> list[Backend]:
     """By kind, and then in order of priority."""
     _foreign_relays.register()
     return [Backend(*row) for row in _native.list_backends() if kind in (None, row[0])]
+
+
+def load_plugin(path: str | os.PathLike[str]) -> None:
+    """Adds the transports and tiers of a shared library to this process, for good."""
+    _native.load_plugin(_arguments.path("path", path))
 
 
 def enable(kind: str, name: str) -> None:

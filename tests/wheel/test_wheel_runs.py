@@ -59,7 +59,7 @@ def test_the_stable_abi_passes_the_suites_of_the_python_package_and_grpc(fresh):
     installed.install("-r", ROOT / "tests/requirements.txt")
     suites = ["tests/python", "tests/expert_kit", "--ignore", "tests/python/test_install.py"]
     # These tests need a client or a plugin from the native build, which need not exist.
-    native = ["test_sigterm_fails_the_probe", "test_a_client_like_a_pod", "test_a_plugins_tier"]
+    native = ["test_sigterm_fails_the_probe", "test_a_client_like_a_pod", "test_a_plugins_"]
     suites += ["-k", f"not ({' or '.join(native)})"]
     variables = os.environ | {"TOWPATH_PROGRAM": str(installed.program), "TOWPATH_BUILD": "none"}
     print(run(installed.python, "-m", "pytest", "-q", *suites, cwd=ROOT, env=variables))
