@@ -1,11 +1,10 @@
 """A transport from a plugin, under Python's relay and KV cache."""
 
-import subprocess
 import sys
 
 import pytest
 import towpath
-from processes import BUILD
+from processes import BUILD, run
 
 PLUGIN = BUILD / "tests/libtransport_plugin.so"
 
@@ -13,7 +12,7 @@ PLUGIN = BUILD / "tests/libtransport_plugin.so"
 def with_plugin(code):
     """Runs in a new process, since a plugin stays loaded and would reach the other tests."""
     start = f"import numpy as np, towpath\ntowpath.backends.load_plugin({str(PLUGIN)!r})\n"
-    return subprocess.check_output([sys.executable, "-c", start + code], text=True).strip()
+    return run(sys.executable, "-c", start + code).strip()
 
 
 def test_a_plugins_transport_is_a_relay_type():
