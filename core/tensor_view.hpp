@@ -44,7 +44,7 @@ struct tensor_view {
   /// Checks that the fields agree and that no size overflows. The other members assume so.
   status validate() const;
 
-  /// As `validate`, and also refuses a broadcast, whose elements share addresses.
+  /// As `validate`, and also refuses a layout in which two elements share an address.
   status validate_writable() const;
 
   std::int64_t elements() const;
