@@ -45,7 +45,7 @@ towpath_add_layer(core
           copy/byte_stream.cpp copy/copy_plan.cpp copy/packed_copy.cpp copy/strided_copy.cpp
           os/event_loop.cpp os/executor.cpp os/mapping.cpp os/poller.cpp os/resources.cpp
           os/thread_pool.cpp
-          ${gpu} ${kernels}
+          warnings.cpp ${gpu} ${kernels}
   API backend_constraints.hpp backend_registry.hpp cpu.hpp dtype.hpp error.hpp executor.hpp
       histogram.hpp ids.hpp log_level.hpp plugin.hpp request_id.hpp result.hpp strided_copy.hpp
       tensor_view.hpp time.hpp
