@@ -40,7 +40,7 @@ endif()
 
 towpath_add_layer(core
   SOURCES backend_constraints.cpp backend_registry.cpp checksum.cpp cpu.cpp dtype.cpp error.cpp
-          log.cpp random.cpp request_id.cpp setting_values.cpp tensor_view.cpp text.cpp
+          log.cpp paths.cpp random.cpp request_id.cpp setting_values.cpp tensor_view.cpp text.cpp
           text_file.cpp units.cpp
           copy/byte_stream.cpp copy/copy_plan.cpp copy/packed_copy.cpp copy/strided_copy.cpp
           os/event_loop.cpp os/executor.cpp os/mapping.cpp os/poller.cpp os/resources.cpp

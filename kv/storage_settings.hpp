@@ -53,6 +53,9 @@ struct s3_settings {
   /// Dealt round-robin by `worker_id`. It overrides `endpoint` and the URL's host.
   std::optional<std::vector<std::string>> endpoints;
   std::uint32_t worker_id = 0;
+  /// "virtual" puts the bucket in the host's name, and "path" after it. "auto" takes the first only
+  /// for Amazon. Empty means as the AWS files say.
+  std::string addressing_style{};
 };
 
 } // namespace towpath

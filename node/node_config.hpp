@@ -23,6 +23,9 @@ struct cluster_settings {
   std::string etcd_ca;
   std::string etcd_cert;
   std::string etcd_key;
+  /// For an etcd with authentication. With no file, the password is `TOWPATH_ETCD_PASSWORD`.
+  std::string etcd_user{};
+  std::string etcd_password_file{};
 };
 
 /// A node's settings. docs/configuration.md describes each.

@@ -7,11 +7,22 @@
 #include <algorithm>
 #include <cctype>
 
+#include <arpa/inet.h>
+
 namespace towpath {
 
 std::string host_port::to_string() const {
-  return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
-                                             : fmt::format("[{}]:{}", host, port);
+  return is_ipv6() ? fmt::format("[{}]:{}", host, port) : fmt::format("{}:{}", host, port);
+}
+
+bool host_port::is_numeric() const {
+  in_addr parsed{};
+  return is_ipv6() || ::inet_pton(AF_INET, host.c_str(), &parsed) == 1;
+}
+
+bool host_port::is_loopback() const {
+  return is_numeric() ? host.starts_with("127.") || host == "::1"
+                      : ('.' + lower_case(host)).ends_with(".localhost");
 }
 
 result<host_port> parse_address(std::string_view text) {

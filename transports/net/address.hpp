@@ -13,6 +13,11 @@ struct host_port {
 
   std::string to_string() const;
   bool is_wildcard() const { return host == "0.0.0.0" || host == "::"; }
+  bool is_ipv6() const { return host.find(':') != std::string::npos; }
+  /// Whether the host is an address, and no name.
+  bool is_numeric() const;
+  /// Whether the host is a loopback address, or a name that is reserved for one.
+  bool is_loopback() const;
 };
 
 /// Reads "HOST:PORT", with an IPv6 host in brackets.
