@@ -9,6 +9,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/messages/signatures.hpp>
+#include <towpath/transports/net/tcp_socket.hpp>
 
 #include <caf/send.hpp>
 
@@ -112,6 +113,8 @@ private:
   void shake_hands(result<secure_connection> connection) {
     if (!connection)
       return fail_all(connection.error());
+    if (!socket_path_of(address_))
+      reached_ = peer_address(connection->socket.get()).to_string();
     auto adopted = control::adopt_connection(std::move(*connection), caf::actor{this},
                                              keeps_ ? duration{} : control::longest_silence);
     request(adopted.broker, caf::infinite, caf::connect_atom_v, std::move(adopted.scribe),
@@ -162,6 +165,10 @@ private:
       return;
     if (!outcome && address_ != control_client::local_address)
       outcome = about(trim(address_), outcome.error());
+    // A name may stand for many nodes, and a ticket is good only at the one that gave it.
+    if (outcome && !reached_.empty())
+      if (auto* ticket = std::get_if<channel_ticket>(&*outcome))
+        point_at(reached_, *ticket);
     ended.mapped().then(std::move(outcome));
     idle_since_ = steady_clock::now();
     if (calls_.empty())
@@ -212,6 +219,8 @@ private:
   }
 
   std::string address_;
+  /// The numeric address that answered. Empty unless it is over TCP.
+  std::string reached_;
   std::shared_ptr<connection_table> table_;
   executor* connector_;
   std::string credentials_;

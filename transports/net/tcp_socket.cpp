@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/thread.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/transports/net/waiter.hpp>
 
 #include <array>
@@ -23,6 +24,9 @@ using address_list = std::shared_ptr<addrinfo>;
 
 // How often a coroutine on an event loop looks whether the resolver has answered.
 constexpr duration look_up_interval = std::chrono::milliseconds{1};
+
+// How long one of a name's addresses is tried alone, before the next is tried beside it (RFC 8305).
+constexpr duration head_start = std::chrono::milliseconds{250};
 
 result<address_list> look_up(const host_port& address, int flags) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV | flags, .ai_socktype = SOCK_STREAM};
@@ -66,29 +70,76 @@ unique_fd new_socket(const addrinfo& address) {
   return socket;
 }
 
-/// Returns zero or an `errno`.
-task<int> connect_to(int socket, const addrinfo& address, const waiter& waits) {
-  if (::connect(socket, address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS)
-    co_return errno;
-  const auto waited = co_await waits.until_ready(socket, true);
-  int failure = ETIMEDOUT;
-  socklen_t size = sizeof failure;
-  if (waited)
-    ::getsockopt(socket, SOL_SOCKET, SO_ERROR, &failure, &size);
-  co_return failure;
+/// The resolver's order, but with the two families in turn, since one of them often fails whole.
+std::vector<const addrinfo*> order_to_try(const address_list& found) {
+  std::array<std::vector<const addrinfo*>, 2> families;
+  for (const auto* each = found.get(); each != nullptr; each = each->ai_next)
+    families.at(each->ai_family == found->ai_family ? 0 : 1).push_back(each);
+  std::vector<const addrinfo*> order;
+  for (std::size_t at = 0; at < std::max(families[0].size(), families[1].size()); ++at)
+    for (const auto& family : families)
+      if (at < family.size())
+        order.push_back(family[at]);
+  return order;
+}
+
+/// The connects that are under way to the addresses of one name.
+struct connect_race {
+  std::vector<unique_fd> pending;
+  /// The `errno` of the last that failed.
+  int failure = 0;
+
+  void start(const addrinfo& address) {
+    auto socket = new_socket(address);
+    if (socket &&
+        (::connect(socket.get(), address.ai_addr, address.ai_addrlen) == 0 || errno == EINPROGRESS))
+      pending.push_back(std::move(socket));
+    else
+      failure = errno;
+  }
+
+  /// Drops those that have failed, and returns one that has connected, if any.
+  unique_fd take_winner() {
+    for (auto each = pending.begin(); each != pending.end();) {
+      if (pollfd watched{each->get(), POLLOUT, 0}; ::poll(&watched, 1, 0) <= 0) {
+        ++each;
+        continue;
+      }
+      socklen_t size = sizeof failure;
+      ::getsockopt(each->get(), SOL_SOCKET, SO_ERROR, &failure, &size);
+      if (failure == 0)
+        return std::move(*each);
+      each = pending.erase(each);
+    }
+    return {};
+  }
+};
+
+host_port numeric_address(const sockaddr* address, socklen_t size) {
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  if (address->sa_family == AF_UNIX ||
+      ::getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
+                    NI_NUMERICHOST | NI_NUMERICSERV) != 0)
+    return {"unknown"};
+  return {host.data(), static_cast<std::uint16_t>(std::stoi(port.data()))};
 }
 
 host_port address_by(int (*ask)(int, sockaddr*, socklen_t*), int socket) {
   sockaddr_storage storage{};
   auto* address = reinterpret_cast<sockaddr*>(&storage);
   socklen_t size = sizeof storage;
-  std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{};
-  if (ask(socket, address, &size) != 0 || storage.ss_family == AF_UNIX ||
-      ::getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
-                    NI_NUMERICHOST | NI_NUMERICSERV) != 0)
-    return {"unknown"};
-  return {host.data(), static_cast<std::uint16_t>(std::stoi(port.data()))};
+  return ask(socket, address, &size) == 0 ? numeric_address(address, size) : host_port{"unknown"};
+}
+
+/// Debian and Ubuntu map a machine's own name to 127.0.1.1.
+void warn_if_only_local(const host_port& wanted, const host_port& bound) {
+  if (bound.is_loopback() && !wanted.is_loopback() && !wanted.is_numeric())
+    note_warning("loopback_name", wanted.host,
+                 fmt::format("the name {} stands for {} here, which no other machine can reach; "
+                             "listen on 0.0.0.0 or on "
+                             "an interface's address, or correct /etc/hosts",
+                             wanted.host, bound.host));
 }
 
 } // namespace
@@ -101,8 +152,10 @@ result<unique_fd> tcp_listen(const host_port& address) {
     const int on = 1;
     if (socket && ::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on) == 0 &&
         ::bind(socket.get(), each->ai_addr, each->ai_addrlen) == 0 &&
-        ::listen(socket.get(), SOMAXCONN) == 0)
+        ::listen(socket.get(), SOMAXCONN) == 0) {
+      warn_if_only_local(address, local_address(socket.get()));
       return socket;
+    }
     // A second node must not settle for the same name's other address.
     if (errno == EADDRINUSE)
       break;
@@ -112,17 +165,37 @@ result<unique_fd> tcp_listen(const host_port& address) {
 
 task<result<unique_fd>> tcp_connect(const host_port& address, const waiter& waits) {
   TOWPATH_CO_TRY(candidates, co_await resolve(address, waits));
-  int failure = 0;
-  for (const auto* each = candidates.get(); each != nullptr; each = each->ai_next) {
-    auto socket = new_socket(*each);
-    failure = errno;
-    if (socket)
-      failure = co_await connect_to(socket.get(), *each, waits);
-    if (failure == 0)
+  const auto order = order_to_try(candidates);
+  connect_race race;
+  time_point next_at{};
+  for (auto next = order.begin(); next != order.end() || !race.pending.empty();) {
+    if (next != order.end() && (race.pending.empty() || steady_clock::now() >= next_at)) {
+      race.start(**next++);
+      next_at = steady_clock::now() + head_start;
+      continue;
+    }
+    // A waiter watches one socket, so a race is looked at in slices.
+    auto slice = waits;
+    if (next != order.end() || race.pending.size() > 1)
+      slice.deadline = std::min(waits.deadline, steady_clock::now() + waiter::stop_check_interval);
+    const auto waited = co_await slice.until_ready(race.pending.back().get(), true);
+    if (auto socket = race.take_winner())
       co_return std::move(socket);
+    if (!waited && (waited.error().code != errc::timeout || !waits.check())) {
+      race.failure = ETIMEDOUT;
+      break;
+    }
   }
-  co_return fail(failure == ETIMEDOUT ? errc::timeout : errc::unreachable,
-                 "cannot connect to {}: {}", address.to_string(), describe_errno(failure));
+  co_return fail(race.failure == ETIMEDOUT ? errc::timeout : errc::unreachable,
+                 "cannot connect to {}: {}", address.to_string(), describe_errno(race.failure));
+}
+
+result<std::vector<host_port>> addresses_of(const host_port& name, const waiter& waits) {
+  TOWPATH_TRY(found, resolve(name, waits).run());
+  std::vector<host_port> addresses;
+  for (const auto* each = found.get(); each != nullptr; each = each->ai_next)
+    addresses.push_back(numeric_address(each->ai_addr, each->ai_addrlen));
+  return addresses;
 }
 
 result<unique_fd> tcp_connect(const host_port& address, time_point deadline) {

@@ -4,6 +4,8 @@
 #include <towpath/core/time.hpp>
 #include <towpath/transports/net/address.hpp>
 
+#include <vector>
+
 // All of these sockets are non-blocking.
 namespace towpath {
 
@@ -13,10 +15,14 @@ struct waiter;
 
 result<unique_fd> tcp_listen(const host_port& address);
 
+/// Takes the first of a name's addresses that answers.
 task<result<unique_fd>> tcp_connect(const host_port& address, const waiter& waits);
 
 /// The same on the calling thread.
 result<unique_fd> tcp_connect(const host_port& address, time_point deadline);
+
+/// All that a name stands for. It blocks, so `waits` must have no loop.
+result<std::vector<host_port>> addresses_of(const host_port& name, const waiter& waits);
 
 /// The address of the first interface that leads off the machine, or else of loopback.
 std::string outward_host();

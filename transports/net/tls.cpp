@@ -67,7 +67,10 @@ status check_own_certificate(SSL_CTX* context, const credentials& files) {
 result<tls_context> tls_context::load(const credentials& files) {
   for (const auto& path : {files.authority_file(), files.certificate_file(), files.key_file()})
     if (::access(path.c_str(), R_OK) != 0)
-      return fail_errno(errc::unauthenticated, "cannot read the credentials file {}", path);
+      return fail(errc::unauthenticated,
+                  "cannot read the credentials file {}: {}; copy the cluster's credentials there, "
+                  "or name their folder in TOWPATH_CREDENTIALS",
+                  path, describe_errno(errno));
   tls_context loaded;
   loaded.context_ = {SSL_CTX_new(TLS_method()), SSL_CTX_free};
   auto* context = loaded.context_.get();

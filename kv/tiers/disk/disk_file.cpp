@@ -98,7 +98,8 @@ public:
       outcome = bytes > before ? ::fallocate(file_.get(), 0, 0, static_cast<off_t>(bytes)) : 0;
     while (outcome != 0 && errno == EINTR);
     // A failed fallocate can leave a part behind.
-    const auto kept = outcome == 0 || errno == EOPNOTSUPP ? bytes : before;
+    const bool lacks_call = errno == EOPNOTSUPP || errno == ENOSYS || errno == EINVAL;
+    const auto kept = outcome == 0 || lacks_call ? bytes : before;
     if (size() != kept && ::ftruncate(file_.get(), static_cast<off_t>(kept)) != 0)
       log(log_level::debug, "cannot resize {}: {}", quote(name_), describe_errno(errno));
     return std::min(size(), bytes);

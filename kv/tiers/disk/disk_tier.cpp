@@ -2,9 +2,11 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
+#include <towpath/core/paths.hpp>
 #include <towpath/core/setting_values.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/kv/tiers/disk/disk_medium.hpp>
 #include <towpath/kv/tiers/disk/gds_file.hpp>
 #include <towpath/kv/tiers/tier_registry.hpp>
@@ -41,6 +43,10 @@ result<disk_settings> settings_of(const tier_settings& tier, const std::string& 
                          .io = given.contains("io") ? given.at("io") : default_io};
   if (settings.directories.empty())
     return fail(errc::invalid_argument, "it needs a path, or a list of them");
+  for (auto& each : settings.directories) {
+    TOWPATH_TRY(path, expand_path(each));
+    each = path;
+  }
   for (const auto& [key, value] :
        {std::pair{"io_uring", &settings.io_uring}, std::pair{"direct", &settings.direct}}) {
     const auto parsed = parse_switch(given.contains(key) ? given.at(key) : "true");
@@ -64,7 +70,10 @@ tier_type disk_type(std::string name, int priority, const std::string& default_i
           },
           .priority = priority,
           .state_folder =
-              [](const tier_settings& tier) { return list_in(tier.settings, "path").at(0); }};
+              [default_io](const tier_settings& tier) {
+                const auto settings = settings_of(tier, default_io);
+                return settings ? settings->directories[0] : "";
+              }};
 }
 
 backend gds_backend_named(const std::string& name) {
@@ -128,11 +137,29 @@ status lock_and_check(directory& place) {
 
 status create(const fs::path& path) {
   std::error_code problem;
+  // Some shared file systems have no modes to set.
   if (fs::create_directories(path, problem))
-    fs::permissions(path, fs::perms::owner_all, problem);
+    ::chmod(path.c_str(), 0700);
   if (problem)
     return fail(errc::invalid_argument, "cannot create the directory {}: {}", quote(path.string()),
                 problem.message());
+  return {};
+}
+
+/// On NFS a directory's lock holds only on this machine, but a file's holds on all.
+status lock_file(const unique_fd& file, const fs::path& path) {
+  const auto deadline = steady_clock::now() + wait_for_old_writes;
+  for (; ::flock(file.get(), LOCK_EX | LOCK_NB) != 0; std::this_thread::sleep_for(1ms)) {
+    if (const int cause = errno; cause != EWOULDBLOCK) {
+      note_warning(
+          "no_file_locks", path.parent_path().string(),
+          fmt::format("cannot lock {}: {}; make sure that no other node uses its directory",
+                      quote(path.string()), describe_errno(cause)));
+      break;
+    }
+    if (steady_clock::now() > deadline)
+      return fail(errc::io, "{} is in use by another node", quote(path.string()));
+  }
   return {};
 }
 
@@ -140,11 +167,7 @@ result<std::unique_ptr<disk_file>> open_file(const fs::path& path, const disk_se
   unique_fd file{::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600)};
   if (!file)
     return fail_errno(errc::io, "cannot open {}", quote(path.string()));
-  const auto deadline = steady_clock::now() + wait_for_old_writes;
-  for (; ::flock(file.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-       std::this_thread::sleep_for(1ms))
-    if (steady_clock::now() > deadline)
-      return fail(errc::io, "{} is in use by another node", quote(path.string()));
+  TOWPATH_CHECK(lock_file(file, path));
   if (const auto threads = direct_threads_of(settings); threads != 0) {
     // Clients open it by this name.
     std::error_code ignored;
@@ -194,15 +217,11 @@ result<std::shared_ptr<medium>> open_disk(const disk_settings& settings) {
   }
   const auto share = share_of(settings);
   const auto count = divide_up(share, max_file_bytes);
-  for (auto& place : places) {
+  for (auto& place : places)
     if (!place.lock) {
       TOWPATH_CHECK(create(place.path));
       TOWPATH_CHECK(lock_and_check(place));
     }
-    for (const auto number : place.files)
-      if (number >= count && ::unlinkat(place.lock.get(), file_name(number).c_str(), 0) != 0)
-        return fail_errno(errc::io, "cannot shrink the pool in {}", quote(place.path.string()));
-  }
   std::vector<std::unique_ptr<block_file>> files;
   for (std::uint64_t number = 0; number < count; ++number)
     for (const auto& place : places) {
@@ -210,6 +229,11 @@ result<std::shared_ptr<medium>> open_disk(const disk_settings& settings) {
       files.push_back(std::make_unique<block_file>(
           std::move(file), std::min(max_file_bytes, share - number * max_file_bytes)));
     }
+  // Only now is it certain that no node on another machine has these files.
+  for (const auto& place : places)
+    for (const auto number : place.files)
+      if (number >= count && ::unlinkat(place.lock.get(), file_name(number).c_str(), 0) != 0)
+        return fail_errno(errc::io, "cannot shrink the pool in {}", quote(place.path.string()));
   std::vector<unique_fd> locks;
   locks.reserve(places.size());
   for (auto& place : places)

@@ -33,6 +33,19 @@ auto collect(byte_buffer& into, std::size_t limit) {
   };
 }
 
+/// A server that knows only the first version of the listing gives no token, and takes a marker.
+status turn_page(const pugi::xml_node& page, s3_request& request) {
+  std::string next = page.child_value("NextContinuationToken");
+  const bool has_token = !next.empty();
+  if (!has_token)
+    for (const auto object : page.children("Contents"))
+      next = object.child_value("Key");
+  auto& position = request.query[has_token ? "continuation-token" : "marker"];
+  if (next.empty() || std::exchange(position, next) == next)
+    return fail(errc::protocol, "the server's listing does not get past one page");
+  return {};
+}
+
 class s3_medium final : public object_medium {
 public:
   s3_medium(std::unique_ptr<s3_client> client, const std::string& prefix)
@@ -56,18 +69,16 @@ public:
       pugi::xml_document reply;
       const bool parsed = reply.load_buffer(text.data(), text.size());
       const auto page = reply.child("ListBucketResult");
-      const bool more = page.child("IsTruncated").text().as_bool();
-      const std::string next = page.child_value("NextContinuationToken");
-      if (!parsed || !page || (more && next == request.query["continuation-token"]))
+      if (!parsed || !page)
         return fail(errc::protocol, "the server's listing is not that of an S3 bucket");
       for (const auto object : page.children("Contents"))
         if (const std::string_view key = object.child_value("Key");
             key.starts_with(folder_) &&
             key.find('/', folder_.size()) == folder_.size() + slash_position)
           found.emplace_back(key.substr(folder_.size()))[slash_position] = '-';
-      if (!more)
+      if (!page.child("IsTruncated").text().as_bool())
         return found;
-      request.query["continuation-token"] = next;
+      TOWPATH_CHECK(turn_page(page, request));
     }
   }
 
@@ -100,6 +111,7 @@ result<s3_settings> settings_of(const tier_settings& tier) {
   const auto& given = tier.settings;
   s3_settings settings{value_in(given, "url"), tier.size, value_in(given, "endpoint"),
                        value_in(given, "region"), value_in(given, "profile")};
+  settings.addressing_style = value_in(given, "addressing_style");
   if (settings.url.empty())
     return fail(errc::invalid_argument, "it needs a url, like s3://BUCKET/PREFIX");
   if (auto endpoints = list_in(given, "endpoints"); !endpoints.empty())
@@ -128,7 +140,11 @@ result<std::shared_ptr<medium>> open(const tier_settings& tier) {
 
 backend s3_backend() {
   return tier_backend(
-      {"s3", {"url", "endpoint", "endpoints", "region", "profile", "worker_id"}, open, check, 10},
+      {"s3",
+       {"url", "endpoint", "endpoints", "region", "profile", "worker_id", "addressing_style"},
+       open,
+       check,
+       10},
       s3_client::unavailable);
 }
 
