@@ -46,6 +46,10 @@ std::string summarise_members(const json& node) {
     for (const auto& tier : each["tiers"])
       if (!tier.value("problem", "").empty())
         problems.push_back({"problem", text(each, "address"), text(tier, "problem")});
+    for (const auto& noted : each.value("warnings", json::array()))
+      problems.push_back(
+          {"warning", text(each, "address"),
+           fmt::format("{} (count {})", text(noted, "message"), count(noted, "count"))});
     if (each.contains("experts") && !each["experts"].value("standby", "").empty())
       problems.push_back({"standby", text(each, "address"), text(each["experts"], "standby")});
   }

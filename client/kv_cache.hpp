@@ -136,7 +136,8 @@ public:
                                       duration timeout = default_timeout);
 
   /// Waits for this client's earlier stores, and then until the node's slower tiers have made all
-  /// that they were due to get durable. Fails if one of them cannot.
+  /// that they were due to get durable. Fails if one of them cannot, or with how many blocks never
+  /// reached one. From its first flush on, a client's stores wait for the tiers that work.
   status flush(duration timeout = std::chrono::minutes{10});
   operation<std::size_t> flush_async(duration timeout = std::chrono::minutes{10});
 

@@ -9,7 +9,8 @@ towpath_add_layer(kv
           leader/leader_state.cpp leader/lease_table.cpp leader/load_queue.cpp
           leader/namespace_table.cpp leader/prefix_index.cpp leader/purges.cpp leader/slow_tier.cpp
           leader/slow_tier_orders.cpp leader/store_queue.cpp leader/tier_health.cpp
-          leader/tier_stack.cpp leader/worker_groups.cpp
+          leader/tier_stack.cpp leader/worker_groups.cpp leader/clock_watch.cpp
+          leader/flush_accounts.cpp leader/lone_parts.cpp leader/slow_tier_flushes.cpp
           leader/policy/eviction_policy.cpp leader/policy/learned_policy.cpp
           leader/policy/lru_policy.cpp leader/policy/reuse_model.cpp
           tiers/carry_out.cpp tiers/checked_medium.cpp tiers/object_format.cpp

@@ -99,8 +99,8 @@ struct medium_traits {
   std::function<bool(kv::record_id, kv::file_locations&, std::vector<std::uint64_t>& checksums)>
       locate;
 
-  /// Internal. With one `sync` and one `flush`.
-  unsigned max_orders() const { return 2 * orders_in_flight + 2; }
+  /// Internal. With one `sync`, one `flush` and one `purge`.
+  unsigned max_orders() const { return 2 * orders_in_flight + 3; }
 };
 
 /// What a tier below memory keeps its blocks on. The node keeps the index, evicts, and stays within
@@ -132,9 +132,17 @@ public:
   /// Makes the writes and erasures that have ended outlive this process, or even a power loss.
   virtual status sync(bool through_device_cache) = 0;
 
+  /// For a medium that several nodes write to. Once a purge has erased the blocks that this node
+  /// knows, this removes the others of the namespaces that it `takes`, and returns their number.
+  virtual result<std::uint64_t> purge(const std::function<bool(const kv::block_space&)>& takes);
+
   /// The node is stopping: calls that wait for a network should fail soon, and all later ones.
   virtual void interrupt() {}
 };
+
+inline result<std::uint64_t> medium::purge(const std::function<bool(const kv::block_space&)>&) {
+  return std::uint64_t{0};
+}
 
 /// A kind of tier, which a node's settings can then ask for by name.
 struct tier_type {

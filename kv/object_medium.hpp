@@ -39,6 +39,9 @@ public:
   /// Four reads and four writes at once. A block counts as its object's size, and at least 4 KiB.
   medium_traits traits() const override;
 
+  /// Asks for the `names` again, so that objects go whichever node has put them.
+  result<std::uint64_t> purge(const std::function<bool(const kv::block_space&)>& takes) override;
+
   result<kv::inventory> list(time_point deadline) final;
   status write(const kv::block_space& space, std::span<kv::block_io> blocks) final;
   status read(const kv::block_space& space, std::span<kv::block_io> blocks) final;

@@ -26,23 +26,51 @@ struct ask_members {
   duration timeout{};
 };
 
+/// Asks what time a new purge is to have on all nodes.
+struct stamp_purge {
+  purge_filter filter;
+};
+
+struct purge_stamped {
+  purge_record record;
+};
+
 /// Keeps a purge for the nodes that are away.
 struct note_purge {
   purge_record record;
-  /// Whether it was asked of this node, and has reached the members.
-  bool publish = false;
+  /// When this node began it, by its own clock.
+  wall_time begun_at;
+};
+
+/// A purge that was asked of this node has reached the members.
+struct publish_purges {};
+
+/// The list has been saved, or could not be.
+struct purge_noted {
+  status outcome;
+};
+
+/// From the KV leader, which reads the clock before any block gets a time from it.
+struct clock_set_back {
+  std::chrono::milliseconds step{};
 };
 
 } // namespace msg
 
 /// The membership. Its channels lead to the other nodes.
-using cluster_actor =
-    transport_user::extend<msg::event<msg::send_to_leader>, msg::event<msg::note_purge>,
-                           msg::call<msg::ask_members, member_answers>>;
+using cluster_actor = transport_user::extend<
+    msg::event<msg::send_to_leader>, msg::call<msg::stamp_purge, msg::purge_stamped>,
+    msg::event<msg::publish_purges>, msg::call<msg::note_purge, msg::purge_noted>,
+    msg::event<msg::clock_set_back>, msg::call<msg::ask_members, member_answers>>;
 
 } // namespace towpath
 
 TOWPATH_LOCAL_MESSAGE(msg::send_to_leader)
 TOWPATH_LOCAL_MESSAGE(msg::ask_members)
 TOWPATH_LOCAL_MESSAGE(member_answers)
+TOWPATH_LOCAL_MESSAGE(msg::stamp_purge)
+TOWPATH_LOCAL_MESSAGE(msg::purge_stamped)
 TOWPATH_LOCAL_MESSAGE(msg::note_purge)
+TOWPATH_LOCAL_MESSAGE(msg::publish_purges)
+TOWPATH_LOCAL_MESSAGE(msg::purge_noted)
+TOWPATH_LOCAL_MESSAGE(msg::clock_set_back)

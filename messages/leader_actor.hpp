@@ -2,6 +2,7 @@
 
 #include <towpath/messages/cache_stats.hpp>
 #include <towpath/messages/cluster_actor.hpp>
+#include <towpath/messages/missed_purges.hpp>
 
 namespace towpath {
 namespace msg {
@@ -17,9 +18,9 @@ struct purged {
   result<purge_counts> counts;
 };
 
-/// Purges that were made while this node was away.
 struct catch_up {
-  std::vector<purge_record> purges;
+  cluster_actor cluster;
+  missed_purges purges;
 };
 
 struct members_changed {

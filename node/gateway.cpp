@@ -4,6 +4,7 @@
 #include <towpath/control/node_address.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/node/cluster/membership.hpp>
 
 namespace towpath {
@@ -42,6 +43,10 @@ status check_attach(const node_services& node, const control::attach& asked) {
 /// A member that has left is away, and will catch up.
 result<purge_counts> sum_purges(result<purge_counts> total, const member_answers& others) {
   TOWPATH_CHECK(total);
+  for (const auto& [address, problem] : others.absent)
+    note_warning("purge_missed_a_node", address,
+                 fmt::format("a purge did not reach {}, which applies it when it joins again: {}",
+                             address, problem));
   for (const auto& [who, answer] : others.answers) {
     const auto counts = control::reply_to<control::purge>(answer);
     if (!counts)
@@ -179,29 +184,56 @@ private:
         [done](const msg::experts_changed& made) { done(made.count); });
   }
 
-  void answer(control::purge asked, const responder& done) {
-    if (asked.reach == scope::node) {
-      note_purge(asked.record, false);
-      return ask(node_.leader, msg::purge{asked.record.filter},
-                 [done](const msg::purged& made) { done(made.counts); });
-    }
-    asked.record.made_at = node_.wall_clock();
-    ask_all(asked, longest_purge, done,
-            [this, made = asked.record](result<purge_counts> own, const member_answers& others) {
-              note_purge(made, true);
-              return sum_purges(std::move(own), others);
-            });
+  void answer(const control::purge& asked, const responder& done) {
+    if (asked.reach == scope::node)
+      return purge_here(asked.record, done);
+    if (!node_.cluster.actor)
+      return purge_here({asked.record.filter}, done);
+    ask(node_.cluster.actor, msg::stamp_purge{asked.record.filter},
+        [this, done](const msg::purge_stamped& made) {
+          ask_all(control::purge{.record = made.record}, longest_purge, done,
+                  [this](result<purge_counts> own, const member_answers& others) {
+                    send(node_.cluster.actor, msg::publish_purges{});
+                    return sum_purges(std::move(own), others);
+                  });
+        });
+  }
+
+  /// The blocks go while the list is saved, so that a disk that hangs keeps none of them visible.
+  void purge_here(const purge_record& made, const responder& done) {
+    struct halves {
+      std::optional<result<purge_counts>> counts;
+      std::optional<status> saved;
+    };
+    const auto have = std::make_shared<halves>();
+    const auto finish = [have, done] {
+      if (!have->counts || (*have->counts && !have->saved))
+        return;
+      if (!*have->counts || *have->saved)
+        return done(*have->counts);
+      done(fail(have->saved->error().code,
+                "the blocks are gone, but nodes that are away may never hear of it, since the list "
+                "of purges was not saved: {}; mend that, and purge again",
+                have->saved->error().message));
+    };
+    if (node_.cluster.actor)
+      ask(node_.cluster.actor, msg::note_purge{made, node_.wall_clock()},
+          [have, finish](const msg::purge_noted& noted) {
+            have->saved = noted.outcome;
+            finish();
+          });
+    else
+      have->saved = status{};
+    ask(node_.leader, msg::purge{made.filter}, [have, finish](const msg::purged& purged) {
+      have->counts = purged.counts;
+      finish();
+    });
   }
 
   /// The requests for credits go to the node's `credit_service` instead.
   template <class Request>
   void answer(const Request&, const responder& done) {
     done(fail(errc::internal, "the request is not the gateway's"));
-  }
-
-  void note_purge(const purge_record& made, bool publish) {
-    if (node_.cluster.actor)
-      send(node_.cluster.actor, msg::note_purge{made, publish});
   }
 
   node_services node_;

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/node/config/tier_list.hpp>
 
 #include <algorithm>
@@ -28,8 +29,9 @@ result<opened_tier> open_tier(const tier_settings& tier, const medium_opener& op
     return found.error();
   const auto capacity = store->capacity();
   if (capacity < tier.size / 2)
-    log(log_level::warning, "the {} tier has only {} of its {}, since its file system is full",
-        tier.name, format_size(capacity), format_size(tier.size));
+    note_warning("tier_short_of_space", tier.name,
+                 fmt::format("the {} tier has only {} of its {}, since its file system is full",
+                             tier.name, format_size(capacity), format_size(tier.size)));
   return opened_tier{
       store, {store->traits(), tier.size, capacity, std::move(found), tier.wait, tier.only_reused}};
 }

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/request_id.hpp>
+#include <towpath/core/text.hpp>
 #include <towpath/kv/client/call_gpus.hpp>
 #include <towpath/kv/directory/holder_map.hpp>
 
@@ -15,6 +16,9 @@ constexpr int max_starts = 3;
 
 // A prompt in more pieces than this is loaded in rounds.
 constexpr std::size_t max_parts = 64;
+
+// As many as a cluster has members.
+constexpr std::size_t max_unflushed_nodes = 1024;
 
 /// What a call needs to know of the other nodes. Nothing if it concerns its own node alone.
 std::optional<locate_purpose> purpose_of(const kv_call& call, bool is_first_rank) {
@@ -92,6 +96,8 @@ void cluster_session::start(operation_id id, operation& work, time_point now) {
       links_.may_have_members(work.home) ? purpose_of(work.call, is_first_rank_) : std::nullopt;
   work.phase = purpose ? stage::locating : stage::running;
   add_part(id, work, {work.home}, {.locate = purpose}, now);
+  if (verb == kv_verb::flush)
+    flush_other_nodes(id, work, now);
 }
 
 void cluster_session::start_leased(operation_id id, operation& work, time_point now) {
@@ -156,6 +162,11 @@ void cluster_session::on_located(operation_id id, operation& work, time_point no
     const std::size_t count = std::count(flags.begin(), flags.end(), true);
     end(id, kv_outcome{.blocks = count, .flags = std::move(flags)});
   } else if (verb == kv_verb::allocate || verb == kv_verb::store) {
+    // These are not stored again, so a flush has to cover them where they are.
+    for (const auto& run : leading)
+      if (run.holder != 0)
+        note_stored(located.holders[run.holder], located.addresses[run.holder],
+                    run.end - run.first);
     add_part(id, work, {work.home}, {.cached = cached}, now);
   } else if (verb == kv_verb::lookup) {
     kv_outcome outcome{.blocks = cached};
@@ -199,6 +210,10 @@ void cluster_session::on_part_ended(link_id link, client_session::ending ended, 
       links_.retire(link);
     }
   }
+  if (ended.outcome && work.call.verb == kv_verb::store && work.phase == stage::running) {
+    const auto [address, node] = links_.peer_of(link);
+    note_stored(node, address, ended.outcome->blocks + ended.outcome->skipped);
+  }
   done.lease = ended.outcome ? ended.outcome->lease : lease_id{};
   if (done.lease != lease_id{})
     done.node = links_.name_of(link);
@@ -210,6 +225,8 @@ void cluster_session::on_part_ended(link_id link, client_session::ending ended, 
 }
 
 void cluster_session::end_round(operation_id id, operation& work, time_point now) {
+  if (work.call.verb == kv_verb::flush)
+    return end_flush(id, work);
   for (const auto& each : work.parts)
     if (!*each.outcome && (!work.in_runs || each.run.holder == 0 || work.cancelled ||
                            is_callers_fault(each.outcome->error())))
@@ -265,10 +282,9 @@ void cluster_session::on_failed(operation_id id, operation& work, const error& r
   give_back(std::exchange(work.parts, {}));
   give_back(std::exchange(work.leases, {}));
   work.blocks = 0;
-  // A flush and a group concern one run of one node, so neither can start again on another.
-  const auto verb = work.call.verb;
-  if (verb == kv_verb::flush || verb == kv_verb::join || reason.code != errc::peer_lost ||
-      work.cancelled || work.starts == max_starts || now >= work.deadline)
+  // A group concerns one run of one node, so it cannot start again on another.
+  if (work.call.verb == kv_verb::join || reason.code != errc::peer_lost || work.cancelled ||
+      work.starts == max_starts || now >= work.deadline)
     return end(id, reason);
   start(id, work, now);
 }
@@ -316,6 +332,59 @@ void cluster_session::start_flushes(time_point now) {
       flushes_.erase(id);
       start(id, operations_.at(id), now);
     }
+}
+
+void cluster_session::note_stored(incarnation node, const std::string& address,
+                                  std::size_t blocks) {
+  // A node of the first release does not say which run it is.
+  if (node == incarnation{} || blocks == 0 ||
+      (unflushed_.size() == max_unflushed_nodes && !unflushed_.contains(node)))
+    return;
+  auto& entry = unflushed_[node];
+  entry.address = address;
+  entry.blocks += blocks;
+}
+
+/// Earlier stores may have gone to a node that the client has since left, or relied on a member.
+void cluster_session::flush_other_nodes(operation_id id, operation& work, time_point now) {
+  for (const auto& [node, entry] : unflushed_) {
+    work.flushed.emplace_back(node, entry);
+    if (node != links_.peer_of(work.home).second)
+      add_part(
+          id, work,
+          {links_.holder(node, entry.address), {static_cast<std::uint32_t>(work.flushed.size())}},
+          {}, now);
+  }
+}
+
+void cluster_session::end_flush(operation_id id, operation& work) {
+  const auto settle = [this](incarnation node, std::uint64_t blocks) {
+    if (const auto found = unflushed_.find(node); found != unflushed_.end())
+      if ((found->second.blocks -= std::min(found->second.blocks, blocks)) == 0)
+        unflushed_.erase(found);
+  };
+  const auto failed =
+      std::ranges::find_if(work.parts, [](const part& each) { return !*each.outcome; });
+  if (failed == work.parts.end()) {
+    for (const auto& [node, entry] : work.flushed)
+      settle(node, entry.blocks);
+    return end(id, kv_outcome{});
+  }
+  auto reason = failed->outcome->error();
+  if (failed->run.holder == 0 || work.cancelled)
+    return end(id, std::move(reason));
+  std::vector<std::string> problems;
+  for (const auto& each : work.parts) {
+    if (*each.outcome)
+      continue;
+    const auto& [node, entry] = work.flushed[each.run.holder - 1];
+    problems.push_back(fmt::format("{} blocks of earlier stores may not be durable on {}: {}",
+                                   entry.blocks, entry.address, each.outcome->error().message));
+    // A node that is gone is reported once, so that later flushes can succeed.
+    if (each.outcome->error().code == errc::peer_lost)
+      settle(node, entry.blocks);
+  }
+  end(id, error{reason.code, join(problems, "; ")});
 }
 
 time_point cluster_session::next_wakeup() const {

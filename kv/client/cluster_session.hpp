@@ -60,6 +60,12 @@ private:
 
   enum class stage { waiting, locating, running };
 
+  /// A node that has blocks of this client's stores, which no flush has covered yet.
+  struct unflushed_node {
+    std::string address;
+    std::uint64_t blocks = 0;
+  };
+
   struct operation {
     kv_call call;
     std::string request_id;
@@ -75,6 +81,9 @@ private:
     /// What earlier rounds have loaded or pinned.
     std::uint32_t blocks = 0;
     std::vector<part> leases;
+    /// For a flush. A part's `run.holder` is zero for the client's own node, and otherwise one more
+    /// than a position in this list.
+    std::vector<std::pair<incarnation, unflushed_node>> flushed;
   };
 
   void start(operation_id id, operation& work, time_point now);
@@ -90,6 +99,9 @@ private:
   void give_back(std::span<const part> leases);
   void end(operation_id id, result<kv_outcome> outcome);
   void start_flushes(time_point now);
+  void note_stored(incarnation node, const std::string& address, std::size_t blocks);
+  void flush_other_nodes(operation_id id, operation& work, time_point now);
+  void end_flush(operation_id id, operation& work);
 
   link_table links_;
   /// Whether this rank's loads count as a use.
@@ -100,6 +112,7 @@ private:
   std::map<std::pair<link_id, operation_id>, operation_id> owners_;
   /// Those that wait for earlier stores to reach their node.
   std::set<operation_id> flushes_;
+  std::map<incarnation, unflushed_node> unflushed_;
   std::map<lease_id, std::vector<part>> leases_;
   std::vector<client_session::ending> endings_;
 };

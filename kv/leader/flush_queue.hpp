@@ -10,13 +10,15 @@ namespace towpath::kv {
 /// node's stop.
 class flush_queue {
 public:
-  using callback = std::function<void(const status&)>;
+  /// After a purge, each tier has a count of the other nodes' blocks that it removed.
+  using callback = std::function<void(const status&, std::span<const std::uint64_t> purged)>;
 
   explicit flush_queue(tier_stack& tiers) : tiers_(tiers) {}
 
-  /// Covers the erasures so far, and with `writes` all that is queued too. `done` runs in a later
-  /// `settle`, unless `call` is cancelled first.
-  void begin(bool writes, callback done, std::optional<call_id> call = {});
+  /// Covers the erasures so far, and either all queued writes or what is left of a purge. `done`
+  /// runs in a later `settle`, unless `call` is cancelled first.
+  void begin(const std::optional<purge_filter>& purge, callback done,
+             std::optional<call_id> call = {});
 
   void cancel(call_filter calls);
   void settle();

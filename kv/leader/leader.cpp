@@ -55,6 +55,7 @@ public:
           return reply;
         },
         [this](const msg::catch_up& missed) {
+          cluster_ = missed.cluster;
           state_->catch_up(missed.purges, now());
           settle();
         },
@@ -102,6 +103,9 @@ private:
   }
 
   void settle() {
+    if (const auto step = cluster_ ? state_->take_clock_steps() : std::chrono::milliseconds{};
+        step.count() != 0)
+      send(cluster_, msg::clock_set_back{step});
     for (auto& next : state_->take_peer_messages())
       send(cluster_, msg::send_to_leader{std::move(next)});
     for (auto& next : state_->take_outgoing()) {

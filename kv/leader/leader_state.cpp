@@ -97,7 +97,9 @@ struct leader_state::dispatcher {
   }
 
   status handle(allocate_request& wanted) {
-    return self.stores_.allocate(call, std::move(wanted), now);
+    self.accounts_.on_store(call.client, wanted.space);
+    return self.stores_.allocate(call, std::move(wanted), self.accounts_.is_patient(call.client),
+                                 now);
   }
 
   /// The reply waits until other nodes would find the blocks.
@@ -116,10 +118,12 @@ struct leader_state::dispatcher {
   status handle(const flush_request&) {
     if (self.flushes_.size() >= max_waiting_calls)
       return fail(errc::overloaded, "{} flushes are under way already", self.flushes_.size());
-    const auto done = [out = &self.out_, to = call](const status& outcome) {
-      out->answer(to, outcome ? result<reply>{flush_reply{}} : outcome.error());
+    const auto done = [leader = &self, to = call](const status& of_tiers, auto) {
+      const auto outcome = leader->accounts_.answer(to.client, of_tiers);
+      leader->out_.answer(to, outcome ? result<reply>{flush_reply{}} : outcome.error());
     };
-    self.flushes_.begin(true, done, call);
+    self.accounts_.on_flush(call.client);
+    self.flushes_.begin(std::nullopt, done, call);
     return {};
   }
 
@@ -175,6 +179,8 @@ status leader_state::on_frame(channel_id client, const frame& received, time_poi
   if (!leases_.is_open(client))
     return {};
   leases_.heard_from(client);
+  if (config_.ttl != duration{})
+    look_at_clock(now);
   const call_id call{client, received.call};
   auto wanted = decode_request(received.payload);
   if (!wanted && received.kind == frame_kind::request) {
@@ -193,11 +199,17 @@ void leader_state::cancel(call_filter calls) {
   flushes_.cancel(calls);
 }
 
+void leader_state::look_at_clock(time_point now) {
+  if (clock_.look(now))
+    expiry_.sweep_soon();
+}
+
 void leader_state::on_closed(channel_id client, time_point now) {
   if (!leases_.is_open(client))
     return;
   cancel({client});
   groups_.leave(client);
+  accounts_.on_closed(client);
   leases_.on_closed(client, now);
   settle(now);
 }
@@ -217,7 +229,8 @@ void leader_state::purge(const purge_filter& filter, purges::callback done, time
   settle(now);
 }
 
-void leader_state::catch_up(std::span<const purge_record> missed, time_point now) {
+void leader_state::catch_up(const missed_purges& missed, time_point now) {
+  look_at_clock(now);
   purges_.catch_up(missed);
   settle(now);
 }
@@ -259,11 +272,12 @@ void leader_state::begin_stop(time_point now) {
   stores_.refuse_all(node_is_stopping());
   loads_.stop_waiting(now);
   for (auto& tier : tiers_.slow()) {
+    tier.give_up_purges(node_is_stopping());
     tier.admit_everything();
     if (const auto unwritten = tier.stats().unwritten_blocks; unwritten != 0)
       log(log_level::info, "writing {} blocks to the {} tier", unwritten, tier.name());
   }
-  flushes_.begin(true, [](const status& outcome) {
+  flushes_.begin(std::nullopt, [](const status& outcome, auto) {
     if (!outcome)
       log(log_level::warning, "not all blocks were saved: {}", outcome.error().message);
   });
@@ -279,6 +293,7 @@ void leader_state::advance(time_point now) {
 }
 
 void leader_state::settle(time_point now) {
+  look_at_clock(now);
   expiry_.sweep(now);
   tiers_.pass_time(now);
   loads_.serve(now);

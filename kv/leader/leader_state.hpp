@@ -1,7 +1,9 @@
 #pragma once
 
 #include <towpath/kv/directory/directory.hpp>
+#include <towpath/kv/leader/clock_watch.hpp>
 #include <towpath/kv/leader/expiry.hpp>
+#include <towpath/kv/leader/flush_accounts.hpp>
 #include <towpath/kv/leader/load_queue.hpp>
 #include <towpath/kv/leader/store_queue.hpp>
 #include <towpath/kv/leader/worker_groups.hpp>
@@ -34,7 +36,10 @@ public:
   void purge(const purge_filter& filter, purges::callback done, time_point now);
 
   /// Applies the purges that the node has missed.
-  void catch_up(std::span<const purge_record> missed, time_point now);
+  void catch_up(const missed_purges& missed, time_point now);
+
+  /// How far the wall clock has been set back since this was last asked.
+  std::chrono::milliseconds take_clock_steps() { return clock_.take_steps(); }
 
   void set_members(const std::vector<member>& others, time_point now);
   void on_peer_message(const peer_message& received, time_point now);
@@ -71,6 +76,7 @@ private:
   void observe(locate_purpose purpose, std::span<const block_key> keys);
   void announce_changes(time_point now);
   void cancel(call_filter calls);
+  void look_at_clock(time_point now);
 
   /// Does all that the last event has made possible.
   void settle(time_point now);
@@ -81,6 +87,8 @@ private:
   tier_stack tiers_;
   lease_table leases_{config_, tiers_, out_, counters_};
   flush_queue flushes_{tiers_};
+  flush_accounts accounts_{tiers_};
+  clock_watch clock_{config_, tiers_};
   purges purges_{tiers_, flushes_};
   expiry expiry_{config_, tiers_};
   store_queue stores_{config_, tiers_, leases_, purges_, out_};

@@ -115,6 +115,7 @@ result<commit_reply> lease_table::commit(channel_id client, const commit_request
            ? content.blocks
            : content.refused);
   counters_.stored_blocks += content.blocks;
+  tiers_.await_other_parts(lent.blocks.back(), now);
   if (lent.store)
     tiers_.write_behind(*lent.store, kind_of_use(*lent.store));
   give_back(client, lent, true, now);

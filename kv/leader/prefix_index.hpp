@@ -6,6 +6,8 @@
 #include <towpath/kv/leader/namespace_table.hpp>
 #include <towpath/kv/leader/policy/eviction_policy.hpp>
 
+#include <functional>
+
 namespace towpath::kv {
 
 /// What a tier's blocks take, and how many of their cells' checksums its index keeps.
@@ -101,6 +103,12 @@ public:
   /// From now on, adds the key of each block that becomes whole, or ceases to be, to `journal`.
   /// Null ends that.
   void keep_journal(std::vector<block_key>* journal) { journal_ = journal; }
+
+  /// Gives each block the time that `corrected` makes of its own.
+  void correct_times(const std::function<wall_time(wall_time)>& corrected) {
+    for (block_id block = 1; block < rows_.size(); ++block)
+      rows_[block].written_at = corrected(rows_[block].written_at);
+  }
 
   /// The blocks that the purges take.
   std::vector<block_id> find_purged(std::span<const purge_record> purges) const;

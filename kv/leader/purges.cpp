@@ -14,17 +14,37 @@ void purges::begin(const purge_filter& filter, callback done) {
   ++count_;
   recent_.push_front(filter);
   recent_.resize(std::min(recent_.size(), remembered_purges));
-  const auto counts = remove(std::array{purge_record{filter}});
-  flushes_.begin(false, [done = std::move(done), counts](const status& outcome) {
-    if (outcome)
-      return done(counts);
-    done(fail(outcome.error().code, "{}; the blocks are hidden, but purge again once it is back",
-              outcome.error().message));
+  auto counts = remove(std::array{purge_record{filter}});
+  flushes_.begin(filter, [done = std::move(done), counts](
+                             const status& outcome, std::span<const std::uint64_t> others) mutable {
+    if (!outcome)
+      return done(fail(outcome.error().code,
+                       "{}; the blocks are hidden, but purge again once it is back",
+                       outcome.error().message));
+    for (std::size_t at = 0; at < others.size(); ++at)
+      counts[at + 1].blocks += others[at];
+    done(counts);
   });
 }
 
-void purges::catch_up(std::span<const purge_record> missed) {
-  for (const auto& [name, blocks] : remove(missed))
+void purges::catch_up(const missed_purges& missed) {
+  auto records = missed.repeated;
+  records.insert(records.end(), missed.fresh.begin(), missed.fresh.end());
+  auto counts = remove(records);
+  auto& memory = tiers_.memory();
+  for (std::size_t at = 0; at < tiers_.slow().size(); ++at) {
+    auto& tier = tiers_.slow()[at];
+    for (const auto& key : tier.purge_undated(missed.fresh)) {
+      memory.remove(memory.find(key));
+      ++counts[at + 1].blocks;
+    }
+    if (missed.unknown_until && tier.source() == kv_source::disk)
+      counts[at + 1].blocks += tier.purge(std::array{purge_record{{}, *missed.unknown_until}});
+  }
+  if (missed.unknown_until)
+    for (const auto block : memory.find_purged(std::array{purge_record{{}, *missed.unknown_until}}))
+      memory.remove(block);
+  for (const auto& [name, blocks] : counts)
     if (blocks != 0)
       log(log_level::info, "a purge that this node missed took {} blocks from {}", blocks, name);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/kv/leader/flush_queue.hpp>
+#include <towpath/messages/missed_purges.hpp>
 
 namespace towpath::kv {
 
@@ -16,7 +17,7 @@ public:
   void begin(const purge_filter& filter, callback done);
 
   /// Applies the purges that the node has missed.
-  void catch_up(std::span<const purge_record> missed);
+  void catch_up(const missed_purges& missed);
 
   /// How many have begun. A store's later rounds say what this was at its first.
   std::uint64_t count() const { return count_; }

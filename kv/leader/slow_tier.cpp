@@ -1,8 +1,12 @@
-// What a slow tier holds. slow_tier_orders.cpp has the traffic with it.
+// What a slow tier holds. slow_tier_orders.cpp has the traffic with it, and
+// slow_tier_flushes.cpp the flushes and what they report.
 
 #include <towpath/kv/leader/slow_tier.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
+#include <towpath/core/units.hpp>
+#include <towpath/core/warnings.hpp>
 
 #include <algorithm>
 #include <array>
@@ -17,6 +21,49 @@ constexpr std::size_t max_early_children = 4096;
 constexpr std::array<std::uint32_t, 1> whole_block{0};
 constexpr std::array<std::uint64_t, 1> no_checksum{0};
 
+// Patient stores stop waiting for a tier that has answered nothing for this long, or for its
+// `wait`.
+constexpr duration min_stall = std::chrono::seconds{1};
+
+// Nodes that share a tier may have clocks that are this far apart.
+constexpr std::chrono::seconds clock_tolerance{5};
+
+/// Which blocks to keep of more than fit: the newest, each with its ancestors. Those are older, but
+/// no load finds a block without them.
+std::vector<bool> newest_that_fit(const inventory& found, const medium_traits& traits,
+                                  std::uint64_t room) {
+  const auto& blocks = found.blocks;
+  const auto bytes_of = [&](std::size_t at) {
+    return traits.footprint(found.spaces[blocks[at].space]);
+  };
+  std::uint64_t total = 0;
+  for (std::size_t at = 0; at < blocks.size(); ++at)
+    total += bytes_of(at);
+  std::vector<bool> kept(blocks.size(), total <= room);
+  if (total <= room)
+    return kept;
+  std::map<block_key, std::size_t> positions;
+  for (std::size_t at = 0; at < blocks.size(); ++at)
+    positions[blocks[at].key] = at;
+  std::vector<bool> seen(blocks.size());
+  for (auto last = blocks.size(); last-- > 0;) {
+    std::vector<std::size_t> chain;
+    auto next = positions.find(blocks[last].key);
+    for (; next != positions.end() && !seen[next->second];
+         next = positions.find(blocks[next->second].parent)) {
+      seen[next->second] = true;
+      chain.push_back(next->second);
+    }
+    if (next != positions.end() && !kept[next->second])
+      continue;
+    for (auto at = chain.rbegin(); at != chain.rend() && bytes_of(*at) <= room; ++at) {
+      room -= bytes_of(*at);
+      kept[*at] = true;
+    }
+  }
+  return kept;
+}
+
 } // namespace
 
 slow_tier::slow_tier(slow_tier_config config, std::unique_ptr<eviction_policy> policy,
@@ -24,23 +71,36 @@ slow_tier::slow_tier(slow_tier_config config, std::unique_ptr<eviction_policy> p
     : traits_(std::move(config.traits)), size_(config.size), only_reused_(config.only_reused),
       memory_(memory), index_(size_, std::move(policy), {traits_.footprint, 1}),
       health_(traits_.name, config.max_wait), capacity_(config.capacity),
-      working_capacity_(capacity_), wall_clock_(std::move(config.wall_clock)) {
-  if (config.found)
+      working_capacity_(capacity_), flushed_at_(config.wall_clock()),
+      longest_stall_(std::max(config.max_wait, min_stall)),
+      wall_clock_(std::move(config.wall_clock)) {
+  if (config.found) {
     restore(*config.found);
-  else
-    health_.on_failure(config.found.error(), false, {});
+    return;
+  }
+  ++counters_.failures;
+  health_.on_failure(config.found.error(), false, {});
 }
 
 void slow_tier::restore(const inventory& found) {
   listed_ = true;
-  for (const auto& each : found.blocks) {
+  const auto now = wall_clock_();
+  const auto kept = newest_that_fit(found, traits_, working_capacity_);
+  std::uint64_t undated = 0;
+  for (std::size_t at = 0; at < found.blocks.size(); ++at) {
+    const auto& each = found.blocks[at];
     const auto& space = found.spaces[each.space];
     const auto earlier = index_.find(each.key);
-    const bool unwanted = index_.state(earlier) == block_state::being_stored ||
-                          matches(early_purges_, space, each.written_at);
+    const bool is_undated = each.written_at > now + clock_tolerance;
+    const auto takes = [&space](const purge_filter& filter) { return matches(filter, space); };
+    const bool unwanted = !kept[at] || index_.state(earlier) == block_state::being_stored ||
+                          matches(early_purges_, space, each.written_at) ||
+                          (is_undated && std::ranges::any_of(early_undated_purges_, takes));
     if (!unwanted)
       remove_block(earlier);
-    const auto block = unwanted ? no_block : insert(each.key, space, each.written_at);
+    undated += is_undated ? 1 : 0;
+    const auto block =
+        unwanted ? no_block : insert(each.key, space, is_undated ? now : each.written_at);
     if (block == no_block) {
       erasures_.push_back(each.record);
       continue;
@@ -49,6 +109,23 @@ void slow_tier::restore(const inventory& found) {
     index_.drop(block);
   }
   early_purges_.clear();
+  early_undated_purges_.clear();
+  if (undated != 0) {
+    undated_ = now;
+    note_warning("times_in_the_future", name(),
+                 fmt::format("{} blocks of the {} tier have times in the future, and count as "
+                             "written now; check the clocks of the nodes that write to it",
+                             undated, name()),
+                 undated);
+  }
+  if (const std::uint64_t dropped = std::count(kept.begin(), kept.end(), false); dropped != 0) {
+    counters_.evicted_blocks += dropped;
+    note_warning("tier_over_its_size", name(),
+                 fmt::format("the {} tier held more than its {}, so its {} oldest blocks were "
+                             "evicted; nodes that share a tier each need a size for all of it",
+                             name(), format_size(working_capacity_), dropped),
+                 dropped);
+  }
   for (const auto& each : found.blocks) {
     const auto child = index_.find(each.key);
     const auto parent = index_.find(each.parent);
@@ -84,6 +161,7 @@ bool slow_tier::evict_for(std::uint64_t bytes) {
     if (!victim)
       return false;
     age_at_eviction_.add(wall_clock_() - index_.written_at(*victim));
+    evicted_since_flush_ += index_.written_at(*victim) > flushed_at_ ? 1 : 0;
     remove_block(*victim);
     ++counters_.evicted_blocks;
   }
@@ -131,17 +209,23 @@ void slow_tier::admit(const block_chain& chain, const std::function<bool(block_i
   for (std::size_t at = 0; at < blocks.size(); ++at) {
     const auto& key = chain.keys[at];
     auto& block = blocks[at];
-    const auto source = block == no_block && has_room ? memory_.find(key) : no_block;
+    const auto source = block == no_block ? memory_.find(key) : no_block;
     // A key can be in a request twice.
     if (memory_.state(source) == block_state::whole && wanted(source) &&
         index_.find(key) == no_block) {
-      block = insert(key, memory_.space_of(source), memory_.written_at(source));
+      const auto& space = memory_.space_of(source);
+      if (has_room && traits_.footprint(space) > working_capacity_)
+        note_no_room(space, fmt::format("it can hold {}; raise its size, or free its file system",
+                                        format_size(working_capacity_)));
+      block = has_room ? insert(key, space, memory_.written_at(source)) : no_block;
       has_room = block != no_block;
-      counters_.skipped_writes += has_room ? 0 : 1;
       if (has_room) {
         held.push_back(block);
+        left_out_.erase(key);
         enqueue(block);
         adopt_early_children(key, block);
+      } else {
+        leave_out(key);
       }
     }
     if (block != no_block)
@@ -155,16 +239,22 @@ void slow_tier::admit(const block_chain& chain, const std::function<bool(block_i
 }
 
 void slow_tier::admit_everything() {
+  std::vector<block_id> blocks;
+  memory_.each_block([&blocks](block_id block) { blocks.push_back(block); });
+  admit_with_ancestors(blocks, only_reused_);
+}
+
+void slow_tier::admit_with_ancestors(std::span<const block_id> blocks, bool may_evict) {
   const auto lacks = [this](block_id block) {
     return memory_.state(block) == block_state::whole &&
            index_.find(memory_.key_of(block)) == no_block;
   };
-  const auto fits = [this](block_id block) {
-    return only_reused_ ||
+  const auto fits = [this, may_evict](block_id block) {
+    return may_evict ||
            index_.used_bytes() + traits_.footprint(memory_.space_of(block)) <= working_capacity_;
   };
   std::vector<bool> seen(memory_.id_limit());
-  memory_.each_block([&](block_id last) {
+  for (const auto last : blocks) {
     std::vector<block_key> keys;
     auto block = last;
     for (; !seen[block] && lacks(block); block = memory_.parent_of(block)) {
@@ -174,15 +264,20 @@ void slow_tier::admit_everything() {
     std::ranges::reverse(keys);
     if (!keys.empty())
       admit({keys, {&memory_.key_of(block), block == no_block ? 0U : 1U}}, fits);
-  });
+  }
 }
 
 void slow_tier::on_evicted(const block_key& key) {
+  if (const auto left = left_out_.extract(key); left && !left.mapped())
+    if (const auto source = memory_.find(key); source != no_block)
+      lose(memory_.space_of(source), true);
   const auto block = index_.find(key);
   if (block == no_block || tickets_[block] == 0)
     return;
+  lose(index_.space_of(block), false);
   remove_block(block);
   ++counters_.skipped_writes;
+  ++unlogged_losses_;
 }
 
 void slow_tier::read(block_id own, block_id into) {
@@ -207,13 +302,40 @@ std::size_t slow_tier::purge(std::span<const purge_record> purges) {
   return count;
 }
 
+std::vector<block_key> slow_tier::purge_undated(std::span<const purge_record> purges) {
+  for (const auto& each : purges)
+    if (!listed_ && std::ranges::count(early_undated_purges_, each.filter) == 0)
+      early_undated_purges_.push_back(each.filter);
+  std::vector<block_key> keys;
+  if (!undated_)
+    return keys;
+  index_.each_block([&](block_id block) {
+    if (index_.written_at(block) == *undated_ &&
+        matches(purges, index_.space_of(block), wall_time::min())) {
+      keys.push_back(index_.key_of(block));
+      remove_block(block);
+    }
+  });
+  return keys;
+}
+
+void slow_tier::correct_times(const std::function<wall_time(wall_time)>& corrected) {
+  index_.correct_times(corrected);
+  flushed_at_ = corrected(flushed_at_);
+  if (undated_)
+    undated_ = corrected(*undated_);
+}
+
 tier_stats slow_tier::stats() const {
+  const auto problem = health_.failing() ? health_.problem().message
+                       : capacity_ == 0  ? "the " + name() + " tier has no room at all"
+                                         : no_room_;
   return {.name = traits_.name,
           .capacity_bytes = capacity_,
           .used_bytes = index_.used_bytes(),
           .blocks = index_.whole_blocks(),
           .unwritten_blocks = index_.indexed_blocks() - index_.whole_blocks(),
-          .problem = health_.failing() ? health_.problem().message : "",
+          .problem = problem,
           .counters = counters_,
           .age_at_eviction = age_at_eviction_};
 }

@@ -31,6 +31,18 @@ struct block_chain {
   use_kind kind = use_kind::repeat;
 };
 
+/// Blocks that were stored, and that a slow tier never got.
+struct lost_blocks {
+  std::uint64_t blocks = 0;
+  std::uint64_t bytes = 0;
+  /// Those for which it had no room. Memory evicted the others before their turn.
+  std::uint64_t without_room = 0;
+};
+
+/// Losses are counted by a hash of the model, revision and tenant, so that their table is bounded.
+enum class loss_group : std::uint16_t {};
+loss_group loss_group_of(const block_space& space);
+
 /// The leader's view of one tier below memory: what it holds, and the orders that move blocks
 /// between the two.
 ///
@@ -68,6 +80,16 @@ public:
   /// The memory tier has given up a block that may not be written yet.
   void on_evicted(const block_key& key);
 
+  /// Whether a store should wait for this tier's writes. One that is `patient` waits for as long as
+  /// the tier keeps answering, and any other only for as long as the tier has earned.
+  bool is_worth_waiting_for(bool patient) const {
+    return patient ? !health_.failing() && !stalled_ : health_.is_worth_waiting_for();
+  }
+
+  /// Whether memory should keep this block until it is written. What a flush waits for is kept
+  /// with patience.
+  bool should_spare(const block_key& key, bool patient) const;
+
   /// Fills the new, empty block `into` of the memory tier, or else removes it.
   void read(block_id own, block_id into);
   bool is_filling(block_id memory_block) const {
@@ -81,14 +103,28 @@ public:
   /// Also applies to what a tier that is not listed yet turns out to hold.
   std::size_t purge(std::span<const purge_record> purges);
 
+  /// For purges that the node has missed. A block that the tier had with a time in the future may
+  /// be of any age, so this takes it too. Returns the keys.
+  std::vector<block_key> purge_undated(std::span<const purge_record> purges);
+
+  void correct_times(const std::function<wall_time(wall_time)>& corrected);
+
   void keep_journal(std::vector<block_key>* journal) { index_.keep_journal(journal); }
 
-  /// Begins to make the erasures so far durable, and with `writes` all that is queued too.
-  std::uint64_t begin_flush(bool writes);
-  std::optional<status> flush_outcome(std::uint64_t flush) const {
+  /// Begins to make the erasures so far durable, and all that is queued. For a purge it leaves the
+  /// writes out, and goes on to remove what other nodes have written, whose number is the outcome.
+  std::uint64_t begin_flush(const std::optional<purge_filter>& purge);
+  std::optional<result<std::uint64_t>> flush_outcome(std::uint64_t flush) const {
     return flushes_.at(flush).outcome;
   }
   void end_flush(std::uint64_t flush) { flushes_.erase(flush); }
+
+  /// Ends the purges that still look for other nodes' blocks, which may take long.
+  void give_up_purges(const error& reason);
+
+  /// For the end of a client's flush: counts as lost what it has had no room for.
+  void count_left_out();
+  const std::map<loss_group, lost_blocks>& losses() const { return losses_; }
 
   struct dispatch {
     std::uint64_t number;
@@ -126,7 +162,10 @@ private:
     std::uint64_t last_ticket = 0;
     std::uint64_t last_order = 0;
     std::uint64_t own_order = 0;
-    std::optional<status> outcome;
+    std::optional<purge_filter> purge;
+    /// Whether only the purge's own order is left.
+    bool is_synced = false;
+    std::optional<result<std::uint64_t>> outcome;
   };
 
   void restore(const inventory& found);
@@ -134,6 +173,10 @@ private:
   void mark_written(block_id block, record_id record);
   bool evict_for(std::uint64_t bytes);
   void enqueue(block_id block);
+  void admit_with_ancestors(std::span<const block_id> blocks, bool may_evict);
+  void leave_out(const block_key& key);
+  void note_no_room(const block_space& space, const std::string& reason);
+  void lose(const block_space& space, bool without_room);
   void drop_void_writes();
   bool is_void(const job& write) const { return tickets_[write.own] != write.ticket; }
 
@@ -144,6 +187,9 @@ private:
   void send_batch(storage_verb verb, std::vector<dispatch>& orders);
   void send(dispatch next, order_in_flight sent, std::vector<dispatch>& orders);
   void send_flushes(std::vector<dispatch>& orders);
+  void send_purge(std::vector<dispatch>& orders);
+  void end_purge(const storage_report& report);
+  void end_flushes(std::uint64_t order);
   void end_writes(const order_in_flight& ended, const storage_report& report, time_point now);
   void end_reads(const order_in_flight& ended, const storage_report& report);
   void end_read(const job& read, std::span<const std::uint64_t> checksums);
@@ -160,6 +206,9 @@ private:
   tier_health health_;
   bool listed_ = false;
   std::vector<purge_record> early_purges_;
+  std::vector<purge_filter> early_undated_purges_;
+  /// The time that stands in for those that the listing had in the future.
+  std::optional<wall_time> undated_;
 
   /// What the tier last said, and the less that it has turned out to hold.
   std::uint64_t capacity_;
@@ -179,10 +228,24 @@ private:
   /// By parent, the blocks that came here while memory was still receiving that parent.
   std::multimap<block_key, block_key> early_children_;
 
+  /// Memory's blocks that it had no room for, each with whether it is among the losses yet.
+  std::map<block_key, bool> left_out_;
+  /// Set while it cannot take even one of the blocks that it is given.
+  std::string no_room_;
+  std::map<loss_group, lost_blocks> losses_;
+  std::uint64_t unlogged_losses_ = 0;
+  /// When a client's flush last ended, and how many later blocks it has evicted again.
+  wall_time flushed_at_;
+  std::uint64_t evicted_since_flush_ = 0;
+
   std::map<std::uint64_t, order_in_flight> in_flight_;
+  /// A purge's order lists the whole tier, so it is not in `in_flight_` to be taken for a hang.
+  std::uint64_t purge_order_ = 0;
   std::uint64_t last_order_ = 0;
   time_point last_heard_;
   bool silent_ = false;
+  bool stalled_ = false;
+  duration longest_stall_;
   bool unsynced_ = false;
   time_point sync_at_ = never;
   std::map<std::uint64_t, flush_state> flushes_;

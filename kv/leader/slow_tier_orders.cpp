@@ -5,6 +5,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/core/warnings.hpp>
 
 #include <algorithm>
 
@@ -33,6 +34,12 @@ std::vector<slow_tier::dispatch> slow_tier::take_orders(time_point now) {
   std::vector<dispatch> orders;
   index_.take_changes();
   drop_void_writes();
+  if (unlogged_losses_ != 0)
+    note_warning("evicted_unwritten", name(),
+                 fmt::format("memory evicts blocks before the {} tier has written them; raise "
+                             "--memory or the tier's wait, or flush more often",
+                             name()),
+                 std::exchange(unlogged_losses_, 0));
   if (writes_.empty() && count_in_flight(storage_verb::write).first == 0)
     health_.clear_write_failure();
 
@@ -53,6 +60,7 @@ std::vector<slow_tier::dispatch> slow_tier::take_orders(time_point now) {
           (now >= health_.retry_at() && count_in_flight(storage_verb::write).first == 0)))
     send_batch(storage_verb::write, orders);
   send_flushes(orders);
+  send_purge(orders);
 
   if (sync_at_ == never && (unsynced_ || !erasures_.empty() || capacity_ == 0))
     sync_at_ = now + (capacity_ == 0 ? duration{capacity_doubted_for} : sync_delay);
@@ -145,48 +153,17 @@ void slow_tier::send(dispatch next, order_in_flight sent, std::vector<dispatch>&
   orders.push_back(std::move(next));
 }
 
-std::uint64_t slow_tier::begin_flush(bool writes) {
-  flushes_[++last_flush_] = {writes ? last_ticket_ : 0, last_order_};
-  health_.retry_now();
-  return last_flush_;
-}
-
-void slow_tier::send_flushes(std::vector<dispatch>& orders) {
-  if (flushes_.empty() || count_in_flight(storage_verb::flush).first != 0)
-    return;
-  const auto is_due = [this](const flush_state& flush) {
-    return (writes_.empty() || writes_.front().ticket > flush.last_ticket) &&
-           std::ranges::none_of(in_flight_, [&flush](const auto& each) {
-             return each.second.verb == storage_verb::write &&
-                    (each.first <= flush.last_order ||
-                     each.second.jobs.front().ticket <= flush.last_ticket);
-           });
-  };
-  bool any = false;
-  for (auto& [number, flush] : flushes_)
-    if (!flush.outcome && is_due(flush)) {
-      flush.own_order = last_order_ + 1;
-      any = true;
-    }
-  if (any)
-    send({.order = {storage_verb::flush}}, {}, orders);
-}
-
-/// Ends the flushes that began before `order` was sent, since the tier failed them a fresh try.
-void slow_tier::fail_flushes(std::uint64_t order, storage_verb verb) {
-  for (auto& [number, flush] : flushes_)
-    if (!flush.outcome && order > flush.last_order &&
-        (verb != storage_verb::write || flush.last_ticket != 0 || !health_.readable()))
-      flush.outcome = health_.problem();
-}
-
 void slow_tier::on_report(std::uint64_t number, storage_report report, time_point now) {
+  if (number == purge_order_)
+    return end_purge(report);
   const auto ended = std::move(in_flight_.extract(number).mapped());
   last_heard_ = now;
-  silent_ = false;
+  silent_ = stalled_ = false;
   report.blocks.resize(ended.jobs.size());
-  if (report.capacity > capacity_)
+  if (report.capacity > capacity_) {
     working_capacity_ = capacity_ = report.capacity;
+    no_room_.clear();
+  }
 
   // The leader sends nothing else until the tier is listed.
   if (report.outcome && ended.verb == storage_verb::list)
@@ -213,14 +190,13 @@ void slow_tier::on_report(std::uint64_t number, storage_report report, time_poin
     if (std::ranges::any_of(flushes_, [](const auto& each) { return !each.second.outcome; }))
       health_.retry_now();
   }
-  for (auto& [id, flush] : flushes_)
-    if (!flush.outcome && flush.own_order == number)
-      flush.outcome = status{};
+  end_flushes(number);
 }
 
 void slow_tier::end_writes(const order_in_flight& ended, const storage_report& report,
                            time_point now) {
   std::uint64_t homeless = 0;
+  std::vector<block_key> homeless_keys;
   for (std::size_t at = 0; at < ended.jobs.size(); ++at) {
     const auto& work = ended.jobs[at];
     const auto outcome = report.blocks[at];
@@ -228,14 +204,24 @@ void slow_tier::end_writes(const order_in_flight& ended, const storage_report& r
     if (outcome == block_outcome::done) {
       mark_written(work.own, report.records[at]);
       ++counters_.written_blocks;
+      no_room_.clear();
       unsynced_ = true;
       health_.on_written(std::max(space.block_bytes, min_bytes_per_write));
     } else if (outcome == block_outcome::unfit) {
-      ++counters_.skipped_writes;
+      note_no_room(space, "its format cannot hold such a block");
+      if (const auto& key = index_.key_of(work.own); memory_.find(key) != no_block) {
+        leave_out(key);
+      } else if (index_.state(work.own) != block_state::absent) {
+        ++counters_.skipped_writes;
+        lose(space, true);
+      }
       remove_block(work.own);
     } else if (index_.state(work.own) != block_state::absent) {
       // Also if it was superseded, since it may have been stored again.
-      homeless += outcome == block_outcome::no_room ? traits_.footprint(space) : 0;
+      if (outcome == block_outcome::no_room) {
+        homeless += traits_.footprint(space);
+        homeless_keys.push_back(index_.key_of(work.own));
+      }
       tickets_[work.own] = work.ticket;
       writes_.insert(std::ranges::upper_bound(writes_, work.ticket, {}, &job::ticket), work);
       ++queued_writes_;
@@ -250,6 +236,9 @@ void slow_tier::end_writes(const order_in_flight& ended, const storage_report& r
   working_capacity_ = std::max(used - std::min(homeless, used), index_.held_bytes());
   capacity_doubted_at_ = now;
   evict_for(0);
+  for (const auto& key : homeless_keys)
+    if (index_.find(key) == no_block && memory_.find(key) != no_block)
+      leave_out(key);
 }
 
 void slow_tier::end_reads(const order_in_flight& ended, const storage_report& report) {
@@ -297,6 +286,7 @@ void slow_tier::pass_time(time_point now) {
   health_.set_awaited(false, now);
   if (in_flight_.empty())
     last_heard_ = now;
+  stalled_ = now >= last_heard_ + longest_stall_;
   if (now > capacity_doubted_at_ + capacity_doubted_for)
     working_capacity_ = capacity_;
   if (!silent_ && now >= last_heard_ + longest_silence_for_loads) {
@@ -313,6 +303,8 @@ void slow_tier::pass_time(time_point now) {
 
 time_point slow_tier::next_wakeup() const {
   auto next = health_.wait_ends();
+  if (!in_flight_.empty() && !stalled_)
+    next = std::min(next, last_heard_ + longest_stall_);
   if (!in_flight_.empty() && !silent_)
     next = std::min(next, last_heard_ + longest_silence_for_loads);
   if (!in_flight_.empty() &&

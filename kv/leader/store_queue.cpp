@@ -4,7 +4,7 @@
 
 namespace towpath::kv {
 
-status store_queue::allocate(call_id call, allocate_request wanted, time_point now) {
+status store_queue::allocate(call_id call, allocate_request wanted, bool patient, time_point now) {
   TOWPATH_CHECK(tiers_.check_name(wanted.to_tier));
   TOWPATH_CHECK(leases_.admit(call.client, wanted.keys.size()));
   if (footprint(wanted.space.block_bytes) > config_.capacity)
@@ -14,14 +14,18 @@ status store_queue::allocate(call_id call, allocate_request wanted, time_point n
                 format_size(wanted.space.block_bytes), config_.tier_name,
                 format_size(config_.capacity));
   const duration timeout = std::chrono::milliseconds{wanted.timeout_ms};
-  pending_store store{call, std::move(wanted), now, now + timeout,
-                      tiers_.slow().empty() ? never : now + timeout / 2};
+  pending_store store{call,
+                      std::move(wanted),
+                      now,
+                      now + timeout,
+                      tiers_.slow().empty() ? never : now + timeout / 2,
+                      patient};
   const auto outcome = try_allocate(store, !waits_for_room_, now);
   if (outcome == attempt::answered)
     return {};
   if (!has_room_for(waiting_, store.wanted.keys.size()))
     return fail(errc::overloaded, "{} stores already wait for room", waiting_.size());
-  waits_for_room_ = waits_for_room_ || outcome != attempt::waits_for_own_limit;
+  waits_for_room_ = waits_for_room_ || outcome != attempt::waits_alone;
   waits_for_writes_ = waits_for_writes_ || outcome == attempt::waits_for_writes;
   waiting_.push_back(std::move(store));
   return {};
@@ -100,10 +104,10 @@ store_queue::attempt store_queue::try_allocate(pending_store& store, bool may_ta
   }
   auto made = claim_blocks(store, may_take_room);
   if (made.waits_for_writes)
-    return attempt::waits_for_writes;
+    return store.patient ? attempt::waits_alone : attempt::waits_for_writes;
   if (made.blocks.empty() && made.content.refused != 0) {
     if (made.content.limited != 0)
-      return attempt::waits_for_own_limit;
+      return attempt::waits_alone;
     // Waiting helps only if someone's lease is in the way.
     const bool leases_in_the_way = tiers_.memory().held_bytes() != 0 &&
                                    wanted.round != call_round::onward && made.content.onward == 0;
@@ -131,10 +135,10 @@ std::size_t store_queue::count_cached(const allocate_request& wanted,
 }
 
 /// Whether blocks that memory has no room for may push out the store's own earlier ones.
-bool store_queue::may_overflow(const allocate_request& wanted) const {
-  return wanted.part.size() == wanted.space.cells &&
-         std::ranges::any_of(tiers_.slow(), [this](const slow_tier& tier) {
-           return tier.health().is_worth_waiting_for() && !tier.only_reused() &&
+bool store_queue::may_overflow(const pending_store& store) const {
+  return store.wanted.part.size() == store.wanted.space.cells &&
+         std::ranges::any_of(tiers_.slow(), [&](const slow_tier& tier) {
+           return tier.is_worth_waiting_for(store.patient) && !tier.only_reused() &&
                   tier.index().capacity() > tiers_.memory().capacity();
          });
 }
@@ -165,7 +169,7 @@ store_queue::claims store_queue::claim_blocks(const pending_store& store, bool m
     const std::uint64_t missing = std::ranges::count(std::span{blocks}.subspan(cached), no_block);
     const auto needed = std::min(missing, most / bytes) * bytes;
     made.waits_for_writes =
-        needed != 0 && tiers_.make_room(needed, spare_unwritten) == room::unwritten;
+        needed != 0 && tiers_.make_room(needed, spare_unwritten, store.patient) == room::unwritten;
   }
   const auto kind = kind_of_use(wanted);
   const auto space = memory.namespaces().enter(wanted.space);
@@ -178,11 +182,11 @@ store_queue::claims store_queue::claim_blocks(const pending_store& store, bool m
     block = block != no_block ? block : memory.find(wanted.keys[at]);
     const bool over_limit = bytes > leases_.write_allowance(write_bytes, bytes);
     if (block == no_block && at >= cached && !over_limit && may_take_room) {
-      may_take_room = tiers_.make_room(bytes, spare_unwritten) == room::made;
+      may_take_room = tiers_.make_room(bytes, spare_unwritten, store.patient) == room::made;
       if (may_take_room) {
         block = tiers_.insert(wanted.keys[at], space, written_at);
         held.push_back(block);
-      } else if (made.content.refused == 0 && may_overflow(wanted)) {
+      } else if (made.content.refused == 0 && may_overflow(store)) {
         made.content.onward = static_cast<std::uint32_t>(at);
       }
     }

@@ -6,15 +6,16 @@
 namespace towpath::kv {
 
 /// Finds room in memory for stores. Those that must wait get it in order of arrival, so a large
-/// one cannot starve. One that waits only for its own client's limit holds nobody else up.
+/// one cannot starve. One that waits only for its own client's limit, or out of its own
+/// patience, holds nobody else up.
 class store_queue {
 public:
   store_queue(const leader_config& config, tier_stack& tiers, lease_table& leases,
               const purges& purged, outbox& out)
       : config_(config), tiers_(tiers), leases_(leases), purges_(purged), out_(out) {}
 
-  /// Answers now or later, unless it fails.
-  status allocate(call_id call, allocate_request wanted, time_point now);
+  /// Answers now or later, unless it fails. A `patient` store waits for every slow tier that works.
+  status allocate(call_id call, allocate_request wanted, bool patient, time_point now);
 
   bool contains(call_id call) const;
   void cancel(call_filter calls);
@@ -43,9 +44,10 @@ private:
     /// Until then it waits for blocks to be written, and does not evict them unwritten. `never`
     /// once that time has passed.
     time_point spare_until;
+    bool patient = false;
   };
 
-  enum class attempt { answered, waits_for_room, waits_for_writes, waits_for_own_limit };
+  enum class attempt { answered, waits_for_room, waits_for_writes, waits_alone };
 
   /// What one pass over a store's keys came to.
   struct claims {
@@ -59,7 +61,7 @@ private:
   attempt try_allocate(pending_store& store, bool may_take_room, time_point now);
   claims claim_blocks(const pending_store& store, bool may_take_room);
   std::size_t count_cached(const allocate_request& wanted, std::span<const block_id> found) const;
-  bool may_overflow(const allocate_request& wanted) const;
+  bool may_overflow(const pending_store& store) const;
   void answer_purged(const pending_store& store);
 
   const leader_config& config_;

@@ -101,7 +101,7 @@ block_state tier_stack::place_of(const block_key& key, block_id block) const {
   return tier == slow_.size() ? block_state::absent : lookup_state(slow_[tier].source());
 }
 
-room tier_stack::make_room(std::uint64_t bytes, bool spare_unwritten) {
+room tier_stack::make_room(std::uint64_t bytes, bool spare_unwritten, bool patient) {
   if (memory_.held_bytes() + bytes > memory_.capacity())
     return room::held;
   std::vector<block_id> spared;
@@ -110,15 +110,15 @@ room tier_stack::make_room(std::uint64_t bytes, bool spare_unwritten) {
     if (!victim)
       break;
     const auto& key = memory_.key_of(*victim);
-    if (spare_unwritten && std::ranges::any_of(slow_, [&key](const slow_tier& tier) {
-          return tier.health().is_worth_waiting_for() &&
-                 tier.state(key) == block_state::being_stored;
+    if (spare_unwritten && std::ranges::any_of(slow_, [&](const slow_tier& tier) {
+          return tier.should_spare(key, patient);
         })) {
       memory_.hold(spared.emplace_back(*victim));
       continue;
     }
     for (auto& tier : slow_)
       tier.on_evicted(key);
+    lone_parts_.report_if_incomplete(*victim);
     age_at_eviction_.add(config_.wall_clock() - memory_.written_at(*victim));
     memory_.remove(*victim);
     ++counters_.evicted_blocks;
@@ -211,10 +211,14 @@ void tier_stack::count_direct_hit(std::size_t source) {
 }
 
 void tier_stack::pass_time(time_point now) {
+  lone_parts_.advance(now);
   for (auto& tier : slow_) {
-    const bool was_worth_it = tier.health().is_worth_waiting_for();
+    const auto worth = [&tier] {
+      return std::pair{tier.is_worth_waiting_for(false), tier.is_worth_waiting_for(true)};
+    };
+    const auto before = worth();
     tier.pass_time(now);
-    if (was_worth_it != tier.health().is_worth_waiting_for())
+    if (before != worth())
       signal_room();
   }
 }
@@ -232,7 +236,7 @@ void tier_stack::send_orders(bool awaited, outbox& out, time_point now) {
 }
 
 time_point tier_stack::next_wakeup() const {
-  auto next = never;
+  auto next = lone_parts_.next_wakeup();
   for (const auto& tier : slow_)
     next = std::min(next, tier.next_wakeup());
   return next;
@@ -259,6 +263,7 @@ void tier_stack::add_stats(cache_stats& totals) const {
             .capacity_bytes = memory_.capacity(),
             .used_bytes = memory_.used_bytes(),
             .blocks = memory_.whole_blocks(),
+            .unwritten_blocks = memory_.indexed_blocks() - memory_.whole_blocks(),
             .age_at_eviction = age_at_eviction_},
            memory_);
   for (const auto& tier : slow_)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/kv/leader/leader_config.hpp>
+#include <towpath/kv/leader/lone_parts.hpp>
 #include <towpath/kv/leader/outbox.hpp>
 #include <towpath/kv/leader/slow_tier.hpp>
 
@@ -54,8 +55,9 @@ public:
   /// The tier that a lookup reports for the block.
   block_state place_of(const block_key& key, block_id block) const;
 
-  /// Evicts until `bytes` fit. With `spare_unwritten` it keeps what a slow tier will soon write.
-  room make_room(std::uint64_t bytes, bool spare_unwritten);
+  /// Evicts until `bytes` fit. With `spare_unwritten` it keeps what a slow tier will soon write,
+  /// or what it will write at all if the caller is `patient`.
+  room make_room(std::uint64_t bytes, bool spare_unwritten, bool patient = false);
 
   /// Adds a block to memory for a client to write, held once. There must be room.
   block_id insert(const block_key& key, namespace_id space, wall_time now);
@@ -65,6 +67,9 @@ public:
   bool is_filling(block_id block) const;
 
   void remove(const block_key& key);
+
+  /// A client has stored its part of this block, and left the rest to other ranks.
+  void await_other_parts(block_id block, time_point now) { lone_parts_.watch(block, now); }
 
   /// Lets the block into the tiers that take only reused ones.
   void mark_reused(block_id block);
@@ -105,6 +110,7 @@ private:
   cache_counters& counters_;
   prefix_index memory_;
   std::deque<slow_tier> slow_;
+  lone_parts lone_parts_{memory_};
   bool room_signalled_ = false;
   /// For a tier that takes only reused blocks: tags of stored keys, and which blocks came again.
   flat_table<std::uint32_t> stored_tags_;

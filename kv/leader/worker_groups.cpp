@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/core/warnings.hpp>
 
 #include <algorithm>
 
@@ -67,8 +68,9 @@ error worker_groups::late(const std::string& name, const group& waiting, bool ac
     if (const auto found = waiting.members.find(rank);
         found == waiting.members.end() || (acknowledged && !found->second.acknowledged))
       missing.push_back(std::to_string(rank));
-  return fail(errc::timeout, "group {} of {} workers still waits for rank {}", quote(name),
-              waiting.world_size, towpath::join(missing));
+  return fail(errc::timeout,
+              "group {} of {} workers still waits for rank {}; all of them must use the same node",
+              quote(name), waiting.world_size, towpath::join(missing));
 }
 
 void worker_groups::advance(time_point now) {
@@ -76,7 +78,9 @@ void worker_groups::advance(time_point now) {
   for (const auto& [name, all] : groups_)
     for (const auto& [rank, each] : all.members)
       if (each.call && each.deadline <= now) {
-        out_.answer({each.client, *each.call}, late(name, all, each.acknowledged));
+        const auto reason = late(name, all, each.acknowledged);
+        note_warning("group_not_formed", name, reason.message);
+        out_.answer({each.client, *each.call}, reason);
         given_up.push_back(each.client);
       }
   for (const auto client : given_up)

@@ -104,6 +104,13 @@ status run(medium& store, const storage_order& order, const arena& memory, stora
     report.found = std::move(found);
     return {};
   }
+  case storage_verb::purge: {
+    TOWPATH_TRY(count, store.purge([&order](const block_space& space) {
+      return matches(order.filter, space);
+    }));
+    report.purged = count;
+    return {};
+  }
   default:
     return store.sync(order.verb == storage_verb::flush);
   }

@@ -64,6 +64,10 @@ public:
     return guarded([&] { return inner_->sync(through_device_cache); });
   }
 
+  result<std::uint64_t> purge(const std::function<bool(const block_space&)>& takes) override {
+    return guarded([&] { return inner_->purge(takes); });
+  }
+
   void interrupt() override {
     static_cast<void>(guarded([this] {
       inner_->interrupt();

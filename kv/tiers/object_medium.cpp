@@ -50,37 +50,43 @@ public:
   explicit catalog(object_medium& objects) : objects_(objects) {}
 
   result<kv::inventory> list(time_point deadline) {
-    TOWPATH_TRY(texts, objects_.names(deadline));
-    std::map<std::uint64_t, std::vector<object_name>> by_space;
-    for (const auto& text : texts)
-      if (const auto name = object_name::parse(text))
-        by_space[name->space_digest].push_back(*name);
-    std::vector<std::vector<object_name>> groups;
-    groups.reserve(by_space.size());
-    for (auto& [digest, group] : by_space) {
-      // A scan of a database may give a name twice, and erasing the second would remove the first.
-      std::ranges::sort(group);
-      group.erase(std::unique(group.begin(), group.end()), group.end());
-      groups.push_back(std::move(group));
-    }
-    std::vector<std::optional<block_space>> spaces(groups.size());
-    TOWPATH_CHECK(side_by_side(
-        groups.size(), [&](std::size_t at) { return identify(groups[at], spaces[at], deadline); }));
-
+    TOWPATH_TRY(groups, survey(deadline));
     kv::inventory all;
     const std::lock_guard lock{mutex_};
-    for (std::size_t at = 0; at < groups.size(); ++at) {
-      if (!spaces[at]) {
-        to_remove_.insert(groups[at].begin(), groups[at].end());
+    for (const auto& [names, space] : groups) {
+      if (!space) {
+        to_remove_.insert(names.begin(), names.end());
         continue;
       }
-      for (const auto& name : groups[at])
+      for (const auto& name : names)
         all.blocks.push_back({name.key, name.parent, name.written_at, remember(name),
                               static_cast<std::uint32_t>(all.spaces.size())});
-      all.spaces.push_back(*spaces[at]);
+      all.spaces.push_back(*space);
     }
     std::ranges::stable_sort(all.blocks, {}, &kv::stored_block::written_at);
     return all;
+  }
+
+  /// What this node has put since the purge began stays.
+  result<std::uint64_t> purge(const std::function<bool(const block_space&)>& takes) {
+    TOWPATH_TRY(groups, survey(never));
+    std::set<object_name> others;
+    for (const auto& [names, space] : groups)
+      if (space && takes(*space))
+        others.insert(names.begin(), names.end());
+    if (others.empty())
+      return std::uint64_t{0};
+    std::unique_lock lock{mutex_};
+    for (const auto& [record, name] : names_)
+      others.erase(name);
+    for (const auto& name : being_put_)
+      others.erase(name);
+    lock.unlock();
+    // These have names that this node never gives, so writes need not wait for them.
+    const std::vector<object_name> names(others.begin(), others.end());
+    TOWPATH_CHECK(side_by_side(names.size(), [&](std::size_t at) { return remove(names[at]); }));
+    TOWPATH_CHECK(objects_.flush());
+    return std::uint64_t{names.size()};
   }
 
   void erase(std::span<const record_id> records) {
@@ -110,8 +116,12 @@ public:
     const object_name name{digest_of(space), key, io.block.parent, io.block.written_at};
     // Before the write, so that the size limit holds at all times.
     TOWPATH_CHECK(remove_erased());
+    std::unique_lock lock{mutex_};
+    const auto under_way = being_put_.insert(name);
+    lock.unlock();
     auto sent = attempt([&] { return objects_.put(name.to_string(), {body.get(), size}); });
-    const std::lock_guard lock{mutex_};
+    lock.lock();
+    being_put_.erase(under_way);
     if (!sent) {
       // It may have arrived all the same.
       to_remove_.insert(name);
@@ -151,6 +161,47 @@ public:
   }
 
 private:
+  /// The objects of one namespace, which is unknown if none of them has a sound header.
+  struct group {
+    std::vector<object_name> names;
+    std::optional<block_space> space;
+  };
+
+  /// One call at a time: the node purges only once it has listed, and one purge after another.
+  result<std::vector<group>> survey(time_point deadline) {
+    TOWPATH_TRY(texts, objects_.names(deadline));
+    std::map<std::uint64_t, std::vector<object_name>> by_space;
+    for (const auto& text : texts)
+      if (const auto name = object_name::parse(text))
+        by_space[name->space_digest].push_back(*name);
+    std::vector<group> groups;
+    std::vector<std::size_t> unknown;
+    for (auto& [digest, names] : by_space) {
+      // A scan of a database may give a name twice, and erasing the second would remove the first.
+      std::ranges::sort(names);
+      names.erase(std::unique(names.begin(), names.end()), names.end());
+      auto& added = groups.emplace_back(group{std::move(names)});
+      if (const auto known = spaces_.find(digest); known != spaces_.end())
+        added.space = known->second;
+      else
+        unknown.push_back(groups.size() - 1);
+    }
+    TOWPATH_CHECK(side_by_side(unknown.size(), [&](std::size_t at) {
+      auto& [names, space] = groups[unknown[at]];
+      return identify(names, space, deadline);
+    }));
+    spaces_.clear();
+    for (const auto& [names, space] : groups)
+      if (space)
+        spaces_.emplace(names[0].space_digest, *space);
+    return groups;
+  }
+
+  status remove(const object_name& name) {
+    const auto removed = attempt([&] { return objects_.remove(name.to_string()); });
+    return removed || removed.error().code == errc::not_found ? status{} : removed;
+  }
+
   template <class Call>
   status attempt(const Call& call) {
     auto outcome = kv::guarded(call);
@@ -194,9 +245,7 @@ private:
     const std::vector<object_name> names(to_remove_.begin(), to_remove_.end());
     lock.unlock();
     return side_by_side(names.size(), [&](std::size_t at) -> status {
-      if (auto removed = attempt([&] { return objects_.remove(names[at].to_string()); });
-          !removed && removed.error().code != errc::not_found)
-        return removed;
+      TOWPATH_CHECK(remove(names[at]));
       const std::lock_guard done{mutex_};
       to_remove_.erase(names[at]);
       return {};
@@ -204,9 +253,9 @@ private:
   }
 
   /// Reads the namespace from the first of its objects that has a sound header.
-  status identify(const std::vector<object_name>& group, std::optional<block_space>& space,
+  status identify(const std::vector<object_name>& names, std::optional<block_space>& space,
                   time_point deadline) {
-    for (const auto& name : group) {
+    for (const auto& name : names) {
       byte_buffer start(kv::max_object_header_bytes());
       const iovec room{start.data(), start.size()};
       TOWPATH_CHECK(fetch(name, {&room, 1}, deadline));
@@ -228,6 +277,9 @@ private:
   std::unordered_map<record_id, object_name> names_;
   std::uint64_t last_record_ = 0;
   std::set<object_name> to_remove_;
+  std::multiset<object_name> being_put_;
+  /// By digest, what the last survey found, so that the next reads no header again.
+  std::map<std::uint64_t, block_space> spaces_;
 };
 
 object_medium::object_medium() : catalog_(std::make_unique<catalog>(*this)) {}
@@ -252,6 +304,10 @@ status object_medium::read(const block_space& space, std::span<block_io> blocks)
   for (auto& each : blocks)
     TOWPATH_CHECK(catalog_->read(space, each));
   return {};
+}
+
+result<std::uint64_t> object_medium::purge(const std::function<bool(const block_space&)>& takes) {
+  return catalog_->purge(takes);
 }
 
 void object_medium::erase(std::span<const record_id> records) {

@@ -15,6 +15,8 @@ enum class storage_verb : std::uint8_t {
   /// As `sync`, and through the device's own cache.
   flush,
   list,
+  /// Removes the blocks of other nodes that a purge takes.
+  purge,
 };
 
 struct storage_order {
@@ -27,6 +29,8 @@ struct storage_order {
   std::vector<std::uint64_t> checksums;
   /// Where the blocks are, or are to go. A write has no lease on them, and checks their guards.
   location_list memory;
+  /// For `purge`.
+  purge_filter filter;
 };
 
 struct storage_report {
@@ -38,6 +42,8 @@ struct storage_report {
   std::vector<std::uint64_t> checksums;
   /// For `list`.
   inventory found;
+  /// For `purge`.
+  std::uint64_t purged = 0;
   /// What the tier can hold now, in the units of its `footprint`.
   std::uint64_t capacity = 0;
 };

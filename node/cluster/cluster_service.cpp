@@ -21,6 +21,11 @@ struct call_served {
   peer_message answer;
 };
 
+struct purges_saved {
+  std::uint64_t number = 0;
+  status outcome;
+};
+
 struct etcd_seen {
   std::optional<etcd_view> view;
 };
@@ -30,6 +35,7 @@ struct etcd_seen {
 
 TOWPATH_LOCAL_MESSAGE(node_reached)
 TOWPATH_LOCAL_MESSAGE(call_served)
+TOWPATH_LOCAL_MESSAGE(purges_saved)
 TOWPATH_LOCAL_MESSAGE(etcd_seen)
 
 namespace towpath {
@@ -52,9 +58,9 @@ constexpr duration longest_joining = 5s;
 // therefore hears of changes at most this often.
 constexpr duration change_interval = 20ms;
 
-using cluster_interface =
-    cluster_actor::extend<msg::event<node_reached>, msg::event<call_served>, msg::event<etcd_seen>,
-                          msg::event<msg::drain>, msg::event<msg::wakeup>>;
+using cluster_interface = cluster_actor::extend<msg::event<node_reached>, msg::event<call_served>,
+                                                msg::event<etcd_seen>, msg::event<msg::drain>,
+                                                msg::event<purges_saved>, msg::event<msg::wakeup>>;
 
 class cluster final : public service_actor<cluster_interface> {
 public:
@@ -87,11 +93,12 @@ public:
           settle();
         },
         [this](msg::send_to_leader& order) { tell(topic::directory, std::move(order.content)); },
-        [this](const msg::note_purge& note) {
-          parts_->purges.add({&note.record, 1});
-          if (note.publish)
-            publish_purges();
+        [this](const msg::stamp_purge& asked) {
+          return msg::purge_stamped{parts_->purges.stamp(asked.filter)};
         },
+        [this](msg::publish_purges) { publish_purges(); },
+        [this](const msg::note_purge& note) { return keep_purge(note); },
+        [this](const msg::clock_set_back& event) { parts_->purges.on_clock_set_back(event.step); },
         [this](const msg::ask_members& question) { return ask_all(question); },
         [this](const node_reached& event) { open_channel(event); },
         [this](call_served& event) { tell(topic::answer, std::move(event.answer)); },
@@ -102,6 +109,9 @@ public:
           else
             world().life->reach(stage::handed_over);
           settle();
+        },
+        [this](const purges_saved& event) {
+          unsaved_.extract(event.number).mapped().deliver(msg::purge_noted{event.outcome});
         },
         [this](msg::wakeup) { settle(); },
     };
@@ -114,19 +124,18 @@ public:
     io_ = nullptr;
     node_ = {};
     calls_ = {};
+    unsaved_.clear();
     parts_ = nullptr;
   }
 
 private:
   const node_environment& world() const { return parts_->world; }
-  const purge_log& purges() const { return parts_->purges.list(); }
 
   void begin() {
     mailbox_->open(ctrl());
     joined_by_ = now() + longest_joining;
     // It may have stopped between keeping a purge and erasing its blocks.
-    if (!purges().records().empty())
-      send(node_.leader, msg::catch_up{purges().records()});
+    send(node_.leader, msg::catch_up{caf::actor_cast<cluster_actor>(this), parts_->purges.start()});
     members_.set_seeds(parts_->target.nodes, now());
     if (const auto& etcd = parts_->target.etcd)
       etcd_ = etcd_registry::start(*etcd, world().network->address,
@@ -232,7 +241,7 @@ private:
 
   byte_buffer greeting() const {
     wire_writer write;
-    write(purges().encode(), experts_ ? experts_->report() : byte_buffer{});
+    write(parts_->purges.for_members(), experts_ ? experts_->report() : byte_buffer{});
     return write.take();
   }
 
@@ -261,22 +270,32 @@ private:
                         });
   }
 
+  caf::typed_response_promise<msg::purge_noted> keep_purge(const msg::note_purge& note) {
+    const auto number = ++last_save_;
+    parts_->purges.add(note.record, note.begun_at, [mailbox = mailbox_, number](status outcome) {
+      mailbox->post(purges_saved{number, std::move(outcome)});
+    });
+    return unsaved_[number] =
+               make_response_promise<caf::typed_response_promise<msg::purge_noted>>();
+  }
+
   /// Returns whether we know of purges that these lack.
   bool catch_up(std::span<const std::byte> encoded) {
     auto [missed, knows_more] = parts_->purges.catch_up(encoded);
     if (!missed.empty()) {
-      send(node_.leader, msg::catch_up{std::move(missed)});
-      tell_all(topic::purges, purges().encode());
+      send(node_.leader, msg::catch_up{caf::actor_cast<cluster_actor>(this), std::move(missed)});
+      tell_all(topic::purges, parts_->purges.for_members());
     }
     return knows_more;
   }
 
   void publish_purges() {
-    const auto encoded = purges().encode();
     // For a member that joined while the others were asked.
-    tell_all(topic::purges, encoded);
-    if (etcd_)
-      etcd_->publish_purges({reinterpret_cast<const char*>(encoded.data()), encoded.size()});
+    tell_all(topic::purges, parts_->purges.for_members());
+    if (!etcd_)
+      return;
+    const auto encoded = parts_->purges.for_etcd();
+    etcd_->publish_purges({reinterpret_cast<const char*>(encoded.data()), encoded.size()});
   }
 
   void on_etcd(const std::optional<etcd_view>& view) {
@@ -326,6 +345,9 @@ private:
   /// `never` once it has joined.
   time_point joined_by_;
   member_calls calls_;
+  /// The purges that wait for the list to be saved.
+  std::map<std::uint64_t, caf::typed_response_promise<msg::purge_noted>> unsaved_;
+  std::uint64_t last_save_ = 0;
 
   std::optional<expert_agent> experts_;
 };
@@ -342,9 +364,11 @@ result<prepared_cluster> prepared_cluster::create(const node_config& config,
   TOWPATH_TRY(target, parse_join(config.cluster));
   if (target.etcd)
     TOWPATH_CHECK(etcd_registry::check(*target.etcd));
-  TOWPATH_TRY(folder, state_folder_of(config));
-  const auto purge_file = folder.empty() ? "" : folder + "/towpath.purges";
-  TOWPATH_TRY(purges, purge_keeper::open(purge_file, world.purges, world.make_executor(1)));
+  TOWPATH_TRY(purge_files, state_folders_of(config));
+  for (auto& each : purge_files)
+    each += "/towpath.purges";
+  TOWPATH_TRY(purges, purge_keeper::open(std::move(purge_files), world.purges,
+                                         world.make_executor(1), world.wall_clock));
   TOWPATH_TRY(path, world.make_member_transport({.listen = true,
                                                  .max_peers = max_members,
                                                  .listen_host = world.network->listen_host,

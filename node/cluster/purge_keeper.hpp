@@ -14,17 +14,27 @@ struct purge_storage {
 /// A node's copy of the cluster's list of purges, which it saves after each change.
 class purge_keeper {
 public:
-  /// With an empty `path` it saves nothing. Saving blocks, and so runs on `saver`.
-  static result<purge_keeper> open(std::string path, purge_storage storage,
-                                   std::shared_ptr<executor> saver);
+  /// It keeps a copy at each of `paths`, so that any one directory has the list. Saving blocks, and
+  /// so runs on `saver`.
+  static result<purge_keeper> open(std::vector<std::string> paths, purge_storage storage,
+                                   std::shared_ptr<executor> saver,
+                                   std::function<wall_time()> clock);
 
-  const purge_log& list() const { return log_; }
+  /// What the node applies before it serves. Call it once the tiers are open.
+  missed_purges start();
 
-  /// Returns those that it did not know.
-  std::vector<purge_record> add(std::span<const purge_record> purges);
+  purge_record stamp(const purge_filter& filter) const { return log_.stamp(filter, clock_()); }
+
+  /// `on_saved` runs on any thread, once the list with this purge is saved or has failed to be.
+  void add(const purge_record& made, wall_time begun_at, std::function<void(status)> on_saved);
+
+  void on_clock_set_back(std::chrono::milliseconds step);
+
+  byte_buffer for_members() const { return log_.encode(clock_()); }
+  byte_buffer for_etcd() const { return log_.encode(); }
 
   struct comparison {
-    std::vector<purge_record> missed;
+    missed_purges missed;
     /// Whether we know of purges that the other list lacks.
     bool knows_more = false;
   };
@@ -33,10 +43,22 @@ public:
   comparison catch_up(std::span<const std::byte> encoded);
 
 private:
-  std::string path_;
-  purge_storage storage_;
+  /// What the saver's jobs share.
+  struct files {
+    std::vector<std::string> paths;
+    purge_storage storage;
+    std::uint64_t saved_version = 0;
+  };
+
+  void save(bool has_changed, std::function<void(status)> on_saved = {});
+
+  std::shared_ptr<files> files_;
   std::shared_ptr<executor> saver_;
+  std::function<wall_time()> clock_;
   purge_log log_;
+  std::uint64_t version_ = 0;
+  /// The copies that differ from `log_`, until the start has merged them.
+  std::vector<purge_log> other_copies_;
 };
 
 } // namespace towpath

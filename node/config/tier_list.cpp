@@ -1,6 +1,7 @@
 #include <towpath/node/config/tier_list.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/setting_values.hpp>
 #include <towpath/kv/tiers/tier_registry.hpp>
 #include <towpath/node/builtin_backends.hpp>
 
@@ -38,12 +39,21 @@ result<std::vector<tier_settings>> tiers_of(const node_config& config) {
   return tiers;
 }
 
-result<std::string> state_folder_of(const node_config& config) {
+result<std::vector<std::string>> state_folders_of(const node_config& config) {
   TOWPATH_TRY(tiers, tiers_of(config));
-  for (const auto& tier : tiers)
-    if (auto folder = kv::state_folder_of(tier); !folder || !folder->empty())
-      return folder;
-  return std::string{};
+  std::vector<std::string> folders;
+  for (auto tier : tiers) {
+    // A tier with a list of paths has a folder in each, since any of them may be left out one day.
+    const auto paths = list_in(tier.settings, "path");
+    for (std::size_t at = 0; at < std::max<std::size_t>(paths.size(), 1); ++at) {
+      if (at != 0)
+        tier.settings["path"] = paths[at];
+      TOWPATH_TRY(folder, kv::state_folder_of(tier));
+      if (!folder.empty() && std::ranges::count(folders, folder) == 0)
+        folders.push_back(std::move(folder));
+    }
+  }
+  return folders;
 }
 
 } // namespace towpath

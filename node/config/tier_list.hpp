@@ -7,8 +7,7 @@ namespace towpath {
 /// All of a node's tiers below memory, checked, and in the order in which loads try them.
 result<std::vector<tier_settings>> tiers_of(const node_config& config);
 
-/// Where the node may keep small files across restarts. The first tier that has such a place
-/// gives it. Empty if none has.
-result<std::string> state_folder_of(const node_config& config);
+/// Where the node may keep small files across restarts: the folders of all tiers that have any.
+result<std::vector<std::string>> state_folders_of(const node_config& config);
 
 } // namespace towpath

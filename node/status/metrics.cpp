@@ -68,11 +68,12 @@ void add_tiers(const json& node, exposition& out) {
       tier["evicted_blocks"] = node["counters"]["evicted_blocks"];
     out.add(
         tier, {{"tier", tier["name"].get<std::string>()}},
-        {{"up", "kv_tier_up", "Whether the tier works"},
+        {{"up", "kv_tier_up", "Whether the tier works and has room"},
          {"capacity_bytes", "kv_tier_capacity_bytes", "What the tier can hold"},
          {"used_bytes", "kv_tier_used_bytes", "What its blocks take"},
          {"blocks", "kv_tier_blocks", "Its whole blocks"},
          {"unwritten_blocks", "kv_tier_unwritten_blocks", "Blocks that wait to be written to it"},
+         {"incomplete_blocks", "kv_tier_incomplete_blocks", "Blocks that lack a rank's part"},
          {"hit_blocks", "kv_hit_blocks_total", "Blocks that loads got from it"},
          {"evicted_blocks", "kv_evicted_blocks_total", "Blocks that it has evicted"},
          {"skipped_writes", "kv_skipped_writes_total", "Blocks that never reached it"},
@@ -136,6 +137,14 @@ std::string metrics_of(const std::string& node_status) {
        {"waiting_stores", "credit_waiters", "Stores that wait for room or for their write limit"},
        {"credit_waits", "credit_wait_seconds", "How long such stores waited"}});
   add_tiers(node, out);
+  for (const auto& each : node["warnings"])
+    out.add(
+        each, labels_of(each, {"kind"}),
+        {{"count", "warnings_total", "Fallbacks, and set-ups that cannot work; see the status"}});
+  for (const auto& each : node["groups"])
+    out.add({{"missing", each["world_size"].get<double>() - each["workers"].get<double>()}},
+            {{"group", each["name"].get<std::string>()}},
+            {{"missing", "kv_group_missing_workers", "The ranks that a group still waits for"}});
   for (const auto& each : node["traffic"])
     out.add(each, labels_of(each, {"transport", "operation"}),
             {{"bytes", "transport_bytes_total", "What a transport has carried"},

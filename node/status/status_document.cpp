@@ -1,5 +1,6 @@
 #include <towpath/node/status/status_document.hpp>
 
+#include <towpath/core/warnings.hpp>
 #include <towpath/experts/numerics.hpp>
 
 #include <fmt/core.h>
@@ -39,6 +40,8 @@ json describe(const tier_stats& tier) {
                 {"checksum_failures", counters->checksum_failures},
                 {"failures", counters->failures},
                 {"problem", tier.problem}});
+  else
+    row["incomplete_blocks"] = tier.unwritten_blocks;
   return row;
 }
 
@@ -64,7 +67,7 @@ json describe(const expert_stats& experts) {
 /// A node's own entry among the members, with the main figures of its document.
 json summarise(const json& node) {
   auto entry = node.at("members").at(0);
-  for (const auto* key : {"clients", "leases", "tiers", "counters", "experts"})
+  for (const auto* key : {"clients", "leases", "tiers", "counters", "experts", "warnings"})
     if (node.contains(key))
       entry[key] = node[key];
   for (auto& tier : entry.at("tiers"))
@@ -166,6 +169,7 @@ std::string encode_node_status(const node_identity& node, std::string_view state
                 {"tiers", json::array()},
                 {"namespaces", json::array()},
                 {"groups", json::array()},
+                {"warnings", json::array()},
                 {"counters",
                  {{"requested_blocks", counters.requested_blocks},
                   {"hit_blocks", counters.hit_blocks},
@@ -188,6 +192,11 @@ std::string encode_node_status(const node_identity& node, std::string_view state
     document["quarantined"].push_back({{"client", each.client}, {"bytes", each.bytes}});
   for (const auto& tier : cache.tiers)
     document["tiers"].push_back(describe(tier));
+  for (const auto& each : noted_warnings())
+    document["warnings"].push_back({{"kind", each.kind},
+                                    {"subject", each.subject},
+                                    {"message", each.message},
+                                    {"count", each.count}});
   for (const auto& group : cache.groups)
     document["groups"].push_back({{"name", group.name},
                                   {"world_size", group.world_size},

@@ -143,7 +143,13 @@ def test_a_full_file_system_or_one_with_no_direct_io_still_serves(tmp_path, clea
         pytest.skip("this user cannot mount a file system")
     flags = ("--memory", "256KiB", "--disk", tmp_path / "mounted", "--disk-size", "2MiB")
     node = cleanup.enter_context(Node("--listen", "127.0.0.1:0", *flags, prefix=prefix))
-    fill(node, range(1, 41))
+    has_room = "size=4k" not in file_system
+    with Peer(node) as peer:
+        for prompt in range(1, 41):
+            assert peer("store", prompt) == BLOCKS
+            flushed = peer("flush")
+            assert flushed == 0 if has_room else "it had no room" in flushed
+    assert bool(node.status()["tiers"][1]["problem"]) != has_room
     found = hits(node, range(1, 41))
     if file_system == "ramfs":
         assert found == 40 * BLOCKS and "no direct I/O" in node.log()

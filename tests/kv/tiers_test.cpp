@@ -1,6 +1,7 @@
 #include <support/leader_harness.hpp>
 
 #include <numeric>
+#include <random>
 
 namespace towpath::test {
 namespace {
@@ -157,6 +158,111 @@ BOOST_FIXTURE_TEST_CASE(a_full_disk_fails_the_flush_by_name_and_catches_up_later
   BOOST_CHECK(disk().blocks == 2 && disk().problem.empty());
 }
 
+BOOST_AUTO_TEST_CASE(a_flush_says_once_how_many_blocks_were_evicted_unwritten) {
+  node cache{2 * block};
+  cache.add_disk(64, {});
+  auto other = ask<kv::allocate_request>({90});
+  other.space.tenant = "other";
+  cache.store(other, bob);
+  cache.disk_hangs = true;
+  for (std::uint32_t id = 1; id <= 10; ++id)
+    cache.store({id});
+  cache.disk_hangs = false;
+  BOOST_CHECK(cache.outcome(cache.send(bob, flush)));
+  BOOST_CHECK(fails(cache.outcome(cache.send(ann, flush)), errc::io,
+                    "8 blocks (512 B) are not durable in the disk tier"));
+  BOOST_CHECK(cache.outcome(cache.send(ann, flush)));
+}
+
+BOOST_AUTO_TEST_CASE(a_client_that_stored_nothing_is_told_what_one_that_has_left_lost) {
+  node cache{block};
+  cache.add_disk(64, {});
+  cache.disk_hangs = true;
+  cache.store({1});
+  cache.store({2});
+  cache.state.on_closed(ann, cache.now());
+  cache.disk_hangs = false;
+  BOOST_CHECK(fails(cache.outcome(cache.send(bob, flush)), errc::io, "1 blocks"));
+}
+
+BOOST_AUTO_TEST_CASE(only_a_client_that_has_flushed_waits_and_only_while_the_tier_answers) {
+  node cache{2 * block};
+  cache.add_disk(64, {});
+  cache.call(flush);
+  cache.disk_hangs = true;
+  cache.store({1, 2});
+  const auto waiting = cache.send(ann, ask<kv::allocate_request>({3, 4}));
+  cache.pass(900ms);
+  BOOST_CHECK(!cache.answer(waiting));
+  BOOST_CHECK_EQUAL(cache.store(ask<kv::allocate_request>({9}), bob), 1U);
+  cache.pass(100ms);
+  BOOST_CHECK_EQUAL(cache.commit(waiting).blocks, 2U);
+}
+
+BOOST_AUTO_TEST_CASE(a_flush_under_way_keeps_its_blocks_from_the_stores_of_others) {
+  node cache{2 * block};
+  cache.add_disk(64, {});
+  cache.disk_hangs = true;
+  cache.store({1, 2});
+  const auto flushing = cache.send(ann, flush);
+  const auto waiting = cache.send(bob, ask<kv::allocate_request>({3, 4}));
+  BOOST_CHECK(!cache.answer(waiting));
+  cache.disk_hangs = false;
+  BOOST_CHECK(cache.outcome(flushing) && cache.answer(waiting));
+  BOOST_CHECK_EQUAL(found_after_a_kill(*cache.file, {1, 2}), 2U);
+}
+
+BOOST_AUTO_TEST_CASE(whatever_the_disk_does_a_flush_that_succeeds_has_made_its_stores_durable) {
+  int successes = 0;
+  int failures = 0;
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    std::mt19937_64 random{seed};
+    node cache{(1 + random() % 4) * block};
+    cache.add_disk(64, random() % 2 * 500ms);
+    ids unflushed;
+    for (std::uint32_t id = 1; id < 40; ++id) {
+      cache.disk_hangs = random() % 3 == 0;
+      cache.disk_failure = random() % 12 == 0 ? EIO : 0;
+      const auto lease = cache.send(ann, ask<kv::allocate_request>({id}));
+      while (!cache.answer(lease))
+        cache.pass(300ms);
+      cache.commit(lease);
+      unflushed.push_back(id);
+      if (random() % 6 != 0)
+        continue;
+      cache.disk_hangs = false;
+      const bool succeeded = static_cast<bool>(cache.outcome(cache.send(ann, flush)));
+      ++(succeeded ? successes : failures);
+      for (const auto each : std::exchange(unflushed, {}))
+        BOOST_REQUIRE(!succeeded || found_after_a_kill(*cache.file, {each}) == 1);
+    }
+  }
+  BOOST_CHECK(successes > 10 && failures > 10);
+}
+
+BOOST_AUTO_TEST_CASE(a_tier_with_no_room_has_a_problem_and_fails_each_flush_until_it_has) {
+  node cache{4 * block};
+  cache.file->room = 0;
+  cache.add_disk(64);
+  cache.store({1, 2});
+  BOOST_CHECK(!cache.disk().problem.empty() && cache.disk().counters->skipped_writes == 2);
+  for (int round = 0; round < 2; ++round)
+    BOOST_CHECK(fails(cache.outcome(cache.send(ann, flush)), errc::io, "no room"));
+  cache.file->room = UINT64_MAX;
+  cache.pass(11s);
+  BOOST_CHECK(cache.outcome(cache.send(ann, flush)) && cache.disk().problem.empty());
+  BOOST_CHECK_EQUAL(found_after_a_kill(*cache.file, {1, 2}), 2U);
+}
+
+BOOST_AUTO_TEST_CASE(a_flush_reports_the_end_of_a_prompt_that_is_longer_than_the_tier) {
+  node cache{64 * block};
+  cache.add_disk(16);
+  cache.store(range_of(1, 40));
+  const auto outcome = cache.outcome(cache.send(ann, flush));
+  BOOST_CHECK(fails(outcome, errc::io, std::to_string(40 - cache.disk().blocks) + " blocks"));
+  BOOST_CHECK_EQUAL(cache.disk().counters->skipped_writes, 40 - cache.disk().blocks);
+}
+
 BOOST_AUTO_TEST_CASE(a_disk_tier_grows_once_its_file_system_has_room) {
   node cache{4 * block};
   cache.file->room = 0;
@@ -214,6 +320,38 @@ BOOST_AUTO_TEST_CASE(blocks_expire_in_every_tier_and_promotion_does_not_renew_th
   cache.pass(8s);
   BOOST_CHECK(cache.disk().used_bytes + cache.state.index().used_bytes() == 0);
   BOOST_CHECK(cache.state.next_wakeup() == never);
+}
+
+BOOST_AUTO_TEST_CASE(blocks_keep_their_age_when_the_clock_is_set_back) {
+  tiered cache{10s};
+  cache.clock_error = 24h;
+  cache.store({1, 2});
+  cache.pass(6s);
+  cache.clock_error = {};
+  BOOST_CHECK_EQUAL(cache.lookup({1, 2}), 2U);
+  BOOST_CHECK(cache.state.take_clock_steps() == 24h);
+  cache.pass(4s);
+  BOOST_CHECK_EQUAL(cache.lookup({1, 2}), 0U);
+}
+
+BOOST_AUTO_TEST_CASE(blocks_from_the_future_expire_and_fall_to_a_missed_purge) {
+  tiered ahead;
+  ahead.clock_error = 24h;
+  ahead.store({1});
+  ahead.call(flush);
+  for (const bool purges : {false, true}) {
+    node restarted{4 * block, UINT64_MAX, 10s};
+    *restarted.file = *ahead.file;
+    restarted.add_disk(64);
+    const std::vector earlier{purge_record{{"m"}, wall_time{}}};
+    restarted.state.catch_up({.repeated = earlier}, restarted.now());
+    BOOST_CHECK_EQUAL(restarted.lookup({1}), 1U);
+    if (purges)
+      restarted.state.catch_up({.fresh = earlier}, restarted.now());
+    else
+      restarted.pass(10s);
+    BOOST_CHECK_EQUAL(restarted.lookup({1}), 0U);
+  }
 }
 
 BOOST_FIXTURE_TEST_CASE(a_client_that_dies_while_it_waits_for_the_disk_leaves_nothing, tiered) {

@@ -53,9 +53,11 @@ struct sent {
 class node {
 public:
   explicit node(std::uint64_t capacity, std::uint64_t write_limit = UINT64_MAX, duration ttl = {})
-      : state({"memory", capacity, write_limit, 3s,
-               [this] { return wall_time{1234ms + (now_ - time_point{}) / 1ms * 1ms}; }, ttl},
-              kv::make_lru_policy()),
+      : state(
+            {"memory", capacity, write_limit, 3s,
+             [this] { return wall_time{1234ms + clock_error + (now_ - time_point{}) / 1ms * 1ms}; },
+             ttl},
+            kv::make_lru_policy()),
         memory_(must(arena::create(capacity, kv::block_id_limit(capacity), {}))), tier_(memory_) {
     state.on_opened(ann);
     state.on_opened(bob);
@@ -145,6 +147,7 @@ public:
   std::shared_ptr<simulator::file_contents> file = std::make_shared<simulator::file_contents>();
   bool disk_hangs = false;
   int disk_failure = 0;
+  std::chrono::milliseconds clock_error{};
   kv::leader_state state;
 
 private:

@@ -5,6 +5,7 @@
 #include <towpath/core/os/mapping.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/core/warnings.hpp>
 
 #include <atomic>
 #include <mutex>
@@ -73,7 +74,9 @@ public:
   real_file(std::string name, unique_fd file, bool io_uring, bool direct)
       : name_(std::move(name)), file_(std::move(file)), io_uring_(io_uring) {
     if (direct && !set_direct(true))
-      log(log_level::info, "{} has no direct I/O, so it goes through the page cache", quote(name_));
+      note_warning("disk_fallback", "direct",
+                   quote(name_) + " has no direct I/O, so it goes through the page cache", 1,
+                   log_level::info);
   }
 
   const std::string& name() const override { return name_; }
@@ -136,8 +139,10 @@ private:
     idle_rings_.pop_back();
     if (!mine) {
       io_uring_ = false;
-      return log(log_level::info, "io_uring is not available, so {} is used by plain calls",
-                 quote(name_));
+      return note_warning(
+          "disk_fallback", "io_uring",
+          fmt::format("io_uring is not available, so {} is used by plain calls", quote(name_)), 1,
+          log_level::info);
     }
     lock.unlock();
     for (std::size_t at = 0; at < operations.size(); at += ring_entries)

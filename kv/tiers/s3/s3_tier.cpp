@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/setting_values.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/core/wire.hpp>
 #include <towpath/kv/kv_call.hpp>
 #include <towpath/kv/object_medium.hpp>
@@ -95,9 +96,35 @@ public:
     return client_->send({"DELETE", key_of(name)});
   }
 
+  result<std::uint64_t> purge(const std::function<bool(const block_space&)>& takes) override {
+    TOWPATH_TRY(count, object_medium::purge(takes));
+    warn_of_versions();
+    return count;
+  }
+
   void interrupt() override { client_->interrupt(); }
 
 private:
+  /// A bucket that has ever had versioning keeps the bytes of what is deleted.
+  void warn_of_versions() {
+    byte_buffer text;
+    const auto asked = client_->send({.query = {{"versioning", ""}},
+                                      .receive = collect(text, 64 * kib),
+                                      .deadline = steady_clock::now() + std::chrono::seconds{2}});
+    pugi::xml_document reply;
+    reply.load_buffer(text.data(), text.size());
+    const std::string_view state = reply.child("VersioningConfiguration").child_value("Status");
+    if (!asked)
+      note_warning("purge_keeps_versions", "unknown",
+                   "cannot tell whether the s3 tier's bucket is versioned, in which case purged "
+                   "blocks stay in it as old versions; allow s3:GetBucketVersioning: " +
+                       asked.error().message);
+    else if (state == "Enabled" || state == "Suspended")
+      note_warning("purge_keeps_versions", "s3",
+                   "the s3 tier's bucket is versioned, so purged blocks stay in it as old "
+                   "versions; add a lifecycle rule that expires noncurrent versions");
+  }
+
   std::string key_of(std::string name) const {
     name[slash_position] = '/';
     return folder_ + name;
