@@ -4,6 +4,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/timer_thread.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/experts/checkpoint/digest.hpp>
 #include <towpath/experts/router/expert_call.hpp>
 #include <towpath/experts/router/gpu_batch.hpp>
 #include <towpath/node/server.hpp>
@@ -157,6 +158,31 @@ status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_
       ask_at = now + interrupt_interval;
     }
   }
+}
+
+result<experts_proof> experts::verify(const std::string& checkpoint,
+                                      const verify_options& options) {
+  TOWPATH_TRY(own, detail::experts::digest_checkpoint(checkpoint, options.config_changes,
+                                                      options.max_bytes, options.interrupted));
+  experts_proof proof{own.model.layers.size() * own.model.experts_per_layer, own.experts.size()};
+  proof.own = std::make_shared<const detail::experts::catalogue>(std::move(own));
+  TOWPATH_CHECK(verify(proof));
+  return proof;
+}
+
+status experts::verify(const experts_proof& earlier) {
+  if (!earlier.own)
+    return fail(errc::invalid_argument, "the proof is empty; verify a checkpoint first");
+  state_->wait_until_connected();
+  return state_->routes->require(*earlier.own);
+}
+
+experts_identity experts::identity() const {
+  return state_->routes->identity();
+}
+
+std::vector<missing_experts> experts::missing() const {
+  return state_->routes->missing();
 }
 
 experts_model experts::model() const {

@@ -12,6 +12,10 @@ namespace towpath {
 
 struct client_environment;
 
+namespace detail::experts {
+struct catalogue;
+} // namespace detail::experts
+
 struct forward_options {
   duration timeout = default_timeout;
   /// Asked every 50 ms on the calling thread. True ends the call with `cancelled`.
@@ -19,6 +23,24 @@ struct forward_options {
   /// W3C trace context, for gRPC workers. The first is also the id of a request that has none.
   std::string traceparent;
   std::string tracestate;
+};
+
+struct verify_options {
+  /// How much of the experts' weights to read whole. A few values of every expert are read besides.
+  std::uint64_t max_bytes = std::uint64_t{4} << 30U;
+  /// Empty, or a JSON object with the values that the engine uses instead of config.json's.
+  std::string config_changes;
+  /// Asked now and then on the calling thread. True ends the call with `cancelled`.
+  std::function<bool()> interrupted;
+};
+
+/// What `experts::verify` has read of an engine's checkpoint.
+struct experts_proof {
+  /// How many experts the model has, and how many of those are compared by all of their values.
+  std::uint64_t experts = 0;
+  std::uint64_t compared = 0;
+  /// Internal.
+  std::shared_ptr<const detail::experts::catalogue> own;
 };
 
 /// Runs one model's experts on their hosts. Thread-safe.
@@ -40,10 +62,23 @@ public:
   ~experts();
 
   /// Sets each row of `out` to the weighted sum of its token's experts. `x` and `out` are
-  /// [tokens, hidden], and the others [tokens, top k]. Only the calling thread touches them.
+  /// [tokens, hidden], and the others [tokens, top k]. A slot with the id -1 is skipped. Only the
+  /// calling thread touches the tensors.
   status forward(std::uint32_t layer, const tensor_view& x, const tensor_view& expert_ids,
                  const tensor_view& weights, const tensor_view& out,
                  const forward_options& options = {});
+
+  /// Proves that the hosts have the experts of `checkpoint`, which is a folder or a name in the
+  /// hub's cache. From then until `reset`, a host that has others is refused. It fails with
+  /// `invalid_argument` if they differ, and with `not_implemented` if the checkpoint's weights
+  /// cannot be read.
+  result<experts_proof> verify(const std::string& checkpoint, const verify_options& options = {});
+
+  /// The same after a `reset`, with no reading.
+  status verify(const experts_proof& earlier);
+
+  experts_identity identity() const;
+  std::vector<missing_experts> missing() const;
 
   experts_model model() const;
   std::vector<expert_host_status> hosts() const;

@@ -16,8 +16,8 @@ set_source_files_properties(kernels/avx512.cpp PROPERTIES
 
 towpath_add_layer(experts
   SOURCES numerics.cpp protocol.cpp trace_context.cpp
-          checkpoint/checkpoint.cpp checkpoint/matrix_source.cpp checkpoint/model_config.cpp
-          checkpoint/safetensors.cpp
+          checkpoint/checkpoint.cpp checkpoint/digest.cpp checkpoint/folder.cpp
+          checkpoint/matrix_source.cpp checkpoint/model_config.cpp checkpoint/safetensors.cpp
           grpc/channel.cpp
           host/engine.cpp host/gpu_engine.cpp host/host_actor.cpp host/host_state.cpp
           host/loader.cpp

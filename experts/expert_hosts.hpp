@@ -37,6 +37,21 @@ struct experts_model {
   std::vector<std::uint32_t> layers;
 };
 
+/// The experts of one layer that no host in use has.
+struct missing_experts {
+  std::uint32_t layer = 0;
+  std::vector<std::uint32_t> ids;
+};
+
+/// What shapes the experts' output, for the key of a cache of anything that is computed from it.
+struct experts_identity {
+  /// Covers all values of each expert, and the kernel and quantisation that serve it now. It is
+  /// empty if that cannot be known, as for an expert that a gRPC worker serves.
+  std::string digest;
+  /// If it is the same before and after some calls, then `digest` held for all of them.
+  std::uint64_t stamp = 0;
+};
+
 /// Totals since the router was made.
 struct experts_counters {
   std::uint64_t calls = 0;

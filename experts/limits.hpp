@@ -14,6 +14,9 @@ inline constexpr std::uint32_t max_width = 1U << 17U;
 inline constexpr std::uint32_t max_top_k = 64;
 inline constexpr std::uint32_t max_replicas = 16;
 
+/// The id that engines write for padding. Its slot is skipped, and no host is asked for it.
+inline constexpr std::int64_t no_expert = -1;
+
 /// Of one call's activations.
 inline constexpr std::uint64_t max_batch_bytes = gib;
 

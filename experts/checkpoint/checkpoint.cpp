@@ -2,6 +2,7 @@
 
 #include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
 
 namespace towpath::detail::experts {
 namespace {
@@ -13,74 +14,140 @@ void mix(std::uint64_t& digest, std::span<T, Size> values) {
   digest = checksum_of(std::as_bytes(values), digest);
 }
 
+/// Returns an expert's fingerprint, and packs its weights if `into` is not null.
+result<std::uint64_t> read_expert(const expert_source& source, std::uint32_t index,
+                                  const expert* into) {
+  std::uint64_t digest = 0;
+  std::vector<float> values;
+  for (const auto& matrix : source) {
+    const bool down = &matrix == &source[2];
+    values.resize(matrix.inputs);
+    const auto take = [&](std::size_t at, const source_row& row, float bias) {
+      row.widen(values);
+      mix(digest, std::span{values});
+      mix(digest, std::span{&bias, 1});
+      if (into == nullptr)
+        return;
+      const auto& packed = down ? into->down : into->gate_up;
+      const auto output = down ? at : expert::output_of(at, &matrix == &source[1]);
+      const source_row widened{weight_format::f32, row.inputs,
+                               std::as_bytes(std::span{values}).data()};
+      pack_row(packed, output, packed.format == row.format ? row : widened);
+      if (packed.bias != nullptr)
+        packed.bias[output] = bias;
+    };
+    TOWPATH_CHECK(matrix.read(index, matrix.outputs, matrix.inputs, take));
+  }
+  return digest;
+}
+
+/// transformers applies an adapter that lies beside the weights, and a host does not.
+status check_adapter(const file_opener& open_file) {
+  if (!open_file("adapter_config.json"))
+    return {};
+  const auto tensors = tensor_directory::open(open_file, "adapter_model.safetensors");
+  const auto changed = tensors ? tensors->first_under("") : "";
+  if (tensors && changed.empty())
+    return {};
+  return fail(
+      errc::invalid_argument,
+      "adapter_config.json adds a PEFT adapter that {}, and a host applies no adapter; merge it "
+      "with merge_and_unload and save_pretrained, or remove adapter_config.json",
+      tensors ? "changes experts, with " + printable(changed) : "may change experts");
+}
+
 } // namespace
+
+result<model_config> checkpoint::read_config(const file_opener& open_file,
+                                             std::string_view changes) {
+  TOWPATH_TRY(text, read_whole(open_file, config_file));
+  TOWPATH_TRY(config, model_config::parse(text, changes));
+  TOWPATH_CHECK(check_adapter(open_file));
+  return std::move(config);
+}
 
 result<std::shared_ptr<checkpoint>> checkpoint::open(const file_opener& open_file,
                                                      std::optional<weight_format> quantised) {
-  TOWPATH_TRY(text, read_whole(open_file, "config.json"));
-  TOWPATH_TRY(config, model_config::parse(text));
-  TOWPATH_TRY(tensors, tensor_directory::open(open_file));
-  auto made = std::make_shared<checkpoint>();
-  made->config_ = std::move(config);
-  made->tensors_ = std::move(tensors);
-  TOWPATH_CHECK(made->survey());
-  made->shape_.format = quantised.value_or(made->shape_.format);
-  return made;
+  TOWPATH_TRY(config, read_config(open_file));
+  return open(open_file, std::move(config), quantised);
 }
 
-result<expert_source> checkpoint::source_of(expert_id id) {
-  const std::lock_guard lock{mutex_};
-  return locate(tensors_, config_, id);
+result<std::shared_ptr<checkpoint>> checkpoint::open(const file_opener& open_file,
+                                                     model_config config,
+                                                     std::optional<weight_format> quantised) {
+  TOWPATH_TRY(tensors, tensor_directory::open(open_file, config.weights_file));
+  auto made = std::make_shared<checkpoint>();
+  made->config_ = std::move(config);
+  made->quantised_ = quantised;
+  made->tensors_ = std::move(tensors);
+  const auto surveyed = made->survey();
+  if (surveyed)
+    return made;
+  // Another method is no fault in itself, since many leave the experts as they were.
+  const auto& method = made->config_.quantisation;
+  if (method.empty() || method == "fp8" || method == "mxfp8" || method == "mxfp4")
+    return surveyed.error();
+  return fail(
+      errc::invalid_argument,
+      "the checkpoint is quantised with {}, and a host takes experts only as F32, F16, BF16, "
+      "fp8 or mxfp4; serve the original weights, with experts_quantize to make them smaller ({})",
+      quote(method), surveyed.error().message);
+}
+
+expert_shape checkpoint::shape_of(const expert_source& source) const {
+  // The gate and up matrices are packed as one. FP32 holds the values of any two formats exactly.
+  const auto gate = source[0].in_memory();
+  const auto first = quantised_                      ? matrix_format{*quantised_}
+                     : gate == source[1].in_memory() ? gate
+                                                     : matrix_format{};
+  return {config_.hidden,
+          config_.intermediate,
+          config_.gate,
+          first.format,
+          first.groups_per_scale,
+          config_.is_gpt_oss(),
+          quantised_ ? first : source[2].in_memory()};
 }
 
 status checkpoint::survey() {
-  TOWPATH_TRY(first, source_of({config_.layers[0], 0}));
-  shape_ = {config_.hidden,
-            config_.intermediate,
-            config_.gate,
-            first[0].format,
-            config_.fp8_block[1] / group_inputs,
-            config_.is_gpt_oss()};
   const std::array sizes{config_.hidden, config_.intermediate, config_.experts_per_layer};
   mix(fingerprint_, std::span{sizes});
   mix(fingerprint_, std::span{config_.layers});
   mix(fingerprint_, std::span{&config_.gate, 1});
   for (const auto layer : config_.layers)
     for (std::uint32_t index = 0; index < config_.experts_per_layer; ++index) {
-      TOWPATH_TRY(source, source_of({layer, index}));
-      for (const auto& matrix : source)
-        if (matrix.format != shape_.format)
-          return matrix.values.blame(fmt::format("it is {}, but the first expert is {}",
-                                                 to_string(matrix.format),
-                                                 to_string(shape_.format)));
+      TOWPATH_TRY(source, locate(tensors_, config_, {layer, index}));
+      const auto shape = shape_of(source);
+      formats_.insert({shape.format, shape.down.value_or(matrix_format{}).format});
+      bytes_[{layer, index}] = shape.bytes();
+      shape_ = shape.bytes() > shape_.bytes() ? shape : shape_;
       std::vector<float> sample(std::min(sampled_values, source[2].inputs));
       TOWPATH_CHECK(source[2].read(index, 1, sample.size(),
                                    [&](auto, const source_row& row, float) { row.widen(sample); }));
       mix(fingerprint_, std::span{sample});
     }
+  shape_.mixed = formats_.size() > 1;
   return {};
 }
 
-result<expert_ptr> checkpoint::load(expert_id id) {
-  TOWPATH_TRY(source, source_of(id));
-  TOWPATH_TRY(made, expert::create(shape_));
-  std::vector<float> values;
-  for (const auto& matrix : source) {
-    const bool down = &matrix == &source[2];
-    const auto& into = down ? made->down : made->gate_up;
-    values.resize(matrix.inputs);
-    const auto take = [&, &digest = made->fingerprint](std::size_t at, const source_row& row,
-                                                       float bias) {
-      const auto output = down ? at : expert::output_of(at, &matrix == &source[1]);
-      pack_row(into, output, row);
-      if (into.bias != nullptr)
-        into.bias[output] = bias;
-      row.widen(values);
-      mix(digest, std::span{values});
-      mix(digest, std::span{&bias, 1});
-    };
-    TOWPATH_CHECK(matrix.read(id.index, matrix.outputs, matrix.inputs, take));
-  }
+std::size_t checkpoint::bytes_of(expert_id id) const {
+  const auto found = bytes_.find(id);
+  return found == bytes_.end() ? 0 : found->second;
+}
+
+result<std::uint64_t> checkpoint::fingerprint_of(expert_id id) const {
+  TOWPATH_TRY(source, locate(tensors_, config_, id));
+  return read_expert(source, id.index, nullptr);
+}
+
+result<expert_ptr> checkpoint::load(expert_id id) const {
+  if (bytes_of(id) == 0)
+    return fail(errc::invalid_argument, "the model has no expert {} of layer {}", id.index,
+                id.layer);
+  TOWPATH_TRY(source, locate(tensors_, config_, id));
+  TOWPATH_TRY(made, expert::create(shape_of(source)));
+  TOWPATH_TRY(digest, read_expert(source, id.index, made.get()));
+  made->fingerprint = digest;
   return expert_ptr{made};
 }
 

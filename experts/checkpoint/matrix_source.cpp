@@ -5,6 +5,7 @@
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/core/wire.hpp>
+#include <towpath/experts/limits.hpp>
 #include <towpath/experts/weights/floats.hpp>
 
 #include <algorithm>
@@ -16,25 +17,27 @@ using sizes = std::vector<std::int64_t>;
 
 constexpr std::size_t slab_bytes = 2 * mib;
 
-/// The dtypes that experts are stored in. U8 holds MXFP4.
+/// The dtypes that experts are stored in. U8 holds MXFP4. It and F8_E8M0 also hold scales,
+/// as powers of two.
 struct stored_type {
   std::string_view name;
   dtype element;
   weight_format format;
 };
 
-constexpr std::array<stored_type, 5> stored_types{{{"F32", dtype::f32, weight_format::f32},
+constexpr std::array<stored_type, 6> stored_types{{{"F32", dtype::f32, weight_format::f32},
                                                    {"F16", dtype::f16, weight_format::f16},
                                                    {"BF16", dtype::bf16, weight_format::bf16},
                                                    {"F8_E4M3", dtype::f8_e4m3, weight_format::fp8},
-                                                   {"U8", dtype::u8, weight_format::mxfp4}}};
+                                                   {"U8", dtype::u8, weight_format::mxfp4},
+                                                   {"F8_E8M0", dtype::u8, weight_format::mxfp4}}};
 
 const stored_type* type_of(const stored_tensor& tensor) {
   const auto* found = std::ranges::find(stored_types, tensor.type, &stored_type::name);
   return found == stored_types.end() ? nullptr : found;
 }
 
-result<stored_tensor> find_checked(tensor_directory& tensors, const std::string& name,
+result<stored_tensor> find_checked(const tensor_directory& tensors, const std::string& name,
                                    const sizes& shape, const std::vector<std::string>& types) {
   TOWPATH_TRY(tensor, tensors.find(name));
   if (std::ranges::count(types, tensor.type) == 0)
@@ -52,8 +55,52 @@ result<stored_tensor> find_checked(tensor_directory& tensors, const std::string&
   return std::move(tensor);
 }
 
+/// Finds the scales of an FP8 matrix. Where their shape does not fit the block of config.json,
+/// transformers takes the block from the shape, as for one scale a tensor or a row.
+status find_fp8_scales(matrix_source& matrix, const tensor_directory& tensors,
+                       const model_config& model, const std::string& name) {
+  const auto other_name = name.substr(0, name.rfind('.')) + ".scale";
+  const auto& scales_name = tensors.contains(other_name) ? other_name : name + "_scale_inv";
+  TOWPATH_TRY(stored, tensors.find(scales_name));
+  const auto grid = [&matrix] {
+    return sizes{static_cast<std::int64_t>(divide_up(matrix.stored_rows, matrix.fp8_block[0])),
+                 static_cast<std::int64_t>(divide_up(matrix.inputs, matrix.fp8_block[1]))};
+  };
+  sizes shape(matrix.stacked ? 1 : 0, model.experts_per_layer);
+  auto found = stored.shape;
+  found.erase(found.begin(), found.begin() + std::min(std::ssize(shape), std::ssize(found)));
+  const bool is_scalar = found.empty() || found == sizes{1};
+  const auto given = is_scalar ? sizes{1, 1} : found;
+  if (given != grid() && given.size() == 2 && given[0] != 0 && given[1] != 0 &&
+      matrix.stored_rows % given[0] == 0 && (given[1] == 1 || matrix.inputs % given[1] == 0) &&
+      (given[1] == 1 || matrix.inputs / given[1] % group_inputs == 0))
+    matrix.fp8_block = {static_cast<std::uint32_t>(matrix.stored_rows / given[0]),
+                        given[1] == 1 ? max_width
+                                      : static_cast<std::uint32_t>(matrix.inputs / given[1])};
+  const auto rest = is_scalar ? found : grid();
+  shape.insert(shape.end(), rest.begin(), rest.end());
+  TOWPATH_TRY(scales,
+              find_checked(tensors, scales_name, shape, {"F32", "F16", "BF16", "F8_E8M0", "U8"}));
+  matrix.scales = std::move(scales);
+  return {};
+}
+
+/// Some quantisations keep a matrix as floats, which mean something else by the tensors beside it.
+status check_is_plain(const stored_tensor& values, const tensor_directory& tensors,
+                      const model_config& model) {
+  const auto& name = values.name;
+  auto beside = tensors.first_under(name + "_scale");
+  if (beside.empty() && !model.quantisation.empty() && model.quantisation != "fp8" &&
+      name.ends_with(".weight"))
+    beside = tensors.first_under(name.substr(0, name.rfind('.') + 1), name);
+  if (beside.empty())
+    return {};
+  return values.blame(
+      fmt::format("it is {}, but has {} beside it", values.type, printable(beside)));
+}
+
 /// Finds the tensors of a matrix whose other fields are set.
-result<matrix_source> complete(matrix_source matrix, tensor_directory& tensors,
+result<matrix_source> complete(matrix_source matrix, const tensor_directory& tensors,
                                const model_config& model, const std::string& name) {
   const std::vector<std::string> floats{"F32", "F16", "BF16"};
   const auto find = [&](const char* suffix, std::initializer_list<std::size_t> axes,
@@ -75,13 +122,13 @@ result<matrix_source> complete(matrix_source matrix, tensor_directory& tensors,
   matrix.format = type_of(values)->format;
   matrix.values = std::move(values);
   matrix.fp8_block = model.fp8_block;
-  if (in_blocks || matrix.format == weight_format::fp8) {
-    TOWPATH_TRY(scales, in_blocks ? find("_scales", {rows, groups}, {"U8"})
-                                  : find("_scale_inv",
-                                         {divide_up(rows, model.fp8_block[0]),
-                                          divide_up(matrix.inputs, model.fp8_block[1])},
-                                         floats));
+  if (in_blocks) {
+    TOWPATH_TRY(scales, find("_scales", {rows, groups}, {"U8"}));
     matrix.scales = std::move(scales);
+  } else {
+    TOWPATH_CHECK(matrix.format == weight_format::fp8
+                      ? find_fp8_scales(matrix, tensors, model, name)
+                      : check_is_plain(matrix.values, tensors, model));
   }
   if (model.is_gpt_oss()) {
     TOWPATH_TRY(bias, find("_bias", {rows}, floats));
@@ -108,17 +155,23 @@ result<std::array<std::string, 3>> names_of(const tensor_directory& tensors, exp
             }))
           return names;
       }
+  const auto other = tensors.first_under(fmt::format("model.layers.{}.", id.layer));
   return fail(
       errc::invalid_argument,
-      "the safetensors have no tensor like model.layers.{}.mlp.{}, which config.json calls for",
-      id.layer, spellings[0][0]);
+      "the safetensors have no tensor like model.layers.{}.mlp.{}, which config.json calls for{}{}",
+      id.layer, spellings[0][0], other.empty() ? "" : "; that layer has ", printable(other));
 }
 
 status read_floats(const stored_tensor& tensor, std::size_t first, std::vector<float>& into) {
   const auto type = type_of(tensor)->element;
   byte_buffer bytes(into.size() * size_of(type));
   TOWPATH_CHECK(tensor.read(first * size_of(type), bytes));
-  widen(bytes.data(), type, into);
+  if (type == dtype::u8)
+    std::ranges::transform(bytes, into.begin(), [](std::byte power) {
+      return std::ldexp(1.0F, std::to_integer<int>(power) - 127);
+    });
+  else
+    widen(bytes.data(), type, into);
   return {};
 }
 
@@ -138,7 +191,8 @@ status read_transposed(const matrix_source& matrix, std::size_t expert, std::siz
 
 } // namespace
 
-result<expert_source> locate(tensor_directory& tensors, const model_config& model, expert_id id) {
+result<expert_source> locate(const tensor_directory& tensors, const model_config& model,
+                             expert_id id) {
   TOWPATH_TRY(names, names_of(tensors, id));
   const bool stacked = names[0] == names[1];
   const bool interleaved = stacked && model.is_gpt_oss();
@@ -199,6 +253,10 @@ status matrix_source::read(std::size_t expert, std::size_t rows, std::size_t col
       visit(begin + row / step, next, biases[row]);
     }
   }
+  for (const auto* tensor : {&values, scales ? &*scales : &values, bias ? &*bias : &values})
+    if (tensor->file->has_changed && tensor->file->has_changed())
+      return tensor->blame("the file has been written to since it was opened, and its experts may "
+                           "now be another model's; restart the host");
   return {};
 }
 

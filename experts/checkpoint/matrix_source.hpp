@@ -21,7 +21,12 @@ struct matrix_source {
   std::size_t step = 1;
   bool stacked = false;
   bool transposed = false;
+  /// The rows and inputs that share a scale. The second is a multiple of `group_inputs`.
   std::array<std::uint32_t, 2> fp8_block{};
+
+  matrix_format in_memory() const {
+    return {format, format == weight_format::fp8 ? fp8_block[1] / group_inputs : 1};
+  }
 
   using row_visitor = std::function<void(std::size_t output, const source_row&, float bias)>;
 
@@ -33,6 +38,7 @@ struct matrix_source {
 /// The gate, up and down matrices.
 using expert_source = std::array<matrix_source, 3>;
 
-result<expert_source> locate(tensor_directory& tensors, const model_config& model, expert_id id);
+result<expert_source> locate(const tensor_directory& tensors, const model_config& model,
+                             expert_id id);
 
 } // namespace towpath::detail::experts

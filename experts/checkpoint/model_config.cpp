@@ -9,6 +9,32 @@
 namespace towpath::detail::experts {
 namespace {
 
+/// Python writes NaN and Infinity, which are no JSON. This spells them as transformers 5 does.
+std::string with_floats_tagged(std::string_view text) {
+  std::string tagged;
+  bool in_string = false;
+  for (std::size_t at = 0; at < text.size();) {
+    constexpr std::array<std::string_view, 3> words{"NaN", "Infinity", "-Infinity"};
+    const auto* word = std::ranges::find_if(
+        words, [&](auto each) { return !in_string && text.substr(at).starts_with(each); });
+    if (word != words.end()) {
+      tagged += fmt::format(R"({{"__float__":"{}"}})", *word);
+      at += word->size();
+      continue;
+    }
+    in_string = in_string != (text[at] == '"');
+    const std::size_t length = text[at] == '\\' ? 2 : 1;
+    tagged += text.substr(at, length);
+    at += length;
+  }
+  return tagged;
+}
+
+std::string text_in(const json& object, const char* key) {
+  const auto found = object.find(key);
+  return found != object.end() && found->is_string() ? found->get<std::string>() : "";
+}
+
 /// The first of `keys` that is there, or else `absent`.
 result<std::uint32_t> count_in(const json& config, std::initializer_list<const char*> keys,
                                std::uint32_t least, std::uint32_t most,
@@ -34,9 +60,19 @@ result<float> positive_in(json& config, const char* key, float absent) {
   return value.is_null() ? absent : value.get<float>();
 }
 
+/// A key counts only in the families whose code in transformers reads it.
 status read_layers(json& config, model_config& model) {
   TOWPATH_TRY(layers, count_in(config, {"num_hidden_layers"}, 1, max_layers));
-  TOWPATH_TRY(first, count_in(config, {"first_k_dense_replace"}, 0, max_layers, 0));
+  const bool is_deepseek = model.family == "deepseek_v3";
+  if (!is_deepseek)
+    config.erase("first_k_dense_replace");
+  if (!model.family.starts_with("qwen")) {
+    config.erase("decoder_sparse_step");
+    config.erase("mlp_only_layers");
+  }
+  constexpr std::uint32_t deepseek_default = 3;
+  TOWPATH_TRY(first, count_in(config, {"first_k_dense_replace"}, 0, max_layers,
+                              is_deepseek && layers > deepseek_default ? deepseek_default : 0));
   TOWPATH_TRY(step, count_in(config, {"decoder_sparse_step"}, 1, max_layers, 1));
   const auto& dense = config["mlp_only_layers"];
   for (auto layer = first; layer < layers; ++layer)
@@ -51,7 +87,9 @@ status read_layers(json& config, model_config& model) {
 status read_activation(json& config, model_config& model) {
   if (model.is_gpt_oss()) {
     TOWPATH_TRY(alpha, positive_in(config, "swiglu_alpha", 1.702F));
-    TOWPATH_TRY(limit, positive_in(config, "swiglu_limit", 7));
+    const bool unlimited = text_in(config["swiglu_limit"], "__float__") == "Infinity";
+    TOWPATH_TRY(limit, unlimited ? result<float>{activation{}.limit}
+                                 : positive_in(config, "swiglu_limit", 7));
     model.gate = {alpha, limit, 1};
   } else if (const auto& name = config["hidden_act"];
              !name.is_null() && name != "silu" && name != "swish") {
@@ -61,8 +99,18 @@ status read_activation(json& config, model_config& model) {
   return {};
 }
 
-status read_fp8_block(json& config, model_config& model) {
+status read_quantisation(json& config, model_config& model) {
   auto& quantisation = config["quantization_config"];
+  model.quantisation = text_in(quantisation, "quant_method");
+  if (model.quantisation.empty() &&
+      (quantisation.contains("load_in_4bit") || quantisation.contains("load_in_8bit")))
+    model.quantisation = "bitsandbytes";
+  if (model.quantisation.empty() && config["quantization"].contains("group_size"))
+    model.quantisation = "mlx";
+  // Toolkits that write several formats name it apart.
+  for (const auto* key : {"quant_algo", "format"})
+    if (const auto kind = text_in(quantisation, key); !kind.empty())
+      model.quantisation += (model.quantisation.empty() ? "" : " ") + kind;
   if (!quantisation.is_object() || quantisation["weight_block_size"].is_null())
     return {};
   const auto& block = quantisation["weight_block_size"];
@@ -81,13 +129,16 @@ status read_fp8_block(json& config, model_config& model) {
 result<model_config> read_config(json& config) {
   const std::vector<std::string> families{"deepseek_v3", "gpt_oss",   "granitemoe", "mixtral",
                                           "olmoe",       "qwen2_moe", "qwen3_moe"};
-  model_config model{config["model_type"].is_string() ? config["model_type"].get<std::string>()
-                                                      : ""};
+  model_config model{.family = text_in(config, "model_type"),
+                     .weights_file = text_in(config, "transformers_weights")};
   if (std::ranges::count(families, model.family) == 0)
     return fail(errc::invalid_argument,
                 "the model_type {} is no known family of experts; known: {}", quote(model.family),
                 join(families));
   TOWPATH_TRY(hidden, count_in(config, {"hidden_size"}, 1, max_width));
+  if (model.family != "deepseek_v3" && !model.family.starts_with("qwen") &&
+      config.contains("intermediate_size"))
+    config.erase("moe_intermediate_size");
   TOWPATH_TRY(middle,
               count_in(config, {"moe_intermediate_size", "intermediate_size"}, 1, max_width));
   TOWPATH_TRY(experts, count_in(config, {"n_routed_experts", "num_experts", "num_local_experts"}, 1,
@@ -97,14 +148,18 @@ result<model_config> read_config(json& config) {
   model.experts_per_layer = experts;
   TOWPATH_CHECK(read_layers(config, model));
   TOWPATH_CHECK(read_activation(config, model));
-  TOWPATH_CHECK(read_fp8_block(config, model));
+  TOWPATH_CHECK(read_quantisation(config, model));
   return model;
 }
 
 } // namespace
 
-result<model_config> model_config::parse(std::string_view text) {
-  TOWPATH_TRY(config, parse_object(text, "config.json"));
+result<model_config> model_config::parse(std::string_view text, std::string_view changes) {
+  TOWPATH_TRY(config, parse_object(with_floats_tagged(text), "config.json"));
+  if (!changes.empty()) {
+    TOWPATH_TRY(changed, parse_object(with_floats_tagged(changes), "the changes to config.json"));
+    config.update(changed);
+  }
   auto model = read_config(config);
   return model ? model : about("config.json", model.error());
 }

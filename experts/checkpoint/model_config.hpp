@@ -19,11 +19,16 @@ struct model_config {
   activation gate;
   /// The outputs and inputs that share an FP8 scale.
   std::array<std::uint32_t, 2> fp8_block{128, 128};
+  /// The name of its quantisation, such as "gptq". Empty for none.
+  std::string quantisation;
+  /// The file to take instead of model.safetensors or its index. It may be empty.
+  std::string weights_file;
 
   /// Its gate and up rows take turns, it has biases, and its floats are stored transposed.
   bool is_gpt_oss() const { return family == "gpt_oss"; }
 
-  static result<model_config> parse(std::string_view text);
+  /// `changes` is empty, or a JSON object whose values replace the file's.
+  static result<model_config> parse(std::string_view text, std::string_view changes = {});
 };
 
 } // namespace towpath::detail::experts

@@ -1,34 +1,37 @@
 #include <towpath/experts/checkpoint/safetensors.hpp>
 
-#include <towpath/core/os/unique_fd.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/text_file.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/experts/checkpoint/json.hpp>
 
-#include <fcntl.h>
-#include <sys/stat.h>
+#include <algorithm>
 
 namespace towpath::detail::experts {
 namespace {
 
-constexpr const char* single_file = "model.safetensors";
-constexpr const char* index_file = "model.safetensors.index.json";
-
 // The format's own limit.
 constexpr std::uint64_t max_header_bytes = 100'000'000;
 
-status read_exactly(int file, std::uint64_t offset, std::span<std::byte> into) {
-  while (!into.empty()) {
-    const auto count = ::pread(file, into.data(), into.size(), static_cast<off_t>(offset));
-    if (count == 0)
-      return fail(errc::invalid_argument, "the file is truncated");
-    if (count < 0 && errno != EINTR)
-      return fail_errno(errc::io, "cannot read it");
-    offset += std::max<ssize_t>(count, 0);
-    into = into.subspan(std::max<ssize_t>(count, 0));
-  }
-  return {};
+/// What a file is by its first bytes, if that is something that is often mistaken for weights.
+std::string_view kind_of(std::string_view start) {
+  if (start.starts_with("version "))
+    return "a Git LFS pointer; run `git lfs pull`";
+  if (start.starts_with("GGUF"))
+    return "a GGUF file, which is not supported; use the model's safetensors";
+  if (start.starts_with("PK\3\4") || start.starts_with("\x80\x02"))
+    return "a PyTorch pickle, which is not supported; save the model again with save_pretrained";
+  return start.starts_with('<') ? "a web page; download it again" : "";
+}
+
+bool may_be_of_an_expert(std::string_view name) {
+  return name.find(".experts.") != std::string_view::npos ||
+         name.find("put_linear.") != std::string_view::npos;
+}
+
+bool stays_in_folder(const std::string& name) {
+  return !name.starts_with('/') && name.find('\0') == std::string::npos &&
+         std::ranges::count(split(name, '/'), "..") == 0;
 }
 
 std::optional<std::vector<std::int64_t>> counts_in(const json& entry, const char* key) {
@@ -47,8 +50,13 @@ std::optional<std::vector<std::int64_t>> counts_in(const json& entry, const char
 result<std::string> read_header(const checkpoint_file& file) {
   std::uint64_t length = 0;
   TOWPATH_CHECK(file.read(0, std::as_writable_bytes(std::span{&length, 1})));
-  if (length > max_header_bytes)
-    return fail(errc::invalid_argument, "it is no safetensors file; a Git LFS pointer, perhaps");
+  if (length == 0)
+    return fail(errc::invalid_argument, "it starts with zeros, as an unfinished download does");
+  if (length > max_header_bytes) {
+    const auto kind = kind_of({reinterpret_cast<const char*>(&length), sizeof length});
+    return fail(errc::invalid_argument, "it is no safetensors file{}{}",
+                kind.empty() ? "" : ", but ", kind);
+  }
   if (length > file.size - sizeof length)
     return fail(errc::invalid_argument, "the file is truncated within its header");
   std::string text(length, '\0');
@@ -58,22 +66,6 @@ result<std::string> read_header(const checkpoint_file& file) {
 
 } // namespace
 
-file_opener files_in(const std::string& folder) {
-  return [folder](const std::string& name) -> result<checkpoint_file> {
-    const auto path = folder + '/' + name;
-    const auto file =
-        std::make_shared<unique_fd>(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-    struct stat facts {};
-    if (!*file || ::fstat(file->get(), &facts) != 0)
-      return fail_errno(errno == ENOENT ? errc::not_found : errc::invalid_argument,
-                        "cannot open {}", printable(path));
-    return checkpoint_file{printable(path), static_cast<std::uint64_t>(facts.st_size),
-                           [file](std::uint64_t offset, std::span<std::byte> into) {
-                             return read_exactly(file->get(), offset, into);
-                           }};
-  };
-}
-
 result<std::string> read_whole(const file_opener& open_file, const std::string& name) {
   TOWPATH_TRY(file, open_file(name));
   if (file.size > max_header_bytes)
@@ -82,6 +74,8 @@ result<std::string> read_whole(const file_opener& open_file, const std::string& 
   std::string text(file.size, '\0');
   if (const auto read = file.read(0, std::as_writable_bytes(std::span{text})); !read)
     return about(file.name, read.error());
+  if (const auto kind = kind_of(text); !kind.empty())
+    return fail(errc::invalid_argument, "{} is {}", file.name, kind);
   return decode_text(std::move(text), file.name);
 }
 
@@ -94,32 +88,48 @@ status stored_tensor::read(std::uint64_t at, std::span<std::byte> into) const {
   return done ? done : blame(done.error().message);
 }
 
-result<tensor_directory> tensor_directory::open(file_opener open_file) {
+result<tensor_directory> tensor_directory::open(const file_opener& open_file,
+                                                const std::string& named) {
+  if (!stays_in_folder(named))
+    return fail(errc::invalid_argument,
+                "\"transformers_weights\" is {}, which is not a file of this folder", quote(named));
   tensor_directory made;
-  made.open_file_ = std::move(open_file);
-  const auto text = read_whole(made.open_file_, index_file);
-  if (!text && text.error().code == errc::not_found) {
-    TOWPATH_CHECK(made.read_shard(single_file));
-    for (const auto& [name, tensor] : made.shards_[single_file])
-      made.shard_of_[name] = single_file;
-    return made;
+  made.name_ = named;
+  if (named.empty()) {
+    const auto single = open_file(single_file);
+    made.name_ = !single && single.error().code == errc::not_found ? index_file : single_file;
   }
-  TOWPATH_CHECK(text);
-  TOWPATH_TRY(index, parse_object(*text, index_file));
-  if (!index["weight_map"].is_object())
-    return fail(errc::invalid_argument, "{}: it has no \"weight_map\"", index_file);
-  for (const auto& [name, shard] : index["weight_map"].items()) {
-    const auto* file = shard.get_ptr<const std::string*>();
-    if (file == nullptr || file->find_first_of(std::string_view{"/\0", 2}) != std::string::npos)
-      return fail(errc::invalid_argument, "{}: tensor {} is not in a file of this folder",
-                  index_file, quote(name));
-    made.shard_of_[name] = *file;
-  }
+  TOWPATH_CHECK(made.name_.ends_with(".json") ? made.read_index(open_file)
+                                              : made.read_shard(open_file, made.name_));
   return made;
 }
 
-status tensor_directory::read_shard(const std::string& shard) {
-  TOWPATH_TRY(opened, open_file_(shard));
+/// To transformers an index is only a list of shards. It takes each tensor from the last of them,
+/// by name, that has it.
+status tensor_directory::read_index(const file_opener& open_file) {
+  TOWPATH_TRY(text, read_whole(open_file, name_));
+  TOWPATH_TRY(index, parse_object(text, printable(name_)));
+  if (!index["weight_map"].is_object())
+    return fail(errc::invalid_argument, "{}: it has no \"weight_map\"", printable(name_));
+  std::map<std::string, std::vector<std::string>> shards;
+  for (const auto& [name, shard] : index["weight_map"].items()) {
+    const auto* file = shard.get_ptr<const std::string*>();
+    if (file == nullptr || !stays_in_folder(*file))
+      return fail(errc::invalid_argument, "{}: tensor {} is not in a file of this folder",
+                  printable(name_), quote(name));
+    if (auto& listed = shards[*file]; may_be_of_an_expert(name))
+      listed.push_back(name);
+  }
+  for (const auto& [shard, listed] : shards)
+    if (const auto read = read_shard(open_file, shard); !read)
+      for (const auto& name : listed)
+        tensors_.insert_or_assign(name,
+                                  about("looking for tensor " + printable(name), read.error()));
+  return {};
+}
+
+status tensor_directory::read_shard(const file_opener& open_file, const std::string& shard) {
+  TOWPATH_TRY(opened, open_file(shard));
   const auto file = std::make_shared<const checkpoint_file>(std::move(opened));
   const auto text = read_header(*file);
   if (!text)
@@ -143,24 +153,26 @@ status tensor_directory::read_shard(const std::string& shard) {
       return tensor.blame(fmt::format("the file is truncated: it has {} bytes, and needs {}",
                                       file->size, tensor.offset + tensor.bytes));
   }
-  shards_[shard] = std::move(tensors);
+  for (auto& [name, tensor] : tensors)
+    if (may_be_of_an_expert(name))
+      tensors_.insert_or_assign(name, std::move(tensor));
   return {};
 }
 
-result<stored_tensor> tensor_directory::find(const std::string& name) {
-  const auto shard = shard_of_.find(name);
-  if (shard == shard_of_.end())
-    return fail(errc::invalid_argument, "{} has no tensor {}",
-                shards_.contains(single_file) ? single_file : index_file, name);
-  if (!shards_.contains(shard->second))
-    if (const auto read = read_shard(shard->second); !read)
-      return about("looking for tensor " + name, read.error());
-  const auto& tensors = shards_[shard->second];
-  const auto found = tensors.find(name);
-  if (found == tensors.end())
-    return fail(errc::invalid_argument, "{} has no tensor {}, although the index says so",
-                printable(shard->second), name);
+result<stored_tensor> tensor_directory::find(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end())
+    return fail(errc::invalid_argument, "{} has no tensor {}", printable(name_), name);
   return found->second;
+}
+
+std::string tensor_directory::first_under(const std::string& start,
+                                          const std::string& other_than) const {
+  for (auto each = tensors_.lower_bound(start);
+       each != tensors_.end() && each->first.starts_with(start); ++each)
+    if (each->first != other_than)
+      return each->first;
+  return {};
 }
 
 } // namespace towpath::detail::experts

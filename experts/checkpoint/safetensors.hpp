@@ -17,12 +17,23 @@ struct checkpoint_file {
   std::uint64_t size = 0;
   /// Thread-safe. Fills all of the span, or fails.
   std::function<status(std::uint64_t offset, std::span<std::byte>)> read;
+  /// Whether it has been written to since it was opened. It may be empty.
+  std::function<bool()> has_changed = {};
 };
 
 /// Opens a file of the checkpoint by its name. `not_found` means that there is none.
 using file_opener = std::function<result<checkpoint_file>(const std::string& name)>;
 
-file_opener files_in(const std::string& folder);
+/// `location` is a folder, or the ORG/NAME of a model in the Hugging Face hub's local cache. The
+/// error for a file that is missing names the format that is there instead.
+file_opener files_in(const std::string& location);
+
+/// The folder's name, or ORG/NAME in the hub's cache.
+std::string model_name_at(const std::string& location);
+
+inline constexpr const char* config_file = "config.json";
+inline constexpr const char* single_file = "model.safetensors";
+inline constexpr const char* index_file = "model.safetensors.index.json";
 
 struct stored_tensor {
   std::string name;
@@ -39,22 +50,28 @@ struct stored_tensor {
   status read(std::uint64_t at, std::span<std::byte> into) const;
 };
 
-/// The tensors of one file or of an index's shards. A shard is opened when it is first needed.
+/// The tensors that may belong to experts, of one file or of an index's shards.
 class tensor_directory {
 public:
-  static result<tensor_directory> open(file_opener open_file);
+  /// Takes the files that transformers takes: `named` unless it is empty, or else the single file,
+  /// or else the index. A shard that cannot be read is an error only for the tensors in it.
+  static result<tensor_directory> open(const file_opener& open_file, const std::string& named = {});
 
-  bool contains(const std::string& name) const { return shard_of_.contains(name); }
+  bool contains(const std::string& name) const { return tensors_.contains(name); }
 
   /// It lies within its file.
-  result<stored_tensor> find(const std::string& name);
+  result<stored_tensor> find(const std::string& name) const;
+
+  /// The first name with this start, apart from `other_than`. Empty if there is none.
+  std::string first_under(const std::string& start, const std::string& other_than = {}) const;
 
 private:
-  status read_shard(const std::string& shard);
+  status read_index(const file_opener& open_file);
+  status read_shard(const file_opener& open_file, const std::string& shard);
 
-  file_opener open_file_;
-  std::map<std::string, std::string> shard_of_;
-  std::map<std::string, std::map<std::string, stored_tensor>> shards_;
+  /// The single file or the index.
+  std::string name_;
+  std::map<std::string, result<stored_tensor>> tensors_;
 };
 
 /// The text of a JSON file of the checkpoint.

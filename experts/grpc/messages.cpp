@@ -124,7 +124,14 @@ bool take_number(std::string_view& text, std::string_view mark, std::uint32_t& n
 status add_expert(request& into, std::string_view id) {
   auto model = id;
   expert_id expert;
-  if (!take_number(model, "-e", expert.index) || !take_number(model, "/l", expert.layer))
+  constexpr std::string_view padding = "-e-1";
+  const bool is_padding = model.ends_with(padding);
+  if (is_padding) {
+    model.remove_suffix(padding.size());
+    expert.index = skipped;
+  }
+  if (!(is_padding || (take_number(model, "-e", expert.index) && expert.index != skipped)) ||
+      !take_number(model, "/l", expert.layer))
     return fail(errc::protocol, "the expert id {} is not like MODEL/l0-e12", quote(id));
   if (into.experts.empty()) {
     into.model = model;

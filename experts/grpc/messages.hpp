@@ -23,6 +23,9 @@ struct tensor {
   std::span<const std::byte> values;
 };
 
+/// Stands for the id -1, whose row of the reply is zeros.
+inline constexpr std::uint32_t skipped = UINT32_MAX;
+
 struct request {
   /// These two are meaningful only if there are experts.
   std::string model;

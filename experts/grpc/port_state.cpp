@@ -125,9 +125,15 @@ void port_state::on_reply(std::uint64_t number, const forward_reply& reply, time
   const auto token_values = each.wanted.top_k * model_.hidden;
   const auto tokens = round_tokens(each);
   const auto left = each.wanted.x.shape[0] - each.done_tokens;
-  kit::convert(reply.rows->data(), row_type(type),
-               kit::tail_of(each.reply, left * token_values * size_of(type)), type,
-               tokens * token_values);
+  const auto* from = reply.rows->data();
+  auto* to = kit::tail_of(each.reply, left * token_values * size_of(type));
+  for (std::size_t row = 0; row < tokens * each.wanted.top_k; ++row) {
+    if (each.wanted.experts[each.done_tokens * each.wanted.top_k + row] == kit::skipped)
+      continue;
+    kit::convert(from, row_type(type), to + row * model_.hidden * size_of(type), type,
+                 model_.hidden);
+    from += model_.hidden * size_of(row_type(type));
+  }
   each.done_tokens += tokens;
   if (tokens == left)
     return finish(each, {});
@@ -148,19 +154,27 @@ result<byte_buffer> port_state::encode_round(const job& each, time_point now) co
                           .hidden = model_.hidden,
                           .timeout_ms = static_cast<std::uint32_t>((each.deadline - now) / 1ms + 1),
                           .request_id = each.request_id};
+  // The host takes only tokens that have a row.
+  std::vector<std::size_t> sent;
   for (std::size_t row = 0; row < tokens * wanted.top_k; ++row) {
     const auto index = wanted.experts[each.done_tokens * wanted.top_k + row];
+    if (index == kit::skipped)
+      continue;
+    if (const auto token = each.done_tokens + row / wanted.top_k;
+        sent.empty() || sent.back() != token)
+      sent.push_back(token);
     const auto held = fingerprints_.find({wanted.layer, index});
     if (held == fingerprints_.end())
       return fail(errc::not_found, "it does not have expert {} of layer {}", index, wanted.layer);
     message.weights += held->second;
-    message.tokens.push_back(static_cast<std::uint32_t>(row / wanted.top_k));
+    message.tokens.push_back(static_cast<std::uint32_t>(sent.size() - 1));
     message.experts.push_back(index);
   }
   const auto token_bytes = model_.hidden * size_of(wanted.x.type);
-  const auto x = wanted.x.values.subspan(each.done_tokens * token_bytes, tokens * token_bytes);
-  auto payload = encode(message, x.size());
-  std::ranges::copy_backward(x, payload.end());
+  auto payload = encode(message, sent.size() * token_bytes);
+  for (std::size_t at = 0; at < sent.size(); ++at)
+    std::copy_n(&wanted.x.values[sent[at] * token_bytes], token_bytes,
+                &payload[payload.size() - (sent.size() - at) * token_bytes]);
   return payload;
 }
 

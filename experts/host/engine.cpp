@@ -22,10 +22,12 @@ constexpr std::size_t tasks_per_thread = 24;
 constexpr std::size_t min_task_bytes = 64 * kib;
 constexpr std::size_t tokens_per_task = 16;
 
-operand_format operand_for(const expert_kernel& kernel, weight_format weights, dtype type) {
+operand_format operand_for(const expert_kernel& kernel, const expert_shape& shape, dtype type) {
+  const auto weights = shape.format;
   if (weights == weight_format::int8 || weights == weight_format::int4)
     return operand_format::int8;
-  return kernel.has_bf16_products && weights == weight_format::bf16 && type == dtype::bf16
+  return kernel.has_bf16_products && !shape.mixed && weights == weight_format::bf16 &&
+                 type == dtype::bf16
              ? operand_format::bf16
              : operand_format::f32;
 }
@@ -72,7 +74,7 @@ status engine::run(dtype type, std::span<const std::byte* const> tokens,
                    std::vector<row_order> rows) {
   if (kernel_.on_gpu)
     return run_on_gpu(shape_, type, tokens, std::move(rows));
-  wave work{type, operand_for(kernel_, shape_.format, type)};
+  wave work{type, operand_for(kernel_, shape_, type)};
   const auto input_bytes = row_bytes(shape_.hidden, work.operand);
   const auto middle_bytes = row_bytes(shape_.intermediate, work.operand);
   const auto wave_rows =

@@ -28,8 +28,7 @@ class host final : public service_actor<host_interface> {
 public:
   host(caf::actor_config& config, host_environment environment)
       : service_actor(config, "expert host"), world_(std::move(environment)),
-        state_(std::in_place, world_.model.identity, world_.model.numerics,
-               world_.model.source->shape().bytes(), world_.path_names),
+        state_(std::in_place, world_.model.identity, world_.model.numerics, world_.path_names),
         engine_(std::make_shared<engine>(world_.model.source->shape(), world_.model.kernel,
                                          world_.threads)) {
     state_->add(std::move(world_.experts));

@@ -32,9 +32,9 @@ void host_state::batch::compute(engine& cores) {
   outcome = cores.run(type, tokens, std::move(rows));
 }
 
-host_state::host_state(model_identity model, std::string numerics, std::size_t expert_bytes,
+host_state::host_state(model_identity model, std::string numerics,
                        const std::vector<std::string>& paths)
-    : model_(std::move(model)), numerics_(std::move(numerics)), expert_bytes_(expert_bytes) {
+    : model_(std::move(model)), numerics_(std::move(numerics)) {
   for (const auto& path : paths)
     traffic_.push_back({path, "experts"});
 }
@@ -128,6 +128,10 @@ std::uint32_t host_state::backlog() const {
 }
 
 void host_state::add(expert_map loaded) {
+  // A call that outlived an unload has been counted since.
+  for (const auto& [id, weights] : loaded)
+    if (!has(id))
+      rows_.erase(id);
   experts_.merge(loaded);
   announce(clients_);
 }
@@ -179,10 +183,14 @@ void host_state::on_computed(batch& done, time_point now) {
   for (const auto& each : done.calls)
     forget(each);
   for (auto& each : std::exchange(done.calls, {})) {
-    ++counters_.calls;
-    counters_.rows += each.weights.size();
-    for (const auto index : each.wanted.experts)
-      ++rows_[{each.wanted.layer, index}];
+    if (done.outcome) {
+      ++counters_.calls;
+      counters_.rows += each.weights.size();
+      for (const auto index : each.wanted.experts)
+        ++rows_[{each.wanted.layer, index}];
+    } else {
+      ++counters_.refused_calls;
+    }
     auto& traffic = traffic_.at(each.client.first);
     traffic.bytes += each.payload.size() + each.reply_bytes;
     traffic.latency.add(now - each.arrived);
@@ -195,17 +203,10 @@ void host_state::on_computed(batch& done, time_point now) {
 }
 
 expert_stats host_state::stats() const {
-  expert_stats totals{model_.name,
-                      numerics_,
-                      experts_.size(),
-                      experts_.size() * expert_bytes_,
-                      clients_.size(),
-                      queue_.size(),
-                      bytes_,
-                      counters_,
-                      {},
-                      traffic_};
+  expert_stats totals{model_.name,   numerics_, experts_.size(), 0,  clients_.size(),
+                      queue_.size(), bytes_,    counters_,       {}, traffic_};
   for (const auto& [id, weights] : experts_) {
+    totals.weight_bytes += weights->bytes;
     const auto used = rows_.find(id);
     totals.held.push_back({id.layer, id.index, used == rows_.end() ? 0 : used->second});
   }

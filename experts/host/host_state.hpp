@@ -49,8 +49,7 @@ public:
   };
 
   /// `paths` names the transports, by their numbers.
-  host_state(model_identity model, std::string numerics, std::size_t expert_bytes,
-             const std::vector<std::string>& paths);
+  host_state(model_identity model, std::string numerics, const std::vector<std::string>& paths);
 
   void on_opened(client_id client);
   void on_frame(client_id client, frame received, time_point now);
@@ -82,7 +81,6 @@ private:
 
   model_identity model_;
   std::string numerics_;
-  std::size_t expert_bytes_;
   expert_map experts_;
   std::set<client_id> clients_;
   std::list<call> queue_;

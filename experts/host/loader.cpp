@@ -8,7 +8,6 @@
 #include <towpath/experts/limits.hpp>
 
 #include <algorithm>
-#include <filesystem>
 #include <numeric>
 
 namespace towpath::detail::experts {
@@ -61,20 +60,6 @@ result<std::optional<weight_format>> parse_quantisation(const std::string& name)
   return std::optional<weight_format>{};
 }
 
-/// In the hub's cache, ORG/NAME lies in models--ORG--NAME/snapshots/REVISION.
-std::string name_of(const std::string& folder) {
-  std::error_code ignored;
-  auto path = std::filesystem::absolute(folder + "/.", ignored).lexically_normal().parent_path();
-  auto repository = path.parent_path().parent_path().filename().string();
-  constexpr std::string_view mark = "models--";
-  if (path.parent_path().filename() != "snapshots" || !repository.starts_with(mark))
-    return path.filename();
-  repository.erase(0, mark.size());
-  if (const auto dashes = repository.find("--"); dashes != std::string::npos)
-    repository.erase(dashes, 1)[dashes] = '/';
-  return repository;
-}
-
 } // namespace
 
 status check_settings(const expert_settings& settings) {
@@ -101,13 +86,17 @@ result<hosted_model> hosted_model::open(const expert_settings& settings,
                                         const file_opener& open_file) {
   TOWPATH_TRY(quantised, parse_quantisation(settings.quantize));
   TOWPATH_TRY(source, checkpoint::open(open_file, quantised));
-  const auto format = source->shape().format;
-  TOWPATH_TRY(kernel, select_kernel(format, settings.kernel));
+  TOWPATH_TRY(kernel, select_kernel(source->shape().format, settings.kernel));
+  std::vector<std::string> formats;
+  for (const auto format : source->formats()) {
+    TOWPATH_CHECK(select_kernel(format, kernel.name));
+    formats.emplace_back(to_string(format));
+  }
   const auto& config = source->config();
   return hosted_model{
-      {settings.name.empty() ? name_of(settings.checkpoint) : settings.name, source->fingerprint(),
-       config.hidden, config.experts_per_layer, config.layers},
-      fmt::format("{}/{}/{}", kernel.name, kernel.functions.version, to_string(format)),
+      {settings.name.empty() ? model_name_at(settings.checkpoint) : settings.name,
+       source->fingerprint(), config.hidden, config.experts_per_layer, config.layers},
+      fmt::format("{}/{}/{}", kernel.name, kernel.functions.version, join(formats, "+")),
       kernel.functions,
       source};
 }
@@ -131,11 +120,13 @@ result<std::vector<expert_id>> choose_experts(const model_identity& identity,
 
 result<expert_map> hosted_model::load(std::span<const expert_id> ids,
                                       const std::atomic<bool>& stopped) const {
-  const auto each_bytes = source->shape().bytes();
+  std::uint64_t bytes = 0;
+  for (const auto id : ids)
+    bytes += source->bytes_of(id);
   if (!kernel.on_gpu)
-    TOWPATH_CHECK(
-        check_memory(ids.size() * each_bytes, fmt::format("hosting {} more experts", ids.size())));
+    TOWPATH_CHECK(check_memory(bytes, fmt::format("hosting {} more experts", ids.size())));
   expert_map loaded;
+  std::uint64_t loaded_bytes = 0;
   std::mutex mutex;
   auto next_report = steady_clock::now();
   const auto load_one = [&](std::size_t at) -> status {
@@ -148,10 +139,11 @@ result<expert_map> hosted_model::load(std::span<const expert_id> ids,
     }
     const std::lock_guard lock{mutex};
     loaded.emplace(ids[at], weights);
+    loaded_bytes += weights->bytes;
     if (const auto now = steady_clock::now(); now >= next_report || loaded.size() == ids.size()) {
       next_report = now + progress_interval;
       log(log_level::info, "loaded {} of {} experts ({}) for {}", loaded.size(), ids.size(),
-          format_size(loaded.size() * each_bytes), numerics);
+          format_size(loaded_bytes), numerics);
     }
     return {};
   };

@@ -68,10 +68,10 @@ status token_batch::validate(const model_identity& model) const {
   for (std::size_t token = 0; token < tokens(); ++token)
     for (std::size_t choice = 0; choice < top_k(); ++choice)
       if (const auto index = expert_at(token, choice);
-          index < 0 || index >= model.experts_per_layer)
+          index < no_expert || index >= model.experts_per_layer)
         return fail(errc::invalid_argument,
-                    "token {} has the expert id {}, but the ids are from 0 to {}", token, index,
-                    model.experts_per_layer - 1);
+                    "token {} has the expert id {}, but the ids are from 0 to {}, or -1 for none",
+                    token, index, model.experts_per_layer - 1);
   return {};
 }
 
@@ -108,6 +108,8 @@ void token_batch::combine(std::size_t first_token, std::size_t count,
   for (std::size_t token = 0; token < count; ++token) {
     std::ranges::fill(sum, 0.0F);
     for (std::size_t choice = 0; choice < top_k(); ++choice) {
+      if (rows[token * top_k() + choice] == nullptr)
+        continue;
       const auto weight = weight_at(first_token + token, choice);
       widen(rows[token * top_k() + choice], row_type(x.type), row);
       for (std::size_t at = 0; at < hidden; ++at)

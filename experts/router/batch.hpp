@@ -36,7 +36,7 @@ struct token_batch {
   void copy_token(std::size_t token, std::byte* into) const;
 
   /// Weights and sums each token's rows in FP32, in top-k order. `rows` has those of `count`
-  /// tokens from `first_token` on.
+  /// tokens from `first_token` on, and null for a slot with no expert.
   void combine(std::size_t first_token, std::size_t count,
                std::span<const std::byte* const> rows) const;
 };

@@ -143,7 +143,9 @@ void expert_call::begin_round() {
   std::vector<std::pair<std::uint32_t, std::uint32_t>> by_expert;
   by_expert.reserve(rows_.size());
   for (std::uint32_t row = 0; row < rows_.size(); ++row)
-    by_expert.emplace_back(batch_.expert_at(first_token_ + row / top_k, row % top_k), row);
+    if (const auto expert = batch_.expert_at(first_token_ + row / top_k, row % top_k);
+        expert != no_expert)
+      by_expert.emplace_back(expert, row);
   std::ranges::sort(by_expert);
   groups_.clear();
   for (const auto& [expert, row] : by_expert) {

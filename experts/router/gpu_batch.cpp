@@ -71,10 +71,16 @@ status gpu_batch::combine(std::size_t first_token, std::size_t count,
   for (std::size_t done = 0; done < count; done += step) {
     const auto tokens = std::min(step, count - done);
     for (std::size_t row = 0; row < tokens * top_k; ++row) {
-      const auto weight = staged_.weight_at(first_token + done + row / top_k, row % top_k);
+      const auto* values = rows[done * top_k + row];
+      auto* into = gpu::pointer_to(here + weights_bytes + row * row_bytes);
+      // A slot with no expert adds zero times zeros, since its own weight may be a NaN.
+      const auto weight =
+          values == nullptr ? 0 : staged_.weight_at(first_token + done + row / top_k, row % top_k);
       std::memcpy(gpu::pointer_to(here + row * sizeof weight), &weight, sizeof weight);
-      std::memcpy(gpu::pointer_to(here + weights_bytes + row * row_bytes), rows[done * top_k + row],
-                  row_bytes);
+      if (values == nullptr)
+        std::memset(into, 0, row_bytes);
+      else
+        std::memcpy(into, values, row_bytes);
     }
     const auto out =
         gpu::address_of(out_.data) + (first_token + done) * out_.strides[0] * size_of(out_.type);

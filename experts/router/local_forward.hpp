@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/experts/host/host_state.hpp>
+#include <towpath/experts/limits.hpp>
 #include <towpath/experts/router/batch.hpp>
 
 namespace towpath::detail::experts {
@@ -19,6 +20,10 @@ inline status forward_locally(engine& cores, const expert_map& experts, const to
     tokens.push_back(static_cast<const std::byte*>(batch.x.data) +
                      token * hidden * size_of(batch.x.type));
     for (std::size_t choice = 0; choice < batch.top_k(); ++choice) {
+      if (batch.expert_at(token, choice) == no_expert) {
+        rows.push_back(nullptr);
+        continue;
+      }
       const expert_id id{batch.layer, static_cast<std::uint32_t>(batch.expert_at(token, choice))};
       orders.push_back({experts.at(id).get(), token, &scratch[rows.size() * row_bytes]});
       rows.push_back(orders.back().out);

@@ -1,17 +1,48 @@
 #include <towpath/experts/router/route_table.hpp>
 
+#include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
 
 #include <algorithm>
 
 namespace towpath::detail::experts {
+namespace {
+
+std::uint64_t hash_of(const std::string& numerics) {
+  return checksum_of(std::as_bytes(std::span{numerics}));
+}
+
+} // namespace
 
 const route* route_table::find(expert_id id) const {
   const auto layer = std::ranges::lower_bound(model.layers, id.layer);
   if (layer == model.layers.end() || *layer != id.layer || id.index >= model.experts_per_layer)
     return nullptr;
   return &routes[(layer - model.layers.begin()) * model.experts_per_layer + id.index];
+}
+
+void route_table::seal(const route_table& previous) {
+  std::vector terms{model.fingerprint};
+  bool is_known = model.hidden != 0;
+  for (const auto& way : routes) {
+    // Calls go to the replicas that agree best with the usual numerics.
+    const auto best = std::ranges::max_element(way.replicas, {}, &replica::agrees);
+    const auto first = terms.size();
+    for (const auto& each : way.replicas)
+      if (each.agrees == best->agrees) {
+        is_known = is_known && !each.foreign;
+        terms.push_back(each.numerics);
+      } else {
+        has_last_resorts = true;
+      }
+    const auto own = terms.begin() + static_cast<std::ptrdiff_t>(first);
+    std::sort(own, terms.end());
+    terms.erase(std::unique(own, terms.end()), terms.end());
+    terms.push_back(way.replicas.empty() ? 0 : way.fingerprint);
+  }
+  digest = is_known ? checksum_of(std::as_bytes(std::span{terms})) : 0;
+  changes = previous.changes + (digest == previous.digest ? 0 : 1);
 }
 
 route_table weight_ledger::empty_table() const {
@@ -21,21 +52,47 @@ route_table weight_ledger::empty_table() const {
   return table;
 }
 
+bool weight_ledger::is_the_model(const model_identity& model) const {
+  return std::tie(model.fingerprint, model.hidden, model.experts_per_layer, model.layers) ==
+         std::tie(model_.fingerprint, model_.hidden, model_.experts_per_layer, model_.layers);
+}
+
 status weight_ledger::check(const catalogue& offer) const {
   const auto& model = offer.model;
   if (!wanted_name_.empty() && model.name != wanted_name_)
     return fail(errc::not_found, "it serves {}, not {}", quote(model.name), quote(wanted_name_));
-  if (model_.hidden != 0 &&
-      std::tie(model.fingerprint, model.hidden, model.experts_per_layer, model.layers) !=
-          std::tie(model_.fingerprint, model_.hidden, model_.experts_per_layer, model_.layers))
-    return fail(errc::stale_handle, "it is refused: its {} has other weights than the {} in use",
-                quote(model.name), quote(model_.name));
-  for (const auto& [id, fingerprint] : offer.experts)
-    if (const auto found = known_.find(id);
-        found != known_.end() && found->second.fingerprint != fingerprint)
-      return fail(errc::stale_handle,
-                  "it is refused: it has other weights for expert {} of layer {}", id.index,
+  const auto other = [&](std::string_view where) {
+    return fail(errc::stale_handle, "it is refused: its {} has other weights{} than the {}",
+                quote(model.name), where,
+                own_name_.empty() ? quote(model_.name) + " in use"
+                                  : "checkpoint " + printable(own_name_));
+  };
+  if (model_.hidden != 0 && !is_the_model(model))
+    return other("");
+  for (const auto& [id, fingerprint] : offer.experts) {
+    const auto known = known_.find(id);
+    const auto own = own_.find(id);
+    if ((known != known_.end() && known->second.fingerprint != fingerprint) ||
+        (own != own_.end() && own->second != fingerprint))
+      return other(fmt::format(" for expert {} of layer {}", id.index, id.layer));
+  }
+  return {};
+}
+
+status weight_ledger::require(const catalogue& own) {
+  if (!is_the_model(own.model))
+    return fail(errc::invalid_argument, "the experts' sizes, activation or weights differ");
+  for (const auto& [id, fingerprint] : own.experts) {
+    const auto known = known_.find(id);
+    const auto earlier = own_.find(id);
+    if ((known != known_.end() && known->second.fingerprint != fingerprint) ||
+        (earlier != own_.end() && earlier->second != fingerprint))
+      return fail(errc::invalid_argument, "expert {} of layer {} has other weights", id.index,
                   id.layer);
+  }
+  own_name_ = own.model.name;
+  for (const auto& [id, fingerprint] : own.experts)
+    own_.emplace(id, fingerprint);
   return {};
 }
 
@@ -47,12 +104,15 @@ status weight_ledger::admit(const std::shared_ptr<host_link>& link, const catalo
     table = empty_table();
   }
   table.links.push_back(link);
+  const auto numerics = hash_of(offer.numerics);
   for (const auto& [id, fingerprint] : offer.experts) {
     const auto& known =
-        known_.try_emplace(id, known_expert{fingerprint, offer.numerics}).first->second;
+        known_.try_emplace(id, known_expert{fingerprint, offer.numerics, numerics}).first->second;
     auto& way = table.routes[table.find(id) - table.routes.data()];
     way.fingerprint = known.fingerprint;
-    way.replicas.push_back({link.get(), compare_numerics(known.numerics, offer.numerics)});
+    const auto agrees = compare_numerics(known.numerics, offer.numerics);
+    way.replicas.push_back(
+        {link.get(), agrees, false, agrees == agreement::all ? known.hash : numerics});
   }
   return {};
 }

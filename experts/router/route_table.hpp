@@ -11,6 +11,8 @@ struct replica {
   agreement agrees;
   /// Whether it is a `foreign_worker`.
   bool foreign = false;
+  /// A hash of its numerics id, or of the usual one if that gives the same bits.
+  std::uint64_t numerics = 0;
 
   bool gives_usual_bits(dtype activations) const { return covers(agrees, activations); }
 };
@@ -33,8 +35,19 @@ struct route_table {
   /// Whether calls wait, because the router has yet to settle on a model's weights.
   bool starting = true;
 
+  /// Of the weights and the numerics that serve each expert now. Zero if a `foreign_worker` is the
+  /// usual replica of one, since its weights are not known.
+  std::uint64_t digest = 0;
+  /// How often the digest has changed.
+  std::uint64_t changes = 0;
+  /// Whether a call may get other bits than the digest stands for, from a last resort.
+  bool has_last_resorts = false;
+
   /// Null if the model has no such expert.
   const route* find(expert_id id) const;
+
+  /// Sets the three fields above, once the routes are complete.
+  void seal(const route_table& previous);
 };
 
 /// The weights and numerics that a router has settled on, which outlive the hosts that had them.
@@ -51,6 +64,10 @@ public:
   status admit_foreign(const std::shared_ptr<host_link>& link, const catalogue& offer,
                        route_table& table);
 
+  /// Holds all hosts to an engine's own checkpoint from now on. It changes nothing, and says how
+  /// they differ, if the weights that are settled are others.
+  status require(const catalogue& own);
+
   /// Whether a worker that was compared on no expert now shares one with a host.
   bool can_compare_anew(const catalogue& offer) const;
 
@@ -66,9 +83,11 @@ private:
   struct known_expert {
     std::uint64_t fingerprint;
     std::string numerics;
+    std::uint64_t hash;
   };
 
   status check(const catalogue& offer) const;
+  bool is_the_model(const model_identity& model) const;
 
   /// For an expert that has been admitted.
   const std::string& usual_numerics(expert_id id) const;
@@ -76,6 +95,9 @@ private:
   std::string wanted_name_;
   model_identity model_;
   std::map<expert_id, known_expert> known_;
+  /// The checkpoint that was required, if any, and the fingerprints of some of its experts.
+  std::string own_name_;
+  std::map<expert_id, std::uint64_t> own_;
   /// For experts that only foreign workers have had.
   std::map<expert_id, std::string> foreign_numerics_;
 };

@@ -1,8 +1,10 @@
 #include <towpath/experts/router/router.hpp>
 
+#include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/experts/grpc/channel.hpp>
 #include <towpath/experts/router/attempt_events.hpp>
 
@@ -122,6 +124,35 @@ void router::reset() {
   await_first_tries();
 }
 
+status router::require(const catalogue& own) {
+  if (const auto current = table(); current->starting || current->model.hidden == 0)
+    return why_unusable();
+  const std::lock_guard lock{mutex_};
+  if (!settled_)
+    return fail(errc::stale_handle, "the router was reset during the call");
+  std::vector<std::string> in_use;
+  std::vector<std::string> refused;
+  for (const auto& each : hosts_)
+    if (each.offer && !each.refusal)
+      in_use.push_back(each.address);
+    else if (each.refusal && each.refusal->code == errc::stale_handle)
+      refused.push_back(about(each.address, *each.refusal).message);
+  const auto served = printable(table()->model.name);
+  auto tried = ledger_;
+  if (const auto same = tried.require(own); !same)
+    return fail(errc::invalid_argument,
+                "the hosts serve {}{}, which is not the checkpoint {}: {}; start them from that "
+                "checkpoint, and call reset if they have been restarted since this router was made",
+                served, in_use.empty() ? "" : " at " + join(in_use).substr(0, max_problem_bytes),
+                printable(own.model.name), same.error().message);
+  if (!refused.empty() && !missing().empty())
+    return fail(errc::invalid_argument, "some experts of the checkpoint {} have no host: {}",
+                printable(own.model.name), join(refused, "; ").substr(0, max_problem_bytes));
+  ledger_ = std::move(tried);
+  publish();
+  return {};
+}
+
 void router::stop() {
   std::unique_lock lock{mutex_};
   wake_ = [] {};
@@ -202,6 +233,7 @@ void router::drop_attempt(host& each, const error& reason) {
     dropped_.emplace_back(std::move(each.link), reason);
   each.offer = nullptr;
   each.refusal.reset();
+  each.standby_reported = false;
 }
 
 /// Has it tried again at once, as if it were new.
@@ -335,6 +367,14 @@ void router::publish() {
   fresh.problems = join(problems, "; ").substr(0, max_problem_bytes);
   has_had_model_ = has_had_model_ || fresh.model.hidden != 0;
   fresh.starting = !settled_ || !has_had_model_;
+  fresh.seal(*table());
+  for (auto& each : hosts_)
+    if (settled_ && each.offer && !each.refusal && !each.standby_reported)
+      if (const auto why = ledger_.why_standby(*each.offer); !why.empty()) {
+        each.standby_reported = true;
+        note_warning("last_resort_host", each.address,
+                     fmt::format("the expert host {}: {}", each.address, why));
+      }
   auto swapped = std::make_shared<const route_table>(std::move(fresh));
   {
     const std::lock_guard lock{table_mutex_};
@@ -395,6 +435,28 @@ std::vector<expert_host_status> router::hosts() const {
     all.back().answered = each.link->answered();
     all.back().late = each.link->late_since() != never;
     all.back().standby = problem ? "" : ledger_.why_standby(*each.offer);
+  }
+  return all;
+}
+
+experts_identity router::identity() const {
+  const auto current = table();
+  const std::array terms{current->changes,
+                         current->has_last_resorts ? counted.other_numerics_rows.load() : 0};
+  return {current->digest == 0 || current->starting ? "" : fmt::format("{:016x}", current->digest),
+          checksum_of(std::as_bytes(std::span{terms}))};
+}
+
+std::vector<missing_experts> router::missing() const {
+  const auto current = table();
+  std::vector<missing_experts> all;
+  for (const auto layer : current->model.layers) {
+    missing_experts found{layer};
+    for (std::uint32_t index = 0; index < current->model.experts_per_layer; ++index)
+      if (current->find({layer, index})->replicas.empty())
+        found.ids.push_back(index);
+    if (!found.ids.empty())
+      all.push_back(std::move(found));
   }
   return all;
 }

@@ -36,6 +36,10 @@ public:
   /// Reconnects to all, and forgets which weights were in use.
   void reset();
 
+  /// Fails unless the hosts have the weights of `own`, as `digest_checkpoint` gives it. If they do,
+  /// any host with others is refused from now until `reset`.
+  status require(const catalogue& own);
+
   /// Ends all links, and waits for the transports' threads, so it is not for one of those. It must
   /// be called.
   void stop();
@@ -57,6 +61,8 @@ public:
   experts_model model() const;
   std::vector<expert_host_status> hosts() const;
   experts_counters counters() const;
+  experts_identity identity() const;
+  std::vector<missing_experts> missing() const;
   time_point now() const { return world_.clock(); }
 
   struct {
@@ -88,6 +94,8 @@ private:
 
     /// Whether the log says already that it is down.
     bool reported = false;
+    /// The same for its being a last resort.
+    bool standby_reported = false;
 
     bool tried() const { return offer || peer.failure(); }
     std::optional<error> problem() const;

@@ -12,10 +12,11 @@ namespace {
 
 std::array<packed_matrix, 2> matrices_of(const expert_shape& shape) {
   const auto middle = divide_up(shape.intermediate, group_inputs);
+  const auto down = shape.down.value_or(matrix_format{shape.format, shape.groups_per_scale});
   return {{{shape.format, middle, divide_up(shape.hidden, group_inputs), nullptr, nullptr,
             shape.groups_per_scale},
-           {shape.format, divide_up(shape.hidden, band_outputs), middle, nullptr, nullptr,
-            shape.groups_per_scale}}};
+           {down.format, divide_up(shape.hidden, band_outputs), middle, nullptr, nullptr,
+            down.groups_per_scale}}};
 }
 
 std::size_t bytes_of(const packed_matrix& matrix, bool has_bias) {
@@ -41,7 +42,8 @@ result<std::shared_ptr<expert>> expert::create(const expert_shape& shape) {
     matrix.scales = reinterpret_cast<float*>(matrix.data + data_bytes(matrix));
     matrix.bias = shape.has_bias ? matrix.scales + scale_count(matrix) : nullptr;
   }
-  return std::make_shared<expert>(expert{matrices[0], matrices[1], 0, std::move(memory)});
+  return std::make_shared<expert>(
+      expert{matrices[0], matrices[1], 0, std::move(memory), nullptr, shape.bytes()});
 }
 
 } // namespace towpath::detail::experts

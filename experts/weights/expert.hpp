@@ -5,6 +5,7 @@
 
 #include <compare>
 #include <memory>
+#include <optional>
 
 namespace towpath::detail::experts {
 
@@ -17,7 +18,15 @@ struct expert_id {
   auto operator<=>(const expert_id&) const = default;
 };
 
-/// What all experts of a model have in common.
+/// How a matrix is kept in memory.
+struct matrix_format {
+  weight_format format = weight_format::f32;
+  std::size_t groups_per_scale = 1;
+
+  bool operator==(const matrix_format&) const = default;
+};
+
+/// An expert's sizes and formats. A model's experts differ only in their formats.
 struct expert_shape {
   std::uint32_t hidden = 0;
   std::uint32_t intermediate = 0;
@@ -25,6 +34,10 @@ struct expert_shape {
   weight_format format = weight_format::f32;
   std::size_t groups_per_scale = 1;
   bool has_bias = false;
+  /// The down matrix's, where `format` is only that of the gate and up matrices.
+  std::optional<matrix_format> down = {};
+  /// Whether the model has matrices of several formats.
+  bool mixed = false;
 
   /// What one takes in memory.
   std::size_t bytes() const;
@@ -47,6 +60,8 @@ struct expert {
   mapping memory;
   /// For the cuda kernel, instead of all the above but the fingerprint.
   std::shared_ptr<const gpu_expert> on_gpu;
+  /// The `bytes` of its shape.
+  std::size_t bytes = 0;
 };
 
 using expert_ptr = std::shared_ptr<const expert>;

@@ -33,15 +33,26 @@ auto released(const bound_experts& self, Action action) {
   return unwrap(without_gil([&action, router = self.get()] { return action(*router); }));
 }
 
+bool has_signal() {
+  const nb::gil_scoped_acquire held;
+  return PyErr_CheckSignals() != 0;
+}
+
+experts_proof verify(const bound_experts& self, const nb::bytes& checkpoint,
+                     std::uint64_t max_bytes, const std::string& config_changes) {
+  auto proof = without_gil([&, router = self.get(), path = text_of(checkpoint)] {
+    return router->verify(path, {max_bytes, config_changes, has_signal});
+  });
+  if (PyErr_Occurred() != nullptr)
+    throw nb::python_error{};
+  return unwrap(std::move(proof));
+}
+
 void forward(const bound_experts& self, std::uint32_t layer, const tensor& x, const tensor& ids,
              const tensor& weights, const tensor& out, double timeout, const nb::bytes& traceparent,
              const nb::bytes& tracestate) {
-  const forward_options options{seconds(timeout),
-                                [] {
-                                  const nb::gil_scoped_acquire held;
-                                  return PyErr_CheckSignals() != 0;
-                                },
-                                text_of(traceparent), text_of(tracestate)};
+  const forward_options options{seconds(timeout), has_signal, text_of(traceparent),
+                                text_of(tracestate)};
   const auto outcome = without_gil([&, router = self.get()] {
     return router->forward(layer, x.view, ids.view, weights.view, out.view, options);
   });
@@ -63,8 +74,28 @@ nb::list describe_hosts(const bound_experts& self) {
 
 void bind_experts(nb::module_& module) {
   module.def("open_experts", open_experts);
+  nb::class_<experts_proof>{module, "ExpertProof"}
+      .def_ro("experts", &experts_proof::experts)
+      .def_ro("compared", &experts_proof::compared);
   nb::class_<bound_experts>{module, "Experts"}
       .def("forward", forward)
+      .def("verify", verify)
+      .def("verify_again",
+           [](const bound_experts& self, const experts_proof& proof) {
+             released(self, [&](experts& router) { return router.verify(proof); });
+           })
+      .def("identity",
+           [](const bound_experts& self) {
+             auto now = self.get()->identity();
+             return std::pair{std::move(now.digest), now.stamp};
+           })
+      .def("missing",
+           [](const bound_experts& self) {
+             nb::dict layers;
+             for (const auto& [layer, ids] : self.get()->missing())
+               layers[nb::int_{layer}] = nb::cast(ids);
+             return layers;
+           })
       .def("hosts", describe_hosts)
       .def("model",
            [](const bound_experts& self) {

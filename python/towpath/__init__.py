@@ -13,7 +13,14 @@ from towpath._errors import (
     Unreachable,
     Unsupported,
 )
-from towpath._experts import ExpertCounters, ExpertHost, ExpertModel, Experts
+from towpath._experts import (
+    ExpertCounters,
+    ExpertHost,
+    ExpertIdentity,
+    ExpertModel,
+    ExpertProof,
+    Experts,
+)
 from towpath._kv_cache import KVCache
 from towpath._kv_worker import KVPool, KVTransfer, KVWorker
 from towpath._relay import Operation, Relay
@@ -26,7 +33,9 @@ __all__ = [
     "Error",
     "ExpertCounters",
     "ExpertHost",
+    "ExpertIdentity",
     "ExpertModel",
+    "ExpertProof",
     "Experts",
     "InvalidArgument",
     "KVCache",

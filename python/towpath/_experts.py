@@ -1,4 +1,6 @@
+import json
 import os
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,6 +48,25 @@ class ExpertCounters(NamedTuple):
     other_numerics_rows: int
 
 
+class ExpertIdentity(NamedTuple):
+    """What shapes the experts' output, for the key of a cache of anything computed from it."""
+
+    #: Covers all values of each expert, and the kernel and quantisation that serve it now. It is
+    #: empty if that cannot be known, as for an expert that a gRPC worker serves.
+    digest: str
+    #: If it is the same before and after some calls, then `digest` held for all of them.
+    stamp: int
+
+
+class ExpertProof:
+    """What `Experts.verify` has read of an engine's checkpoint."""
+
+    def __init__(self, native: _native.ExpertProof) -> None:
+        self._native = native
+        #: How many experts the model has, and how many of those are compared by all their values.
+        self.experts, self.compared = native.experts, native.compared
+
+
 class Experts:
     """Runs one model's experts on their hosts. Any number of threads may share it.
 
@@ -82,6 +103,8 @@ class Experts:
             )
             for each in listed or []
         ]
+        # The proofs that have held since the last reset.
+        self._proven: weakref.WeakSet[ExpertProof] = weakref.WeakSet()
         self._native = _submit(
             lambda: _native.open_experts(
                 hosts,
@@ -108,8 +131,9 @@ class Experts:
     ) -> None:
         """Sets each row of `out` to the weighted sum of its token's experts.
 
-        `x` and `out` are [tokens, hidden], and the others [tokens, top_k]. `trace` has the W3C
-        "traceparent" and "tracestate", as OpenTelemetry's `inject` writes them.
+        `x` and `out` are [tokens, hidden], and the others [tokens, top_k]. A slot with the id -1 is
+        skipped. `trace` has the W3C "traceparent" and "tracestate", as OpenTelemetry's `inject`
+        writes them.
         """
         trace = {} if trace is None else trace
         if not isinstance(trace, Mapping):
@@ -125,6 +149,52 @@ class Experts:
             _arguments.raw("tracestate", trace.get("tracestate")),
         )
         _submit(lambda: self._native.forward(*given))
+
+    def verify(
+        self,
+        checkpoint: str | os.PathLike[str] | ExpertProof,
+        *,
+        max_bytes: int | None = 4 << 30,
+        config: Mapping[str, Any] | None = None,
+    ) -> ExpertProof:
+        """Proves that the hosts have the experts of `checkpoint`, and refuses any that do not.
+
+        `checkpoint` is a folder, or a name in the hub's cache. The proof holds until `reset`; pass
+        it in after that to verify again with no reading. It reads a few values of every expert, and
+        `max_bytes` of experts whole, or all with None. `config` has the values that the engine uses
+        instead of config.json's.
+
+        Raises `InvalidArgument` if they differ, and `Unsupported` if the weights cannot be read.
+        """
+        proven = self._proven
+        if isinstance(checkpoint, ExpertProof):
+            self._native.verify_again(checkpoint._native)
+            proof = checkpoint
+        else:
+            if not isinstance(checkpoint, str | os.PathLike):
+                raise InvalidArgument(f"checkpoint must be a folder or a name, not {checkpoint!r}")
+            most = 2**63 - 1
+            limit = most if max_bytes is None else _arguments.whole("max_bytes", max_bytes, 0, most)
+            try:
+                changes = json.dumps({**({} if config is None else config)})
+            except (TypeError, ValueError) as problem:
+                raise InvalidArgument(
+                    f"config must be a dict of JSON's values: {problem}"
+                ) from None
+            proof = ExpertProof(self._native.verify(os.fsencode(checkpoint), limit, changes))
+        proven.add(proof)
+        return proof
+
+    def _verify_if_reset(self, proof: ExpertProof) -> None:
+        if proof not in self._proven:
+            self.verify(proof)
+
+    def identity(self) -> ExpertIdentity:
+        return ExpertIdentity(*self._native.identity())
+
+    def missing(self) -> dict[int, list[int]]:
+        """The ids of the experts that no host in use has, by their layers."""
+        return self._native.missing()
 
     @property
     def model(self) -> ExpertModel:
@@ -161,7 +231,12 @@ class Experts:
 
     def reset(self) -> None:
         """Reconnects to all hosts, and takes the weights that they have now."""
-        self._native.reset()
+        # Also afterwards, since another thread may verify just before the reset takes effect.
+        self._proven = weakref.WeakSet()
+        try:
+            self._native.reset()
+        finally:
+            self._proven = weakref.WeakSet()
 
     def close(self) -> None:
         self._native.close()

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from checkpoints import Checkpoint
+from checkpoints import Checkpoint, write_safetensors
 from processes import assert_refused, towpath, towpath_json
 
 DOWN = "model.layers.1.mlp.experts.2.down_proj.weight"
@@ -59,11 +59,109 @@ def test_a_missing_shard_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ("pytorch_model.bin", "PyTorch pickle"),
+        ("pytorch_model-00001-of-00002.bin", "PyTorch pickle"),
+        ("model.fp16.safetensors", '"transformers_weights"'),
+        ("model.safetensors.index.fp16.json", "variant"),
+        ("model-00001-of-00002.safetensors", "without its index"),
+        ("consolidated.safetensors", "Mistral"),
+        ("adapter_model.safetensors", "PEFT adapter"),
+        ("tiny-Q4_K_M.gguf", "GGUF"),
+    ],
+)
+def test_weights_in_another_format_are_refused_by_its_name(tmp_path, file, words):
+    folder = Checkpoint().save(tmp_path / "m", shards=1)
+    (folder / "model.safetensors").rename(folder / file)
+    assert_refused(serve(folder), file, words)
+    (folder / "config.json").unlink()
+    assert_refused(serve(folder), "has no config.json", words)
+
+
+def test_a_file_in_the_place_of_a_folder_is_refused_with_the_way_out(tmp_path):
+    (tmp_path / "m.gguf").write_bytes(b"GGUF\3\0\0\0")
+    assert_refused(serve(tmp_path / "m.gguf"), "GGUF", "use the model's safetensors")
+    single = Checkpoint().save(tmp_path / "m", shards=1) / "model.safetensors"
+    assert_refused(serve(single), "give the folder")
+
+
+@pytest.mark.parametrize(
+    ("file", "start", "words"),
+    [
+        ("model.safetensors", b"GGUF\3\0\0\0", "GGUF"),
+        ("model.safetensors", b"PK\3\4\0\0\10\10", "PyTorch pickle"),
+        ("model.safetensors", b"<!DOCTYPE html>", "web page"),
+        ("model.safetensors", bytes(8), "unfinished download"),
+        ("config.json", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+    ],
+)
+def test_a_file_that_is_not_what_its_name_says_is_named(tmp_path, file, start, words):
+    folder = Checkpoint().save(tmp_path / "m", shards=1)
+    (folder / file).write_bytes(start + bytes(100))
+    assert_refused(serve(folder), file, words)
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "beside", "words"),
+    [
+        ({"quant_method": "gptq"}, "qweight", "scales", '"gptq"'),
+        ({"quant_method": "awq"}, "qweight", "qzeros", '"awq"'),
+        ({"load_in_4bit": True}, "weight", "weight.absmax", '"bitsandbytes"'),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "weight", "weight_scale", "NVFP4"),
+        ({"quant_method": "compressed-tensors"}, "weight_packed", "weight_scale", "compressed-t"),
+        # These keep floats, which are not the weights.
+        ({"quant_method": "fp_quant"}, None, "forward_hadamard_matrix", '"fp_quant"'),
+        ({"quant_method": "fp8"}, None, "weight_scale_inv", "beside it"),
+    ],
+)
+def test_another_quantisation_is_refused_by_its_name(tmp_path, config, name, beside, words):
+    model = Checkpoint()
+    model.config["quantization_config"] = config
+    stem = DOWN.removesuffix("weight")
+    if name:
+        del model.tensors[DOWN]
+        model.tensors[stem + name] = np.zeros((64, 88), "u1")
+    model.tensors[stem + beside] = np.ones((1, 1), "f4")
+    assert_refused(serve(model.save(tmp_path / "m")), words)
+
+
+def test_an_adapter_beside_the_weights_is_refused_only_if_it_changes_experts(tmp_path, start_node):
+    folder = Checkpoint().save(tmp_path / "m")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert_refused(serve(folder), "adapter_config.json", "may change experts")
+    name = "base_model.model.model.layers.0.{}.lora_A.weight"
+    adapter, values = folder / "adapter_model.safetensors", np.ones((2, 64), "f4")
+    write_safetensors(adapter, {name.format("mlp.experts"): values})
+    assert_refused(serve(folder), "PEFT adapter that changes experts", "merge_and_unload")
+    write_safetensors(adapter, {name.format("self_attn.q_proj"): values})
+    assert start_node("--experts", folder).status()["experts"]["count"] == 8
+
+
+def test_a_name_is_served_from_the_hubs_cache(tmp_path, monkeypatch, start_node):
+    for variable in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+    assert_refused(serve("acme/tiny"), "hub's cache", "hf download acme/tiny")
+    repository = tmp_path / "hub/models--acme--tiny"
+    snapshot = repository / "snapshots/0a1b"
+    snapshot.mkdir(parents=True)
+    for file in Checkpoint().save(repository / "blobs", shards=1).iterdir():
+        (snapshot / file.name).symlink_to(f"../../blobs/{file.name}")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("0a1b")
+    for location in ("acme/tiny", repository, snapshot):
+        status = start_node("--experts", location).status()["experts"]
+        assert (status["model"], status["count"]) == ("acme/tiny", 8)
+    (repository / "blobs/model.safetensors").unlink()
+    assert_refused(serve(snapshot), "model.safetensors is a link", "blobs")
+
+
+@pytest.mark.parametrize(
     ("tensor", "words"),
     [
         (np.zeros((64, 175), "f2"), "[64, 175]"),
         (np.zeros((64, 176), "i8"), "I64"),
-        (np.zeros((64, 176), "f4"), "the first expert is bf16"),
         (None, "no tensor"),
     ],
 )
@@ -99,8 +197,9 @@ def test_a_config_that_is_no_json_is_refused_with_its_line(tmp_path):
 
 def test_an_index_cannot_point_outside_its_folder(tmp_path):
     index = Checkpoint().save(tmp_path / "m") / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": {DOWN: "../other.safetensors"}}))
-    assert_refused(serve(index.parent), DOWN, "not in a file of this folder")
+    for outside in ("../other.safetensors", "a/../../b.safetensors", str(tmp_path / "c")):
+        index.write_text(json.dumps({"weight_map": {DOWN: outside}}))
+        assert_refused(serve(index.parent), DOWN, "not in a file of this folder")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -52,6 +52,15 @@ def test_it_gives_a_row_for_each_token_and_expert_in_the_callers_dtype(node, cli
     assert client.call(request_for(0, np.zeros((0, 64), "f4"), [])).shape == (0, 0, 64)
 
 
+def test_the_row_of_the_id_minus_one_is_zeros(client, model):
+    x, ids, _ = model.batch(4500, 4)
+    padding = model.random.random(ids.shape) < 0.5
+    padding[:5] = padding[2000:] = True
+    rows = client.call(request_for(1, x, np.where(padding, -1, ids)), timeout=30)
+    assert not rows[padding].any()
+    assert relative_error(rows[~padding], exact_rows(model.exact[1], x, ids)[~padding]) < 1e-5
+
+
 def test_calls_at_once_each_get_their_own_rows(client, model):
     batches = [model.batch(1 + at % 7)[:2] for at in range(400)]
     calls = [client.call.future(request_for(0, *each), timeout=30) for each in batches]
@@ -96,7 +105,7 @@ def test_a_bad_request_is_refused_by_name_and_harms_no_other(client, model):
         ([["m/l0-e0", "m/l1-e0"]], pack(x), "another model or layer"),
         *[
             ([[name]], pack(x), "is not like MODEL/l0-e12")
-            for name in ["", "7", "m/l0", "m/l0-e", "m/l0-e-1", "m/l0-e1x", "m/l0-e4294967296"]
+            for name in ["", "7", "m/l0", "m/l0-e", "m/l0-e-2", "m/l0-e1x", "m/l0-e4294967295"]
         ],
         (one, b"", "not safetensors"),
         (one, b"\xff" * 64, "not safetensors"),

@@ -52,7 +52,7 @@ struct host {
 
   std::shared_ptr<checkpoint> source = must(checkpoint::open(random_checkpoint({1, 2, hidden, 8})));
   expert_map weights{{{0, 0}, must(source->load({0, 0}))}};
-  host_state state{{"m", 1, hidden, 2, {0}}, "plain", source->shape().bytes(), {"shm", "tcp"}};
+  host_state state{{"m", 1, hidden, 2, {0}}, "plain", {"shm", "tcp"}};
   engine cores{source->shape(), reference_kernel, 1};
   time_point now;
   std::uint64_t calls = 0;

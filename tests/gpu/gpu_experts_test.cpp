@@ -115,8 +115,13 @@ BOOST_AUTO_TEST_CASE(a_batch_on_a_gpu_gets_the_bits_of_one_on_the_cpu) {
     for (const std::int64_t tokens : {0, 1, 37}) {
       auto expected = batch(tokens, type);
       auto got = batch(tokens, type);
-      for (auto* each : {&expected, &got})
+      for (auto* each : {&expected, &got}) {
         each->views.out.strides = {1, tokens};
+        for (std::size_t slot = 1; slot < each->ids.size(); slot += 5) {
+          each->ids[slot] = -1;
+          each->weights[slot] = std::numeric_limits<float>::quiet_NaN();
+        }
+      }
       const gpu_mirror x{*way, got.x};
       const gpu_mirror ids{*way, got.ids};
       const gpu_mirror out{*way, got.out};

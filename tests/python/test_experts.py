@@ -81,13 +81,29 @@ def test_any_strides_and_types_and_an_output_in_place(embed, model):
     assert forward(experts, 0, x[:0], ids[:0], weights[:0]).shape == (0, 64)
 
 
+@pytest.mark.parametrize("kind", ["i1", "i4", "i8"])
+def test_a_slot_with_the_id_minus_one_is_skipped_whatever_its_weight(start_host, model, kind):
+    host = start_host()
+    x, ids, weights = model.batch(3000, top_k=3)
+    padding = model.random.random(ids.shape) < 0.5
+    padding[:5] = padding[-1000:] = True
+    ids = np.where(padding, -1, ids).astype(kind)
+    expected = model.expected(0, x, ids, weights)
+    weights[padding] = x[padding.all(1)] = np.nan
+    with towpath.Experts(host.address) as experts:
+        assert relative_error(forward(experts, 0, x, ids, weights), expected) < 1e-5
+        experts.forward(0, x[:5], ids[:5], weights[:5], x[:5])
+        assert not x[:5].any()
+    assert host.status()["experts"]["rows"] == (~padding).sum()
+
+
 def test_a_bad_call_fails_alone(embed, model):
     experts = embed(model)
     x, ids, weights = model.batch()
     huge = [np.broadcast_to(each[0], (2**22 + 1, each.shape[1])) for each in (x, ids, weights)]
     for words, *call in [
         ("expert id 4", 0, x, np.full_like(ids, 4), weights, x.copy()),
-        ("expert id -1", 0, x, np.full_like(ids, -1), weights, x.copy()),
+        ("expert id -2", 0, x, np.full_like(ids, -2), weights, x.copy()),
         ("hidden size 63", 0, x[:, 1:], ids, weights, x[:, 1:].copy()),
         ("layer 2 has no experts", 2, x, ids, weights, x.copy()),
         ("shapes do not agree", 0, x, ids[1:], weights, x.copy()),

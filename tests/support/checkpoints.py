@@ -11,6 +11,7 @@ TYPES = {
     "F16": np.float16,
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
     "U8": np.uint8,
     "I64": np.int64,
 }
@@ -89,6 +90,22 @@ class Checkpoint:
         for name, bias in zip(names, biases, strict=True):
             self.tensors[f"{prefix}{name}_bias"] = bias
         return both[:, ::2], both[:, 1::2], down, *biases
+
+    def redo(self, layer, expert, matrix, kind, scales=None):
+        """Stores one matrix as another kind. `scales` is for FP8, and its shape gives the block."""
+        part = ("gate", "up", "down")[matrix]
+        name = f"model.layers.{layer}.mlp.experts.{expert}.{part}_proj.weight"
+        rows, columns = self.tensors[name].shape
+        self.tensors.pop(name + "_scale_inv", None)
+        usual, self.kind = self.kind, kind
+        values = self.add(name, rows, columns)
+        self.kind = usual
+        if scales is not None:
+            self.tensors[name + "_scale_inv"] = scales
+            grid = np.atleast_2d(2.0 ** (scales - 127.0) if scales.dtype == "u1" else scales)
+            block = np.ones((rows // grid.shape[0], columns // grid.shape[1]))
+            values = self.tensors[name].astype(float) * np.kron(grid.astype(float), block)
+        self.exact[layer][matrix][expert] = values
 
     def save(self, folder, shards=2):
         folder.mkdir(exist_ok=True)
