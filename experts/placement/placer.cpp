@@ -56,9 +56,9 @@ placer::change placer::step(std::vector<const host_report*> hosts, time_point no
   const bool nobody_has_room =
       std::ranges::any_of(plan_, [](const auto& replicas) { return replicas.empty(); }) &&
       std::ranges::none_of(cluster.hosts, &host_report::has_room);
-  handed_over_ = nobody_has_room || std::ranges::none_of(self_.held, [&](std::uint32_t expert) {
-                   return cluster.others[expert].empty();
-                 });
+  only_here_ = std::ranges::count_if(
+      self_.held, [&](std::uint32_t expert) { return cluster.others[expert].empty(); });
+  handed_over_ = nobody_has_room || only_here_ == 0;
   if (!self_.takes_experts())
     return {};
 
@@ -90,6 +90,15 @@ placer::change placer::step(std::vector<const host_report*> hosts, time_point no
     due = std::move(unserved);
   due.resize(std::min({due.size(), room, batch_}));
   return {true, std::move(due)};
+}
+
+placer::shortfall placer::lacks() const {
+  shortfall found;
+  for (const auto& replicas : plan_) {
+    found.unplaced += replicas.empty() ? 1 : 0;
+    found.below_replicas += replicas.size() < self_.replicas ? 1 : 0;
+  }
+  return found;
 }
 
 /// The hot experts that we should have beyond the plan, the hottest first.

@@ -37,6 +37,19 @@ public:
   /// As of the last step: whether hosts that stay have all of our experts, or all that fit.
   bool is_handed_over() const { return handed_over_; }
 
+  /// Of the last step's plan, which the hosts' memory limits.
+  struct shortfall {
+    /// The experts with no host, and those with fewer hosts than this one asks for.
+    std::size_t unplaced = 0;
+    std::size_t below_replicas = 0;
+
+    bool operator==(const shortfall&) const = default;
+  };
+  shortfall lacks() const;
+
+  /// As of the last step: how many of our experts no host that stays has.
+  std::size_t only_here() const { return only_here_; }
+
 private:
   struct survey;
 
@@ -55,6 +68,7 @@ private:
   std::map<std::uint32_t, time_point> spare_since_;
   time_point orphans_since_ = never;
   bool handed_over_ = false;
+  std::size_t only_here_ = 0;
 };
 
 } // namespace towpath::detail::experts

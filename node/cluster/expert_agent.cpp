@@ -2,7 +2,9 @@
 
 #include <towpath/core/checksum.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/experts/limits.hpp>
 
 #include <algorithm>
@@ -51,11 +53,23 @@ void expert_agent::on_report(const peer_message& received) {
   if (read.ok() && report.model == model_.name && report.fingerprint == model_.fingerprint &&
       report.replicas <= detail::experts::max_replicas && std::ranges::is_sorted(report.held))
     reports_[received.link] = std::move(report);
+  else if (const auto sender = std::ranges::find(members_, received.link, &member::link);
+           read.ok() && report.model == model_.name && report.fingerprint != model_.fingerprint &&
+           sender != members_.end() && other_weights_.insert(received.link).second)
+    note_warning(
+        "other_expert_weights", sender->address,
+        fmt::format(
+            "{} serves {} with other weights than this host, so neither is a replica of the other; "
+            "start both from one checkpoint, or give them different experts_name",
+            sender->address, quote(model_.name)));
 }
 
 void expert_agent::set_members(const std::vector<member>& members, time_point now) {
   members_ = members;
   due_ = started_ ? now : never;
+  std::erase_if(other_weights_, [&](channel_id link) {
+    return std::ranges::count(members, link, &member::link) == 0;
+  });
   std::erase_if(reports_, [&](const auto& each) {
     return std::ranges::count(members, each.first, &member::link) == 0;
   });
@@ -90,8 +104,15 @@ std::optional<expert_agent::change> expert_agent::on_measured(const expert_stats
   if (changing_)
     return std::nullopt;
   auto next = step(now);
-  if (placer_.report().draining != 0 && placer_.is_handed_over())
-    stage_ = life_cycle::stage::handed_over;
+  report_shortfall();
+  if (placer_.report().draining != 0 && placer_.is_handed_over() &&
+      std::exchange(stage_, life_cycle::stage::handed_over) != life_cycle::stage::handed_over &&
+      placer_.only_here() != 0 && !reports_.empty())
+    note_warning(
+        "experts_not_handed_over", model_.name,
+        fmt::format(
+            "no other host has room for {} of this host's experts, which will have no replica",
+            placer_.only_here()));
   if (next.experts.empty() || (next.load && now < may_load_at_)) {
     stage_ = std::max(stage_, life_cycle::stage::ready);
     return std::nullopt;
@@ -100,6 +121,31 @@ std::optional<expert_agent::change> expert_agent::on_measured(const expert_stats
     log(log_level::info, "unloading {} experts that other hosts have", next.experts.size());
   changing_ = true;
   return next;
+}
+
+void expert_agent::report_shortfall() {
+  const auto& own = placer_.report();
+  if (!own.takes_experts())
+    return;
+  const auto lacks = placer_.lacks();
+  if (std::exchange(shortfall_, lacks) == lacks)
+    return;
+  const auto total = model_.layers.size() * model_.experts_per_layer;
+  if (lacks.unplaced != 0)
+    note_warning("experts_without_room", model_.name,
+                 fmt::format("the hosts have no room for {} of the {} experts of {}, and calls "
+                             "that need those fail; "
+                             "add "
+                             "hosts, or raise experts_memory",
+                             lacks.unplaced, total, quote(model_.name)));
+  else if (lacks.below_replicas != 0)
+    note_warning("experts_below_replicas", model_.name,
+                 fmt::format("{} of the {} experts of {} get fewer than {} replicas; add hosts, or "
+                             "raise experts_memory",
+                             lacks.below_replicas, total, quote(model_.name), own.replicas));
+  else
+    log(log_level::info, "the hosts have room for {} replicas of every expert of {}", own.replicas,
+        quote(model_.name));
 }
 
 void expert_agent::on_changed(const result<std::uint64_t>& count, time_point now) {

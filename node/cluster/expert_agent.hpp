@@ -6,6 +6,8 @@
 #include <towpath/messages/members.hpp>
 #include <towpath/node/life_cycle.hpp>
 
+#include <set>
+
 namespace towpath {
 
 /// Speaks for a node's expert host in the cluster: it keeps the other hosts' reports, turns the
@@ -51,12 +53,17 @@ public:
 private:
   void measure(const expert_stats& stats, time_point now);
   change step(time_point now);
+  void report_shortfall();
 
   detail::experts::model_identity model_;
   std::string address_;
   detail::experts::placer placer_;
   std::map<channel_id, detail::experts::host_report> reports_;
   std::vector<member> members_;
+  /// What the log says already: the members whose model has our name and other weights, and what
+  /// the cluster has no room for.
+  std::set<channel_id> other_weights_;
+  detail::experts::placer::shortfall shortfall_;
   life_cycle::stage stage_ = life_cycle::stage::joining;
   bool started_ = false;
   bool measuring_ = false;

@@ -100,3 +100,20 @@ def test_a_router_that_lost_every_host_finds_new_ones_through_its_node(seed, off
         wait_until(
             lambda: [(x.address, x.experts) for x in experts.hosts()] == [(fresh.address, 8)]
         )
+
+
+def test_a_host_says_what_the_cluster_has_no_room_for(offer):
+    first = offer(5)
+    wait_until(lambda: "no room for 3 of the 8 experts" in first.log())
+    second = offer(5)
+    wait_until(lambda: '6 of the 8 experts of "m" get fewer than 2 replicas' in first.log())
+    wait_until(lambda: len(replicas(first)) == 8 and replicas(first).total() == 10)
+    second.stop()
+    assert "no other host has room for 3 of this host's experts" in second.log()
+
+
+def test_hosts_with_one_name_and_other_weights_say_so(tmp_path, start_node, seed, offer):
+    host = offer(8)
+    folder = Checkpoint(middle=64).save(tmp_path / "other")
+    other = start_node("--join", seed.address, "--experts", folder, "--experts-name", "m")
+    wait_until(lambda: f'{other.address} serves "m" with other weights' in host.log())
