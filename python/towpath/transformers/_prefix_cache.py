@@ -1,47 +1,38 @@
 """Prefix reuse for the causal language models of transformers 5."""
 
 import contextlib
-import hashlib
 import inspect
-import json
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from towpath import _arguments
 from towpath._errors import Error, InvalidArgument, PeerLost, Unsupported
 from towpath._kv_cache import KVCache
-from towpath._weight_sums import weight_sums
 from towpath.transformers._checkpoints import checkpoints, is_worth_stepping
-from towpath.transformers._state_probe import probe
+from towpath.transformers._descriptions import Bypass
+from towpath.transformers._generate_arguments import check_is_plain
+from towpath.transformers._model_identity import Identity, ModelIdentity
+from towpath.transformers._state_probe import as_when_serving, probe
 from towpath.transformers._stateful_model import StatefulModel, forget_images
 
 _log = logging.getLogger("towpath")
 
 _PER_TOKEN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 
-# Where the model was loaded from, and by what, does not shape its keys and values.
-_IRRELEVANT_CONFIG = {"_name_or_path", "transformers_version", "_commit_hash"}
-
-# With any of these, generation does not keep one cache that starts with the prompt.
-_OTHER_DECODING = (
-    "assistant_model",
-    "cache_implementation",
-    "custom_generate",
-    "guidance_scale",
-    "penalty_alpha",
-    "prompt_lookup_num_tokens",
-    "token_healing",
-)
-_GENERATE_ONLY = {"generation_config", "logits_processor", "stopping_criteria", "streamer"}
+_CHANGED = "the model or its experts changed while the prompt was computed"
 
 
-def _rope_parameters(config: Any) -> list[dict[str, Any]]:
-    found = getattr(config, "rope_parameters", None) or {}
-    return [found, *(each for each in found.values() if isinstance(each, dict))]
+def _scope_of(identity: Identity | None, salt: str | None, extra: Any) -> dict[str, Any] | None:
+    """All that shapes the bytes besides the tokens, or None if nothing can be shared."""
+    if identity is None:
+        return None
+    given = [] if extra is None else extra if isinstance(extra, list | tuple) else [extra]
+    return {"salt": salt, "extra": [identity.text, *given]}
 
 
 class PrefixCache:
@@ -52,6 +43,9 @@ class PrefixCache:
 
     The states of state-space and linear-attention layers are kept at the end of each prompt, and
     about every `state_interval` tokens within it. A hit ends at one of those positions.
+
+    A model with forward hooks or patched code bypasses the cache. `trust_code` promises that those
+    leave the keys and values as they are, or that `extra` describes them.
     """
 
     def __init__(
@@ -61,33 +55,31 @@ class PrefixCache:
         *,
         name: str | None = None,
         state_interval: int = 256,
+        trust_code: bool = False,
         **options: Any,
     ) -> None:
+        if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
+            raise InvalidArgument(f"model must be a transformers model, not {type(model).__name__}")
+        _arguments.raw("name", name)
+        if not isinstance(trust_code, bool):
+            raise InvalidArgument(f"trust_code must be True or False, not {trust_code!r}")
         self.model = model
         #: How many prompt tokens the last call did not have to compute.
         self.reused_tokens = 0
-        self._config = model.config.get_text_config(decoder=True)
+        #: How many calls went without the cache, for each reason.
+        self.bypasses: Counter[str] = Counter()
         if model.config.is_encoder_decoder:
             raise Unsupported(f"{type(model).__name__} has an encoder, whose state is not cached")
-        inputs = inspect.signature(model.forward).parameters
-        self._cache_argument = "cache" if "cache" in inputs else "past_key_values"
+        self._trust_code = trust_code
         self._name = name or model.config.name_or_path or type(model).__name__
         self._node, self._options = node, options
         self._block_tokens = _arguments.whole("block_tokens", options.get("block_tokens", 16), 1)
         interval = _arguments.whole("state_interval", state_interval, 1)
         self._state_interval = interval + -interval % self._block_tokens
-        self._stateful: StatefulModel | None = None
-        self._needs_steps = False
-        kinds = set(getattr(self._config, "layer_types", None) or ()) - _PER_TOKEN_LAYERS
-        if kinds or getattr(model, "_is_stateful", False):
-            self._stateful, self._needs_steps = probe(model, self._cache_argument)
-            self._shapes, self._dtype = self._stateful.shapes, self._stateful.dtype
-        else:
-            self._shapes, self._dtype = self._probe()
-        # Some models with states treat a single token as a decoding step, with other arithmetic.
-        self._tokens_left = 2 if self._stateful and not self._needs_steps else 1
         self._cache: KVCache | None = None
+        self._identity = ModelIdentity(model, trust_code)
         self.refresh()
+        self._measure()
         self._connected()
 
     def generate(
@@ -95,15 +87,33 @@ class PrefixCache:
     ) -> Any:
         """`model.generate`, for one prompt with no padding. Anything else bypasses the cache."""
         self.reused_tokens = 0
-        if not self._is_plain(input_ids, arguments):
+        if not (input_ids is None or isinstance(input_ids, torch.Tensor)):
+            raise InvalidArgument(f"input_ids must be a tensor, not {type(input_ids).__name__}")
+        try:
+            check_is_plain(self.model, input_ids, arguments)
+            identity = self._identify(input_ids.shape[1])
+        except Bypass as reason:
+            self._count_bypass(str(reason))
+            identity = None
+        scope = _scope_of(identity, salt, extra)
+        if scope is None:
             return self.model.generate(input_ids, **arguments)
         if arguments.get("attention_mask") is None:
             arguments["attention_mask"] = torch.ones_like(input_ids)
+        tokens = self._tokens(input_ids)
+        forget_images(self.model)
         if self._stateful:
-            return self._generate_with_states(self._stateful, input_ids, salt, extra, arguments)
-        past = self.load(input_ids, salt=salt, extra=extra)
+            past, saved = self._compute_in_pieces(self._stateful, tokens, scope)
+        else:
+            past = self._load_blocks(tokens, scope)
         output = self.model.generate(input_ids, **arguments, **{self._cache_argument: past})
-        self.store(input_ids, past, salt=salt, extra=extra)
+        if (now := self._identify(len(tokens))) != identity:
+            if now is not None:
+                self._count_bypass(_CHANGED)
+        elif self._stateful:
+            self._store_states(self._stateful, tokens, past, saved, scope)
+        else:
+            self._store_blocks(tokens, past, scope)
         return output
 
     def load(self, input_ids: Any, *, salt: str | None = None, extra: Any = None) -> Any:
@@ -115,23 +125,17 @@ class PrefixCache:
         tokens = self._tokens(input_ids)
         self.reused_tokens = 0
         forget_images(self.model)
-        scope = self._scope(len(tokens), salt, extra)
+        identity = self._identify(len(tokens))
+        scope = _scope_of(identity, salt, extra)
         if self._stateful:
             past, start = self._load_states(self._stateful, tokens, scope)
             if self._needs_steps and start:
                 self._advance(self._stateful, past, tokens, start, len(tokens) - 1)
                 start = len(tokens) - 1
             self.reused_tokens = start
-            return past
-        # With no configuration, sliding-window layers keep the old tokens that a store needs.
-        past = DynamicCache()
-        count, kv = self._fetch(tokens, scope)
-        for index, pair in enumerate(kv if count else []):
-            keys, values = (half[None, :, :count].to(self._devices[index]) for half in pair)
-            # An update would copy them, so it only makes the layer.
-            past.update(keys[:, :, :0], values[:, :, :0], index)
-            past.layers[index].keys, past.layers[index].values = keys, values
-        self.reused_tokens = count
+        else:
+            past = self._load_blocks(tokens, scope)
+        past._towpath_identity = identity
         return past
 
     def store(
@@ -143,41 +147,35 @@ class PrefixCache:
         `input_ids`, and they must be whole blocks.
         """
         tokens = self._tokens(input_ids)
-        scope = self._scope(len(tokens), salt, extra)
-        if self._stateful and scope is not None:
+        if not hasattr(past, "get_seq_length"):
+            raise InvalidArgument(f"past must be the cache that load returns, not {past!r}")
+        identity = self._identify(len(tokens))
+        loaded_as = getattr(past, "_towpath_identity", identity)
+        scope = _scope_of(identity, salt, extra)
+        if scope is None or loaded_as is None:
+            return
+        if loaded_as != identity:
+            self._count_bypass(_CHANGED)
+        elif self._stateful:
             if (length := int(past.get_seq_length())) != len(tokens):
                 raise InvalidArgument(
                     f"the cache has the states after {length} tokens, not after these {len(tokens)}"
                 )
             saved = {length: self._stateful.copy_states(past)}
             self._store_states(self._stateful, tokens, past, saved, scope)
-            return
-        if scope is None or past.get_seq_length() < len(tokens):
-            return
-        if any(getattr(layer, "is_sliding", False) for layer in past.layers):
-            raise InvalidArgument("this cache drops old tokens; use the one that load returns")
-        kv = [
-            [half[0, :, : len(tokens)].cpu() for half in (layer.keys, layer.values)]
-            for layer in past.layers
-        ]
-        try:
-            self._connected().store(tokens, kv, **scope)
-        except Error as problem:
-            self._carry_on(problem)
+        else:
+            self._store_blocks(tokens, past, scope)
 
     def refresh(self) -> None:
-        """Reads the weights again. Only a change made through `.data` goes unnoticed without it."""
-        digest = hashlib.blake2b(digest_size=16)
-        for name, tensor in self.model.state_dict().items():
-            if not isinstance(tensor, torch.Tensor):
-                continue
-            if tensor.is_meta:
-                raise Unsupported(f"{name} is offloaded, so the weights cannot be fingerprinted")
-            digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-            for part in weight_sums(tensor):
-                digest.update(part)
-        self._weights = digest.hexdigest()
-        self._weights_seen = self._weight_versions()
+        """Reads the weights again.
+
+        Without it, a write to a few values of a large tensor can go unnoticed, if it is made
+        through `.data` or to a tensor that was made in inference mode.
+        """
+        try:
+            self._identity.refresh()
+        except Bypass as reason:
+            raise Unsupported(str(reason)) from None
 
     def flush(self) -> None:
         """Returns once what was stored has reached the node's slower tiers."""
@@ -192,6 +190,82 @@ class PrefixCache:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @property
+    def _config(self) -> Any:
+        return self.model.config.get_text_config(decoder=True)
+
+    def _outline(self) -> list[Any]:
+        """What the layout of the model's cache follows."""
+        layers = getattr(self._config, "num_hidden_layers", None)
+        return [id(self.model), self.model.dtype, self.model.device, layers]
+
+    def _measure(self) -> None:
+        """Finds out what the model's layers keep."""
+        # A wrapper, such as PEFT's, passes on what it does not know.
+        inner = next(
+            (x for x in self.model.modules() if isinstance(x, PreTrainedModel)), self.model
+        )
+        inputs = inspect.signature(type(inner).forward).parameters
+        self._cache_argument = "cache" if "cache" in inputs else "past_key_values"
+        self._stateful: StatefulModel | None = None
+        self._needs_steps = False
+        kinds = set(getattr(self._config, "layer_types", None) or ()) - _PER_TOKEN_LAYERS
+        if kinds or getattr(self.model, "_is_stateful", False):
+            self._stateful, self._needs_steps = probe(self.model, self._cache_argument)
+            self._shapes, self._dtype = self._stateful.shapes, self._stateful.dtype
+        else:
+            self._shapes, self._dtype = self._probe()
+        # Some models with states treat a single token as a decoding step, with other arithmetic.
+        self._tokens_left = 2 if self._stateful and not self._needs_steps else 1
+        self._measured = self._outline()
+
+    def _identify(self, prompt_tokens: int) -> Identity | None:
+        """None if the cache must be bypassed, which it has then counted."""
+        if self.model is not self._identity.model:
+            self._identity = ModelIdentity(self.model, self._trust_code)
+        try:
+            identity = self._identity.now(prompt_tokens, in_pieces=self._stateful is not None)
+        except Bypass as reason:
+            self._count_bypass(str(reason))
+            return None
+        if self._outline() != self._measured:
+            self.close()
+            self._cache = None
+            self._measure()
+        return identity
+
+    def _count_bypass(self, reason: str) -> None:
+        if reason not in self.bypasses:
+            _log.warning("bypassing the KV cache: %s", reason)
+        self.bypasses[reason] += 1
+
+    def _load_blocks(self, tokens: list[int], scope: dict[str, Any] | None) -> Any:
+        # With no configuration, sliding-window layers keep the old tokens that a store needs.
+        past = DynamicCache()
+        count, kv = self._fetch(tokens, scope)
+        for index, pair in enumerate(kv if count else []):
+            keys, values = (half[None, :, :count].to(self._devices[index]) for half in pair)
+            # An update would copy them, so it only makes the layer.
+            past.update(keys[:, :, :0], values[:, :, :0], index)
+            past.layers[index].keys, past.layers[index].values = keys, values
+        self.reused_tokens = count
+        return past
+
+    def _store_blocks(self, tokens: list[int], past: Any, scope: dict[str, Any]) -> None:
+        if past.get_seq_length() < len(tokens):
+            self._count_bypass("the model's cache has fewer tokens than the prompt to store")
+            return
+        if any(getattr(layer, "is_sliding", False) for layer in past.layers):
+            raise InvalidArgument("this cache drops old tokens; use the one that load returns")
+        kv = [
+            [half[0, :, : len(tokens)].cpu() for half in (layer.keys, layer.values)]
+            for layer in past.layers
+        ]
+        try:
+            self._connected().store(tokens, kv, **scope)
+        except Error as problem:
+            self._carry_on(problem)
 
     def _fetch(
         self, tokens: list[int], scope: dict[str, Any] | None, states: Any = None
@@ -229,20 +303,10 @@ class PrefixCache:
         count, kv = self._fetch(tokens, scope, states)
         return stateful.restore(kv, states, count) if count else stateful.new_cache(), count
 
-    def _generate_with_states(
-        self,
-        stateful: StatefulModel,
-        input_ids: Any,
-        salt: str | None,
-        extra: Any,
-        arguments: dict[str, Any],
-    ) -> Any:
-        """Computes the prompt in pieces, since a state exists only between two passes."""
-        tokens = self._tokens(input_ids)
-        scope = self._scope(len(tokens), salt, extra)
-        if scope is None:
-            return self.model.generate(input_ids, **arguments)
-        forget_images(self.model)
+    def _compute_in_pieces(
+        self, stateful: StatefulModel, tokens: list[int], scope: dict[str, Any]
+    ) -> tuple[Any, dict[int, list[Any]]]:
+        """Returns the cache, and copies of the states, which exist only between two passes."""
         past, position = self._load_states(stateful, tokens, scope)
         self.reused_tokens = position
         saved = {}
@@ -251,9 +315,7 @@ class PrefixCache:
             saved[end], position = stateful.copy_states(past), end
         if self._needs_steps and position:
             self._advance(stateful, past, tokens, position, len(tokens) - 1)
-        output = self.model.generate(input_ids, **arguments, **{self._cache_argument: past})
-        self._store_states(stateful, tokens, past, saved, scope)
-        return output
+        return past, saved
 
     def _plan(self, tokens: list[int], start: int, scope: dict[str, Any]) -> list[int]:
         """After how many tokens to copy the states."""
@@ -295,7 +357,7 @@ class PrefixCache:
         """Runs one token, since no configuration says reliably what each layer keeps."""
         past = DynamicCache()
         token = torch.zeros(1, 1, dtype=torch.long, device=self.model.device)
-        with torch.no_grad():
+        with torch.no_grad(), as_when_serving(self.model):
             self.model(token, use_cache=True, **{self._cache_argument: past})
         pairs = [(layer.keys, layer.values) for layer in past.layers]
         if not pairs or any(half is None or half.dim() != 4 for pair in pairs for half in pair):
@@ -323,70 +385,17 @@ class PrefixCache:
         if isinstance(problem, ValueError):
             raise problem
         _log.warning("going on without the KV cache: %s", problem)
+        self.bypasses[f"the node failed: {problem.code}"] += 1
         if isinstance(problem, PeerLost):
             self.close()
             self._cache = None
 
     @staticmethod
     def _tokens(input_ids: Any) -> list[int]:
-        ids = torch.as_tensor(input_ids)
+        try:
+            ids = torch.as_tensor(input_ids)
+        except (RuntimeError, TypeError, ValueError) as problem:
+            raise InvalidArgument(f"input_ids must be token ids: {problem}") from None
         if ids.dim() not in (1, 2) or ids.numel() != ids.shape[-1]:
             raise InvalidArgument(f"input_ids must be one prompt, not {list(ids.shape)}")
         return list(ids.reshape(-1).tolist())
-
-    def _is_plain(self, input_ids: Any, arguments: dict[str, Any]) -> bool:
-        settings = arguments.get("generation_config") or self.model.generation_config
-
-        def setting(name: str) -> Any:
-            return arguments.get(name, getattr(settings, name, None))
-
-        mask = arguments.get("attention_mask")
-        # With no mask, transformers takes pad tokens in the prompt for padding.
-        pad = setting("pad_token_id")
-        padded = (
-            not mask.all() if mask is not None else pad is not None and (input_ids == pad).any()
-        )
-        inputs = set(arguments) - _GENERATE_ONLY - {"attention_mask", "tokenizer"}
-        return bool(
-            input_ids.shape[0] == 1
-            and not padded
-            and all(hasattr(settings, name) for name in inputs)
-            and not any(setting(name) for name in _OTHER_DECODING)
-            and (setting("num_beams") or 1) == (setting("num_return_sequences") or 1) == 1
-            and setting("use_cache") is not False
-        )
-
-    def _weight_versions(self) -> list[tuple[int, int]]:
-        return [
-            (each.data_ptr(), 0 if each.is_inference() else each._version)
-            for each in self.model.parameters()
-        ]
-
-    def _scope(self, prompt_tokens: int, salt: str | None, extra: Any) -> dict[str, Any] | None:
-        """All that shapes the bytes besides the tokens, or None if nothing can be shared."""
-        if self.model.training or torch.is_autocast_enabled(self.model.device.type):
-            return None
-        regimes = []
-        for rope in _rope_parameters(self._config):
-            kind = rope.get("rope_type", "")
-            # Past its threshold, every length of prompt has frequencies of its own.
-            if "dynamic" in kind and prompt_tokens >= self._config.max_position_embeddings:
-                return None
-            if kind == "longrope":
-                regimes.append(prompt_tokens > rope["original_max_position_embeddings"])
-        # A long prompt's first pieces would be computed with the frequencies of a short one.
-        if self._stateful and any(regimes):
-            return None
-        if self._weight_versions() != self._weights_seen:
-            self.refresh()
-        config = {
-            k: v for k, v in self.model.config.to_dict().items() if k not in _IRRELEVANT_CONFIG
-        }
-        adapters = [
-            (module.active_adapters, module.disable_adapters)
-            for module in self.model.modules()
-            if isinstance(getattr(module, "disable_adapters", None), bool)
-        ]
-        state = json.dumps([self._weights, config, regimes, adapters], sort_keys=True, default=str)
-        given = [] if extra is None else extra if isinstance(extra, list | tuple) else [extra]
-        return {"salt": salt, "extra": [state, *given]}

@@ -1,16 +1,26 @@
+import itertools
+import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers.utils import cached_file
 
+from towpath import _arguments
 from towpath._errors import InvalidArgument, Unsupported
-from towpath._experts import Experts
+from towpath._experts import ExpertProof, Experts
+
+_log = logging.getLogger("towpath")
 
 _EXPERTS_MODULE = re.compile(r"(?:.*\.)?layers\.(\d+)\.\w+\.experts")
 _EXPERT_WEIGHTS = [r"\.experts\.", r"\.(in|out)put_linear\.weight$"]
+
+# What a caller can change of how the experts compute, or of which files have them.
+_EXPERT_CONFIG = ("hidden_act", "swiglu_alpha", "swiglu_limit", "transformers_weights")
+_WHERE = ("revision", "cache_dir", "token", "subfolder", "local_files_only")
 
 
 class RemoteExperts(torch.nn.Module):  # type: ignore[misc]
@@ -20,6 +30,7 @@ class RemoteExperts(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self.experts, self.layer, self.timeout = experts, layer, timeout
         self.count = experts.model.experts_a_layer
+        self.proof: ExpertProof | None = None
 
     def forward(self, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
         if self.training and torch.is_grad_enabled():
@@ -27,10 +38,11 @@ class RemoteExperts(torch.nn.Module):  # type: ignore[misc]
         x = hidden_states.reshape(-1, hidden_states.shape[-1]).cpu()
         ids, weights = top_k_index.cpu(), top_k_weights.cpu()
         # To transformers, an id past the last means no expert.
-        if (absent := ids >= self.count).any():
-            ids, weights = ids.masked_fill(absent, 0), weights.masked_fill(absent, 0)
+        ids = ids.masked_fill(ids >= self.count, -1)
         out = torch.empty(x.shape, dtype=x.dtype)
         self.experts.forward(self.layer, x, ids, weights, out, timeout=self.timeout)
+        if self.proof is not None:
+            self.experts._verify_if_reset(self.proof)
         return out.view(hidden_states.shape).to(hidden_states.device)
 
 
@@ -53,6 +65,61 @@ def _replace_experts(model: Any, experts: Experts, timeout: float) -> None:
         model.set_submodule(name, RemoteExperts(experts, layer, timeout))
 
 
+def _verify(
+    model: Any, experts: Experts, checkpoint: str | os.PathLike[str], arguments: dict[str, Any]
+) -> ExpertProof | None:
+    where = {key: arguments[key] for key in _WHERE if key in arguments}
+    if os.path.isdir(checkpoint):
+        folder = os.path.join(checkpoint, where.get("subfolder") or "")
+    else:
+        # The model has just been loaded from there, so this downloads nothing.
+        where["revision"] = getattr(model.config, "_commit_hash", None) or where.get("revision")
+        where["local_files_only"] = True
+        folder = os.path.dirname(cached_file(checkpoint, "config.json", **where) or "")
+    changes = {
+        key: getattr(model.config, key) for key in _EXPERT_CONFIG if hasattr(model.config, key)
+    }
+    if (variant := arguments.get("variant")) and not changes.get("transformers_weights"):
+        single = f"model.{variant}.safetensors"
+        index = f"model.safetensors.index.{variant}.json"
+        changes["transformers_weights"] = single if os.path.isfile(f"{folder}/{single}") else index
+    try:
+        if arguments.get("use_safetensors") is False or arguments.get("gguf_file"):
+            raise Unsupported(f"{folder} was not loaded from its safetensors")
+        proof = experts.verify(folder, config=changes)
+    except Unsupported as problem:
+        _log.warning("it is not known whether the hosts have this model's experts: %s", problem)
+        return None
+    if proof.compared < proof.experts:
+        _log.warning(
+            "%d of the hosts' %d experts were compared whole with %s, and the others by a sample; "
+            "Experts.verify with max_bytes=None reads them all",
+            proof.compared,
+            proof.experts,
+            folder,
+        )
+    return proof
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    """As `towpath experts load` takes them."""
+    runs = itertools.groupby(enumerate(numbers), lambda each: each[1] - each[0])
+    parts = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{x[0]}-{x[-1]}" if len(x) > 1 else f"{x[0]}" for x in parts)
+
+
+def _report_missing(experts: Experts) -> None:
+    """It is no error, since hosts may still be starting."""
+    layers_by_ids: dict[str, list[int]] = {}
+    for layer, ids in experts.missing().items():
+        layers_by_ids.setdefault(_ranges(ids), []).append(layer)
+    if layers_by_ids:
+        _log.warning(
+            "no host has the experts %s; calls that need them fail until one does",
+            ", or ".join(f"{ids} of layers {_ranges(x)}" for ids, x in layers_by_ids.items()),
+        )
+
+
 def load_with_remote_experts(
     checkpoint: str | os.PathLike[str],
     experts: Experts | str | Sequence[str],
@@ -63,11 +130,17 @@ def load_with_remote_experts(
     """As `AutoModelForCausalLM.from_pretrained`, but the experts' weights are never loaded.
 
     `experts` is an `Experts`, or the hosts to make one of. `timeout` is for one layer's call.
+    Hosts whose experts are not those of `checkpoint` are refused, now and for as long as the model
+    lives.
     """
+    if not isinstance(checkpoint, str | os.PathLike):
+        raise InvalidArgument(f"checkpoint must be a folder or a name, not {checkpoint!r}")
+    if not isinstance(experts, Experts | Sequence | Mapping):
+        raise InvalidArgument(f"experts must be an Experts, or its hosts, not {experts!r}")
+    timeout = _arguments.amount("timeout", timeout)
     router = experts if isinstance(experts, Experts) else Experts(experts)
-    where = ("revision", "cache_dir", "token", "subfolder", "local_files_only")
     config = arguments.get("config") or AutoConfig.from_pretrained(
-        checkpoint, **{key: arguments[key] for key in where if key in arguments}
+        checkpoint, **{key: arguments[key] for key in _WHERE if key in arguments}
     )
     base = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
@@ -83,4 +156,12 @@ def load_with_remote_experts(
         "_keys_to_ignore_on_load_unexpected": ignored,
     }
     without_experts: Any = type(base.__name__, (base,), members)
-    return without_experts.from_pretrained(checkpoint, **arguments)
+    loaded = without_experts.from_pretrained(checkpoint, **arguments)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    model.__class__ = base
+    proof = _verify(model, router, checkpoint, arguments)
+    for module in model.modules():
+        if isinstance(module, RemoteExperts):
+            module.proof = proof
+    _report_missing(router)
+    return loaded

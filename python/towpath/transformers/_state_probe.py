@@ -18,7 +18,7 @@ _FURTHER_TOKENS = 5
 
 
 @contextlib.contextmanager
-def _as_when_serving(model: Any) -> Iterator[None]:
+def as_when_serving(model: Any) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
@@ -107,7 +107,7 @@ class _Probe:
 def probe(model: Any, cache_argument: str) -> tuple[StatefulModel, bool]:
     """Also returns whether the model needs its tokens one at a time once it has a state."""
     try:
-        with _as_when_serving(model):
+        with as_when_serving(model):
             forget_images(model)
             stateful = StatefulModel(model, cache_argument)
             trial = _Probe(stateful)

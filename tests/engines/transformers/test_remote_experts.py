@@ -12,6 +12,7 @@ REASON = "transformers is tested by `scripts/test engines`"
 torch = pytest.importorskip("torch", reason=REASON)
 transformers = pytest.importorskip("transformers", reason=REASON)
 load_with_remote_experts = pytest.importorskip("towpath.transformers").load_with_remote_experts
+PrefixCache = towpath.transformers.PrefixCache
 
 REAL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SIZES = {
@@ -100,6 +101,113 @@ def test_hosts_of_another_model_are_refused(tmp_path, start_node):
     host = start_node("--experts", tmp_path / "mixtral")
     with pytest.raises(ValueError, match="the hosts serve mixtral"):
         load_with_remote_experts(tmp_path / "qwen3_moe", host.address)
+
+
+@pytest.fixture
+def folders(tmp_path):
+    """Two checkpoints that differ only in their experts' gate and up matrices."""
+    model = make("mixtral")
+    model.save_pretrained(tmp_path / "base")
+    model.model.layers[0].mlp.experts.gate_up_proj.data.neg_()
+    model.save_pretrained(tmp_path / "tuned")
+    return tmp_path / "base", tmp_path / "tuned"
+
+
+def test_hosts_of_another_checkpoint_are_refused_naming_both(folders, start_node):
+    base, tuned = folders
+    host = start_node("--experts", tuned)
+    with pytest.raises(ValueError, match=f"the hosts serve tuned at {host.address}.*{base}"):
+        load_with_remote_experts(base, host.address)
+    with pytest.raises(ValueError, match="gelu"):
+        load_with_remote_experts(tuned, host.address, hidden_act="gelu")
+
+
+def test_hosts_that_are_swapped_under_a_model_are_refused(folders, start_node):
+    base, tuned = folders
+    host = start_node("--experts", base)
+    with towpath.Experts(host.address) as experts:
+        model = load_with_remote_experts(base, experts)
+        host.kill()
+        start_node("--experts", tuned, listen=host.address)
+        experts.reconnect(host.address)
+        with pytest.raises(towpath.Unreachable, match=f'"tuned" has other weights.*{base}'):
+            model(PROMPT)
+        experts.reset()
+        load_with_remote_experts(tuned, experts)(PROMPT)
+        with pytest.raises(ValueError, match=f"the hosts serve tuned.*{base}"):
+            model(PROMPT)
+
+
+def test_the_files_that_the_engine_took_are_the_ones_compared(folders, start_node, caplog):
+    base, tuned = folders
+    host = start_node("--experts", tuned)
+    (tuned / "model.safetensors").rename(base / "model.v2.safetensors")
+    load_with_remote_experts(base.parent, host.address, subfolder="base", variant="v2")
+    assert "not known" not in caplog.text
+    tensors = pytest.importorskip("safetensors.torch").load_file(base / "model.safetensors")
+    torch.save(tensors, tuned / "pytorch_model.bin")
+    load_with_remote_experts(tuned, host.address)
+    assert "it is not known whether the hosts have this model's experts" in caplog.text
+
+
+def test_the_layers_that_no_host_has_are_named(folders, start_node, caplog):
+    host = start_node("--experts", folders[0], "--experts-layers", 0)
+    load_with_remote_experts(folders[0], host.address)
+    assert "no host has the experts 0-7 of layers 1-2" in caplog.text
+
+
+def test_a_host_takes_the_same_files_as_transformers(tmp_path, start_node):
+    """An old index stays beside a newer file, and a later shard repeats an earlier one's tensor."""
+    files = pytest.importorskip("safetensors.torch")
+    make("mixtral").save_pretrained(tmp_path, max_shard_size="500kB")
+    shards = sorted(tmp_path.glob("model-*.safetensors"))
+    tensors = {name: each for shard in shards for name, each in files.load_file(shard).items()}
+    repeated = {name: -each for name, each in tensors.items() if ".layers.0." in name}
+    files.save_file(files.load_file(shards[-1]) | repeated, shards[-1])
+    for _ in range(2):
+        local = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        with towpath.Experts(start_node("--experts", tmp_path).address) as experts:
+            assert max(layer_errors(local, experts, PROMPT, torch.float32)) < 1e-4
+        files.save_file({k: 2 * v for k, v in tensors.items()}, tmp_path / "model.safetensors")
+
+
+def test_cached_prefixes_miss_when_other_experts_or_int4_serve(folders, start_node):
+    node, (base, tuned) = start_node(memory="16MiB"), folders
+    prompt = PROMPT.reshape(1, -1).repeat(1, 3)
+    settings = {**GREEDY, "output_logits": True, "return_dict_in_generate": True}
+
+    def reused(model):
+        with PrefixCache(model, node.address, name="m") as cache:
+            found = cache.generate(prompt, **settings).logits
+        torch.testing.assert_close(
+            found, model.generate(prompt, **settings).logits, atol=0.1, rtol=0
+        )
+        return cache.reused_tokens
+
+    host = start_node("--experts", base)
+    with towpath.Experts(host.address) as experts:
+        model = load_with_remote_experts(base, experts)
+        assert [reused(model), reused(model)] == [0, 64]
+        host.kill()
+        start_node("--experts", base, "--experts-quantize", "int4", listen=host.address)
+        experts.reconnect(host.address)
+        assert [reused(model), reused(model)] == [0, 64]
+    for folder, expected in [(tuned, 0), (base, 64)]:
+        model = load_with_remote_experts(folder, start_node("--experts", folder).address)
+        assert reused(model) == expected
+
+
+def test_nothing_is_stored_if_a_last_resort_computed_some_of_it(folders, start_node):
+    usual = start_node("--experts", folders[0])
+    other = start_node("--experts", folders[0], "--experts-quantize", "int4")
+    model = load_with_remote_experts(folders[0], [usual.address, other.address])
+    prompt = PROMPT.reshape(1, -1)
+    with PrefixCache(model, memory="4MiB") as cache:
+        usual.freeze()
+        cache.generate(prompt, max_new_tokens=1)
+        usual.thaw()
+        assert "experts changed" in "".join(cache.bypasses)
+        assert cache.load(prompt).get_seq_length() == 0
 
 
 @pytest.fixture(scope="module")
