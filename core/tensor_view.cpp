@@ -1,5 +1,6 @@
 #include <towpath/core/tensor_view.hpp>
 
+#include <towpath/core/copy/overlap.hpp>
 #include <towpath/core/fail.hpp>
 
 #include <fmt/format.h>
@@ -77,6 +78,11 @@ status tensor_view::validate_writable() const {
     if (shape[axis] > 1 && strides[axis] == 0 && elements() != 0)
       return fail(errc::invalid_argument,
                   "cannot write to a tensor that is broadcast along axis {}", axis);
+  if (overlaps_itself(*this))
+    return fail(errc::invalid_argument,
+                "cannot write to a tensor that overlaps itself: shape {} with strides {}; write to "
+                "a contiguous one",
+                format_shape(shape), format_shape(strides));
   return {};
 }
 

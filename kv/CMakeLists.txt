@@ -4,6 +4,7 @@ towpath_add_layer(kv
           client/client_session.cpp client/cluster_session.cpp client/link_table.cpp
           client/client_leases.cpp client/node_operation.cpp client/node_requests.cpp
           client/node_transfers.cpp client/kv_driver.cpp client/page_copy.cpp
+          client/page_overlap.cpp
           directory/directory.cpp directory/directory_protocol.cpp directory/holder_map.cpp
           leader/expiry.cpp leader/flush_queue.cpp leader/key_table.cpp leader/leader.cpp
           leader/leader_state.cpp leader/lease_table.cpp leader/load_queue.cpp

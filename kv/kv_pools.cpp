@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/kv/client/block_geometry.hpp>
+#include <towpath/kv/client/page_overlap.hpp>
 #include <towpath/kv/key_contents.hpp>
 
 namespace towpath {
@@ -109,6 +110,8 @@ result<kv_pools> kv_pools::create(const kv_model& model, kv_rank rank, std::vect
     auto tensors = view_of(pool, *group);
     if (!tensors)
       return about("pool " + quote(pool.name), tensors.error());
+    if (const auto apart = kv::check_layers_apart(*tensors); !apart)
+      return about("pool " + quote(pool.name), apart.error());
     made.pools_[pool.name] = {std::move(*tensors), std::move(pool.owner),
                               pool.group == 0 ? no_keys : *no_keys.of_group(pool.group, 0, 0)};
   }

@@ -9,6 +9,8 @@
 #include <towpath/core/units.hpp>
 #include <towpath/relay/protocol.hpp>
 
+#include <sys/mman.h>
+
 namespace towpath::detail::relay {
 namespace {
 
@@ -68,6 +70,8 @@ result<environment> open_environment(const relay_options& options,
   TOWPATH_TRY(port, control_port::open(listen, context));
   TOWPATH_TRY(address, advertised(options, port->address()));
   TOWPATH_TRY(memory, arena::create(size, 1, new_incarnation()));
+  // Tensors from `allocate` lie here, and a forked child that touched one would otherwise crash.
+  ::madvise(memory->bytes().data(), memory->bytes().size(), MADV_DOFORK);
   TOWPATH_CHECK(add_paths(world, choices,
                           {.listen = true,
                            .exported = memory,

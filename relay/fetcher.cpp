@@ -254,14 +254,14 @@ status fetcher::on_reply(get& work, reply answer) {
 
 status fetcher::lend(get& work) {
   pooled_tensors lent;
-  std::shared_ptr<void> memory;
+  auto memory = std::make_shared<std::vector<std::shared_ptr<void>>>();
   for (const auto& tensor : work.granted.tensors) {
     lent.views.push_back(tensor.view_at(nullptr));
     if (lent.views.back().elements() == 0)
       continue;
     TOWPATH_TRY(mapped, host_.path(work.link->path).map(work.link->channel, tensor));
     lent.views.back() = std::move(mapped.view);
-    memory = std::move(mapped.hold);
+    memory->push_back(std::move(mapped.hold));
   }
   const auto id = work.order.facts.id;
   borrowed_.emplace(id, borrowed{*work.link, request_for(work, verb::received)});

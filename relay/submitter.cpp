@@ -1,5 +1,6 @@
 #include <towpath/relay/submitter.hpp>
 
+#include <towpath/core/copy/overlap.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/relay/environment.hpp>
@@ -34,7 +35,7 @@ status check_destinations(const relay_metadata& metadata,
       return fail(errc::invalid_argument, "cannot get {} {} into {} {}", to_string(from.type),
                   format_shape(from.shape), to_string(into.type), format_shape(into.shape));
   }
-  return {};
+  return check_apart(destinations);
 }
 
 } // namespace

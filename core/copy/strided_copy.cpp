@@ -1,6 +1,7 @@
 #include <towpath/core/strided_copy.hpp>
 
 #include <towpath/core/copy/copy_plan.hpp>
+#include <towpath/core/copy/overlap.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/range_copy.hpp>
 #include <towpath/core/os/thread_pool.hpp>
@@ -175,6 +176,11 @@ status strided_copy(const tensor_view& destination, const tensor_view& source,
     return fail(errc::invalid_argument, "cannot copy {} {} into {} {}", to_string(source.type),
                 format_shape(source.shape), to_string(destination.type),
                 format_shape(destination.shape));
+  if (is_same_view(destination, source))
+    return {};
+  if (overlap(destination, source))
+    return fail(errc::invalid_argument,
+                "the destination overlaps the source; copy to other memory");
   TOWPATH_TRY(kernels, select_copy_kernels());
   if (gpu::holds(destination) || gpu::holds(source))
     return gpu::copy_tensor(destination, source, kernels);

@@ -1,5 +1,6 @@
 #include <towpath/experts/router/batch.hpp>
 
+#include <towpath/core/copy/overlap.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/experts/host/engine.hpp>
 #include <towpath/experts/limits.hpp>
@@ -52,6 +53,11 @@ status token_batch::validate_tensors(const model_identity& model) const {
                 "the shapes do not agree: x {}, out {}, expert_ids {}, weights {}",
                 format_shape(x.shape), format_shape(out.shape), format_shape(expert_ids.shape),
                 format_shape(weights.shape));
+  // A token's row of `out` is written once its row of `x` is no longer needed.
+  if ((!is_same_view(out, x) && overlap(out, x)) || overlap(out, expert_ids) ||
+      overlap(out, weights))
+    return fail(errc::invalid_argument,
+                "out overlaps an input; it must be x itself, or have memory of its own");
   if (x.bytes() > max_batch_bytes || top_k() > max_top_k)
     return fail(errc::invalid_argument,
                 "the batch has {} and a top_k of {}; the limits are {} and {}",

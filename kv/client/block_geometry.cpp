@@ -1,6 +1,7 @@
 #include <towpath/kv/client/block_geometry.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/kv/client/page_overlap.hpp>
 #include <towpath/kv/limits.hpp>
 
 #include <algorithm>
@@ -195,6 +196,8 @@ result<block_geometry::binding> block_geometry::bind(const kv_tensors& tensors, 
     layer_ends[index] = static_cast<std::uint32_t>(layout->groups.size());
   }
   TOWPATH_TRY(pages, choose_pages(tensors, blocks, available, direction));
+  if (direction == copy_direction::unpack && blocks != 0)
+    TOWPATH_CHECK(check_layers_apart(tensors, pages));
   return binding{std::move(layout), std::move(pages), std::move(layer_ends)};
 }
 

@@ -7,8 +7,7 @@
 #include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/kv/client/call_gpus.hpp>
-
-#include <set>
+#include <towpath/kv/client/page_overlap.hpp>
 
 namespace towpath::kv {
 namespace {
@@ -123,12 +122,7 @@ result<std::shared_ptr<transfer_request>> plan_page_copy(const block_geometry& g
   const auto& destination = call.tensors.layers()[0].keys;
   if (source.shape.size() != 4 || destination.shape.size() != 4)
     return fail(errc::invalid_argument, "a copy needs paged tensors on both sides");
-  if (source.data == destination.data) {
-    const std::set read(from.pages.begin(), from.pages.end());
-    for (const auto page : to.pages)
-      if (read.contains(page))
-        return fail(errc::invalid_argument, "block {} is both a source and a destination", page);
-  }
+  TOWPATH_CHECK(check_pages_apart(call.source, from.pages, call.tensors, to.pages));
 
   auto request = std::make_shared<transfer_request>();
   request->pages = to.pages;

@@ -1,10 +1,12 @@
 #include <support/checks.hpp>
 #include <support/random_tensors.hpp>
 
+#include <towpath/core/copy/overlap.hpp>
 #include <towpath/core/copy/packed_copy.hpp>
 #include <towpath/core/os/thread_pool.hpp>
 
 #include <algorithm>
+#include <set>
 
 namespace towpath::test {
 namespace {
@@ -31,6 +33,30 @@ packed_layout layout_of(const tensor_view& view) {
                          view.strides[3] * size,
                          size};
   return {{group}, group.tiles * group.tile_bytes(), group.tiles};
+}
+
+std::set<const std::byte*> bytes_of(const tensor_view& view) {
+  std::set<const std::byte*> all;
+  each_element(view, [&](const std::byte* element) {
+    for (std::size_t at = 0; at < size_of(view.type); ++at)
+      all.insert(element + at);
+  });
+  return all;
+}
+
+bool share_a_byte(const tensor_view& first, const tensor_view& second) {
+  return std::ranges::any_of(
+      bytes_of(first), [other = bytes_of(second)](const auto* at) { return other.contains(at); });
+}
+
+/// A small tensor with any strides, up to 200 bytes after `base`.
+tensor_view any_layout(seeded& dice, std::byte* base) {
+  tensor_view view{base + dice.below(200), dice.below(2) == 0 ? dtype::u8 : dtype::f32};
+  for (auto rank = dice.below(5); rank > 0; --rank) {
+    view.shape.push_back(dice.below(30) == 0 ? 0 : 1 + dice.below(4));
+    view.strides.push_back(dice.below(41) - 15);
+  }
+  return view;
 }
 
 } // namespace
@@ -95,6 +121,54 @@ BOOST_AUTO_TEST_CASE(tensors_that_do_not_match_are_refused) {
                     errc::no_capable_backend, "cuda: "));
   BOOST_CHECK(fails(view.select(0, 2), errc::invalid_argument, "outside"));
   BOOST_CHECK(view.is_contiguous() && !must(view.transpose(0, 1)).is_contiguous());
+}
+
+BOOST_AUTO_TEST_CASE(a_destination_is_refused_exactly_if_it_overlaps_itself) {
+  bytes storage(8192);
+  int refused = 0;
+  for (int round = 0; round < 10'000; ++round) {
+    const auto view = any_layout(*this, &storage[4096]);
+    const bool overlaps = bytes_of(view).size() != view.bytes();
+    refused += overlaps ? 1 : 0;
+    BOOST_REQUIRE_MESSAGE(bool{view.validate_writable()} != overlaps,
+                          format_shape(view.shape) << " by " << format_shape(view.strides));
+  }
+  BOOST_CHECK(refused > 1000 && refused < 9000);
+}
+
+BOOST_AUTO_TEST_CASE(tensors_are_found_to_overlap_exactly_if_they_share_a_byte) {
+  bytes storage(16384);
+  int overlapping = 0;
+  for (int round = 0; round < 5'000; ++round) {
+    std::array<tensor_view, 3> views;
+    // Every other round has them take turns within a period, as layers do in a pool's pages.
+    const auto period = round % 2 * 4 * (20 + below(150));
+    for (auto& view : views) {
+      view = any_layout(*this, &storage[4096]);
+      view.shape.push_back(period == 0 ? 1 : 2 + below(2));
+      view.strides.push_back(period / static_cast<std::int64_t>(size_of(view.type)));
+    }
+    const auto& [a, b, c] = views;
+    const auto found = find_overlap(std::array{&a, &b, &c});
+    overlapping += found ? 1 : 0;
+    BOOST_REQUIRE_MESSAGE(found ? share_a_byte(views.at(found->first), views.at(found->second))
+                                : !share_a_byte(a, b) && !share_a_byte(a, c) && !share_a_byte(b, c),
+                          "round " << round);
+  }
+  BOOST_CHECK(overlapping > 500 && overlapping < 4500);
+}
+
+BOOST_AUTO_TEST_CASE(a_copy_within_one_buffer_works_unless_the_two_sides_overlap) {
+  std::array<float, 8> values{0, 1, 2, 3, 4, 5, 6, 7};
+  const auto all = tensor_view::contiguous(values.data(), dtype::f32, {4, 2});
+  BOOST_CHECK(fails(strided_copy(must(all.slice(0, 1, 4)), must(all.slice(0, 0, 3))),
+                    errc::invalid_argument, "overlaps the source"));
+  BOOST_CHECK(
+      fails(strided_copy({values.data(), dtype::f32, {2, 2}, {1, 1}}, must(all.slice(0, 2, 4))),
+            errc::invalid_argument, "overlaps itself"));
+  must(strided_copy(all, all));
+  must(strided_copy(must(all.select(1, 0)), must(all.select(1, 1))));
+  BOOST_CHECK((values == std::array<float, 8>{1, 1, 3, 3, 5, 5, 7, 7}));
 }
 
 BOOST_AUTO_TEST_CASE(checksums_depend_on_the_packed_bytes_alone) {

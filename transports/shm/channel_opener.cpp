@@ -22,11 +22,12 @@ task<result<packet>> next_packet(int socket, const waiter& waits) {
   }
 }
 
-result<std::shared_ptr<link>> link_from(unique_fd socket, result<packet> answer) {
+result<std::shared_ptr<link>> link_from(unique_fd socket, result<packet> answer, bool borrows) {
   TOWPATH_CHECK(answer);
-  TOWPATH_TRY(accepted, read_answer(std::move(*answer)));
+  TOWPATH_TRY(accepted, read_answer(std::move(*answer), borrows));
   return std::make_shared<link>(std::move(socket), std::move(accepted.rings),
-                                frame_pipe::end::dialer, std::move(accepted.remote));
+                                frame_pipe::end::dialer, std::move(accepted.remote),
+                                std::move(accepted.remote_file));
 }
 
 } // namespace
@@ -131,8 +132,10 @@ task<status> channel_opener::await_answer(channel_id channel, unique_fd socket) 
   const waiter waits{&loop_, {}, steady_clock::now() + dial_timeout};
   auto answer = co_await next_packet(socket.get(), waits);
   const std::lock_guard lock{mutex_};
+  // A node's client does not listen, and never borrows. If it kept the file, so would its forked
+  // children, and with it all the memory of a node that has gone.
   if (dialing_.erase(channel) != 0)
-    outcomes_.push_back({channel, link_from(std::move(socket), std::move(answer))});
+    outcomes_.push_back({channel, link_from(std::move(socket), std::move(answer), config_.listen)});
   co_return status{};
 }
 

@@ -4,6 +4,8 @@
 #include <towpath/core/version.hpp>
 #include <towpath/transports/shm/frame_pipe.hpp>
 
+#include <fcntl.h>
+
 namespace towpath::shm {
 namespace {
 
@@ -57,7 +59,7 @@ status send_acceptance(int socket, const shared_file& rings, const arena* export
   return send_packet(socket, write.take(), descriptors);
 }
 
-result<acceptance> read_answer(packet received) {
+result<acceptance> read_answer(packet received, bool keep_file) {
   wire_reader read{received.bytes};
   TOWPATH_CHECK(read_preamble(read));
   error refusal;
@@ -73,8 +75,11 @@ result<acceptance> read_answer(packet received) {
     return fail(errc::protocol, "the peer's frame rings have the wrong size");
   if (descriptors.size() == 1)
     return acceptance{std::move(rings)};
+  unique_fd file{keep_file ? ::fcntl(descriptors[1].get(), F_DUPFD_CLOEXEC, 0) : -1};
+  if (keep_file && !file)
+    return fail_errno(errc::io, "cannot keep the peer's shared memory open");
   TOWPATH_TRY(remote, arena::attach(owner, std::move(descriptors[1]), std::move(descriptors[2])));
-  return acceptance{std::move(rings), std::move(remote)};
+  return acceptance{std::move(rings), std::move(remote), std::move(file)};
 }
 
 } // namespace towpath::shm

@@ -20,9 +20,10 @@ status send_acceptance(int socket, const shared_file& rings, const arena* export
 struct acceptance {
   shared_file rings;
   std::shared_ptr<arena> remote;
+  unique_fd remote_file;
 };
 
-/// Fails with the inviter's reason if it refused.
-result<acceptance> read_answer(packet received);
+/// Fails with the inviter's reason if it refused. With `keep_file`, the arena's file stays open.
+result<acceptance> read_answer(packet received, bool keep_file);
 
 } // namespace towpath::shm

@@ -11,7 +11,8 @@ namespace towpath::shm {
 /// Thread-safe. Transfers hold it, so the peer sees it close only when none is running.
 class link {
 public:
-  link(unique_fd socket, shared_file rings, frame_pipe::end which, std::shared_ptr<arena> remote);
+  link(unique_fd socket, shared_file rings, frame_pipe::end which, std::shared_ptr<arena> remote,
+       unique_fd remote_file = {});
   link(const link&) = delete;
   link& operator=(const link&) = delete;
   ~link();
@@ -25,6 +26,9 @@ public:
 
   /// The inviter's arena. Null on its own side, or if it exports none.
   const arena* remote() const { return remote_.get(); }
+
+  /// The file of that arena's bytes. Negative unless this side may borrow from it.
+  int remote_file() const { return remote_file_.get(); }
 
   status send(frame content);
 
@@ -51,6 +55,7 @@ private:
   shared_file rings_;
   frame_pipe::end which_;
   std::shared_ptr<arena> remote_;
+  unique_fd remote_file_;
   std::mutex mutex_;
   frame_pipe pipe_;
 };

@@ -92,8 +92,11 @@ public:
 
   result<mapped_tensor> map(channel_id channel, const remote_tensor& tensor) override {
     TOWPATH_TRY(open, find(channel));
-    TOWPATH_TRY(view, view_in_arena(tensor, open->remote()));
-    return mapped_tensor{std::move(view), open};
+    TOWPATH_TRY(mapped, map_privately(tensor, open->remote(), open->remote_file()));
+    // The sender reuses the bytes once the link has closed.
+    return mapped_tensor{std::move(mapped.view),
+                         std::make_shared<std::pair<std::shared_ptr<link>, std::shared_ptr<void>>>(
+                             open, std::move(mapped.hold))};
   }
 
   bool maps_arenas() const override { return true; }

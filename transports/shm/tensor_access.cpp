@@ -2,6 +2,8 @@
 
 #include <towpath/core/fail.hpp>
 
+#include <sys/mman.h>
+
 namespace towpath::shm {
 namespace {
 
@@ -10,6 +12,9 @@ constexpr std::uint64_t in_process = 2;
 
 // The sender polls for the end of such a pull, and a helper would wake too late to gain much.
 constexpr std::uint64_t lone_pull_bytes = 2 * mib;
+
+// From here on, the faults that huge pages save cost more than aligning a mapping for them.
+constexpr std::int64_t huge_mapping_bytes = 256 * kib;
 
 status read_process(pid_t owner, const std::vector<iovec>& into, const std::vector<iovec>& from,
                     std::size_t size) {
@@ -39,6 +44,25 @@ result<tensor_view> view_in_arena(const remote_tensor& tensor, const arena* remo
   if (tensor.region != in_arena || remote == nullptr)
     return fail(errc::protocol, "the tensor is not in the peer's arena");
   return remote->view_of(tensor);
+}
+
+result<mapped_tensor> map_privately(const remote_tensor& tensor, const arena* remote, int file) {
+  TOWPATH_TRY(view, view_in_arena(tensor, remote));
+  if (file < 0)
+    return fail(errc::not_implemented, "only a transport that listens can borrow");
+  const auto [lowest, highest] = reach_of(view);
+  const auto unit = highest - lowest < huge_mapping_bytes
+                        ? static_cast<std::uint64_t>(::sysconf(_SC_PAGESIZE))
+                        : huge_page_size;
+  const auto begin = (tensor.address + lowest) / unit * unit;
+  const auto size = round_up(tensor.address + highest, unit) - begin;
+  TOWPATH_TRY(room, mapping::anonymous(unit == huge_page_size ? size + unit : size));
+  auto* start = room.data() + -reinterpret_cast<std::uintptr_t>(room.data()) % unit;
+  if (::mmap(start, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file,
+             static_cast<off_t>(begin)) == MAP_FAILED)
+    return fail_errno(errc::out_of_memory, "cannot map {} of the sender's pool", format_size(size));
+  view.data = start + (tensor.address - begin);
+  return mapped_tensor{std::move(view), std::make_shared<mapping>(std::move(room))};
 }
 
 status pull_tensor(const pull_request& request, const arena* remote, pid_t owner,
