@@ -38,10 +38,46 @@ T unwrap(result<T> outcome) {
   return std::move(*outcome);
 }
 
+/// Once the interpreter is exiting, CPython ends any other thread that takes the GIL, by unwinding
+/// its stack. The destructors further up would abort the process, so the thread stays here instead.
+template <class Call>
+[[gnu::noinline]] auto park_if_ended(Call call) {
+  struct guard {
+    ~guard() {
+      while (!returned)
+        ::pause();
+    }
+
+    volatile bool returned = false;
+  } watch;
+  const auto answer = call();
+  watch.returned = true;
+  return answer;
+}
+
 template <class Work>
 auto without_gil(Work work) {
-  const nb::gil_scoped_release released;
+  struct release {
+    ~release() {
+      park_if_ended([this] {
+        PyEval_RestoreThread(state);
+        return true;
+      });
+    }
+
+    PyThreadState* state = PyEval_SaveThread();
+  } const released;
   return work();
+}
+
+/// Calls Python code, during which the interpreter may begin to exit.
+template <class... Arguments>
+nb::object call_python(nb::handle function, const Arguments&... arguments) {
+  const auto packed = nb::make_tuple(arguments...);
+  auto* answer = park_if_ended([&] { return PyObject_CallObject(function.ptr(), packed.ptr()); });
+  if (answer == nullptr)
+    throw nb::python_error{};
+  return nb::steal(answer);
 }
 
 inline std::string text_of(const nb::bytes& bytes) {
@@ -90,6 +126,8 @@ private:
 struct tensor {
   tensor_view view;
   nb::ndarray<nb::ro> owner;
+  /// A torch tensor's, since assigning to the tensor's `data` would free it.
+  nb::object storage = nb::none();
 };
 
 std::vector<tensor_view> views_of(const std::vector<const tensor*>& tensors);

@@ -9,9 +9,9 @@ NB_MODULE(_native, module) { // NOLINT(performance-unnecessary-value-param)
     try {
       std::rethrow_exception(thrown);
     } catch (const raised& problem) {
-      const auto made = nb::module_::import_("towpath._errors")
-                            .attr("from_code")(std::string{to_string(problem.failure.code)},
-                                               towpath::printable(problem.failure.message));
+      const auto made = call_python(nb::module_::import_("towpath._errors").attr("from_code"),
+                                    std::string{to_string(problem.failure.code)},
+                                    towpath::printable(problem.failure.message));
       PyErr_SetObject(made.type().ptr(), made.ptr());
     }
   });

@@ -9,23 +9,6 @@
 namespace towpath::python {
 namespace {
 
-/// Once the interpreter is exiting, CPython ends any other thread that takes the GIL, by unwinding
-/// its stack. The destructors further up would abort the process, so the thread stays here instead.
-template <class Call>
-auto park_if_ended(Call call) {
-  struct guard {
-    ~guard() {
-      while (!returned)
-        ::pause();
-    }
-
-    volatile bool returned = false;
-  } watch;
-  const auto answer = call();
-  watch.returned = true;
-  return answer;
-}
-
 /// Does nothing once the interpreter is exiting.
 template <class Work>
 status with_gil(Work work) {
@@ -46,15 +29,6 @@ status with_gil(Work work) {
   return outcome;
 }
 
-template <class... Arguments>
-nb::object call(const nb::object& function, const Arguments&... arguments) {
-  const auto packed = nb::make_tuple(arguments...);
-  auto* answer = park_if_ended([&] { return PyObject_CallObject(function.ptr(), packed.ptr()); });
-  if (answer == nullptr)
-    throw nb::python_error{};
-  return nb::steal(answer);
-}
-
 nb::bytes bytes_of(const std::string& text) {
   return nb::bytes{text.data(), text.size()};
 }
@@ -72,29 +46,29 @@ public:
   python_mover& operator=(const python_mover&) = delete;
 
   ~python_mover() override {
-    static_cast<void>(with_gil([this] { call(nb::steal(engine_).attr("close")); }));
+    static_cast<void>(with_gil([this] { call_python(nb::steal(engine_).attr("close")); }));
   }
 
   status register_memory(std::span<std::byte> memory) override {
     return with_gil(
-        [&] { call(engine_.attr("register_memory"), address_of(memory), memory.size()); });
+        [&] { call_python(engine_.attr("register_memory"), address_of(memory), memory.size()); });
   }
 
   result<std::string> describe() override {
     std::string description;
     TOWPATH_CHECK(
-        with_gil([&] { description = text_of(nb::bytes{call(engine_.attr("describe"))}); }));
+        with_gil([&] { description = text_of(nb::bytes{call_python(engine_.attr("describe"))}); }));
     return description;
   }
 
   status read(const std::string& peer, std::uint64_t address, std::span<std::byte> into) override {
     return with_gil([&] {
-      call(engine_.attr("read"), bytes_of(peer), address, address_of(into), into.size());
+      call_python(engine_.attr("read"), bytes_of(peer), address, address_of(into), into.size());
     });
   }
 
   void drop(const std::string& peer) override {
-    static_cast<void>(with_gil([&] { call(engine_.attr("drop"), bytes_of(peer)); }));
+    static_cast<void>(with_gil([&] { call_python(engine_.attr("drop"), bytes_of(peer)); }));
   }
 
 private:
@@ -107,7 +81,8 @@ nb::tuple create_mover_relay(const std::string& name, const relay_options& optio
   const auto quarantined = std::make_shared<std::atomic<std::uint64_t>>(0);
   const auto start = [&](const transport_config& config) -> result<std::shared_ptr<transport>> {
     nb::handle engine;
-    TOWPATH_CHECK(with_gil([&] { engine = call(start_engine, config.advertise_host).release(); }));
+    TOWPATH_CHECK(
+        with_gil([&] { engine = call_python(start_engine, config.advertise_host).release(); }));
     return make_mover_transport(name, std::make_unique<python_mover>(engine), config, quarantined);
   };
   const transport_factory make = [&](const transport_config& config) {

@@ -97,6 +97,8 @@ void bind_operation(nb::module_& module) {
       .def("count", [](const pending_call& self) { return unwrap(self.count()); })
       .def("metadata",
            [](const pending_call& self) { return describe(self.operation.get()->metadata()); })
+      .def("secret",
+           [](const pending_call& self) { return self.operation.get()->metadata().secret; })
       .def("notify", notify)
       .def("take_tensors", take_tensors);
 }

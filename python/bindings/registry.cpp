@@ -75,7 +75,7 @@ nb::object with_overrides(const std::map<std::string, std::string>& names,
   for (const auto& [kind, name] : names)
     choice = choice.with(kind, name);
   const scoped_backend chosen{choice};
-  return work();
+  return call_python(work);
 }
 
 } // namespace

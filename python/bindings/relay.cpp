@@ -76,7 +76,9 @@ void bind_options(nb::module_& module) {
 }
 
 void bind_metadata(nb::module_& module) {
-  nb::class_<relay_metadata>{module, "Metadata"}.def("describe", describe);
+  nb::class_<relay_metadata>{module, "Metadata"}
+      .def("describe", describe)
+      .def_ro("secret", &relay_metadata::secret);
   module.def("parse_metadata",
              [](const nb::bytes& text) { return unwrap(relay_metadata::parse(text_of(text))); });
 }

@@ -1,23 +1,34 @@
 #include <towpath/python/bindings/common.hpp>
 
+#include <towpath/core/copy/byte_stream.hpp>
+#include <towpath/core/copy/overlap.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 
 #include <algorithm>
 #include <array>
 
+#include <sys/mman.h>
+
 namespace towpath::python {
 namespace {
 
 using code = nb::dlpack::dtype_code;
 
-constexpr std::array<std::pair<dtype, code>, 17> codes{{
+constexpr std::array<std::pair<dtype, code>, 26> codes{{
     {dtype::f32, code::Float},
     {dtype::f16, code::Float},
     {dtype::f64, code::Float},
     {dtype::bf16, code::Bfloat},
     {dtype::f8_e4m3, code::Float8_E4M3FN},
     {dtype::f8_e5m2, code::Float8_E5M2},
+    {dtype::f8_e4m3fnuz, code::Float8_E4M3FNUZ},
+    {dtype::f8_e5m2fnuz, code::Float8_E5M2FNUZ},
+    {dtype::f8_e8m0, code::Float8_E8M0FNU},
+    {dtype::f8_e3m4, code::Float8_E3M4},
+    {dtype::f8_e4m3_ieee, code::Float8_E4M3},
+    {dtype::f8_e4m3b11fnuz, code::Float8_E4M3B11FNUZ},
+    {dtype::f4_e2m1_x2, code::Float4_E2M1FN},
     {dtype::i8, code::Int},
     {dtype::i16, code::Int},
     {dtype::i32, code::Int},
@@ -27,34 +38,42 @@ constexpr std::array<std::pair<dtype, code>, 17> codes{{
     {dtype::u32, code::UInt},
     {dtype::u64, code::UInt},
     {dtype::boolean, code::Bool},
+    {dtype::bcomplex32, code::Bcomplex},
+    {dtype::complex32, code::Complex},
     {dtype::complex64, code::Complex},
     {dtype::complex128, code::Complex},
 }};
 
+/// What DLPack has no code for passes as unsigned integers of its size.
 nb::dlpack::dtype to_dlpack(dtype type) {
   const auto* found = std::ranges::find(codes, type, &std::pair<dtype, code>::first);
-  return {static_cast<std::uint8_t>(found->second), static_cast<std::uint8_t>(size_of(type) * 8),
-          1};
+  const std::uint16_t lanes = type == dtype::f4_e2m1_x2 ? 2 : 1;
+  return {static_cast<std::uint8_t>(found != codes.end() ? found->second : code::UInt),
+          static_cast<std::uint8_t>(size_of(type) * 8 / lanes), lanes};
 }
 
 result<dtype> from_dlpack(nb::dlpack::dtype given) {
   for (const auto& [type, unused] : codes)
     if (to_dlpack(type) == given)
       return type;
-  return fail(errc::invalid_argument,
-              "the tensor's dtype (DLPack code {}, {} bits) is not supported", given.code,
-              given.bits);
+  return fail(
+      errc::invalid_argument,
+      "the tensor's dtype (DLPack code {}, {} bits, {} lanes) is not supported; view it as bytes",
+      given.code, given.bits, given.lanes);
 }
 
 /// `true_type` names a dtype that the object had to pass off as integers.
 tensor import_tensor(nb::handle object, bool writable,
                      const std::optional<std::string>& true_type) {
   tensor made;
-  if (!nb::try_cast(object, made.owner, false))
+  nb::ndarray<> for_writing;
+  if (writable && nb::try_cast(object, for_writing, false))
+    made.owner = nb::ndarray<nb::ro>{for_writing};
+  else if (!nb::try_cast(object, made.owner, false))
     throw raised{fail(errc::invalid_argument,
                       "a {} is no tensor that DLPack or the buffer protocol can pass",
                       nb::inst_name(object).c_str())};
-  if (nb::ndarray<> probe; writable && !nb::try_cast(object, probe, false))
+  else if (writable)
     throw raised{fail(errc::invalid_argument, "the destination is read-only")};
   const auto& array = made.owner;
   const auto place = array.device_type();
@@ -71,10 +90,60 @@ tensor import_tensor(nb::handle object, bool writable,
 }
 
 /// `capsule` is from `__dlpack__(stream=stream)`, and can be taken only once.
-tensor import_gpu_tensor(nb::handle capsule, std::uintptr_t stream) {
-  auto made = import_tensor(capsule, false, std::nullopt);
+tensor import_gpu_tensor(nb::handle capsule, std::uintptr_t stream,
+                         const std::optional<std::string>& true_type) {
+  auto made = import_tensor(capsule, false, true_type);
   made.view.stream = stream;
   return made;
+}
+
+/// The addresses of the first byte and after the last. None for a tensor with no elements.
+std::optional<std::pair<std::uintptr_t, std::uintptr_t>> range_of(const tensor_view& view) {
+  unwrap(view.validate());
+  if (view.elements() == 0)
+    return std::nullopt;
+  const auto address = reinterpret_cast<std::uintptr_t>(view.data);
+  const auto [lowest, highest] = reach_of(view);
+  return std::pair{address + lowest, address + highest};
+}
+
+void hold_storage(tensor& self, nb::object storage, std::uintptr_t address, std::uint64_t size) {
+  const auto& view = self.view;
+  if (address == 0 && view.elements() != 0)
+    throw raised{fail(errc::invalid_argument,
+                      "its shape is {}, but its storage has no memory, as after FSDP has freed it",
+                      format_shape(view.shape))};
+  if (const auto range = range_of(view);
+      range && (range->first < address || range->second > address + size))
+    throw raised{fail(errc::invalid_argument,
+                      "its storage has been resized to {} bytes, which is too few for {} {}", size,
+                      to_string(view.type), format_shape(view.shape))};
+  self.storage = std::move(storage);
+}
+
+/// For exporters that we know nothing about. A wrapper with no storage gives its offset from null.
+void check_mapped(const tensor& self) {
+  const auto is_mapped = [](std::uintptr_t address) {
+    const auto page = static_cast<std::uintptr_t>(::sysconf(_SC_PAGESIZE));
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): only the kernel follows it.
+    return ::msync(reinterpret_cast<void*>(address / page * page), 1, MS_ASYNC) == 0 ||
+           errno != ENOMEM;
+  };
+  if (const auto range = range_of(self.view);
+      range && self.view.device.kind == device_kind::cpu &&
+      !(is_mapped(range->first) && is_mapped(range->second - 1)))
+    throw raised{fail(errc::invalid_argument,
+                      "it has no memory at the address that it exports; pass a plain tensor")};
+}
+
+void check_tensors_apart(const std::vector<const tensor*>& destinations,
+                         const std::vector<const tensor*>& sources) {
+  const auto written = views_of(destinations);
+  const auto read = views_of(sources);
+  for (const auto* side : {&written, &read})
+    for (const auto& each : *side)
+      unwrap(each.validate());
+  unwrap(check_apart(written, read));
 }
 
 /// Views each entry along the first axis as one state of `bytes`, or the whole tensor if it is no
@@ -144,12 +213,18 @@ nb::object export_tensor(const tensor_view& view, const std::shared_ptr<void>& l
 }
 
 void bind_tensor(nb::module_& module) {
-  nb::class_<tensor>{module, "Tensor"}.def_prop_ro("nbytes", [](const tensor& self) {
-    unwrap(self.view.validate());
-    return self.view.bytes();
-  });
+  nb::class_<tensor>{module, "Tensor"}
+      .def_prop_ro("nbytes",
+                   [](const tensor& self) {
+                     unwrap(self.view.validate());
+                     return self.view.bytes();
+                   })
+      .def_ro("storage", &tensor::storage)
+      .def("hold_storage", hold_storage)
+      .def("check_mapped", check_mapped);
+  module.def("check_apart", check_tensors_apart);
   module.def("import_tensor", import_tensor, nb::arg().none(), nb::arg(), nb::arg().none());
-  module.def("import_gpu_tensor", import_gpu_tensor);
+  module.def("import_gpu_tensor", import_gpu_tensor, nb::arg(), nb::arg(), nb::arg().none());
   module.def("view_as_states", view_as_states);
   module.def("dtype_size",
              [](const std::string& name) { return size_of(unwrap(parse_dtype(name))); });

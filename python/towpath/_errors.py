@@ -4,7 +4,7 @@ class Error(Exception):
     code = "internal"
 
 
-class InvalidArgument(Error, ValueError):
+class InvalidArgument(Error, ValueError, TypeError):
     code = "invalid_argument"
 
 

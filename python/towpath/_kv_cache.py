@@ -2,6 +2,7 @@ import array
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from towpath import _arguments, _native, _waiting
@@ -11,6 +12,27 @@ from towpath.backends import _submit
 
 Shape = tuple[int, int]
 Layers = Iterable[Sequence[Any]]
+
+
+_DEFAULT_MEMORY = "1GiB"
+
+
+def _shapes(name: str, given: Any, *, optional: bool) -> list[Shape | None]:
+    shapes: list[Shape | None] = []
+    for index, each in enumerate(_arguments.items(name, given, "a list of (heads, size)")):
+        entry = f"{name}[{index}]"
+        pair = () if optional and each is None else _arguments.items(entry, each, "(heads, size)")
+        if len(pair) == 2:
+            shapes.append((_arguments.whole(entry, pair[0]), _arguments.whole(entry, pair[1])))
+        elif optional and not pair:
+            shapes.append(None)
+        else:
+            raise _arguments.refusal(entry, "(heads, size)", each)
+    return shapes
+
+
+def _is_given(size: Any) -> bool:
+    return not (size is None or (isinstance(size, Integral | list | tuple) and not size))
 
 
 def _layer_shapes(
@@ -26,32 +48,37 @@ def _layer_shapes(
             _arguments.whole("head_size", head_size, 1),
         )
         key_shapes = [shape] * _arguments.whole("layers", layers, 1, 4096)
-    values = key_shapes if value_shapes is None else value_shapes
-    if len(values) != len(key_shapes):
+    keys = [each for each in _shapes("key_shapes", key_shapes, optional=False) if each]
+    values = keys if value_shapes is None else _shapes("value_shapes", value_shapes, optional=True)
+    if len(values) != len(keys):
         raise InvalidArgument(
-            f"{len(key_shapes)} key shapes need as many value shapes, not {len(values)}"
+            f"{len(keys)} key_shapes need as many value_shapes, not {len(values)}"
         )
+    for name, given, found in (
+        ("layers", layers, {len(keys)}),
+        ("kv_heads", kv_heads, {heads for heads, _ in keys}),
+        ("head_size", head_size, {size for _, size in keys}),
+    ):
+        if given is not None and _arguments.whole(name, given) not in found:
+            _arguments.warn(f"{name} is ignored, since key_shapes says otherwise")
     shapes = []
-    for index, (key, value) in enumerate(zip(key_shapes, values, strict=True)):
-        value = value or (*key[:1], 0)
-        if len(key) != 2 or len(value) != 2 or key[0] != value[0]:
+    for index, (key, value) in enumerate(zip(keys, values, strict=True)):
+        if value and key[0] != value[0]:
             raise InvalidArgument(
-                f"layer {index} needs (heads, size) with equal heads, not {key} and {value}"
+                f"layer {index} needs (heads, size) with equal heads in key_shapes and "
+                f"value_shapes, not {key} and {value}"
             )
-        heads, key_size, value_size = (
-            _arguments.whole(f"a size of layer {index}", size) for size in (*key, value[1])
-        )
-        shapes.append((heads, key_size, value_size, False, 0, 0))
+        shapes.append((*key, value[1] if value else 0, False, 0, 0))
     return shapes
 
 
 def _token_array(tokens: Any) -> "array.array[int]":
+    wanted = "a flat sequence of integers from 0 to 2**32 - 1"
+    listed = tokens if type(tokens) is list else _arguments.integers("tokens", tokens, wanted)
     try:
-        return array.array("I", tokens.tolist() if hasattr(tokens, "tolist") else list(tokens))
-    except (TypeError, OverflowError) as problem:
-        raise InvalidArgument(
-            f"tokens must be a flat sequence of integers from 0 to 2**32 - 1: {problem}"
-        ) from None
+        return array.array("I", listed)
+    except Exception as problem:
+        raise InvalidArgument(f"tokens must be {wanted}: {problem}") from None
 
 
 def _pack_tokens(tokens: Any) -> bytes:
@@ -59,11 +86,15 @@ def _pack_tokens(tokens: Any) -> bytes:
 
 
 def _halves(kv: Layers, *, writable: bool) -> list[_native.Tensor | None]:
+    layers = _arguments.items("kv", kv, "a (keys, values) pair for each layer")
     try:
-        halves = [half for layer_keys, layer_values in kv for half in (layer_keys, layer_values)]
-    except (TypeError, ValueError):
+        halves = [half for keys, values in layers for half in (keys, values)]
+    except Exception:
         raise InvalidArgument("kv must have a (keys, values) pair for each layer") from None
-    return [None if half is None else _arguments.tensor(half, writable=writable) for half in halves]
+    return [
+        None if half is None else _arguments.tensor(half, writable=writable, name="kv")
+        for half in halves
+    ]
 
 
 def _tag_bytes(value: object) -> list[str]:
@@ -82,7 +113,7 @@ def pack_extra(extra: Any) -> list[bytes]:
             else b"\xff" + json.dumps(each, sort_keys=True, default=_tag_bytes).encode()
             for each in values
         ]
-    except (TypeError, ValueError) as problem:
+    except Exception as problem:
         raise InvalidArgument(f"extra cannot be part of a key: {problem}") from None
 
 
@@ -116,39 +147,38 @@ class KVCache:
         require: str | None = None,
         tls: bool = False,
         credentials: str | os.PathLike[str] | None = None,
-        memory: int | str = "1GiB",
+        memory: int | str = _DEFAULT_MEMORY,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         self.block_tokens = _arguments.whole("block_tokens", block_tokens, 1)
         name, _, revision = _arguments.raw("model", model).partition(b"@")
         self._states = StateSizes(state_sizes, _arguments.dtype(dtype))
         attention = (layers, kv_heads, head_size, key_shapes, value_shapes)
-        shapes = _layer_shapes(*attention) if not self._states or any(attention) else []
+        has_attention = not self._states or any(map(_is_given, attention))
+        shapes = _layer_shapes(*attention) if has_attention else []
         self._attention_layers = len(shapes)
         if self._states:
             shapes += self._states.layers(_arguments.whole("world_size", world_size, 1))
         described = _native.make_model(
             name, revision, _arguments.dtype(dtype), self.block_tokens, shapes
         )
-        if settings and node is not None:
-            raise InvalidArgument("settings are for a node inside this process; pass None as node")
-        embedded = _arguments.node_settings(
-            {"memory": memory, "worker_id": rank, **(settings or {})}
-        )
         options = (
-            _arguments.path("credentials", credentials or ""),
-            _arguments.text("require", require or ""),
+            _arguments.optional_path("credentials", credentials),
+            _arguments.optional_text("require", require),
             _arguments.whole("rank", rank),
             _arguments.whole("world_size", world_size),
             0,
-            bool(tls),
+            _arguments.flag("tls", tls),
         )
-        listed = [node] if isinstance(node, str) else node
-        if listed is not None and (not isinstance(listed, Sequence) or not listed):
-            raise InvalidArgument(
-                f'node must be "HOST:PORT", a list of those, or None, not {node!r}'
+        addresses = None if node is None else ",".join(_arguments.addresses("node", node))
+        settings = _arguments.mapping("settings", settings)
+        if settings and node is not None:
+            raise InvalidArgument("settings are for a node inside this process; pass None as node")
+        embedded = _arguments.node_settings({"memory": memory, "worker_id": options[2], **settings})
+        if node is not None and embedded[0][1] != [_DEFAULT_MEMORY]:
+            _arguments.warn(
+                "memory is ignored: it is for a node inside this process, with node=None"
             )
-        addresses = ",".join(_arguments.text("node", each) for each in listed) if listed else None
         self._native = _submit(lambda: _native.open_cache(addresses, embedded, described, *options))
 
     def holders(
@@ -330,7 +360,9 @@ class KVCache:
                 f"{self._attention_layers or 'no'} attention layers"
             )
         ids = _token_array(tokens)
-        if not loading:
+        if loading:
+            _native.check_apart([*views, *(each for each in halves if each is not None)], [])
+        else:
             check_boundary(len(ids), self.block_tokens)
         call = self._state_call(ids, salt, extra, timeout)
         blocks = yield from (call.load if loading else call.store)(halves, views)

@@ -58,9 +58,12 @@ class StateSizes:
     """The bytes of each of one rank's state tensors."""
 
     def __init__(self, sizes: Sequence[int] | None, dtype: str) -> None:
-        if sizes is not None and not isinstance(sizes, Sequence):
-            raise InvalidArgument(f"state_sizes must be a list of byte counts, not {sizes!r}")
-        self._sizes = [_arguments.whole("a state's size", each, 1) for each in sizes or ()]
+        listed = (
+            () if sizes is None else _arguments.items("state_sizes", sizes, "a list of byte counts")
+        )
+        self._sizes = [
+            _arguments.whole("a state's size in state_sizes", each, 1) for each in listed
+        ]
         self._dtype = dtype
         self._element = _native.dtype_size(dtype) if self._sizes else 1
         for size in self._sizes:
@@ -84,7 +87,9 @@ class StateSizes:
             raise InvalidArgument("states were given, but the model has no state_sizes")
         if states is None:
             raise InvalidArgument("the model has state_sizes, so the call needs states")
-        given = _arguments.tensors(states, writable=writable)
+        given = _arguments.tensors(
+            states, writable=writable, name="tensors" if is_pool else "states"
+        )
         if len(given) != len(self._sizes):
             raise InvalidArgument(
                 f"{len(given)} state tensors were given, but the model has {len(self._sizes)}"

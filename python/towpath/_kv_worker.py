@@ -3,7 +3,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from towpath import _arguments, _gpu, _native, _waiting
+from towpath import _arguments, _gpu, _native, _torch, _waiting
 from towpath._errors import InvalidArgument
 from towpath._kv_cache import KVCache, _token_array, pack_extra
 from towpath._kv_states import (
@@ -19,6 +19,7 @@ from towpath._kv_states import (
 from towpath.backends import _submit
 
 _STATES_LAYOUT = "states"
+_DEFAULT_PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,14 @@ class KVPool:
 def _describe(
     name: str, pool: KVPool, states: StateSizes
 ) -> tuple[str, list[_native.Tensor], int, str, int]:
-    name = _arguments.text("a pool's name", name)
+    name = _arguments.text("a name in pools", name)
+    if not all(hasattr(pool, field) for field in ("tensors", "num_blocks", "layout")):
+        raise _arguments.refusal(f"pools[{name!r}]", "a KVPool", pool)
+    layout = _arguments.optional_text("layout", pool.layout)
     blocks = _arguments.whole("num_blocks", pool.num_blocks, 1)
-    if pool.layout != _STATES_LAYOUT:
-        tensors = _arguments.tensors(pool.tensors, writable=True)
-        return name, tensors, blocks, _arguments.text("layout", pool.layout or ""), 0
+    if layout != _STATES_LAYOUT:
+        tensors = _arguments.tensors(pool.tensors, writable=True, name=f'pool "{name}": tensors')
+        return name, tensors, blocks, layout, 0
     try:
         tensors = states.views(pool.tensors, writable=True, is_pool=True)
     except InvalidArgument as problem:
@@ -51,11 +55,17 @@ def _describe(
 
 
 def _block_ids(name: str, ids: Any) -> list[int]:
-    try:
-        listed = [] if ids is None else ids.tolist() if hasattr(ids, "tolist") else list(ids)
-        return [_arguments.whole("a block id", each, 0, 2**63 - 1) for each in listed]
-    except TypeError:
-        raise InvalidArgument(f"{name} must be a sequence of block ids, not {ids!r}") from None
+    if ids is None:
+        return []
+    listed = _arguments.integers(name, ids, "a sequence of block ids")
+    entry = f"a block id in {name}"
+    return [_arguments.whole(entry, each, 0, 2**63 - 1) for each in listed]
+
+
+def _key_list(keys: Any) -> Sequence[Any]:
+    if isinstance(keys, str | bytes):
+        raise InvalidArgument("give either tokens, or a sequence of keys")
+    return _arguments.items("keys", keys, "a sequence of keys", 2**24)
 
 
 def _stop(worker: _native.Worker, cache: _native.Cache, _tensors: object) -> None:
@@ -125,7 +135,7 @@ class KVWorker(KVCache):
         tensors: Any,
         *,
         num_blocks: int,
-        page_size: int = 16,
+        page_size: int = _DEFAULT_PAGE_SIZE,
         layout: str | None = None,
         pools: Mapping[str, KVPool] | None = None,
         group: str | None = None,
@@ -133,8 +143,18 @@ class KVWorker(KVCache):
         group_timeout: float = 120.0,
         **options: Any,
     ) -> None:
-        options.setdefault("block_tokens", page_size)
-        registered = [("device", KVPool(tensors, num_blocks, layout)), *(pools or {}).items()]
+        page_size = _arguments.whole("page_size", page_size, 1)
+        block_tokens = _arguments.whole(
+            "block_tokens", options.setdefault("block_tokens", page_size), 1
+        )
+        if page_size not in (_DEFAULT_PAGE_SIZE, block_tokens):
+            _arguments.warn("page_size is ignored, since block_tokens says otherwise")
+        joining = _arguments.raw("group", group), _arguments.amount("group_timeout", group_timeout)
+        wait = _arguments.flag("wait", wait)
+        registered = [
+            ("device", KVPool(tensors, num_blocks, layout)),
+            *_arguments.mapping("pools", pools).items(),
+        ]
         states = StateSizes(
             options.get("state_sizes"), _arguments.dtype(options.get("dtype", "bfloat16"))
         )
@@ -142,15 +162,11 @@ class KVWorker(KVCache):
         self._state_pools = {name for name, pool in registered if pool.layout == _STATES_LAYOUT}
         self._on_gpu = {name: _gpu.sample(pool.tensors) for name, pool in registered}
         super().__init__(node, **options)
-        self._worker, self._native = _native.start_worker(
-            self._native,
-            described,
-            _arguments.raw("group", group),
-            _arguments.amount("group_timeout", group_timeout),
-        )
+        self._worker, self._native = _native.start_worker(self._native, described, *joining)
         self._startup = self._worker.startup()
         self._in_flight = _waiting.InFlight()
-        self._close = weakref.finalize(self, _stop, self._worker, self._native, described)
+        hold = _torch.StorageHold([each for pool in described for each in pool[1]], lambda: False)
+        self._close = weakref.finalize(self, _stop, self._worker, self._native, (described, hold))
         if wait:
             try:
                 self.wait_until_ready()
@@ -216,11 +232,16 @@ class KVWorker(KVCache):
         """
         if keys is not None and tokens is not None:
             raise InvalidArgument("give either tokens, or a sequence of keys")
+        source = _arguments.optional_text("source", source)
+        destination = _arguments.optional_text("destination", destination)
+        states = _arguments.flag("states", states)
         ids = _token_array([] if tokens is None else tokens)
         if keys is None:
+            if _arguments.raw("parent", parent):
+                _arguments.warn("parent is ignored without keys; give all the leading tokens")
             made = self._keys(ids, salt, extra)
         else:
-            made = self._engine_keys(keys, parent, salt, extra)
+            made = self._engine_keys(_key_list(keys), parent, salt, extra)
         from_ids, to_ids = (
             _block_ids("src_blocks", src_blocks),
             _block_ids("dst_blocks", dst_blocks),
@@ -229,16 +250,16 @@ class KVWorker(KVCache):
         if not between_pools and (states or self._state_pools & {source, destination}):
             check_boundary(len(ids), self.block_tokens)
             made = self._state_key(made, max(len(from_ids), len(to_ids)))
-        stream = _gpu.follow([self._on_gpu.get(name or "") for name in (source, destination)])
+        stream = _gpu.follow([self._on_gpu.get(name) for name in (source, destination)])
         native = _submit(
             lambda: self._worker.transfer(
-                _arguments.text("source", source or ""),
-                _arguments.text("destination", destination or ""),
+                source,
+                destination,
                 made,
                 from_ids,
                 to_ids,
                 _arguments.amount("timeout", timeout),
-                bool(by_layer),
+                _arguments.flag("by_layer", by_layer),
                 stream,
             )
         )
@@ -255,10 +276,8 @@ class KVWorker(KVCache):
     def _engine_keys(
         self, keys: Sequence[str | bytes], parent: str | bytes | None, salt: str | None, extra: Any
     ) -> _native.Keys:
-        if isinstance(keys, str | bytes):
-            raise InvalidArgument("give either tokens, or a sequence of keys")
         return self._native.engine_keys(
-            [_arguments.raw("a key", each) for each in keys],
+            [_arguments.raw("a key in keys", each) for each in keys],
             None if parent is None else _arguments.raw("parent", parent),
             _arguments.raw("salt", salt),
             pack_extra(extra),
@@ -278,8 +297,10 @@ class KVWorker(KVCache):
     def _lookup_keys(
         self, keys: Sequence[str | bytes], salt: str | None, extra: Any, timeout: float
     ) -> Steps[int]:
+        listed = _key_list(keys)
+
         def prefix(blocks: int | None) -> _native.Keys:
-            return self._engine_keys(keys if blocks is None else keys[:blocks], None, salt, extra)
+            return self._engine_keys(listed[:blocks], None, salt, extra)
 
         if self._states:
             steps = StateCall(self._native, prefix, self._attention_layers > 0, timeout).lookup()

@@ -5,6 +5,7 @@ one put takes, and the sender is not told where they will lie at the receiver.
 """
 
 import asyncio
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,7 +47,9 @@ class PoolPages:
         if packed.is_cuda:
             copied = torch.cuda.current_stream(packed.device).record_event()
             try:
-                await asyncio.to_thread(copied.synchronize)
+                # Where no thread can start, the loop itself waits below.
+                with contextlib.suppress(RuntimeError):
+                    await asyncio.to_thread(copied.synchronize)
             finally:
                 copied.synchronize()
 

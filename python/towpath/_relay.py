@@ -1,14 +1,20 @@
+import functools
 import os
 import time
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from towpath import _arguments, _native, _waiting
+from towpath import _arguments, _native, _torch, _waiting
 from towpath._errors import Error, InvalidArgument
 from towpath.backends import _submit
 
 Metadata = Mapping[str, Any]
+
+# What all relays of this process have in flight. A put's token is its secret, so that a get can
+# find its sources.
+_calls: _waiting.HeldCalls = {}
+os.register_at_fork(after_in_child=_calls.clear)
 
 
 def _contains(given: Any, expected: Any) -> bool:
@@ -27,7 +33,23 @@ def _contains(given: Any, expected: Any) -> bool:
 
 
 def _request(request_id: object) -> bytes:
-    return b"" if request_id is None else _arguments.raw("request_id", str(request_id))
+    if request_id is None:
+        return b""
+    return _arguments.raw("request_id", _arguments.label("request_id", request_id))
+
+
+def _ranks(dst_rank: Any) -> list[int]:
+    if isinstance(dst_rank, int) or not isinstance(dst_rank, Sequence):
+        return [_arguments.whole("dst_rank", dst_rank)]
+    named = _arguments.items("dst_rank", dst_rank, "a rank or a list of ranks")
+    return [_arguments.whole("dst_rank", rank) for rank in named]
+
+
+def _destinations(dest_tensor: Any, metadata: _native.Metadata) -> list[_native.Tensor]:
+    views = _arguments.tensors(dest_tensor, writable=True, name="dest_tensor")
+    if (put := _calls.get(metadata.secret)) and not put[0].reached(True):
+        _native.check_apart(views, put[1])
+    return views
 
 
 def _timeout(seconds: float | None) -> float | None:
@@ -42,6 +64,13 @@ def _shut(native: _native.Relay, in_flight: _waiting.InFlight, owner: int) -> No
     if os.getpid() == owner:
         native.close()
         in_flight.prune()
+
+
+def _hold_storages(call: _native.Call, views: list[_native.Tensor]) -> object:
+    for each in views:
+        if each.storage is not None:
+            return _torch.StorageHold(views, functools.partial(call.reached, True))
+    return None
 
 
 class Operation:
@@ -91,7 +120,7 @@ class Relay:
         self.engine_id = engine_id
         self.device = device
         self._native = native
-        self._in_flight = _waiting.InFlight()
+        self._in_flight = _waiting.InFlight(_calls)
         # Also at exit, and before the tensors in flight are freed.
         self._finalizer = weakref.finalize(self, _shut, native, self._in_flight, os.getpid())
 
@@ -148,7 +177,8 @@ class Relay:
         timeout: float | None = 30.0,
     ) -> None:
         """Fills a tensor, and returns when it is full."""
-        parsed, views = self._parse(metadata), _arguments.tensors(dest_tensor, writable=True)
+        parsed = self._parse(metadata)
+        views = _destinations(dest_tensor, parsed)
         request, seconds = _request(request_id), _limit(timeout)
         first_wait = _waiting.SLICE_SECONDS
         _waiting.block(
@@ -158,7 +188,10 @@ class Relay:
     async def borrow_async(
         self, metadata: Metadata, request_id: str | None = None, timeout: float | None = None
     ) -> list[Any]:
-        """Read-only DLPack views of the sender's pool. The put completes when all are dropped."""
+        """Read-only DLPack views of the sender's pool. The put completes when all are dropped.
+
+        torch writes to them all the same, which changes only this borrower's copy of the page.
+        """
         call = self._native.get(
             self._parse(metadata), None, _request(request_id), _timeout(timeout)
         )
@@ -239,28 +272,30 @@ class Relay:
         receivers: int,
         stage: bool,
     ) -> _native.Call:
-        named = (
-            [] if dst_rank is None else dst_rank if isinstance(dst_rank, Sequence) else [dst_rank]
-        )
-        ranks = [_arguments.whole("dst_rank", rank) for rank in named]
+        ranks = [] if dst_rank is None else _ranks(dst_rank)
         count = _arguments.whole("receivers", receivers, 1)
+        if ranks and count not in (1, len(ranks)):
+            _arguments.warn("receivers is ignored, since dst_rank names the receivers")
+        stage = stage is not False and _arguments.flag("stage", stage)
         call = _submit(
             lambda: self._native.put(
-                views, _request(request_id), ranks, count, bool(stage), _timeout(timeout)
+                views, _request(request_id), ranks, count, stage, _timeout(timeout)
             )
         )
-        # The caller of a staged put holds the views until it has ended.
-        return call if stage else self._in_flight.add(call, views)
+        if stage:
+            # The caller holds the views until it has ended.
+            return call
+        return self._in_flight.add(call, views, _hold_storages(call, views), call.secret())
 
     def _start_get(
         self, metadata: Metadata, destination: Any, request_id: object, timeout: float | None
     ) -> Operation:
         parsed = self._parse(metadata)
-        views = _arguments.tensors(destination, writable=True)
+        views = _destinations(destination, parsed)
         call = _submit(
             lambda: self._native.get(parsed, views, _request(request_id), _timeout(timeout))
         )
-        self._in_flight.add(call, views)
+        self._in_flight.add(call, views, _hold_storages(call, views))
         try:
             call.check()
         except InvalidArgument:
@@ -271,7 +306,8 @@ class Relay:
         return Operation(self, call, is_put=False)
 
     def _start_allocation(self, shape: Sequence[int], dtype: Any, timeout: float) -> _native.Call:
-        sizes = [_arguments.whole("a size", size, 0, 2**62) for size in shape]
+        listed = _arguments.items("shape", shape, "a list of sizes")
+        sizes = [_arguments.whole("a size in shape", size, 0, 2**62) for size in listed]
         return self._native.allocate(
             _arguments.dtype(dtype), sizes, _arguments.amount("timeout", timeout)
         )

@@ -10,7 +10,7 @@ current: contextvars.ContextVar[bytes] = contextvars.ContextVar("towpath.request
 @contextlib.contextmanager
 def request_id(name: str) -> Iterator[None]:
     """Names the KV and expert calls of this thread or task in the logs of every node they reach."""
-    token = current.set(_arguments.raw("the request id", name))
+    token = current.set(_arguments.raw("the name of a request id", name))
     try:
         yield
     finally:

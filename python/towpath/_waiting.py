@@ -7,17 +7,21 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from towpath import _native
+from towpath._errors import StaleHandle
 
 # How long Ctrl-C can go unnoticed.
 SLICE_SECONDS = 0.05
 
 
 def _end(call: _native.Call) -> None:
-    call.cancel()
-    while not call.wait(True, SLICE_SECONDS):
-        pass
+    # A forked child that drops its parent's coroutine has nothing to end.
+    with contextlib.suppress(StaleHandle):
+        call.cancel()
+        while not call.wait(True, SLICE_SECONDS):
+            pass
 
 
 @contextlib.contextmanager
@@ -70,28 +74,35 @@ os.register_at_fork(after_in_child=_wakers.clear)
 async def until(call: _native.Call, *, ended: bool = True) -> None:
     """As `block`, for a coroutine."""
     if not call.reached(ended):
-        loop = asyncio.get_running_loop()
-        waker = _wakers.get(loop) or _wakers.setdefault(loop, _LoopWaker(loop))
-        token = next(_tokens)
-        future = waker.futures[token] = loop.create_future()
-        call.notify(ended, waker.notifier, token)
+        # Setting up can fail too, as when no descriptor is left for the waker.
         with ending_if_interrupted(call):
+            loop = asyncio.get_running_loop()
+            waker = _wakers.get(loop) or _wakers.setdefault(loop, _LoopWaker(loop))
+            token = next(_tokens)
+            future = waker.futures[token] = loop.create_future()
+            call.notify(ended, waker.notifier, token)
             await future
     call.check()
+
+
+#: A call, its tensors, and whatever else must last as long, by a token.
+HeldCalls = dict[int, tuple[_native.Call, Any, object]]
 
 
 class InFlight:
     """Keeps calls and their tensors alive until they have ended, whether or not anyone waits."""
 
-    def __init__(self) -> None:
+    def __init__(self, calls: HeldCalls | None = None) -> None:
         self._ended = _native.Notifier()
         self._lock = threading.RLock()
-        self._calls: dict[int, tuple[_native.Call, object]] = {}
+        self._calls = {} if calls is None else calls
 
-    def add(self, call: _native.Call, tensors: object) -> _native.Call:
-        token = next(_tokens)
+    def add(
+        self, call: _native.Call, tensors: object, hold: object = None, token: int | None = None
+    ) -> _native.Call:
+        token = next(_tokens) if token is None else token
         with self._lock:
-            self._calls[token] = (call, tensors)
+            self._calls[token] = (call, tensors, hold)
         call.notify(True, self._ended, token)
         self.prune()
         return call

@@ -21,6 +21,8 @@ __all__ = [
     "use",
 ]
 
+# Listing the backends probes each, which is too slow for every `use`.
+_KINDS = ("copy", "experts", "policy", "relay", "tier", "transport")
 _T = TypeVar("_T")
 _overrides: contextvars.ContextVar[Mapping[str, str] | None] = contextvars.ContextVar(
     "towpath.backends", default=None
@@ -39,6 +41,7 @@ class Backend(NamedTuple):
 
 def list_backends(kind: str | None = None) -> list[Backend]:
     """By kind, and then in order of priority."""
+    kind = None if kind is None else _arguments.text("kind", kind)
     _foreign_relays.register()
     return [Backend(*row) for row in _native.list_backends() if kind in (None, row[0])]
 
@@ -50,46 +53,64 @@ def load_plugin(path: str | os.PathLike[str]) -> None:
 
 def enable(kind: str, name: str) -> None:
     _foreign_relays.register()
-    _native.set_enabled(kind, name, True)
+    _native.set_enabled(*_named(kind, name), True)
 
 
 def disable(kind: str, name: str) -> None:
     _foreign_relays.register()
-    _native.set_enabled(kind, name, False)
+    _native.set_enabled(*_named(kind, name), False)
 
 
 def mark_unavailable(kind: str, name: str, reason: str) -> None:
     """An empty reason makes it available again."""
     _foreign_relays.register()
-    _native.set_unavailable(kind, name, reason)
+    if not isinstance(reason, str):
+        raise _arguments.refusal("reason", "text", reason)
+    # It is often an exception's message, with line breaks and whatever else.
+    _native.set_unavailable(*_named(kind, name), reason.encode(errors="replace").decode())
 
 
 def set_priority(kind: str, names: Sequence[str]) -> None:
     """Puts `names` ahead of the other backends of `kind`, in this order."""
     _foreign_relays.register()
-    _native.set_priority(kind, names)
+    listed = _arguments.items("names", names, "a list of names")
+    _native.set_priority(
+        _arguments.text("kind", kind), [_arguments.text("names", each) for each in listed]
+    )
 
 
 def constraints(kind: str, name: str, operation: str) -> dict[str, Any]:
     _foreign_relays.register()
-    return _native.constraints(kind, name, operation)
+    return _native.constraints(*_named(kind, name), _arguments.text("operation", operation))
 
 
 def select(kind: str, operation: str, *, name: str = "", **tensors: Any) -> str:
     """The backend that would serve a call, which is not made. With `name`, validates that one."""
-    views = {key: _arguments.tensor(value, writable=False) for key, value in tensors.items()}
+    asked = *_named(kind, name), _arguments.text("operation", operation)
+    views = {
+        _arguments.text("a tensor's name", key): _arguments.tensor(value, writable=False, name=key)
+        for key, value in tensors.items()
+    }
     _foreign_relays.register()
-    return _submit(lambda: _native.select_backend(kind, name, operation, views, False))
+    return _submit(lambda: _native.select_backend(*asked, views, False))
 
 
 @contextlib.contextmanager
 def use(kind: str, name: str) -> Iterator[None]:
     """Asks for a backend in this thread or task. If it cannot serve, calls fail."""
+    kind, name = _named(kind, name)
+    if kind not in _KINDS:
+        kinds = [*_KINDS, *(each.kind for each in list_backends())]
+        _arguments.warn_if_unknown("no backend has the kind", kind, kinds)
     token = _overrides.set({**(_overrides.get() or {}), kind: name})
     try:
         yield
     finally:
         _overrides.reset(token)
+
+
+def _named(kind: Any, name: Any) -> tuple[str, str]:
+    return _arguments.text("kind", kind), _arguments.text("name", name)
 
 
 def _submit(work: Callable[[], _T]) -> _T:

@@ -15,6 +15,7 @@ from typing import Any
 from sglang_omni.relay.base import RELAY_REGISTRY, Relay, RelayOperation
 
 import towpath
+from towpath import _arguments
 from towpath._omni_pages import PoolPages
 
 __all__ = ["TowpathRelay", "install"]
@@ -30,7 +31,7 @@ _KV_DESTINATION = "towpath_kv_destination"
 
 def _request_of(name: str | None) -> str | None:
     """The request that a put belongs to. A chunk's name is REQUEST:stream:FROM:TO:NUMBER..."""
-    chunk = _CHUNK_ID.fullmatch(name or "")
+    chunk = _CHUNK_ID.fullmatch(name) if isinstance(name, str) else None
     return chunk[1] if chunk else name
 
 
@@ -115,7 +116,7 @@ class TowpathRelay(Relay):
         **options: Any,
     ) -> None:
         self.engine_id = engine_id
-        self.device = str(device)
+        self.device = _arguments.label("device", device)
         self._relay = towpath.create_relay(
             "auto",
             engine_id=engine_id,
@@ -244,8 +245,23 @@ def install(*names: str, **options: Any) -> None:
 
     class Installed(TowpathRelay):
         def __init__(
-            self, engine_id: str, slot_size_mb: float = 64, credits: int = 2, device: str = "cpu"
+            self,
+            engine_id: str,
+            slot_size_mb: float = 64,
+            credits: int = 2,
+            device: str = "cpu",
+            hostname: str | None = None,
+            device_name: str = "",
         ) -> None:
+            # sglang-omni drops, without a word, whatever of its configuration is not a parameter.
+            for setting, value, instead in (
+                ("mooncake_hostname", hostname, "listen"),
+                ("mooncake_device_name", device_name, "rdma_device"),
+            ):
+                if value and instead not in options:
+                    _arguments.warn(
+                        f"Towpath's relay ignores {setting}; give install() the option {instead}"
+                    )
             sizes: dict[str, Any] = {
                 "slot_size_mb": slot_size_mb,
                 "credits": credits,
@@ -254,7 +270,7 @@ def install(*names: str, **options: Any) -> None:
             super().__init__(engine_id, **(sizes | options))
 
     for name in names:
-        if name not in _REPLACEABLE:
+        if _arguments.text("a name", name) not in _REPLACEABLE:
             raise towpath.InvalidArgument(f"the relay must be one of {_REPLACEABLE}, not {name!r}")
     for name in names or ["shm"]:
         # Imported later, it would take its name back.

@@ -1,6 +1,7 @@
 """A Python client, for whichever release's package it finds. It uses only what was released.
 
-Usage: client.py store|load NODE TRANSPORT, put|get TRANSPORT, or experts NODE...
+Usage: client.py store|load NODE TRANSPORT, put|put_fp4|get TRANSPORT, cache_fp8 NODE,
+or experts NODE...
 """
 
 import hashlib
@@ -36,6 +37,21 @@ def put(transport):
         sending = relay.put(VALUES)
         print(pickle.dumps(sending.metadata).hex(), flush=True)
         sending.wait()
+
+
+def put_fp4(transport):
+    with towpath.create_relay(transport, slot_size_mb=1) as relay:
+        sending = relay.put(np.zeros(8, ml_dtypes.float4_e2m1fn))
+        print(pickle.dumps(sending.metadata).hex())
+        sending.cancel()
+
+
+def cache_fp8(node):
+    stored = VALUES.astype(ml_dtypes.float8_e4m3fnuz)
+    shape = {"layers": 2, "kv_heads": 4, "head_size": 64}
+    client = towpath.KVCache(node, model="test/old", dtype=stored.dtype, **shape)
+    client.store(TOKENS, stored)
+    print(client.load(TOKENS, got := np.zeros_like(stored)), got.tobytes() == stored.tobytes())
 
 
 def get(transport):

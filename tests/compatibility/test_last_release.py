@@ -66,6 +66,13 @@ def test_relays_hand_over_a_tensor(both, transport):
         assert sender.process.wait() == 0, sender.log()
 
 
+def test_a_dtype_that_is_new_is_cached_by_its_node_and_refused_by_its_relay(old, new):
+    assert new.ask("cache_fp8", old.node().address) == WHOLE
+    (metadata,) = new.ask("put_fp4", "shm")
+    with pytest.raises(AssertionError, match=r"InvalidArgument: .* impossible address or tensor"):
+        old.ask("get", "shm", input=metadata)
+
+
 def test_either_router_shares_calls_between_hosts_of_both_with_the_same_bits(old, new, tmp_path):
     flags = ["--experts", Checkpoint().save(tmp_path / "m"), "--experts-kernel", "avx2"]
     first = old.node(*flags)

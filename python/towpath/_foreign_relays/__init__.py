@@ -16,6 +16,7 @@ from towpath._errors import NoCapableBackend
 
 # Each type is named after the module that it needs. These are their packages.
 PACKAGES = {"nixl": "nixl", "mooncake": "mooncake-transfer-engine"}
+OPTIONS = ("nixl_backend", "nixl_backend_params", "mooncake_protocol", "mooncake_devices")
 _PRIORITY = -100
 _lock = threading.Lock()
 _registered = False

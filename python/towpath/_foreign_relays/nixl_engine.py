@@ -23,9 +23,7 @@ with contextlib.suppress(OSError):
 
 def _backend(host: str, options: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
     name = _arguments.text("nixl_backend", options.get("nixl_backend", "UCX"))
-    given = options.get("nixl_backend_params", {})
-    if not isinstance(given, Mapping):
-        raise InvalidArgument(f"nixl_backend_params must be a dict, not {given!r}")
+    given = _arguments.mapping("nixl_backend_params", options.get("nixl_backend_params"))
     chosen = given or "UCX_NET_DEVICES" in os.environ
     if name == "UCX" and not chosen and host.startswith(("127.", "::1", "localhost")):
         # It would listen on every interface.

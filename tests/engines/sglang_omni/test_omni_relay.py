@@ -96,5 +96,9 @@ def test_install_takes_the_names_and_options_that_it_is_given(monkeypatch, clean
     relay = create_relay("mooncake", engine_id="a", slot_size_mb=1, credits=2, protocol="rdma")
     cleanup.callback(relay.close)
     assert (relay.device, relay.health()["pool_bytes"]) == ("cpu", 3 << 20)
+    with pytest.warns(UserWarning, match="ignores mooncake_hostname; .* listen"):
+        create_relay("mooncake", engine_id="a", slot_size_mb=1, hostname="stage-a").close()
+    with pytest.warns(UserWarning, match="did you mean 'credits'"):
+        towpath.sglang_omni.TowpathRelay("a", slot_size_mb=1, credit=1).close()
     with pytest.raises(towpath.InvalidArgument, match="not 'towpath'"):
         towpath.sglang_omni.install("towpath")
