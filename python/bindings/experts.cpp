@@ -34,8 +34,12 @@ auto released(const bound_experts& self, Action action) {
 }
 
 bool has_signal() {
-  const nb::gil_scoped_acquire held;
-  return PyErr_CheckSignals() != 0;
+  if (Py_IsInitialized() == 0)
+    return false;
+  const auto state = park_if_ended(PyGILState_Ensure);
+  const bool interrupted = PyErr_CheckSignals() != 0;
+  PyGILState_Release(state);
+  return interrupted;
 }
 
 experts_proof verify(const bound_experts& self, const nb::bytes& checkpoint,

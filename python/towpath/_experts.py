@@ -88,33 +88,27 @@ class Experts:
         connect_timeout: float = 10.0,
         discover: bool = True,
     ) -> None:
-        listed = [node] if isinstance(node, str) else node
-        if listed is not None and (not isinstance(listed, Sequence | Mapping) or not listed):
-            raise InvalidArgument(
-                f'node must be "HOST:PORT", a list of those, or None, not {node!r}'
-            )
-        if settings and listed:
+        listed = [] if node is None else _arguments.addresses("node", node)
+        embedded = _arguments.node_settings(settings)
+        if embedded and listed:
             raise InvalidArgument("settings are for a node inside this process; pass None as node")
-        transports = listed if isinstance(listed, Mapping) else {}
+        transports = node.values() if isinstance(node, Mapping) else [None] * len(listed)
         hosts = [
-            (
-                _arguments.text("node", each),
-                _arguments.text("transport", transports.get(each) or ""),
-            )
-            for each in listed or []
+            (address, _arguments.optional_text("a transport in node", transport))
+            for address, transport in zip(listed, transports, strict=True)
         ]
         # The proofs that have held since the last reset.
         self._proven: weakref.WeakSet[ExpertProof] = weakref.WeakSet()
         self._native = _submit(
             lambda: _native.open_experts(
                 hosts,
-                _arguments.node_settings(settings or {}),
+                embedded,
                 _arguments.raw("model", model),
-                _arguments.path("credentials", credentials or ""),
-                _arguments.text("require", require or ""),
-                bool(tls),
+                _arguments.optional_path("credentials", credentials),
+                _arguments.optional_text("require", require),
+                _arguments.flag("tls", tls),
                 _arguments.amount("connect_timeout", connect_timeout),
-                bool(discover),
+                _arguments.flag("discover", discover),
             )
         )
 
@@ -140,10 +134,10 @@ class Experts:
             raise InvalidArgument(f"trace must be a dict, not {type(trace).__name__}")
         given = (
             _arguments.whole("layer", layer),
-            _arguments.tensor(x, writable=False),
-            _arguments.tensor(expert_ids, writable=False),
-            _arguments.tensor(weights, writable=False),
-            _arguments.tensor(out, writable=True),
+            _arguments.tensor(x, writable=False, name="x"),
+            _arguments.tensor(expert_ids, writable=False, name="expert_ids"),
+            _arguments.tensor(weights, writable=False, name="weights"),
+            _arguments.tensor(out, writable=True, name="out"),
             _arguments.amount("timeout", timeout),
             _arguments.raw("traceparent", trace.get("traceparent")),
             _arguments.raw("tracestate", trace.get("tracestate")),
@@ -171,17 +165,16 @@ class Experts:
             self._native.verify_again(checkpoint._native)
             proof = checkpoint
         else:
-            if not isinstance(checkpoint, str | os.PathLike):
-                raise InvalidArgument(f"checkpoint must be a folder or a name, not {checkpoint!r}")
+            folder = os.fsencode(_arguments.path("checkpoint", checkpoint))
             most = 2**63 - 1
             limit = most if max_bytes is None else _arguments.whole("max_bytes", max_bytes, 0, most)
             try:
                 changes = json.dumps({**({} if config is None else config)})
-            except (TypeError, ValueError) as problem:
+            except (TypeError, ValueError, RecursionError) as problem:
                 raise InvalidArgument(
                     f"config must be a dict of JSON's values: {problem}"
                 ) from None
-            proof = ExpertProof(self._native.verify(os.fsencode(checkpoint), limit, changes))
+            proof = ExpertProof(self._native.verify(folder, limit, changes))
         proven.add(proof)
         return proof
 
@@ -219,7 +212,7 @@ class Experts:
     def add_host(self, address: str, transport: str | None = None) -> None:
         """A host that is down is no error; it is used once it is up."""
         self._native.add_host(
-            _arguments.text("address", address), _arguments.text("transport", transport or "")
+            _arguments.text("address", address), _arguments.optional_text("transport", transport)
         )
 
     def reconnect(self, address: str) -> None:
