@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/core/warnings.hpp>
 
 #include <algorithm>
 
@@ -166,6 +167,15 @@ void link_table::lose(link_id id, const error& reason, time_point now) {
   if (found == links_.end() || std::exchange(found->second.lost, true))
     return;
   auto& self = found->second;
+  // The calls that this fails end as misses, or start again, so nothing else would show it.
+  if (self.holder != incarnation{} && !self.session.idle())
+    note_warning("holder_lost", self.candidates,
+                 fmt::format("cannot read from {}, so its blocks are misses: {}", name_of(id),
+                             reason.message));
+  else if (id == home_ && settings_.addresses.size() > 1 && !self.address.empty())
+    note_warning(
+        "node_lost", self.address,
+        fmt::format("lost {}, and will try the other addresses: {}", name_of(id), reason.message));
   first_outcome_ = first_outcome_.value_or(reason);
   self.session.on_lost(fail(errc::peer_lost, "lost {}: {}", name_of(id), reason.message));
   retire(id);

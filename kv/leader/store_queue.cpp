@@ -3,6 +3,17 @@
 #include <algorithm>
 
 namespace towpath::kv {
+namespace {
+
+/// Whether the tier has the blocks of a store's earlier rounds, or will have if the store waits.
+bool takes_earlier_rounds(const slow_tier& tier, const allocate_request& wanted, bool patient) {
+  if (wanted.chained == 0 || wanted.parent.empty())
+    return tier.is_worth_waiting_for(patient);
+  const auto last = tier.state(wanted.parent[0]);
+  return last != block_state::absent && tier.is_worth_waiting_for(patient);
+}
+
+} // namespace
 
 status store_queue::allocate(call_id call, allocate_request wanted, bool patient, time_point now) {
   TOWPATH_CHECK(tiers_.check_name(wanted.to_tier));
@@ -162,6 +173,13 @@ store_queue::claims store_queue::claim_blocks(const pending_store& store, bool m
 
   claims made{.present_bytes = held.size() * bytes};
   const auto cached = count_cached(wanted, blocks);
+  // A later round evicts the earlier ones. If no tier is going to have those, the store ends here,
+  // so that it counts no block that it has dropped itself.
+  if (wanted.round == call_round::onward)
+    may_take_room = may_take_room && spare_unwritten &&
+                    std::ranges::any_of(tiers_.slow(), [&](const slow_tier& tier) {
+                      return takes_earlier_rounds(tier, wanted, store.patient);
+                    });
   if (may_take_room) {
     // Room for all at once, so that the holes can join, and so that it waits with nothing in hand.
     const auto most = std::min(memory.capacity() - memory.held_bytes(),

@@ -10,7 +10,7 @@ import urllib.request
 
 import pytest
 from minio import KEY_ID, PROGRAM, SECRET, Minio
-from processes import assert_refused, towpath, towpath_json, wait_until
+from processes import assert_refused, free_port, towpath, towpath_json, wait_until
 
 needs_minio = pytest.mark.skipif(PROGRAM is None, reason="MinIO is not installed")
 
@@ -101,6 +101,12 @@ def test_a_tier_that_is_smaller_than_a_block_is_not_up(start_node, connect, s3):
     assert 'towpath_kv_tier_up{tier="s3"} 0' in metrics(node)
 
 
+def test_a_store_longer_than_all_tiers_counts_only_what_they_have(start_node, connect, tmp_path):
+    peer = connect(start_node(*disk(tmp_path, "512KiB"), memory="128KiB"))
+    stored = peer("store", 1, 400)
+    assert 32 <= stored < 400 and peer("lookup", 1, 400) == stored
+
+
 def test_a_flush_fails_once_if_the_node_of_its_stores_is_gone(start_node, connect, tmp_path):
     first, second = start_node(*disk(tmp_path / "a")), start_node(*disk(tmp_path / "b"))
     peer = connect(types.SimpleNamespace(address=f"{first.address},{second.address}"))
@@ -108,7 +114,7 @@ def test_a_flush_fails_once_if_the_node_of_its_stores_is_gone(start_node, connec
     first.kill()
     assert peer("store", 2) == 8
     assert f"8 blocks of earlier stores may not be durable on {first.address}" in peer("flush")
-    assert peer("flush") == 0
+    assert peer("flush") == 0 and f"lost node {first.address}" in peer.log()
 
 
 def test_a_flush_covers_the_member_that_had_the_blocks_already(start_node, connect, tmp_path):
@@ -120,6 +126,15 @@ def test_a_flush_covers_the_member_that_had_the_blocks_already(start_node, conne
     assert (connect(holder)("store", 2), peer("store", 2)) == (8, 0)
     holder.kill()
     assert f"may not be durable on {holder.address}" in peer("flush")
+
+
+def test_a_client_says_why_a_holders_blocks_are_misses(start_node, connect):
+    holder = start_node("--advertise", f"127.0.0.1:{free_port()}")
+    other = start_node("--join", holder.address)
+    assert connect(holder)("store") == 8
+    peer = connect(other)
+    wait_until(lambda: peer("lookup") == 8)
+    assert peer("load") == 0 and peer.log().count("so its blocks are misses") == 1
 
 
 @needs_minio

@@ -144,7 +144,8 @@ BOOST_FIXTURE_TEST_CASE(a_block_stored_again_while_its_write_was_overtaken_is_st
   push_out_of_memory();
   store({1});
   disk_hangs = false;
-  BOOST_CHECK(outcome(send(ann, flush)));
+  // The one that is lost is the filler that made room for it.
+  BOOST_CHECK(fails(outcome(send(ann, flush)), errc::io, "1 blocks"));
   BOOST_CHECK_EQUAL(found_after_a_kill(*file, {1}), 1U);
 }
 
