@@ -2,6 +2,7 @@
 
 #include <towpath/core/text.hpp>
 #include <towpath/simulator/bystanders.hpp>
+#include <towpath/simulator/durability_check.hpp>
 #include <towpath/simulator/expert_workload.hpp>
 #include <towpath/simulator/kv_workload.hpp>
 #include <towpath/simulator/rogue_client.hpp>
@@ -32,6 +33,7 @@ enum class fault {
   bug,
   damage,
   stall,
+  clock,
   garbage
 };
 constexpr std::size_t fault_kinds = static_cast<std::size_t>(fault::garbage) + 1;
@@ -89,6 +91,9 @@ public:
     if (experts_)
       TOWPATH_CHECK(eventually([this] { return check_experts(); }));
     TOWPATH_CHECK(check_purge());
+    // A filter keeps blocks off the disk, whatever a flush says.
+    if (!config_.disk.directories.empty() && !config_.disk.only_reused)
+      TOWPATH_CHECK(check_durability(run_, cluster_, counts_));
     return counts_;
   }
 
@@ -163,6 +168,10 @@ private:
       break;
     case fault::stall:
       node.stall_a_tier(run_.random_time(longest_stall));
+      break;
+    case fault::clock:
+      ++counts_.clock_jumps;
+      node.internals().jump_clock();
       break;
     case fault::garbage:
       return send_garbage(node);

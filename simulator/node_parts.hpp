@@ -32,6 +32,11 @@ struct simulated_node::parts {
   std::optional<time_point> crashed_at;
   bool failure_reported = false;
   caf::actor_id first_gateway = 0;
+  /// How far its machine's wall clock is off, which a restart does not change.
+  std::shared_ptr<std::chrono::hours> clock_error = std::make_shared<std::chrono::hours>();
+
+  /// Sets the wall clock right, or up to a day wrong, as the seed picks.
+  void jump_clock() const;
 
   /// Starts a new run of the node, with what this one has kept on disk if it has run.
   result<simulated_node> start() const;

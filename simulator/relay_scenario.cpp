@@ -48,6 +48,7 @@ struct watched {
   /// Whether it had the expected bytes then.
   bool right = false;
   bool answered = false;
+  status outcome;
 
   bool is_all(std::uint8_t value) const {
     return bytes.empty() ||
@@ -87,14 +88,49 @@ public:
       if (!work->answered && work->requester &&
           run_.state_of(work->owner.process) != process_state::dead)
         return fail(errc::internal, "operation {} has ended with no reply", work->number);
+    // The GPU fails by itself, which would be taken for the frozen sender's doing.
+    if (!gpu_)
+      TOWPATH_CHECK(check_harm_stays_local());
     return counts_;
   }
 
 private:
-  stage start_stage() {
+  /// A sender freezes with many gets under way. The receiver's gets from another must go on.
+  status check_harm_stays_local() {
+    constexpr std::size_t stuck_gets = 24;
+    run_.faults().error = run_.faults().loss = 0;
+    const auto frozen = start_stage(2 * stuck_gets);
+    const auto healthy = start_stage(2);
+    const auto receiver = start_stage();
+    const auto offer_from = [this](const stage& sender) {
+      const auto known = offers_.size();
+      put(sender, 1min);
+      return run_.run_until([&] { return offers_.size() > known; }, 10s);
+    };
+    for (std::size_t made = 0; made < stuck_gets; ++made)
+      TOWPATH_CHECK(offer_from(frozen));
+    for (const auto& offer : std::span{offers_}.last(stuck_gets))
+      get(receiver, offer, 1min);
+    // The seed picks the step, so that gets are caught in each of their phases.
+    auto steps = run_.random(400);
+    static_cast<void>(run_.run_until([&steps] { return steps-- == 0; }, 1s));
+    run_.freeze(frozen.process);
+    TOWPATH_CHECK(offer_from(healthy));
+    const auto work = get(receiver, offers_.back(), 10s);
+    TOWPATH_CHECK(run_.run_until([&work] { return work->answered; }, 11s));
+    if (!work->outcome)
+      return fail(errc::internal, "harm stays local: a get from a healthy sender failed: {}",
+                  work->outcome.error().message);
+    run_.thaw(frozen.process);
+    for (const auto& each : {frozen, healthy, receiver})
+      caf::anon_send_exit(each.relay, caf::exit_reason::user_shutdown);
+    return run_.run_for(1s);
+  }
+
+  stage start_stage(std::uint32_t credits = 1) {
     const auto process = run_.new_process();
     auto world =
-        *relay_environment(run_, *control_, process, {.credits = 1, .slot_size_mb = 0.125});
+        *relay_environment(run_, *control_, process, {.credits = credits, .slot_size_mb = 0.125});
     if (gpu_) {
       world.gpu = gpu_->port();
       world.paths[0].carrier = cuda::over_channels(world.paths[0].carrier, world.gpu, {});
@@ -106,12 +142,14 @@ private:
     auto& chosen = stages_[run_.random(stages_.size())];
     const auto roll = run_.random(100);
     if (roll < 36 || offers_.empty()) {
-      put(chosen);
+      put(chosen, random_timeout());
       // Gets go for the newest offers. A frozen sender makes none, and a violation shows later.
       const auto known = offers_.size();
       static_cast<void>(run_.run_until([&] { return offers_.size() > known; }, {}));
     } else if (roll < 79) {
-      get(chosen);
+      get(chosen,
+          offers_[offers_.size() - 1 - run_.random(std::min<std::size_t>(offers_.size(), 2))],
+          random_timeout());
     } else if (roll < 82 && !live_.empty() && live_.back()->requester) {
       caf::send_as(live_.back()->requester, caf::actor_cast<caf::actor>(live_.back()->owner.relay),
                    msg::relay_cancel{});
@@ -137,8 +175,12 @@ private:
     }
   }
 
-  std::shared_ptr<watched> watch(const stage& owner, std::size_t size, std::uint8_t fill) {
-    const auto timeout = run_.random_time(run_.chance(0.2) ? duration{50ms} : longest_timeout);
+  duration random_timeout() {
+    return run_.random_time(run_.chance(0.2) ? duration{50ms} : longest_timeout);
+  }
+
+  std::shared_ptr<watched> watch(const stage& owner, std::size_t size, std::uint8_t fill,
+                                 duration timeout) {
     auto made = live_.emplace_back(std::make_shared<watched>(
         watched{owner, ++last_number_, std::to_string(run_.random(4)), timeout, run_.now(),
                 std::vector<std::uint8_t>(size, fill)}));
@@ -185,12 +227,12 @@ private:
               [work](const caf::error&) { work->answered = true; });
   }
 
-  void put(const stage& sender) {
+  void put(const stage& sender, duration timeout) {
     const auto size =
         2 * (run_.chance(0.3) ? run_.random(64)
                               : 17 * kib + run_.random(run_.chance(0.9) ? 8 * kib : 60 * kib));
     const auto fill = static_cast<std::uint8_t>(1 + last_number_ % 200);
-    const auto work = watch(sender, size, fill);
+    const auto work = watch(sender, size, fill, timeout);
     const put_options options{
         work->request_id, {}, run_.chance(0.8) ? 1U : 2U, run_.chance(0.25), work->timeout};
     work->requester =
@@ -207,10 +249,10 @@ private:
         });
   }
 
-  void get(const stage& receiver) {
-    const auto offer =
-        offers_[offers_.size() - 1 - run_.random(std::min<std::size_t>(offers_.size(), 2))];
-    const auto work = watch(receiver, offer.first.bytes(), 0);
+  std::shared_ptr<watched> get(const stage& receiver,
+                               const std::pair<relay_metadata, std::uint8_t>& offer,
+                               duration timeout) {
+    auto work = watch(receiver, offer.first.bytes(), 0, timeout);
     work->expected = offer.second;
     work->requester = spawn_in(receiver, [that = shared_from_this(), work, offer](auto* self) {
       that->ask_end(self, work,
@@ -220,6 +262,7 @@ private:
                                    0,
                                    keep_alive_of(work)});
     });
+    return work;
   }
 
   void audit(const stage& audited, bool at_rest) {
@@ -267,6 +310,7 @@ private:
       run_.violate(fmt::format("operation {} has a reply too early, or twice", work.number));
     if (outcome && work.expected && !work.right)
       run_.violate(fmt::format("right bytes or none: get {} has wrong bytes", work.number));
+    work.outcome = outcome;
     counts_.verified_gets += outcome && work.expected ? 1 : 0;
     counts_.failures += outcome ? 0 : 1;
   }

@@ -12,6 +12,9 @@
 namespace towpath::simulator {
 namespace {
 
+// Far enough from 1970 for a clock to be set back.
+constexpr wall_time first_wall_time{std::chrono::days{20'000}};
+
 template <class Handle>
 bool has_ended(const Handle& actor) {
   return !actor || caf::actor_cast<caf::abstract_actor*>(actor)->getf(
@@ -27,6 +30,12 @@ detail::experts::file_opener open_random_checkpoint(std::uint64_t seed) {
 
 std::shared_ptr<const kv::leader_state> simulated_node::parts::leader() const {
   return has_ended(actors->leader) ? nullptr : actors->leader_state.lock();
+}
+
+void simulated_node::parts::jump_clock() const {
+  *clock_error = std::chrono::hours{run.chance(0.4) ? 0 : static_cast<int>(run.random(49)) - 24};
+  run.note(
+      fmt::format("the clock of {} is now off by {} hours", config.listen, clock_error->count()));
 }
 
 bool simulated_node::parts::has_crashed_unprovoked() const {
@@ -114,8 +123,9 @@ node_environment simulated_node::parts::environment() {
       .delivery = run.chance(0.5) ? event_delivery::inline_on_poller : event_delivery::scheduled,
       .id = incarnation{1 + run.random(UINT64_MAX)},
       .wall_clock =
-          [&run = run] {
-            return wall_time{std::chrono::floor<wall_time::duration>(run.now().time_since_epoch())};
+          [&run = run, error = clock_error] {
+            return first_wall_time + *error +
+                   std::chrono::floor<wall_time::duration>(run.now().time_since_epoch());
           },
       .open_medium = std::bind_front(&simulated_storage::open, storage),
       .open_checkpoint =
@@ -138,6 +148,7 @@ result<simulated_node> simulated_node::parts::start() const {
       run, config, control, is_member, storage ? storage : std::make_shared<simulated_storage>(run),
       purges ? purges : std::make_shared<purge_log>(), run.new_process()});
   self->clients = clients ? clients : std::make_shared<std::vector<process_id>>();
+  self->clock_error = clock_error;
   self->config.experts.threads = 1;
   const auto world = self->environment();
   self->life = world.life;

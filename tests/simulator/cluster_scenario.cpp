@@ -28,13 +28,16 @@ status run_seeds(duration time, std::uint64_t first) {
     met["calls beside a fault"] += counts.calls_beside_a_fault;
     met["shared blocks"] += counts.shared_blocks;
     met["purged blocks"] += counts.purged_blocks;
+    met["durable blocks"] += counts.durable_blocks;
+    met["clock jumps"] += counts.clock_jumps;
+    met["losses that a flush reported"] += counts.reported_losses;
     return {};
   };
   TOWPATH_TRY(last, for_seeds_during(time, first, play));
   fmt::print("seeds {} to {} kept every promise\n", first, last);
   for (const auto& [what, count] : met) {
     fmt::print("{} {}\n", count, what);
-    if (count == 0 && last >= first + 10)
+    if (count == 0 && last >= first + 40)
       return fail(errc::internal, "the scenario came across no {}", what);
   }
   return {};
