@@ -3,6 +3,7 @@
 #include <towpath/control/client_environment.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/random.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
 
 namespace towpath {
@@ -40,7 +41,8 @@ node_environment::listen_on_network(const node_config& config,
     if (auto path = make_transport(name, listening))
       paths.emplace(name, std::move(*path));
     else
-      log(log_level::warning, "not serving over {}: {}", name, path.error().message);
+      note_warning("transport_not_served", name,
+                   fmt::format("not serving over {}: {}", name, path.error().message));
   }
   return paths;
 }

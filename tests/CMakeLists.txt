@@ -106,6 +106,9 @@ if(NOT TOWPATH_SANITIZE)
   # A purge that leaves the slow tiers out, and reports success.
   towpath_plant_bug(bug_in_purge kv/leader/purges.cpp
     "tier.purge(records)" "0" "reports are true")
+  # A flush that says nothing of the blocks that were evicted before they were written.
+  towpath_plant_bug(bug_in_flush kv/leader/flush_accounts.cpp
+    "news[at].blocks != 0" "false" "reports are true")
 endif()
 
 # These run once for each way to carry bytes.
