@@ -9,7 +9,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from towpath import _native, _waiting
-from towpath._errors import Error
+from towpath._block_bypasses import Bypass, Bypasses
+from towpath._errors import Error, from_code
 from towpath._kv_cache import KVCache
 from towpath.backends import _submit
 
@@ -65,8 +66,10 @@ class BlockLink:
     The constructor raises for bad settings, and for any failure unless `may_be_away`.
     """
 
-    def __init__(self, connect: Callable[[], KVCache], *, may_be_away: bool) -> None:
-        self._connect = connect
+    def __init__(
+        self, connect: Callable[[], KVCache], bypasses: Bypasses, *, may_be_away: bool
+    ) -> None:
+        self._connect, self._bypasses = connect, bypasses
         self._opening = threading.Lock()
         self._cache: KVCache | None = None
         self._closed = False
@@ -88,10 +91,18 @@ class BlockLink:
         began = time.monotonic()
         paused = began < self._paused_until
         cache = None if self._closed or (paused and not even_if_paused) else self._connected(began)
+        if cache is None:
+            self._bypasses.note("closed" if self._closed else "node_away")
         try:
             yield cache
+        except Bypass as bypass:
+            self._bypasses.note(bypass.reason, bypass.why)
         except Error as problem:
+            self._bypasses.note("failed")
             self._note(problem, began)
+        except MemoryError:
+            self._bypasses.note("failed")
+            self._note(from_code("out_of_memory", "this process is out of memory"), began)
         else:
             if cache and self.problem and time.monotonic() >= self._paused_until:
                 self.problem = self._problem_code = None

@@ -3,13 +3,12 @@
 import contextlib
 import copy
 import itertools
-import logging
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from towpath import _arguments, _native
 from towpath._block_batches import Batch, batches_of
+from towpath._block_bypasses import Bypasses
 from towpath._block_link import BlockLink, Start, counted, result_of, side_by_side
 from towpath._block_pins import Key, Pin, Pins
 from towpath._block_runs import Addresses, Run, runs_of
@@ -20,8 +19,14 @@ OPTIONS = ("node", "salt", "revision", "timeout", "credentials", "require", "tls
 DEFAULT_NODE = "127.0.0.1:7411"
 
 _LOOKUP_SECONDS = 2.0
-
-_log = logging.getLogger("towpath")
+_SHORT_PIN = (
+    "a hit was cut short, since the node could not pin all of its blocks. They were just evicted, "
+    "or its memory is too small for all that is pinned."
+)
+_NO_ROOM = (
+    "the node did not take all the blocks of a store. Its memory is too small for the prompt, or "
+    "is all pinned, or the tenant's quota is used up."
+)
 
 
 def check_option_names(names: Iterable[str], known: Sequence[str], prefix: str = "") -> None:
@@ -33,8 +38,9 @@ def check_option_names(names: Iterable[str], known: Sequence[str], prefix: str =
 class BlockStore:
     """Blocks that each consist of pieces of `sizes` bytes, copied in place. Thread-safe.
 
-    `scope` returns all else that shapes the bytes. With `settings`, the node is in this process.
-    Only the constructor raises, and not for a node that is away.
+    `scope` returns all else that shapes the bytes, or raises `Bypass` while that is not known. With
+    `settings`, the node is in this process. Only the constructor raises, and not for a node that is
+    away. Each call that falls short for another reason than a miss is noted in `bypasses`.
 
     `lookup`, `pin`, `load` and `store` take a chain of keys, and count its leading blocks. Their
     `_each` forms take any keys, with the parent of each or None, and answer for every key.
@@ -47,7 +53,9 @@ class BlockStore:
         sizes: Sequence[int],
         scope: Callable[[], object],
         settings: Mapping[str, Any] | None = None,
+        bypasses: Bypasses | None = None,
     ) -> None:
+        self.bypasses = bypasses or Bypasses()
         self.sizes = list(sizes)
         self.pins = Pins()
         self._name = [model, str(options.get("revision") or "")]
@@ -58,7 +66,6 @@ class BlockStore:
         if not self._timeout:
             raise InvalidArgument("timeout must be above 0")
         self._has_disk = bool(settings and settings.get("disk"))
-        self._has_warned = threading.Event()
 
         def connect() -> KVCache:
             return KVCache(
@@ -74,7 +81,7 @@ class BlockStore:
                 },
             )
 
-        self._link = BlockLink(connect, may_be_away=settings is None)
+        self._link = BlockLink(connect, self.bypasses, may_be_away=settings is None)
 
     @property
     def problem(self) -> str | None:
@@ -211,7 +218,7 @@ class BlockStore:
                         for place in taken:
                             pinned[place] = True
                         if not is_whole:
-                            self._warn_of_short_pin()
+                            self.bypasses.note("short_pin", _SHORT_PIN)
         return pinned
 
     def _attempt_load(
@@ -265,6 +272,7 @@ class BlockStore:
                 new += more
             yield count, new
             if count < len(run.pages):
+                self.bypasses.note("no_room", _NO_ROOM)
                 return
 
     def _parts(
@@ -300,11 +308,3 @@ class BlockStore:
 
     def _lookup_timeout(self) -> float:
         return min(self._timeout, _LOOKUP_SECONDS)
-
-    def _warn_of_short_pin(self) -> None:
-        if not self._has_warned.is_set():
-            self._has_warned.set()
-            _log.warning(
-                "A hit was cut short, since the node could not pin all of its blocks. They were "
-                "just evicted, or its memory is too small for all that is pinned."
-            )
