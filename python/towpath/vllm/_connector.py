@@ -9,8 +9,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 from vllm.distributed.kv_transfer.kv_connector.v1.multi_connector import MultiConnector
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from towpath._callers import calling
 from towpath.vllm._groups import Groups
-from towpath.vllm._internals import calling
 from towpath.vllm._messages import Report, Step
 from towpath.vllm._scheduler import Scheduler
 from towpath.vllm._settings import Settings
@@ -139,7 +139,11 @@ class TowpathConnector(KVConnectorBase_V1, SupportsHMA):
     request_finished_all_groups = request_finished
 
     def reset_cache(self) -> bool:
-        """Other engines may need the node's blocks, and keys cover the weights. So all stay."""
+        """Other engines may need the node's blocks, and keys cover the weights. So all stay.
+
+        vLLM calls this whenever it sleeps or pauses, and would end the engine if it got False.
+        """
+        self._scheduler.on_connector_reset()
         return True
 
 

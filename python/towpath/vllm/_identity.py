@@ -26,16 +26,19 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(_text(values).encode()).hexdigest()[:32]
 
 
+def depends_on_length(model: Any) -> bool:
+    """vLLM picks these RoPE frequencies once, by the longest request that it allows."""
+    architecture = _text(model.hf_config.to_dict())
+    return bool(re.search(r'"(rope_)?type": "(longrope|su|dynamic)"', architecture))
+
+
 def computation(config: Any) -> list[Any]:
     """Stored blocks are found under this, so its form must stay."""
     model, draft = config.model_config, config.speculative_config
     media = model.multimodal_config
-    architecture = _text(model.hf_config.to_dict())
-    # vLLM picks these frequencies once, by the longest request that it allows.
-    by_length = re.search(r'"(rope_)?type": "(longrope|su|dynamic)"', architecture)
     return [
-        architecture,
-        model.max_model_len if by_length else None,
+        _text(model.hf_config.to_dict()),
+        model.max_model_len if depends_on_length(model) else None,
         [model.dtype, model.quantization, getattr(model, "quantization_config", None)],
         [model.model_impl, model.disable_sliding_window, config.cache_config.cache_dtype],
         media and [media.mm_processor_kwargs, media.media_io_kwargs, media.video_pruning_rate],

@@ -1,13 +1,12 @@
 """The parts of vLLM that the connector needs, and how it reaches those that have no hook."""
 
-import functools
 import importlib
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import vllm
 
+from towpath._callers import wrap_before
 from towpath._errors import Unsupported
 
 TESTED_VERSION = "0.32"
@@ -38,6 +37,7 @@ _NEEDED = {
         "SchedulerOutput": "kv_cache_block_copies kv_connector_block_state new_block_ids_to_zero "
         "preempted_req_ids",
     },
+    "v1.engine.core": {"EngineCore": "collective_rpc"},
     "v1.kv_cache_interface": {
         "AttentionSpec": "kv_quant_mode max_tp_shards num_head_slots tokens_per_state",
         "ChunkedLocalAttentionSpec": "attention_chunk_size",
@@ -96,25 +96,7 @@ def require(owner: Any, names: Iterable[str]) -> None:
     _refuse([f"{type(owner).__name__}.{name}" for name in names if not hasattr(owner, name)])
 
 
-def calling(kind: type) -> Any:
-    """The nearest caller of this type, or None. vLLM gives a connector no reference to either its
-    worker or the `MultiConnector` around it."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(caller := frame.f_locals.get("self"), kind):
-            return caller
-        frame = frame.f_back
-    return None
-
-
 def call_before(owner: Any, method: str, action: Callable[..., None]) -> None:
     """Has `action` run first, with the same arguments, whenever the method is called."""
     require(owner, [method])
-    original = getattr(owner, method)
-
-    @functools.wraps(original)
-    def wrapped(*arguments: Any, **options: Any) -> Any:
-        action(*arguments, **options)
-        return original(*arguments, **options)
-
-    setattr(owner, method, wrapped)
+    wrap_before(owner, method, action)

@@ -7,13 +7,17 @@ name and path.
 import array
 import functools
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
 import torch
 import vllm
 from vllm.lora.utils import get_adapter_absolute_path
+from vllm.multimodal.hasher import MultiModalHasher
 
+from towpath._checkpoint_files import files_digest
+from towpath.vllm._departures import departures, departures_in
 from towpath.vllm._identity import computation, digest
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.*", "new_embeddings.*", "*.tensors")
@@ -25,7 +29,27 @@ def tensor_bytes(tensor: Any) -> Any:
 
 def engine_identity(config: Any, name: str, page_format: str) -> str:
     """Everything but the weights and the request."""
-    return digest(name, vllm.__version__, page_format, *computation(config))
+    parts = [name, vllm.__version__, page_format, *computation(config)]
+    return digest(*parts, *_if_any(departures(config)))
+
+
+def media_identity(config: Any, *, is_named: bool) -> str:
+    """What turns an image into embeddings, besides the weights. Empty if the rest of a key has it.
+
+    `is_named` says that a revision stands for the checkpoint's files.
+    """
+    model = config.model_config
+    found = departures_in(model, "multimodal_config")
+    if model.multimodal_config:
+        scales = model.multimodal_config.mm_encoder_fp8_scale_path
+        paths = [scales, None if is_named else model.model]
+        endings = ("processor_config.json", ".py")
+        found |= {str(n): files_digest(path, endings) for n, path in enumerate(paths) if path}
+    return digest(found) if found else ""
+
+
+def _if_any(found: dict[str, Any]) -> list[Any]:
+    return [found] if found else []
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,15 +81,28 @@ def adapter_digest(config: Any, lora: Any) -> str | None:
         files,
         lora.is_3d_lora_weight,
         [used.lora_dtype, used.target_modules, used.enable_tower_connector_lora],
+        *_if_any(departures_in(config, "lora_config")),
     )
 
 
-def has_stable_media_ids(config: Any) -> bool:
-    """With both its caches off, vLLM names an image by a counter instead of by its content."""
+def media_names(config: Any, request: Any) -> list[str] | None:
+    """A name for the content of each image, video or sound, or None if one has none."""
+    if not request.mm_features:
+        return []
     media = config.model_config.multimodal_config
-    return bool(
-        not media or media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching
-    )
+    # With both its caches off, vLLM names an image by a counter instead of by its content.
+    if media and not (media.mm_processor_cache_gb or config.cache_config.enable_prefix_caching):
+        return None
+    names = []
+    for item in request.mm_features:
+        # A client may choose the name, and need not keep it unique across engines and restarts.
+        if re.search("(^|:)[0-9a-f]{64,}$", item.identifier):
+            names.append(item.identifier)
+        elif item.data is None or (media and media.mm_processor_cache_type == "shm"):
+            return None
+        else:
+            names.append(MultiModalHasher.hash_kwargs("sha256", content=item.data.get_data()))
+    return names
 
 
 def revision_of(starting: str | None, fingerprints: dict[int, str | None]) -> str:
@@ -77,8 +114,9 @@ def revision_of(starting: str | None, fingerprints: dict[int, str | None]) -> st
 class RequestKeys:
     """One request's keys. Each covers `root` and all input up to the end of its block."""
 
-    def __init__(self, request: Any, root: str) -> None:
-        self._request = request
+    def __init__(self, request: Any, root: str, media: list[str]) -> None:
+        """`media` stands for each of the request's media items."""
+        self._request, self._media = request, media
         self._root = root.encode()
         self._chains: dict[int, list[bytes]] = {}
 
@@ -99,8 +137,8 @@ class RequestKeys:
     def _add_other_input(self, key: Any, start: int, end: int) -> None:
         request = self._request
         media = [
-            (item.identifier, place.offset, place.length)
-            for item in request.mm_features
+            (name, place.offset, place.length)
+            for name, item in zip(self._media, request.mm_features, strict=False)
             if (place := item.mm_position).offset < end and start < place.offset + place.length
         ]
         if media:

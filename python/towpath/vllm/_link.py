@@ -1,9 +1,11 @@
 """A connection that is left alone while its node fails, and comes back by itself."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
 
+from towpath._block_threads import starting
 from towpath._errors import Error
 from towpath.vllm._client import Client, Connection
 from towpath.vllm._stats import Recorder, log
@@ -21,6 +23,8 @@ class Link:
         self._dialing: threading.Thread | None = None
         self._works = False
         self._first_try_until = 0.0
+        #: When to try again to start the thread that dials, after that has failed.
+        self._redial_at = math.inf
         #: The last one that worked.
         self.connection: Connection | None = None
 
@@ -47,6 +51,8 @@ class Link:
     @property
     def client(self) -> Client | None:
         """None while the node is failing."""
+        if not self._works and time.monotonic() >= self._redial_at:
+            self._start_dialing(reported=True)
         return self._client if self._works else None
 
     def on_failure(self, problem: Error) -> None:
@@ -70,6 +76,7 @@ class Link:
 
     def close(self) -> None:
         self._closed.set()
+        self._redial_at = math.inf
         if self._dialing is not None:
             self._dialing.join()
         self._works = False
@@ -79,12 +86,25 @@ class Link:
     def _dial(self, problem: Error | None) -> None:
         if problem is not None:
             self._report(problem)
-        self._dialing = threading.Thread(
-            target=self._keep_trying, args=[problem is not None], name="towpath", daemon=True
-        )
-        self._dialing.start()
+        self._start_dialing(reported=problem is not None)
 
-    def _report(self, problem: Error) -> None:
+    def _start_dialing(self, *, reported: bool) -> None:
+        thread = threading.Thread(
+            target=self._keep_trying, args=[reported], name="towpath", daemon=True
+        )
+        self._redial_at = math.inf
+        try:
+            with starting(thread.name):
+                thread.start()
+        except Error as problem:
+            self._redial_at = time.monotonic() + _RETRY_SECONDS
+            self._stats.warn_once("Towpath cannot reconnect yet", str(problem))
+            if not reported:
+                self._report(problem)
+        else:
+            self._dialing = thread
+
+    def _report(self, problem: Exception) -> None:
         self._first_try_until = 0.0
         self._stats.count("outages")
         log.warning("Going on without Towpath until its node answers: %s", problem)
@@ -94,13 +114,14 @@ class Link:
             try:
                 self._client = self._client or self._connect()
                 self._client.ping(self._timeout)
-            except Error as problem:
+                self.note_connection()
+            # If this thread ended, the engine would go without the cache for good.
+            except Exception as problem:
                 if not reported:
                     self._report(problem)
                 reported = True
                 self._closed.wait(_RETRY_SECONDS)
                 continue
-            self.note_connection()
             if reported and self.connection:
                 log.info("Towpath's node %s answers again, over %s", *self.connection[:2])
             self._first_try_until, self._works = 0.0, True

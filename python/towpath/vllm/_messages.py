@@ -8,7 +8,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-#: How often the weights may have changed; a request's adapter, and how often that has changed.
+#: When the weights last changed; a request's adapter, and how often that has changed.
 Stamp = tuple[int, int, int]
 
 
@@ -58,6 +58,8 @@ class Step(KVConnectorMetadata):
     idle: bool = False
     #: How often vLLM's prefix cache has been reset. Each time, the workers read their weights.
     resets: int = 0
+    #: How often the user has had the workers run something. They read their weights then too.
+    user_calls: int = 0
     #: A request is waiting to be admitted, or runs. Otherwise the engine may be asleep, with its
     #: weights unmapped.
     is_awake: bool = False
@@ -71,9 +73,13 @@ class Weights:
 
     #: For each rank; None while the weights are those of the revision that the engine started on.
     fingerprints: dict[int, str | None]
+    #: The number of the last reading of the weights at which any of the ranks found a change.
     updates: int
     adapter_updates: dict[int, int]
-    resets: int
+    #: The step's `resets` and `user_calls` at the last reading.
+    seen: tuple[int, int]
+    #: Why no key can describe the model as it is now.
+    unknown: str | None = None
 
     def stamp(self, adapter: int) -> Stamp:
         """`adapter` is its id, or 0."""
@@ -125,7 +131,9 @@ class Report(KVConnectorWorkerMetadata):
         weights = self.weights or other.weights
         if self.weights and other.weights:
             both = self.weights.fingerprints | other.weights.fingerprints
-            weights = replace(self.weights, fingerprints=both)
+            updates = max(self.weights.updates, other.weights.updates)
+            unknown = self.weights.unknown or other.weights.unknown
+            weights = replace(self.weights, fingerprints=both, updates=updates, unknown=unknown)
         shortfalls = dict(self.shortfalls)
         for request_id, tokens in other.shortfalls.items():
             shortfalls[request_id] = min(tokens, shortfalls.get(request_id, tokens))

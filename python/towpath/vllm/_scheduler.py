@@ -5,9 +5,11 @@ import time
 from typing import Any
 
 from towpath import _arguments
+from towpath._block_bypasses import Bypass
 from towpath.vllm import _keys
 from towpath.vllm._admission import Admission
 from towpath.vllm._client import Client
+from towpath.vllm._departures import draft_version
 from towpath.vllm._finder import Finder
 from towpath.vllm._groups import Groups
 from towpath.vllm._handoff import Handoffs, is_nixls, parameter
@@ -19,6 +21,7 @@ from towpath.vllm._saver import Saver
 from towpath.vllm._settings import Settings, starting_revision
 from towpath.vllm._stats import Recorder, Stats
 from towpath.vllm._stays import Stay
+from towpath.vllm._user_calls import watch_user_calls
 
 # How many of the requests at the head of vLLM's queue are looked up before their turn.
 _LOOKAHEAD = 16
@@ -54,6 +57,14 @@ class Scheduler:
         self._waiting: dict[str, Any] = {}
         self._running: set[str] = set()
         self._admission = Admission(config, groups, manager.kv_cache_config.num_blocks)
+        self._unknown: str | None = None
+        # The files are read now, which is as soon after the workers read them as can be.
+        try:
+            self._media = _keys.media_identity(config, is_named=bool(self._starting_revision))
+            self._draft = None if settings.revision else draft_version(config)
+        except Bypass as bypass:
+            self._media, self._draft, self._unknown = "", None, bypass.why
+        watch_user_calls(self._on_user_call)
 
     def on_new_request(self, request: Any) -> None:
         self._waiting[request.request_id] = request
@@ -71,7 +82,8 @@ class Scheduler:
             self._admission.on_failed_load(request.request_id)
         self._saver.ask_for_prompts_state(request, local_tokens)
         if stay.bypass:
-            stay.count_bypass(self._stats, stay.bypass)
+            why = f": {self._why_unknown()}" if stay.bypass == "unknown_model" else ""
+            stay.count_bypass(self._stats, stay.bypass, why)
         if not self._may_load(stay):
             return 0
         match = self._finder.match(stay, is_idle=not self._running)
@@ -121,7 +133,10 @@ class Scheduler:
         self._running.update(output.num_scheduled_tokens)
         self._saver.plan(output, self._stays, self._step)
         self._look_ahead(list(itertools.islice(self._waiting.values(), _LOOKAHEAD)))
-        step, self._step = self._step, Step(resets=self._step.resets)
+        step, self._step = (
+            self._step,
+            Step(resets=self._step.resets, user_calls=self._step.user_calls),
+        )
         step.idle, step.wants_layout = not self._running, not self._has_layout
         if self._has_layout:
             self._finder.on_step()
@@ -158,6 +173,13 @@ class Scheduler:
             offer |= {"do_remote_prefill": True, "do_remote_decode": False}
         return offer
 
+    def on_connector_reset(self) -> None:
+        self._stats.warn_once(
+            "A reset of vLLM's caches removes nothing from Towpath",
+            f"keys cover the weights, so none is stale; towpath purge --model "
+            f"{self._settings.model!r} removes the blocks",
+        )
+
     def take_stats(self) -> Stats | None:
         if not self._has_layout or self._link.is_opening:
             return None
@@ -182,6 +204,8 @@ class Scheduler:
     def _start(self, layout: Layout) -> None:
         settings, timeout = self._settings, self._settings.lookup_timeout
         self._identity = _keys.engine_identity(self._config, settings.model, layout.page_format)
+        if self._draft:
+            self._identity = digest(self._identity, self._draft)
         self._link = Link(lambda: Client(settings, layout), timeout, self._stats)
         self._link.open_in_background()
         self._finder = Finder(self._link, self._groups, layout, timeout, self._stats)
@@ -195,9 +219,15 @@ class Scheduler:
             self._prefix_cache = self._manager.block_pool.cached_block_hash_to_block
             self._step.resets += 1
 
+    def _on_user_call(self, _method: str) -> None:
+        self._step.user_calls += 1
+
     def _knows_weights(self) -> bool:
         self._notice_reset()
-        return self._has_layout and self._weights.resets == self._step.resets
+        return self._has_layout and self._weights.seen == (self._step.resets, self._step.user_calls)
+
+    def _why_unknown(self) -> str | None:
+        return self._unknown or self._weights.unknown
 
     def _look_ahead(self, requests: list[Any]) -> None:
         for request in requests if requests and self._knows_weights() else ():
@@ -228,10 +258,13 @@ class Scheduler:
     def _begin(self, request: Any) -> Stay:
         lora, salt = request.lora_request, request.cache_salt or None
         files = lora and _keys.adapter_digest(self._config, lora)
+        media = _keys.media_names(self._config, request)
         bypass = None
-        if request.resumable:
+        if self._why_unknown():
+            bypass = "unknown_model"
+        elif request.resumable:
             bypass = "streamed_input"
-        elif request.mm_features and not _keys.has_stable_media_ids(self._config):
+        elif media is None:
             bypass = "unnamed_media"
         elif lora and files is None:
             bypass = "unreadable_adapter"
@@ -241,7 +274,8 @@ class Scheduler:
             self._weights.stamp(lora.lora_int_id if lora else 0),
             (lora.lora_int_id, files) if files else None,
         )
-        keys = _keys.RequestKeys(request, digest(self._identity, salt, files))
+        names = [name + self._media for name in media or ()]
+        keys = _keys.RequestKeys(request, digest(self._identity, salt, files), names)
         planner = Planner(self._groups, keys, self._interval)
         return Stay(request, request.num_preemptions, scope, keys, planner, bypass, scope.stamp)
 

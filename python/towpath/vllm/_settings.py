@@ -54,6 +54,9 @@ class Settings:
 
 def starting_revision(config: Any, settings: Settings) -> str | None:
     """A name for the weights as loaded, if one can be trusted. Any number of ranks can share it."""
+    if config.load_config.load_format == "dummy":
+        # A trainer starts its engines on random weights, and sends the real ones later.
+        return settings.revision and f"{settings.revision} with dummy weights"
     from_hub = config.load_config.load_format in ("auto", "hf", "safetensors")
     commit = getattr(config.model_config.revision, "resolved", None)
     return settings.revision or (commit if from_hub else None)

@@ -20,7 +20,9 @@ TIERS = ("unknown", "memory", "disk", "s3", "other_node")
 BYPASSES = {
     "node_away": "a node does not answer",
     "streamed_input": "streamed input rewrites a request's tokens",
-    "unnamed_media": "with its prefix and processor caches off, vLLM gives media no lasting name",
+    "unnamed_media": "their media have no name that stands for the content: vLLM's prefix and "
+    "processor caches are both off, or the client chose a uuid and the data is not at hand",
+    "unknown_model": "no key can describe what the model computes",
     "unreadable_adapter": "the files of a LoRA adapter cannot be read",
     "stale_prefix": "vLLM's prefix cache has blocks that may be of other weights or adapters, so "
     "what builds on them is not saved; reset the prefix cache after an update",

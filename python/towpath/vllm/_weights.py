@@ -1,34 +1,49 @@
 """Keeps track of which weights and adapters one rank computes with.
 
-vLLM tells a connector neither, so this wraps the worker's methods that change them.
+vLLM tells a connector neither, so this wraps the worker's methods that change them, and reads the
+model again whenever the scheduler has seen something else that may have.
 """
 
 import hashlib
 import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm.model_executor.model_loader import get_model_loader
 
 from towpath._errors import Unsupported
-from towpath._weight_sums import weight_sums
+from towpath._weight_sums import top_bit_sums, weight_sums
 from towpath.vllm._identity import digest
 from towpath.vllm._internals import call_before, require
 from towpath.vllm._keys import adapter_digest
 from towpath.vllm._messages import Scope, Weights
+from towpath.vllm._model_code import UnknownModel, attributes, code_digests, constants
 from towpath.vllm._ranks import gather_replicas
+from towpath.vllm._stats import log
 
 _UPDATES = ("reload_weights", "update_weights", "finish_weight_update", "apply_model")
 
 
-def _tensor_digest(tensor: Any) -> str:
-    sums = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+class _Sums(NamedTuple):
+    #: What stored keys are made of.
+    plain: str
+    top_bits: str
+
+
+def _sums(tensor: Any) -> _Sums:
+    plain, top_bits = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode()), b""
     if tensor.numel():
-        for part in weight_sums(tensor.to_dense() if tensor.is_mkldnn else tensor):
-            sums.update(part)
-    return sums.hexdigest()
+        dense = tensor.to_dense() if tensor.is_mkldnn else tensor
+        for part in weight_sums(dense):
+            plain.update(part)
+        top_bits = top_bit_sums(dense)
+    return _Sums(plain.hexdigest(), hashlib.sha256(top_bits).hexdigest())
+
+
+def _plain(sums: dict[str, _Sums]) -> dict[str, str]:
+    return {name: each.plain for name, each in sums.items()}
 
 
 class WeightWatch:
@@ -37,7 +52,14 @@ class WeightWatch:
         self._config, self._rank = config, rank
         self._model = worker.get_model()
         self._touched = False
-        self._loaded: dict[str, str] = {}
+        self._readings = 0
+        self._loaded: dict[str, _Sums] = {}
+        # A revision also names the code beside the weights, but not that of another repository.
+        classes = getattr(config.model_config.hf_config, "auto_map", None)
+        self._names_code = named and "--" not in str(classes)
+        self._code: list[str] = []
+        self._first_settings: dict[str, object] | None = None
+        self._top_bits: dict[str, str] = {}
         self._adapters: dict[int, str | None] = {}
         self._adapter_manager = None
         if config.lora_config is not None:
@@ -47,39 +69,49 @@ class WeightWatch:
         self._packed = any(each.numel() == 0 and each.is_cpu for each in self._model.parameters())
         if self._packed and not named:
             self._read_checkpoint()
-        self._first = self._last = self._fingerprint()
+        self._first, unknown = self._read()
+        self._last = self._first
         # Data-parallel engines compute with each other's experts, so their weights count too.
         replicas = gather_replicas(config, self._first)
         self._sees_all = len(replicas) == 1 and not config.parallel_config.enable_elastic_ep
-        self._first_name = None if named else digest(replicas) if replicas[1:] else self._first
-        self.state = Weights({rank: self._first_name}, 0, {}, 0)
+        self._first_name: str | None = digest(replicas) if replicas[1:] else self._first
+        if named:
+            self._first_name = digest(self._code) if self._code else None
+        self.state = Weights({rank: self._first_name}, 0, {}, (0, 0), unknown)
         for method in _UPDATES:
             call_before(worker, method, self._touch)
         self._watch_loading()
         if self._adapter_manager is not None:
             self._watch_adapters(self._adapter_manager)
 
-    def refresh(self, resets: int) -> None:
-        """Reads the weights again if anything may have changed them."""
-        if self._touched or resets != self.state.resets:
-            now = self._fingerprint()
-            name = self._first_name if now == self._first else now
-            if not self._sees_all:
-                # The other engines cannot be asked here, so new weights get a name of their own.
-                changed = self._touched or now != self._last
-                name = secrets.token_hex() if changed else self.state.fingerprints[self._rank]
-            self._touched, self._last = False, now
-            self.state = replace(
-                self.state,
-                fingerprints={self._rank: name},
-                updates=self.state.updates + 1,
-                resets=resets,
-            )
+    def refresh(self, resets: int, user_calls: int) -> None:
+        """Reads the model again if anything may have changed it."""
+        if not self._touched and (resets, user_calls) == self.state.seen:
+            return
+        now, unknown = self._read()
+        name = self._first_name if now == self._first else now
+        if not self._sees_all:
+            # The other engines cannot be asked here, so new weights get a name of their own.
+            changed = self._touched or now != self._last
+            name = secrets.token_hex() if changed else self.state.fingerprints[self._rank]
+        # A call that changed nothing leaves vLLM's cached pages good to build on.
+        self._readings += 1
+        is_update = self._touched or now != self._last or resets != self.state.seen[0]
+        self._touched, self._last = False, now
+        self.state = replace(
+            self.state,
+            fingerprints={self._rank: name},
+            updates=self._readings if is_update else self.state.updates,
+            seen=(resets, user_calls),
+            unknown=unknown,
+        )
 
     def allows(self, scope: Scope) -> bool:
         """Whether keys of this scope describe what this rank computes."""
         number, files = scope.adapter or (0, None)
-        if self._touched or scope.stamp != self.state.stamp(number):
+        own = self.state.stamp(number)
+        # The scope has the latest change on any rank, which may be later than this rank's.
+        if self._touched or scope.stamp[0] < own[0] or scope.stamp[1:] != own[1:]:
             return False
         if scope.adapter is None or self._adapter_manager is None:
             return True
@@ -89,20 +121,49 @@ class WeightWatch:
     def _touch(self, *_: Any, **__: Any) -> None:
         self._touched = True
 
+    def _read(self) -> tuple[str, str | None]:
+        """The model's fingerprint, and why it is worthless if it is."""
+        try:
+            return self._fingerprint(), None
+        except UnknownModel as problem:
+            return "unknown", str(problem)
+        except (RuntimeError, MemoryError) as problem:
+            return "unknown", f"its weights cannot be read: {problem}"
+
     def _fingerprint(self) -> str:
+        """For a model of vLLM's own, as it was loaded, this is the first release's."""
+        self._code = code_digests(self._model, with_checkpoints=not self._names_code)
         held = {
-            name.replace(".base_layer.", "."): _tensor_digest(tensor)
+            name.replace(".base_layer.", "."): _sums(tensor)
             for name, tensor in self._model.state_dict().items()
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta
         }
-        return digest(held, self._loaded)
+        weights, top_bits = digest(_plain(held), _plain(self._loaded)), digest(held, self._loaded)
+        has_twin = self._top_bits.setdefault(weights, top_bits) != top_bits
+        more = [self._code, self._changed_settings(), has_twin and top_bits]
+        return digest(weights, more) if any(more) else weights
+
+    def _changed_settings(self) -> dict[str, object]:
+        """At the start they follow from the configuration, which every key has."""
+        now = attributes(self._model) | {
+            name: _sums(buffer) for name, buffer in constants(self._model)
+        }
+        if self._first_settings is None:
+            self._first_settings = now
+        first = self._first_settings
+        changed = {name: value for name, value in now.items() if first.get(name, value) != value}
+        if changed:
+            log.info(
+                "Towpath's keys now also cover the model's changed %s", ", ".join(changed)[:200]
+            )
+        return changed
 
     def _read_checkpoint(self) -> None:
         loading = self._config.load_config
         loader = get_model_loader(loading)
         if hasattr(loader, "get_all_weights"):
             for name, tensor in loader.get_all_weights(self._config.model_config, self._model):
-                self._loaded[name] = _tensor_digest(tensor)
+                self._loaded[name] = _sums(tensor)
         elif loading.load_format != "dummy":
             raise Unsupported(
                 f"weights loaded as {loading.load_format} cannot be fingerprinted on the CPU; "
@@ -115,7 +176,7 @@ class WeightWatch:
 
         def noted(weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             for name, tensor in weights:
-                self._loaded[name] = _tensor_digest(tensor)
+                self._loaded[name] = _sums(tensor)
                 yield name, tensor
 
         def watched(weights: Any, *arguments: Any, **options: Any) -> Any:

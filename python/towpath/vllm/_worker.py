@@ -10,12 +10,13 @@ from vllm.distributed import get_pp_group
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 from vllm.v1.worker.worker_base import WorkerBase
 
+from towpath._callers import calling
 from towpath._errors import Unsupported
 from towpath.vllm import _keys, _pages, _ranks
 from towpath.vllm._client import Client
 from towpath.vllm._groups import Groups, layer_specs
 from towpath.vllm._identity import digest
-from towpath.vllm._internals import call_before, calling, require
+from towpath.vllm._internals import call_before, require
 from towpath.vllm._link import Link
 from towpath.vllm._messages import Report, Step
 from towpath.vllm._settings import Settings, starting_revision
@@ -97,7 +98,7 @@ class Worker:
         self._step = step
         self._free_reused_pages(step)
         if step.is_awake:
-            self._weights.refresh(step.resets)
+            self._weights.refresh(step.resets, step.user_calls)
 
     def start_loads(self, step: Step) -> None:
         for order in step.loads:

@@ -213,6 +213,12 @@ def test_images_are_part_of_the_key(store, tmp_path):
         # The text before the image is shared.
         assert blue.cached == BLOCK and blue != red
         assert_reused(engine, asking_about("red"), red, 2 * BLOCK)
+        named = {"multi_modal_uuids": {"image": ["photo"]}}
+        assert engine(asking_about("red") | named) == red
+        assert_reused(engine, asking_about("red") | named, red, 2 * BLOCK)
+    # A client's name for an image means nothing to the next engine.
+    with Engine(folder, store, skip_tokenizer_init=False) as engine:
+        assert_reused(engine, asking_about("blue") | named, blue, BLOCK)
     uncached = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
     # Now each engine's first image has the same name.
     for colour, expected in (("red", red), ("blue", blue)):

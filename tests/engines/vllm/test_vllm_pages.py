@@ -82,6 +82,14 @@ def test_opaque_pages_cover_a_block_and_nothing_else(layout, split):
     assert (cache.view(torch.uint8).movedim(page_axis, 0).reshape(BLOCKS, -1) == expected).all()
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"])
+def test_pages_of_narrow_dtypes_are_described_as_their_bytes(dtype):
+    raw = torch.randint(256, (BLOCKS, TOKENS, 4, 2 * SIZE), dtype=torch.uint8).transpose(1, 2)
+    caches, specs = {"layer": raw.view(getattr(torch, dtype))}, {"layer": SPEC}
+    assert torch.equal(*by_head(caches, specs, BLOCKS, {"layer": 1}).tensors, raw)
+    assert sum(each.numel() for each in opaque(caches, specs, BLOCKS, 1).tensors) == raw.numel()
+
+
 @pytest.mark.parametrize(
     ("shape", "blocks", "words"),
     [

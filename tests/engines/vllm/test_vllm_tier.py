@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,11 +22,13 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.config import build_offloading_config
 from vllm.engine.arg_utils import EngineArgs
+from vllm.lora.request import LoRARequest
 from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.kv_offload.factory import OffloadingSpecFactory
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
@@ -220,6 +223,59 @@ def test_a_tier_made_without_the_scheduler_asks_for_a_revision(model, node, capl
     config = build_offloading_config(*configure(model, {"node": node.address}))
     OffloadingSpecFactory.create_spec(config).get_manager().shutdown()
     assert 'Give it a "revision"' in caplog.text
+
+
+def bypasses(engine):
+    (tier,) = engine.manager.secondary_tiers
+    return tier._bypasses.counts()
+
+
+def test_code_scales_and_dummy_weights_are_part_of_the_key(start_engine, start_node, model):
+    tier = {"node": start_node(memory="32MiB").address}
+    start_engine(tier).serve(prompt(1))
+    for flags in [{"load_format": "dummy"}, {"additional_config": {"plugin": 1}}]:
+        assert start_engine(tier, **flags).serve(prompt(1)) == 0, flags
+    (model / "modeling.py").write_text("scale = 2")
+    assert start_engine(tier).serve(prompt(1)) == 0
+
+
+def test_weights_from_elsewhere_need_a_revision(start_engine, node):
+    engine = start_engine(load_format="tensorizer")
+    assert [engine.serve(prompt(1)) for _ in range(2)] == [0, 0] and node.blocks() == 0
+    assert bypasses(engine).keys() == {"unknown_weights"}
+    named = start_engine({"revision": "v1"}, load_format="tensorizer")
+    assert [named.serve(prompt(1)) for _ in range(2)] == [0, 4]
+
+
+def test_an_adapter_is_known_by_its_files(start_engine, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"one")
+    lora = {"lora_request": LoRARequest("adapter", 1, str(tmp_path))}
+    first = start_engine(enable_lora=True)
+    assert [first.serve(prompt(1), **lora) for _ in range(2)] == [0, 4]
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"other")
+    # Its workers may still have the old one.
+    assert [first.serve(prompt(1), **lora) for _ in range(2)] == [0, 0]
+    assert bypasses(first) == {"changed_adapter": 2}
+    restarted = start_engine(enable_lora=True)
+    assert [restarted.serve(prompt(1), **lora) for _ in range(2)] == [0, 4]
+
+
+def test_an_update_of_the_weights_ends_the_use_of_the_tier(start_engine, node, caplog):
+    def make_scheduler(self):
+        return start_engine()
+
+    core = EngineCore.__new__(EngineCore)
+    core.model_executor = mock.Mock()
+    engine = make_scheduler(core)
+    core.collective_rpc("get_model_inspection")
+    assert [engine.serve(prompt(1)) for _ in range(2)] == [0, 4]
+    core.collective_rpc("reload_weights")
+    assert engine.serve(prompt(1)) == engine.serve(prompt(2)) == 0 and node.blocks() == 4
+    assert caplog.text.count("ran reload_weights") == 1
+    engine.add(prompt(3))
+    counted = engine.manager.get_stats().data["data"]["vllm:towpath_tier_bypasses"]
+    assert counted == {("updated_weights",): 1} and engine.finish() == 0
 
 
 def test_a_prompt_stored_in_turns_loses_its_end_first(start_engine):
