@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from lmcache.v1.memory_management import MemoryFormat
 
+from towpath._block_bypasses import Bypasses
 from towpath._block_store import BlockStore
+from towpath.lmcache._models import EngineModel
 
 # Follows a chunk's bytes: its number of tokens, and the name of its format.
 _TRAILER = struct.Struct("<Q56s")
@@ -34,13 +36,28 @@ class Chunks:
     """LMCache's chunks of one layout, as blocks. A short chunk is padded to a whole one."""
 
     def __init__(
-        self, options: Mapping[str, Any], metadata: Any, settings: Mapping[str, Any] | None
+        self,
+        options: Mapping[str, Any],
+        metadata: Any,
+        settings: Mapping[str, Any] | None,
+        model: EngineModel,
+        bypasses: Bypasses,
     ) -> None:
         self._shapes, self._dtypes = metadata.get_shapes(), metadata.get_dtypes()
         self._tokens = self._shapes[0][_TOKEN_AXIS]
-        scope = ["lmcache", layout_of(metadata), list(metadata.kv_shape), bool(metadata.use_mla)]
+        scope: list[object] = [
+            "lmcache",
+            layout_of(metadata),
+            list(metadata.kv_shape),
+            bool(metadata.use_mla),
+        ]
         self.blocks = BlockStore(
-            options, metadata.model_name, block_sizes(metadata), lambda: scope, settings
+            options,
+            metadata.model_name,
+            block_sizes(metadata),
+            lambda: scope + model.scope(),
+            settings,
+            bypasses,
         )
 
     def lookup(self, keys: Sequence[Any]) -> int:
@@ -49,8 +66,9 @@ class Chunks:
     def pin(self, keys: Sequence[Any]) -> int:
         return self.blocks.pin(_names(keys))
 
-    def unpin(self, keys: Sequence[Any]) -> None:
-        self.blocks.unpin(_names(keys))
+    def unpin(self, keys: Sequence[Any]) -> bool:
+        """Whether all were pinned."""
+        return not self.blocks.unpin(_names(keys))
 
     def fits(self, chunk: Any) -> bool:
         """LMCache also stores other things than KV, such as hidden states."""
@@ -116,4 +134,8 @@ class Chunks:
 
     def _allocate(self, allocator: Any, tokens: int) -> Any:
         # Waiting for room could be waiting for this very load.
-        return allocator.allocate(self._shapes_of(tokens), self._dtypes, busy_loop=False)
+        chunk = allocator.allocate(self._shapes_of(tokens), self._dtypes, busy_loop=False)
+        if chunk is None:
+            why = "LMCache's CPU pool had no room for a hit; raise max_local_cpu_size"
+            self.blocks.bypasses.note("no_cpu_memory", why)
+        return chunk

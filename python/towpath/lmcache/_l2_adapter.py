@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import itertools
 import threading
 from collections.abc import Iterable, Mapping, Sequence
@@ -46,7 +47,6 @@ class TowpathL2Adapter(L2AdapterInterface):
         options = {name: value for name, value in (params or {}).items() if value is not None}
         check_option_names(options, OPTIONS, "adapter_params.")
         self._node = options.get("node", DEFAULT_NODE)
-        self._objects = Objects(options)
         self._parents = Parents()
         self._lock = threading.Lock()
         self._closed = False
@@ -55,9 +55,13 @@ class TowpathL2Adapter(L2AdapterInterface):
         # only once a lookup misses it, or once it is the oldest of too many.
         self._accounted: collections.OrderedDict[Any, int] = collections.OrderedDict()
         self._accounting = threading.RLock()
-        self._stores = Tasks("store", _THREADS)
-        self._lookups = Tasks("lookup", _THREADS)
-        self._loads = Tasks("load", _THREADS)
+        with contextlib.ExitStack() as opened:
+            self._objects = opened.enter_context(contextlib.closing(Objects(options)))
+            self._stores, self._lookups, self._loads = (
+                opened.enter_context(contextlib.closing(Tasks(kind, _THREADS)))
+                for kind in ("store", "lookup", "load")
+            )
+            opened.pop_all()
 
     def get_store_event_fd(self) -> int:
         return self._stores.descriptor
@@ -149,6 +153,7 @@ class TowpathL2Adapter(L2AdapterInterface):
             "node": self._node,
             "problem": problem,
             "locked_keys": self._objects.pinned_keys(),
+            "bypasses": self._objects.bypasses.counts(),
         }
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from towpath._block_bypasses import Bypasses
 from towpath._block_store import BlockStore
 
 # The objects of one model, object group and world size all have the same layout.
@@ -49,8 +50,9 @@ class Layouts:
     size is learned from the objects, and recorded in the node for the next process's lookups.
     """
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        self.records = BlockStore(options, _SIZES_MODEL, [ctypes.sizeof(ctypes.c_uint64)], list)
+    def __init__(self, options: Mapping[str, Any], bypasses: Bypasses) -> None:
+        sizes = [ctypes.sizeof(ctypes.c_uint64)]
+        self.records = BlockStore(options, _SIZES_MODEL, sizes, list, bypasses=bypasses)
         self._announced: dict[Family, Tensors] = {}
         self._seen: dict[Family, Layout] = {}
         self._recorded: dict[Family, tuple[Layout, float]] = {}

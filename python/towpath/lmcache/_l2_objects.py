@@ -8,10 +8,12 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from towpath._block_bypasses import Bypasses
 from towpath._block_store import BlockStore
 from towpath._errors import Cancelled, Unsupported
 from towpath.lmcache._l2_layouts import Family, Layout, Layouts, family_of
 from towpath.lmcache._l2_parents import names_of
+from towpath.lmcache._models import ServedModel
 
 _T = TypeVar("_T")
 Names = Sequence[bytes]
@@ -48,7 +50,9 @@ class Objects:
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = options
-        self._layouts = Layouts(options)
+        self.bypasses = Bypasses()
+        self._layouts = Layouts(options, self.bypasses)
+        self._models: dict[str, ServedModel] = {}
         self._opening = threading.Lock()
         self._closed = False
         self._stores: dict[tuple[str, Layout], BlockStore] = {}
@@ -75,6 +79,7 @@ class Objects:
                     self._latest = self._layouts.records
                     continue
                 blocks = self._blocks(family[0], layout, salt)
+                self._models[family[0]].check_files()
                 flags = blocks.pin_each(_pick(names, places), _pick(parents, places))
                 for place, flag in zip(places, flags, strict=True):
                     pinned[place] = flag
@@ -127,7 +132,10 @@ class Objects:
                 for name, key in zip(names_of(wanted), wanted, strict=True)
                 if not any(blocks.pins.has(salt, name) for blocks in stores)
             }
-            if all(blocks.remove(list(unpinned)) for blocks in stores):
+            if not stores:
+                why = f"this server has not used {family[0]!r} yet, so it cannot name its chunks"
+                self.bypasses.note("not_removed", f"{why}; use towpath purge --model")
+            elif all(blocks.remove(list(unpinned)) for blocks in stores):
                 gone += unpinned.values()
         return gone
 
@@ -159,9 +167,18 @@ class Objects:
                 if self._closed:
                     raise Cancelled("the adapter was closed")
                 if (model, layout) not in self._stores:
-                    scope = ["lmcache-l2", layout.tensors, layout.source]
+                    scope: list[object] = ["lmcache-l2", layout.tensors, layout.source]
+                    if model not in self._models:
+                        self._models[model] = ServedModel(
+                            model, bool(self._options.get("revision"))
+                        )
+                    served = self._models[model]
                     self._stores[model, layout] = BlockStore(
-                        self._options, model, [layout.size], lambda: scope
+                        self._options,
+                        model,
+                        [layout.size],
+                        lambda: scope + served.scope(),
+                        bypasses=self.bypasses,
                     )
         self._latest = self._stores[model, layout]
         return self._stores[model, layout].for_tenant(salt)

@@ -4,10 +4,10 @@ import itertools
 import logging
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from towpath._errors import Cancelled
+from towpath._block_threads import started_pool
+from towpath._errors import Cancelled, from_code
 
 _log = logging.getLogger("towpath")
 
@@ -16,9 +16,13 @@ class Tasks:
     """Each kind has threads of its own, so that stores which wait for room hold up no load."""
 
     def __init__(self, kind: str, threads: int) -> None:
-        self.descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._kind = kind
-        self._threads = ThreadPoolExecutor(threads, f"towpath-{kind}")
+        self._threads = started_pool(threads, f"towpath-{kind}")
+        try:
+            self.descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        except OSError as problem:
+            self._threads.shutdown()
+            raise from_code("io", f"cannot open a descriptor for {kind} tasks: {problem}") from None
         self._numbers = itertools.count()
         self._results: dict[int, Any] = {}
         self._latest_error = ""

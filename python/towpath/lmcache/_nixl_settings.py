@@ -1,6 +1,7 @@
 """Turns LMCache's settings for its NIXL storage into those of a node."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -19,7 +20,10 @@ _KEY_VARIABLES = {
     "secret_key": "AWS_SECRET_ACCESS_KEY",
     "session_token": "AWS_SESSION_TOKEN",
 }
+_S3_PARAMETERS = {*_KEY_VARIABLES, "bucket", "ca_bundle", "region", "endpoint_override", "scheme"}
 _PAGE = 4096
+
+_log = logging.getLogger("towpath")
 
 
 def node_settings(config: Any, metadata: Any, block_bytes: int, replica: int = 0) -> dict[str, Any]:
@@ -39,6 +43,9 @@ def node_settings(config: Any, metadata: Any, block_bytes: int, replica: int = 0
         )
     if kind == "cuda" and config.nixl_buffer_size is None:
         raise InvalidArgument(f"nixl_buffer_device {device} needs a nixl_buffer_size")
+    used = _S3_PARAMETERS if backend == "OBJ" else set()
+    if not replica and (ignored := sorted(map(str, _parameters(extra).keys() - used))):
+        _log.warning("Towpath ignores these nixl_backend_params: %s", ", ".join(ignored))
     chunks = _arguments.whole("nixl_pool_size", extra.get("nixl_pool_size"))
     taken = -(-block_bytes // _PAGE) * _PAGE
     settings: dict[str, Any] = {"memory": max(2**30, 4 * taken)}

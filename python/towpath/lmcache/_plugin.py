@@ -1,16 +1,20 @@
 import asyncio
 import collections
+import contextlib
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from towpath import _arguments
+from towpath._block_bypasses import Bypasses
 from towpath._block_store import OPTIONS, check_option_names
+from towpath._block_threads import started_pool, starting
 from towpath._errors import Error, InvalidArgument, Unsupported
 from towpath.lmcache import _nixl_settings
 from towpath.lmcache._chunks import Chunks, block_sizes, layout_of
+from towpath.lmcache._models import EngineModel
 
 try:
     from lmcache.inprocess.v1.storage_backend.abstract_backend import StoragePluginInterface
@@ -83,11 +87,18 @@ class TowpathBackend(StoragePluginInterface):
         self._closed = threading.Event()
         self._being_put: collections.Counter[Any] = collections.Counter()
         self._layout = layout_of(metadata)
-        self._opened = self._open()
-        # One thread, so that a prompt's chunks arrive in order.
-        self._writer = ThreadPoolExecutor(1, "towpath-put")
-        self._readers = ThreadPoolExecutor(4, "towpath-get")
-        threading.Thread(target=self._expire_pins, name="towpath-pins", daemon=True).start()
+        self._bypasses = Bypasses()
+        self._model = EngineModel(metadata.model_name, bool(self._options.get("revision")))
+        with contextlib.ExitStack() as opened:
+            self._opened = self._open()
+            opened.callback(self._opened.blocks.close)
+            # One thread, so that a prompt's chunks arrive in order.
+            self._writer = opened.enter_context(started_pool(1, "towpath-put"))
+            self._readers = opened.enter_context(started_pool(4, "towpath-get"))
+            self._lookups = opened.enter_context(started_pool(4, "towpath-lookup"))
+            with starting("towpath-pins"):
+                threading.Thread(target=self._expire_pins, name="towpath-pins", daemon=True).start()
+            opened.pop_all()
 
     def __str__(self) -> str:
         return type(self).__name__
@@ -102,7 +113,7 @@ class TowpathBackend(StoragePluginInterface):
     async def batched_async_contains(
         self, lookup_id: str, keys: Sequence[Any], pin: bool = False
     ) -> int:
-        count = await asyncio.to_thread(self.batched_contains, keys, pin)
+        count = await asyncio.wrap_future(self._lookups.submit(self.batched_contains, keys, pin))
         if pin and count:
             self._pinned_prefetches[lookup_id] += 1
         return count
@@ -119,6 +130,9 @@ class TowpathBackend(StoragePluginInterface):
     ) -> list[Future[None]] | None:
         chunks = self._chunks()
         taken = [(key, obj) for key, obj in zip(keys, objs, strict=True) if chunks.fits(obj)]
+        if len(taken) < len(keys):
+            why = "only KV chunks in CPU memory are stored, with the engine's shapes and dtypes"
+            self._bypasses.note("other_object", why)
         with self._lock:
             if self._closed.is_set() or not taken:
                 return None
@@ -166,11 +180,12 @@ class TowpathBackend(StoragePluginInterface):
         return self.contains(key, pin=True)
 
     def unpin(self, key: Any) -> bool:
-        self._opened.unpin([key])
-        return True
+        return self._opened.unpin([key]) or not self._holds_pins
 
     def remove(self, key: Any, force: bool = True) -> bool:
         """Other engines may use the chunk, so the node alone decides when it goes."""
+        why = "LMCache asked to remove a chunk that other engines may use; use towpath purge"
+        self._bypasses.note("not_removed", why)
         return False
 
     def touch_cache(self) -> None:
@@ -185,7 +200,9 @@ class TowpathBackend(StoragePluginInterface):
             self._closed.set()
         self._writer.shutdown()
         self._readers.shutdown()
+        self._lookups.shutdown()
         self._opened.blocks.close()
+        self._bypasses.log_totals()
 
     def _expire_pins(self) -> None:
         """LMCache loses track of a request's pins if it is looked up twice, or aborted early."""
@@ -202,17 +219,20 @@ class TowpathBackend(StoragePluginInterface):
     def _open(self, replica: int = 0) -> Chunks:
         own = self._options.get("settings")
         if self._extra.get("nixl_backend") is None:
-            return Chunks(self._options, self.metadata, own)
+            return self._chunks_with(own)
         size = sum(block_sizes(self.metadata))
         mapped = _nixl_settings.node_settings(self.config, self.metadata, size, replica)
         try:
             with _nixl_settings.s3_keys(self._extra):
-                return Chunks(self._options, self.metadata, {**mapped, **(own or {})})
+                return self._chunks_with({**mapped, **(own or {})})
         except Error as problem:
             # Engines may share a nixl_path, but nodes cannot share a folder.
             if "in use by another node" not in str(problem) or replica == _MAX_REPLICAS:
                 raise
         return self._open(replica + 1)
+
+    def _chunks_with(self, settings: Mapping[str, Any] | None) -> Chunks:
+        return Chunks(self._options, self.metadata, settings, self._model, self._bypasses)
 
     def _chunks(self) -> Chunks:
         """An engine may tell LMCache its true layers only after the backends were made."""
@@ -241,6 +261,10 @@ class TowpathBackend(StoragePluginInterface):
         keys, objs = zip(*taken, strict=True)
         try:
             count = chunks.store(keys, objs)
+        except Exception as problem:
+            # LMCache never looks at a put's future.
+            self._bypasses.note("failed_put", f"a put raised {problem!r}")
+            raise
         finally:
             for obj in objs:
                 obj.ref_count_down()

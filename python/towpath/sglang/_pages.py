@@ -4,6 +4,7 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.hicache_storage import l3_page_span
 
+from towpath._block_bypasses import Bypasses
 from towpath._block_runs import Addresses
 from towpath._block_store import BlockStore
 from towpath._errors import InvalidArgument
@@ -44,6 +45,7 @@ class Pages:
         options: Mapping[str, Any],
         model: str,
         scope: Callable[[], object],
+        bypasses: Bypasses,
         *,
         in_place: bool,
     ) -> None:
@@ -56,7 +58,11 @@ class Pages:
         geometry += [str(getattr(pool, name, None)) for name in _GEOMETRY]
         # A pool that only hands out slots has empty pages, for which one byte stands.
         self.blocks = BlockStore(
-            options, model, sizes or [self._flat_bytes or 1], lambda: [scope(), geometry]
+            options,
+            model,
+            sizes or [self._flat_bytes or 1],
+            lambda: [scope(), geometry],
+            bypasses=bypasses,
         )
 
     def load(self, keys: Sequence[str], indices: Any) -> int:

@@ -10,6 +10,8 @@ from typing import Any
 
 from sglang.srt.mem_cache.unified_cache.storage_attachment import StorageAttachment
 
+from towpath.sglang._updates import updates
+
 
 def pass_prefix_keys_to(backend_class: type) -> None:
     """Sets `hicache_storage_pass_prefix_keys` on each tree that attaches such a backend.
@@ -24,6 +26,7 @@ def pass_prefix_keys_to(backend_class: type) -> None:
     def apply_with_prefix_keys(attachment: Any, **settings: Any) -> None:
         if isinstance(attachment._cache.cache_controller.storage_backend, backend_class):
             settings["hicache_storage_pass_prefix_keys"] = True
+            updates().follow(attachment._cache)
         apply(attachment, **settings)
 
     StorageAttachment.apply_runtime_config = apply_with_prefix_keys

@@ -14,11 +14,15 @@ from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 from sglang.srt.mem_cache.pool_host.page_interleave import PageInterleaveHostPool
 from sglang.srt.runtime_context import get_serving
 
-from towpath._block_store import DEFAULT_NODE
+from towpath._block_bypasses import Bypasses
+from towpath._block_store import DEFAULT_NODE, OPTIONS
 from towpath._errors import Error, InvalidArgument, Unsupported
 from towpath.sglang._pages import Pages
 from towpath.sglang._parents import pass_prefix_keys_to
-from towpath.sglang._weights import describe_weights
+from towpath.sglang._updates import watch_updates
+from towpath.sglang._weights import Weights
+
+_SGLANGS_OPTIONS = ("backend_name", "module_path", "class_name", "interface_v1")
 
 _log = logging.getLogger("towpath")
 
@@ -42,6 +46,17 @@ class TowpathStorage(HiCacheStorage):
         self._options = dict(storage_config.extra_config or {})
         if self._options.get("node", DEFAULT_NODE) is None:
             raise InvalidArgument('node must be "HOST:PORT" or a list of those')
+        # SGLang has taken its other options out by now. A later one may not, so this only warns.
+        ignored = [name for name in self._options if name not in OPTIONS + _SGLANGS_OPTIONS]
+        ignored += ["tp_lcm_size"] if storage_config.should_split_heads else []
+        if ignored:
+            _log.warning(
+                "Towpath ignores %s in hicache_storage_backend_extra_config; its options are %s",
+                ", ".join(map(repr, ignored)),
+                ", ".join(OPTIONS),
+            )
+        self._weights = Weights(has_revision=bool(self._options.get("revision")))
+        self._bypasses = Bypasses()
         self._model = get_serving().served_model_name or storage_config.model_name
         self._pools: dict[str, Pages] = {}
         self._warned_of_parents = False
@@ -139,16 +154,28 @@ class TowpathStorage(HiCacheStorage):
         flags += [
             f"--{n}={self._options[n]}" for n in ("salt", "credentials") if self._options.get(n)
         ]
-        for node in [nodes] if isinstance(nodes, str) else nodes:
+        # The nodes of a list need not form a cluster, so each is asked.
+        addresses = nodes.split(",") if isinstance(nodes, str) else nodes
+        failures = []
+        for node in addresses:
             command = [sys.executable, "-m", "towpath", "purge", f"--node={node}", *flags]
             done = subprocess.run(command, capture_output=True, text=True, check=False)
-            if done.returncode == 0:
-                return
-        raise Error(f"the purge failed: {done.stderr.strip()}")
+            if done.returncode != 0:
+                failures.append(f"{node}: {done.stderr.strip()}")
+            elif done.stderr.strip():
+                _log.warning("The purge at %s says: %s", node, done.stderr.strip())
+        if len(failures) == len(addresses):
+            raise Error(f"the purge failed at {'; '.join(failures)}")
+        if failures:
+            _log.warning(
+                "The purge failed at %s. Outside a cluster, those nodes keep the blocks.",
+                "; ".join(failures),
+            )
 
     def close(self) -> None:
         for pages in self._pools.values():
             pages.blocks.close()
+        self._bypasses.log_totals()
 
     def _register(self, name: str, pool: Any, in_place: bool) -> None:
         if isinstance(pool, PageInterleaveHostPool):
@@ -170,7 +197,12 @@ class TowpathStorage(HiCacheStorage):
             "cp": [config.attn_cp_rank, config.attn_cp_size, config.dcp_rank, config.dcp_size],
         }
         pages = Pages(
-            pool, self._options, self._model, lambda: [scope, describe_weights()], in_place=in_place
+            pool,
+            self._options,
+            self._model,
+            lambda: [scope, self._weights.describe()],
+            self._bypasses,
+            in_place=in_place,
         )
         if name in self._pools:
             self._pools[name].blocks.close()
@@ -202,8 +234,11 @@ class TowpathStorage(HiCacheStorage):
             # As in SGLang's own backends, a transfer that lacks its slots fails without raising.
             fits = indices is not None and len(indices) == len(keys) * pages.span
             count = copy(pages, keys, indices) if fits else 0
+            if keys and not fits:
+                self._bypasses.note("no_slots", f"SGLang gave no host slots for {transfer.name}")
             results.setdefault(transfer.name, []).extend(_leading(count, len(keys)))
         return results
 
 
 pass_prefix_keys_to(TowpathStorage)
+watch_updates()
