@@ -44,6 +44,7 @@ towpath_add_layer(core
           text_file.cpp units.cpp
           copy/byte_stream.cpp copy/copy_plan.cpp copy/packed_copy.cpp copy/strided_copy.cpp
           copy/overlap.cpp
+          os/cgroups.cpp os/program.cpp
           os/event_loop.cpp os/executor.cpp os/mapping.cpp os/poller.cpp os/resources.cpp
           os/thread_pool.cpp
           warnings.cpp ${gpu} ${kernels}

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/unique_fd.hpp>
+#include <towpath/core/paths.hpp>
 #include <towpath/core/units.hpp>
 
 #include <array>
@@ -80,7 +81,8 @@ void normalise_lines(std::string& text) {
 } // namespace
 
 result<std::string> read_text_file(const std::string& path, std::uint64_t limit) {
-  auto text = read_bytes(path, limit);
+  TOWPATH_TRY(expanded, expand_path(path));
+  auto text = read_bytes(expanded, limit);
   if (!text)
     return about(path, text.error());
   return decode_text(std::move(*text), path);

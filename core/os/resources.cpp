@@ -1,10 +1,11 @@
 #include <towpath/core/os/resources.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/cgroups.hpp>
 #include <towpath/core/units.hpp>
 
+#include <algorithm>
 #include <fstream>
-#include <vector>
 
 #include <linux/mempolicy.h>
 #include <sched.h>
@@ -14,35 +15,20 @@
 namespace towpath {
 namespace {
 
-/// The folders of this process's version 2 cgroup and of those above it.
-std::vector<std::string> cgroup_folders() {
-  std::vector<std::string> folders;
-  std::ifstream file{"/proc/self/cgroup"};
-  for (std::string line; std::getline(file, line);) {
-    if (!line.starts_with("0::/"))
-      continue;
-    for (auto path = line.substr(3); !path.empty(); path.resize(path.rfind('/')))
-      folders.push_back("/sys/fs/cgroup" + path);
-  }
-  folders.emplace_back("/sys/fs/cgroup");
-  return folders;
-}
-
 std::uint64_t count_cores() {
   cpu_set_t allowed;
   std::uint64_t cores =
       ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
-  for (const auto& folder : cgroup_folders()) {
-    std::ifstream file{folder + "/cpu.max"};
+  for (const auto& folder : cgroup_folders("cpu")) {
     std::uint64_t quota = 0;
     std::uint64_t period = 0;
-    if (file >> quota >> period && period != 0)
+    if (std::ifstream file{folder + "/cpu.max"}; !(file >> quota >> period)) {
+      quota = number_in(folder + "/cpu.cfs_quota_us").value_or(0);
+      period = number_in(folder + "/cpu.cfs_period_us").value_or(0);
+    }
+    if (quota != 0 && period != 0)
       cores = std::min(cores, divide_up(quota, period));
   }
-  const auto quota = number_in("/sys/fs/cgroup/cpu/cpu.cfs_quota_us");
-  const auto period = number_in("/sys/fs/cgroup/cpu/cpu.cfs_period_us");
-  if (quota && period.value_or(0) != 0)
-    cores = std::min(cores, divide_up(*quota, *period));
   return std::max<std::uint64_t>(cores, 1);
 }
 
@@ -66,24 +52,23 @@ std::uint64_t find_our_nodes() {
   return nodes > 1 ? ours : 0;
 }
 
-std::uint64_t available_memory() {
-  auto available = number_in("/proc/meminfo", "MemAvailable:").value_or(UINT64_MAX / kib) * kib;
-  const auto apply = [&available](const std::string& folder, const char* limit_file,
-                                  const char* usage_file) {
-    const auto limit = number_in(folder + limit_file);
-    if (!limit)
-      return;
-    const auto stat = folder + "/memory.stat";
-    const auto reclaimable =
-        number_in(stat, "inactive_file").value_or(0) + number_in(stat, "active_file").value_or(0);
-    const auto used =
-        std::max(number_in(folder + usage_file).value_or(0), reclaimable) - reclaimable;
-    available = std::min(available, *limit - std::min(*limit, used));
-  };
-  for (const auto& folder : cgroup_folders())
-    apply(folder, "/memory.max", "/memory.current");
-  apply("/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "/memory.usage_in_bytes");
-  return available;
+/// What one cgroup of either version leaves. Its page cache counts as free, since the kernel drops
+/// that first.
+std::uint64_t room_in(const std::string& folder) {
+  const auto stat = folder + "/memory.stat";
+  // Past memory.high a process is all but stopped. The hierarchical limit is version 1's, and also
+  // covers the parents that a container does not see.
+  const auto limit = std::min({number_in(folder + "/memory.max").value_or(UINT64_MAX),
+                               number_in(folder + "/memory.high").value_or(UINT64_MAX),
+                               number_in(folder + "/memory.limit_in_bytes").value_or(UINT64_MAX),
+                               number_in(stat, "hierarchical_memory_limit").value_or(UINT64_MAX)});
+  const auto used = number_in(folder + "/memory.current")
+                        .value_or(number_in(folder + "/memory.usage_in_bytes").value_or(0));
+  // Version 1 counts its children only in the totals.
+  std::uint64_t cached = 0;
+  for (const std::string label : {"inactive_file", "active_file"})
+    cached += number_in(stat, "total_" + label).value_or(number_in(stat, label).value_or(0));
+  return limit - std::min(limit, used - std::min(used, cached));
 }
 
 } // namespace
@@ -108,9 +93,16 @@ void spread_over_our_nodes(void* memory, std::size_t bytes) {
 }
 
 status check_memory(std::uint64_t bytes, std::string_view purpose) {
-  if (const auto available = available_memory(); bytes > available)
-    return fail(errc::out_of_memory, "{} needs {} of memory, but only {} is available", purpose,
-                format_size(bytes), format_size(available));
+  auto available = number_in("/proc/meminfo", "MemAvailable:").value_or(UINT64_MAX / kib) * kib;
+  std::string where;
+  for (const auto& folder : cgroup_folders("memory"))
+    if (const auto room = room_in(folder); room < available) {
+      available = room;
+      where = " under the limit of the cgroup " + folder;
+    }
+  if (bytes > available)
+    return fail(errc::out_of_memory, "{} needs {} of memory, but only {} is available{}", purpose,
+                format_size(bytes), format_size(available), where);
   return {};
 }
 

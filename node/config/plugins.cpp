@@ -1,6 +1,7 @@
 #include <towpath/node/config/plugins.hpp>
 
 #include <towpath/core/backend_registry.hpp>
+#include <towpath/core/paths.hpp>
 #include <towpath/core/plugin.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/kv/tiers/guarded.hpp>
@@ -13,7 +14,8 @@
 namespace towpath {
 namespace {
 
-result<const plugin*> find_entry_point(const std::string& path) {
+result<const plugin*> find_entry_point(const std::string& given) {
+  TOWPATH_TRY(path, expand_path(given));
   if (path.empty() || path.find('\0') != std::string::npos)
     return fail(errc::invalid_argument, "that is no path");
   // With no slash in it, the loader would search the system's folders instead.

@@ -50,3 +50,28 @@ def machines(count):
             ip(f"-n {each.name} link set eth0 up")
             ip(f"-n {each.name} link set lo up")
         yield made
+
+
+def after_mounting(script):
+    """A prefix for a command, which then runs in a mount namespace that `script` has set up."""
+    return ("unshare", "--mount", "sh", "-ec", f'{script}\nexec "$@"', "sh")
+
+
+class Hosts:
+    """The only names that a command with this `prefix` knows. No name server is asked."""
+
+    def __init__(self, folder):
+        self.path = folder / "hosts"
+        self.path.touch()
+        (folder / "nsswitch.conf").write_text("passwd: files\nhosts: files\n")
+        (folder / "host.conf").write_text("multi on\n")
+        files = ("hosts", "nsswitch.conf", "host.conf")
+        self.prefix = after_mounting(
+            "\n".join(f"mount --bind '{folder / each}' /etc/{each}" for each in files)
+        )
+
+    def set(self, **names):
+        # It is written over in place, so that the mount stays and no reader finds it empty.
+        lines = "".join(f"{each} {name}\n" for name in names for each in names[name])
+        with self.path.open("r+") as file:
+            file.write(lines.ljust(1000))

@@ -18,7 +18,7 @@ struct credentials {
   std::string key_file() const { return folder + "/key.pem"; }
 
   /// Makes a new authority and one member's key, unless the folder has any of the files. Safe when
-  /// several processes do it at once.
+  /// several processes do it at once, also on several machines.
   status create_if_missing() const;
 
   enum class rotation { trusts_both, uses_new, done };
