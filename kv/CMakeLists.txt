@@ -20,10 +20,13 @@ towpath_add_layer(kv
           tiers/disk/disk_format.cpp tiers/disk/disk_medium.cpp tiers/disk/disk_tier.cpp
           tiers/disk/disk_flags.cpp tiers/disk/gds_file.cpp
           tiers/memory/memory_store.cpp tiers/memory/memory_tier.cpp
+          tiers/s3/aws_config.cpp tiers/s3/key_cache.cpp tiers/s3/key_services.cpp
+          tiers/s3/key_sources.cpp tiers/s3/s3_errors.cpp
           tiers/s3/s3_client.cpp tiers/s3/s3_flags.cpp tiers/s3/s3_target.cpp tiers/s3/s3_tier.cpp
   API kv_call.hpp kv_client_actor.hpp kv_keys.hpp kv_model.hpp kv_pools.hpp kv_tensors.hpp
       block_space.hpp kv_connection.hpp kv_worker_actor.hpp medium.hpp object_medium.hpp
       storage_settings.hpp
   USES towpath::control
-  PRIVATE sodium::sodium uring::uring pugixml::pugixml)
+  PRIVATE sodium::sodium uring::uring pugixml::pugixml
+          $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 target_include_directories(towpath_kv SYSTEM PRIVATE ${ROBIN_MAP_INCLUDE_DIR})

@@ -6,7 +6,7 @@ import os
 import threading
 
 import pytest
-from minio import KEY_ID, PROGRAM, SECRET, Minio
+from minio import KEY_ID, PROGRAM, SECRET, Minio, isolate_aws
 from processes import ROOT, assert_refused, free_port, towpath, towpath_json, wait_until
 
 pytestmark = pytest.mark.skipif(PROGRAM is None, reason="MinIO is not installed")
@@ -16,14 +16,9 @@ PREFIX = "größe 100%/a+b&c=d?e#f"
 
 @pytest.fixture(autouse=True)
 def aws_variables(monkeypatch, tmp_path):
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "aws-config"))
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "aws-credentials"))
+    isolate_aws(monkeypatch, tmp_path)
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY_ID)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
 @pytest.fixture
@@ -202,6 +197,24 @@ def test_mistakes_stop_the_start_and_no_secret_is_shown(start, server, monkeypat
     keys = f"[default]\r\naws_access_key_id = {KEY_ID}\r\naws_secret_access_key = {SECRET}\r\n"
     (tmp_path / "aws-credentials").write_text(keys, encoding="utf-8-sig")
     assert tier(start())["problem"] == ""
+
+
+def test_virtual_hosted_urls_and_a_role_work_with_a_real_server(
+    start_node, server, connect, monkeypatch, tmp_path
+):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", server.endpoint)
+    (tmp_path / "aws-config").write_text(
+        "[default]\nrole_arn = arn:aws:iam::1:role/cache\nsource_profile = base\n"
+        "s3 =\n    addressing_style = virtual\n"
+        f"[profile base]\naws_access_key_id = {KEY_ID}\naws_secret_access_key = {SECRET}\n"
+    )
+    endpoint = ("--s3-endpoint", f"http://s3.localhost:{server.port}")
+    peer = connect(start_node("--s3", f"s3://cache/{PREFIX}", *endpoint))
+    assert (peer("store"), peer("flush"), len(server.objects())) == (8, 0, 8)
+    assert connect(start_node("--s3", f"s3://cache/{PREFIX}", *endpoint))("load") == 8
+    assert_refused(serve("--s3", "s3://absent", *endpoint), "//absent.s3.localhost", "NoSuchBucket")
 
 
 def test_objects_of_format_1_open_whole(start, server, connect):

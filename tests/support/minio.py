@@ -11,6 +11,16 @@ PROGRAM = shutil.which("minio", path=f"{ROOT}/build/minio/bin:{os.environ['PATH'
 KEY_ID, SECRET = "towpath-test-id", "hunter2/secret+key"
 
 
+def isolate_aws(monkeypatch, folder):
+    """Leaves the AWS variables with no keys, and with files in `folder` that do not exist yet."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(folder / "aws-config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(folder / "aws-credentials"))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
 class Minio(Process):
     """`tls` is a folder with its cert.pem and key.pem."""
 
@@ -23,6 +33,8 @@ class Minio(Process):
             shutil.copy(tls / "key.pem", f"{folder}-certs/private.key")
         quiet = [f"MINIO_{name}=off" for name in ("UPDATE", "BROWSER", "CALLHOME_ENABLE")]
         keys = [f"MINIO_ROOT_USER={KEY_ID}", f"MINIO_ROOT_PASSWORD={SECRET}"]
+        # libcurl takes every name under localhost for loopback.
+        keys.append("MINIO_DOMAIN=s3.localhost")
         addresses = ["--address", f"127.0.0.1:{self.port}", "--console-address"]
         server = [PROGRAM, "server", "--quiet", folder, "--certs-dir", f"{folder}-certs"]
         super().__init__("env", *quiet, *keys, *server, *addresses, f"127.0.0.1:{free_port()}")

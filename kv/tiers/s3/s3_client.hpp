@@ -27,12 +27,14 @@ public:
   /// Why libcurl cannot be used, if so.
   static std::optional<std::string> unavailable();
 
+  /// The keys are looked for with the first request.
   static result<std::unique_ptr<s3_client>> create(target where);
 
   virtual ~s3_client() = default;
 
-  /// Blocks, and retries what may pass. Fails with `not_found` if there is no such key, and with
-  /// `unreachable` or `timeout` if the server does not answer. No error has a secret.
+  /// Blocks, and retries what may pass, for up to 15 s but not past the deadline. Fails with
+  /// `not_found` if there is no such key, and with `unreachable` or `timeout` if the server does
+  /// not answer. No error has a secret.
   virtual status send(const s3_request& request) = 0;
 
   /// Has all requests fail within a second, and all later ones at once.

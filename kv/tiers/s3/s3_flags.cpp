@@ -27,6 +27,7 @@ status expand(const s3_settings& given, std::vector<tier_settings>& tiers) {
                     {"endpoint", given.endpoint},
                     {"region", given.region},
                     {"profile", given.profile},
+                    {"addressing_style", given.addressing_style},
                     {"worker_id", std::to_string(given.worker_id)}}});
   add_list(tiers.back().settings, "endpoints",
            given.endpoints.value_or(std::vector<std::string>{}));
@@ -52,6 +53,9 @@ short_form<s3_settings> flags() {
                set_member<parse_text, &s3_settings::region>},
               {"s3_profile", "NAME", "The profile in the AWS files (AWS_PROFILE, or else default)",
                set_member<parse_text, &s3_settings::profile>},
+              {"s3_addressing_style", "STYLE",
+               "virtual for BUCKET.HOST, path for HOST/BUCKET, or auto (as the AWS files say)",
+               set_member<parse_text, &s3_settings::addressing_style>},
               {"worker_id", "N",
                "This node's number on its machine, which picks its S3 endpoint (0)",
                set_member<parse_number, &s3_settings::worker_id>},

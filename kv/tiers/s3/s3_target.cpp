@@ -1,14 +1,12 @@
 #include <towpath/kv/tiers/s3/s3_target.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/paths.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/core/text_file.hpp>
 #include <towpath/core/units.hpp>
-#include <towpath/transports/net/address.hpp>
+#include <towpath/kv/tiers/s3/aws_config.hpp>
 
 #include <algorithm>
-#include <map>
-#include <sstream>
 
 #include <unistd.h>
 
@@ -16,18 +14,6 @@ namespace towpath::kv::s3 {
 namespace {
 
 constexpr std::size_t max_prefix_bytes = 512;
-
-using section = std::map<std::string, std::string>;
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name); // NOLINT(concurrency-mt-unsafe): Towpath sets none.
-  return value != nullptr ? std::string{trim(value)} : "";
-}
-
-std::string first_of(std::initializer_list<std::string> values) {
-  const auto* found = std::ranges::find_if(values, [](const auto& each) { return !each.empty(); });
-  return found != values.end() ? *found : "";
-}
 
 bool has_only(std::string_view text, std::string_view others) {
   return std::ranges::all_of(text, [others](char letter) {
@@ -59,15 +45,9 @@ std::string describe_url(std::string_view url) {
                                                            : "a URL with a user or a query";
 }
 
-/// Returns it with no slash at the end.
-result<std::string> check_endpoint(std::string_view url) {
-  const auto [scheme, host, path] = split_url(url);
+result<host_port> parse_host(const std::string& host) {
   const bool has_port = host.find(':') != std::string::npos && !host.ends_with(']');
-  if ((scheme != "http" && scheme != "https") || !has_only(host, ".-_:[]") ||
-      !has_only(path, "/.-_~") || !parse_address(has_port ? host : host + ":80"))
-    return fail(errc::invalid_argument, "{} is not an http(s) URL like https://HOST:PORT",
-                describe_url(url));
-  return scheme + "://" + host + path;
+  return parse_address(has_port ? host : host + ":80");
 }
 
 struct bucket_address {
@@ -105,33 +85,38 @@ result<bucket_address> parse_url(const std::string& url) {
   return found;
 }
 
-/// One section of an AWS file. A file that does not exist is empty.
-result<section> read_section(const char* path_variable, const char* file, const std::string& name) {
-  const auto path = first_of({variable(path_variable), variable("HOME") + "/.aws/" + file});
-  section values;
-  if (::access(path.c_str(), F_OK) != 0)
-    return values;
-  TOWPATH_TRY(text, read_text_file(path, mib));
-  std::istringstream lines{text};
-  bool inside = false;
-  for (std::string whole; std::getline(lines, whole);) {
-    const auto line = trim(whole);
-    const auto equals = line.find('=');
-    if (line.starts_with('[')) {
-      auto title = trim(line.substr(1, line.find(']') - 1));
-      inside = title == name || (title.starts_with("profile ") && trim(title.substr(8)) == name);
-    } else if (inside && equals != std::string_view::npos && line[0] != '#' && line[0] != ';') {
-      const auto value = line.substr(equals + 1);
-      values[lower_case(trim(line.substr(0, equals)))] =
-          trim(value.substr(0, std::min(value.find(" #"), value.find(" ;"))));
-    }
-  }
-  return values;
+status check_style(const std::string& style) {
+  if (!style.empty() && style != "auto" && style != "path" && style != "virtual")
+    return fail(errc::invalid_argument, "the S3 addressing style {} is not auto, path or virtual",
+                quote(style));
+  return {};
 }
 
-std::string profile_name(const std::string& given) {
-  return first_of({given, variable("AWS_PROFILE"), "default"});
+result<bool> is_virtual(const target& where, const std::string& given, const aws_profile& profile) {
+  const auto style = lower_case(first_of({given, profile["s3.addressing_style"], "auto"}));
+  TOWPATH_CHECK(check_style(style));
+  // Amazon's certificate does not cover a name with a dot in it, and names have no capitals.
+  if (style == "auto")
+    return where.endpoint.empty() && where.bucket.find('.') == std::string::npos &&
+           lower_case(where.bucket) == where.bucket;
+  if (style == "path" || where.endpoint.empty() || !host_of(where.endpoint).is_numeric())
+    return style == "virtual";
+  // A profile may be meant for other servers too.
+  if (given.empty())
+    return false;
+  return fail(errc::invalid_argument,
+              "the addressing style virtual needs an endpoint with a name, unlike {}",
+              where.endpoint);
 }
+
+result<std::string> ca_bundle_of(const aws_profile& profile) {
+  // Most programs follow this variable, but libcurl does not.
+  const auto usual = variable("SSL_CERT_FILE");
+  return expand_path(first_of({variable("AWS_CA_BUNDLE"), profile["ca_bundle"],
+                               ::access(usual.c_str(), R_OK) == 0 ? usual : ""}));
+}
+
+} // namespace
 
 status check_region(const std::string& region) {
   if (!has_only(region, "-_"))
@@ -139,7 +124,28 @@ status check_region(const std::string& region) {
   return {};
 }
 
-} // namespace
+result<std::string> check_endpoint(std::string_view url) {
+  const auto [scheme, host, path] = split_url(url);
+  if ((scheme != "http" && scheme != "https") || !has_only(host, ".-_:[]") ||
+      !has_only(path, "/.-_~") || !parse_host(host))
+    return fail(errc::invalid_argument, "{} is not an http(s) URL like https://HOST:PORT",
+                describe_url(url));
+  return scheme + "://" + host + path;
+}
+
+host_port host_of(std::string_view url) {
+  const auto found = parse_host(split_url(url).host);
+  return found ? *found : host_port{};
+}
+
+void target::set_region(std::string name) {
+  region = std::move(name);
+  bucket_url = first_of({endpoint, "https://" + amazon_host("s3", region)});
+  if (is_virtual)
+    bucket_url.insert(bucket_url.find("://") + 3, bucket + '.');
+  else
+    bucket_url += '/' + bucket;
+}
 
 status check_settings(const s3_settings& settings) {
   if (settings.endpoints && settings.endpoints->empty())
@@ -150,6 +156,7 @@ status check_settings(const s3_settings& settings) {
   if (!settings.endpoint.empty())
     TOWPATH_CHECK(check_endpoint(settings.endpoint));
   TOWPATH_CHECK(check_region(settings.region));
+  TOWPATH_CHECK(check_style(lower_case(settings.addressing_style)));
   if (settings.size < 4 * kib)
     return fail(errc::invalid_argument,
                 "an S3 size of {} holds no block; give it a unit, like 1TiB",
@@ -162,51 +169,26 @@ status check_settings(const s3_settings& settings) {
 result<target> find_target(const s3_settings& settings) {
   TOWPATH_CHECK(check_settings(settings));
   TOWPATH_TRY(address, parse_url(settings.url));
-  TOWPATH_TRY(config, read_section("AWS_CONFIG_FILE", "config", profile_name(settings.profile)));
+  TOWPATH_TRY(profile, aws_profile::read(settings.profile));
+  TOWPATH_TRY(bundle, ca_bundle_of(profile));
   target found{.prefix = address.prefix,
-               .region = first_of({settings.region, variable("AWS_REGION"),
-                                   variable("AWS_DEFAULT_REGION"), config["region"], "us-east-1"}),
-               .profile = settings.profile};
-  TOWPATH_CHECK(check_region(found.region));
+               .profile = settings.profile,
+               .ca_bundle = bundle,
+               .bucket = address.bucket};
   const auto& list = settings.endpoints;
-  const auto chosen = first_of(
-      {list ? (*list)[settings.worker_id % list->size()] : "", settings.endpoint, address.endpoint,
-       variable("AWS_ENDPOINT_URL_S3"), variable("AWS_ENDPOINT_URL"), config["endpoint_url"]});
-  const auto amazon = fmt::format("s3.{}.amazonaws.com", found.region);
-  // Amazon's certificate does not cover a name with a dot in it.
-  if (chosen.empty() && address.bucket.find('.') == std::string::npos) {
-    found.bucket_url = fmt::format("https://{}.{}", address.bucket, amazon);
-    return found;
+  if (const auto chosen =
+          first_of({list ? (*list)[settings.worker_id % list->size()] : "", settings.endpoint,
+                    address.endpoint, profile.endpoint_of("s3")});
+      !chosen.empty()) {
+    TOWPATH_TRY(endpoint, check_endpoint(chosen));
+    found.endpoint = endpoint;
   }
-  TOWPATH_TRY(endpoint, check_endpoint(first_of({chosen, "https://" + amazon})));
-  found.bucket_url = endpoint + '/' + address.bucket;
+  TOWPATH_TRY(by_name, is_virtual(found, settings.addressing_style, profile));
+  found.is_virtual = by_name;
+  found.set_region(first_of({settings.region, variable("AWS_REGION"),
+                             variable("AWS_DEFAULT_REGION"), profile["region"], "us-east-1"}));
+  TOWPATH_CHECK(check_region(found.region));
   return found;
-}
-
-result<access_keys> find_keys(const std::string& profile) {
-  access_keys keys{variable("AWS_ACCESS_KEY_ID"), variable("AWS_SECRET_ACCESS_KEY"),
-                   variable("AWS_SESSION_TOKEN")};
-  if (!profile.empty())
-    keys = {};
-  const auto name = profile_name(profile);
-  for (const auto& [path_variable, file] : {std::pair{"AWS_SHARED_CREDENTIALS_FILE", "credentials"},
-                                            std::pair{"AWS_CONFIG_FILE", "config"}}) {
-    if (!keys.id.empty() || !keys.secret.empty())
-      break;
-    TOWPATH_TRY(values, read_section(path_variable, file, name));
-    keys = {values["aws_access_key_id"], values["aws_secret_access_key"],
-            values["aws_session_token"]};
-  }
-  if (keys.id.empty() || keys.secret.empty())
-    return fail(
-        errc::invalid_argument,
-        "no S3 keys were found; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or put both "
-        "in the profile {} of the AWS credentials file",
-        quote(name));
-  for (const auto& each : {keys.id, keys.session_token})
-    if (printable(each) != each)
-      return fail(errc::invalid_argument, "the S3 key id or session token has a control character");
-  return keys;
 }
 
 std::string percent_encode(std::string_view text, bool keep_slashes) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/kv/storage_settings.hpp>
+#include <towpath/transports/net/address.hpp>
 
 namespace towpath::kv::s3 {
 
@@ -12,15 +13,16 @@ struct target {
   std::string prefix;
   std::string region;
   std::string profile;
-};
+  /// Empty means the system's authorities.
+  std::string ca_bundle;
+  std::string bucket;
+  /// Empty means Amazon's for the region.
+  std::string endpoint;
+  /// Whether the bucket is in the host's name.
+  bool is_virtual = false;
 
-/// Never to be printed.
-struct access_keys {
-  std::string id;
-  std::string secret;
-  std::string session_token;
-
-  bool operator==(const access_keys&) const = default;
+  /// Also sets `bucket_url`, which follows from the region and the three above.
+  void set_region(std::string name);
 };
 
 /// Checks all that needs no I/O. No message repeats a URL that may hold a secret.
@@ -28,9 +30,13 @@ status check_settings(const s3_settings& settings);
 
 result<target> find_target(const s3_settings& settings);
 
-/// From the AWS variables, or else the credentials file or the configuration file. No metadata
-/// service is ever asked.
-result<access_keys> find_keys(const std::string& profile);
+status check_region(const std::string& region);
+
+/// Returns it with no slash at the end.
+result<std::string> check_endpoint(std::string_view url);
+
+/// For a URL that `check_endpoint` has returned.
+host_port host_of(std::string_view url);
 
 /// As SigV4 wants it: all but the unreserved characters, and slashes unless `keep_slashes`.
 std::string percent_encode(std::string_view text, bool keep_slashes);
