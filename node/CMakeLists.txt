@@ -4,6 +4,7 @@ towpath_add_layer(node
   SOURCES builtin_backends.cpp credit_service.cpp local_node.cpp node_environment.cpp
           expert_router.cpp expert_service.cpp gateway.cpp node_actors.cpp
           server.cpp slow_tiers.cpp
+          cluster/advertised_address.cpp cluster/seed_list.cpp
           cluster/cluster_service.cpp cluster/etcd_client.cpp cluster/etcd_registry.cpp
           cluster/expert_agent.cpp cluster/join_target.cpp cluster/member_calls.cpp
           cluster/membership.cpp cluster/purge_keeper.cpp cluster/purge_log.cpp

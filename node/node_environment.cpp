@@ -19,7 +19,8 @@ node_environment node_environment::real() {
       .wall_clock =
           [] { return std::chrono::floor<wall_time::duration>(std::chrono::system_clock::now()); },
       .open_medium = kv::open_medium,
-      .open_checkpoint = detail::experts::files_in};
+      .open_checkpoint = detail::experts::files_in,
+      .resolve = resolve_name};
 }
 
 std::map<std::string, std::shared_ptr<transport>>

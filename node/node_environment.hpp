@@ -3,6 +3,7 @@
 #include <towpath/actors/event_delivery.hpp>
 #include <towpath/control/control_client.hpp>
 #include <towpath/experts/checkpoint/checkpoint.hpp>
+#include <towpath/node/cluster/join_target.hpp>
 #include <towpath/node/cluster/purge_keeper.hpp>
 #include <towpath/node/life_cycle.hpp>
 #include <towpath/node/slow_tiers.hpp>
@@ -39,6 +40,8 @@ struct node_environment {
   medium_opener open_medium;
   std::function<detail::experts::file_opener(const std::string& checkpoint)> open_checkpoint;
   purge_storage purges;
+  /// Gives all addresses of a name, and blocks. It is empty where each node has one fixed name.
+  name_resolver resolve;
   /// Nothing for a node with no control port, which has shm alone and joins no cluster.
   std::optional<network_identity> network;
   std::shared_ptr<life_cycle> life = std::make_shared<life_cycle>();

@@ -7,6 +7,7 @@
 #include <towpath/node/cluster/expert_agent.hpp>
 #include <towpath/node/cluster/member_calls.hpp>
 #include <towpath/node/cluster/membership.hpp>
+#include <towpath/node/cluster/seed_list.hpp>
 #include <towpath/node/config/tier_list.hpp>
 
 namespace towpath {
@@ -15,6 +16,16 @@ namespace {
 struct node_reached {
   std::string address;
   result<control::peer_ticket> answer;
+};
+
+struct member_checked {
+  member asked;
+  result<incarnation> found;
+};
+
+struct name_resolved {
+  host_port name;
+  result<std::vector<host_port>> found;
 };
 
 struct call_served {
@@ -34,6 +45,8 @@ struct etcd_seen {
 } // namespace towpath
 
 TOWPATH_LOCAL_MESSAGE(node_reached)
+TOWPATH_LOCAL_MESSAGE(member_checked)
+TOWPATH_LOCAL_MESSAGE(name_resolved)
 TOWPATH_LOCAL_MESSAGE(call_served)
 TOWPATH_LOCAL_MESSAGE(purges_saved)
 TOWPATH_LOCAL_MESSAGE(etcd_seen)
@@ -53,14 +66,18 @@ enum class topic : std::uint64_t {
 };
 
 constexpr duration longest_joining = 5s;
+constexpr duration check_timeout = 3s;
+constexpr unsigned parallel_look_ups = 4;
 
 // Each change of members makes the leader write to all of them. When many nodes start at once, it
 // therefore hears of changes at most this often.
 constexpr duration change_interval = 20ms;
 
-using cluster_interface = cluster_actor::extend<msg::event<node_reached>, msg::event<call_served>,
-                                                msg::event<etcd_seen>, msg::event<msg::drain>,
-                                                msg::event<purges_saved>, msg::event<msg::wakeup>>;
+using cluster_interface =
+    cluster_actor::extend<msg::event<node_reached>, msg::event<member_checked>,
+                          msg::event<name_resolved>, msg::event<call_served>, msg::event<etcd_seen>,
+                          msg::event<msg::drain>, msg::event<purges_saved>,
+                          msg::event<msg::wakeup>>;
 
 class cluster final : public service_actor<cluster_interface> {
 public:
@@ -68,7 +85,9 @@ public:
           cluster_neighbours neighbours)
       : service_actor(config, "membership"), parts_(std::move(parts)), io_(std::move(io)),
         node_(std::move(neighbours)),
-        members_(world().id, world().network->address, [this] { return greeting(); }) {
+        members_(world().id, world().network->address, [this] { return greeting(); }),
+        seeds_(world().resolve ? parts_->target.nodes : std::set<std::string>{},
+               world().network->address.starts_with('[')) {
     if (node_.experts.host)
       experts_.emplace(node_.experts.model, node_.experts.expert_bytes, world().network->address,
                        parts_->experts.memory, parts_->experts.replicas);
@@ -101,6 +120,10 @@ public:
         [this](const msg::clock_set_back& event) { parts_->purges.on_clock_set_back(event.step); },
         [this](const msg::ask_members& question) { return ask_all(question); },
         [this](const node_reached& event) { open_channel(event); },
+        [this](const member_checked& event) {
+          members_.on_checked(event.asked, event.found, now());
+        },
+        [this](const name_resolved& event) { on_resolved(event); },
         [this](call_served& event) { tell(topic::answer, std::move(event.answer)); },
         [this](const etcd_seen& event) { on_etcd(event.view); },
         [this](msg::drain) {
@@ -120,6 +143,8 @@ public:
   void on_exit() override {
     world().life->reach(stage::stopping);
     etcd_ = nullptr;
+    *stopped_ = true;
+    resolver_ = nullptr;
     mailbox_->close();
     io_ = nullptr;
     node_ = {};
@@ -155,12 +180,19 @@ private:
       send(io_, msg::close_channel{channel});
     for (const auto& attempt : effects.dials)
       dial(attempt);
+    // Only on a real network can an address lead elsewhere.
+    if (world().resolve)
+      for (const auto& each : effects.checks)
+        check(each);
+    for (const auto& name : seeds_.take_due(now()))
+      look_up(name);
     // The leader purges before it tells anyone what it holds.
     for (const auto& each : effects.greetings)
       on_greeting(each);
     has_changes_ = has_changes_ || effects.members_changed;
-    const bool has_joined =
-        joined_by_ != never && (now() >= joined_by_ || (!awaits_etcd_ && members_.has_tried_all()));
+    const bool has_joined = joined_by_ != never &&
+                            (now() >= joined_by_ ||
+                             (!awaits_etcd_ && seeds_.has_tried_all() && members_.has_tried_all()));
     if (has_changes_ && (has_joined || now() >= next_change_at_))
       on_members_changed();
     if (has_joined) {
@@ -171,8 +203,8 @@ private:
     }
     if (experts_ && experts_->should_measure(now()))
       place_experts();
-    wake_by(std::min({members_.next_wakeup(), joined_by_, calls_.advance(now()),
-                      has_changes_ ? next_change_at_ : never,
+    wake_by(std::min({members_.next_wakeup(), seeds_.next_wakeup(), joined_by_,
+                      calls_.advance(now()), has_changes_ ? next_change_at_ : never,
                       experts_ ? experts_->next_wakeup() : never}));
   }
 
@@ -182,6 +214,32 @@ private:
         [mailbox = mailbox_, address = attempt.address](result<control::peer_ticket> answer) {
           mailbox->post(node_reached{address, std::move(answer)});
         });
+  }
+
+  void check(const member& asked) {
+    world().network->control->ask(
+        asked.address, control::join{peer_version, oldest_peer_version}, check_timeout,
+        [mailbox = mailbox_, asked](const result<control::peer_ticket>& answer) {
+          mailbox->post(
+              member_checked{asked, answer ? result<incarnation>{answer->id} : answer.error()});
+        });
+  }
+
+  void look_up(const host_port& name) {
+    if (!resolver_)
+      resolver_ = world().make_executor(parallel_look_ups);
+    resolver_->post([mailbox = mailbox_, resolve = world().resolve, stopped = stopped_, name] {
+      if (!*stopped)
+        mailbox->post(name_resolved{name, resolve(name, [&] { return stopped->load(); })});
+    });
+  }
+
+  void on_resolved(const name_resolved& event) {
+    const auto gone = seeds_.on_resolved(event.name, event.found, now());
+    members_.set_seeds(seeds_.addresses(), now());
+    for (const auto& address : gone)
+      members_.withdraw(address);
+    settle();
   }
 
   void open_channel(const node_reached& event) {
@@ -335,6 +393,9 @@ private:
   transport_actor io_;
   cluster_neighbours node_;
   membership members_;
+  seed_list seeds_;
+  std::shared_ptr<executor> resolver_;
+  std::shared_ptr<std::atomic<bool>> stopped_ = std::make_shared<std::atomic<bool>>(false);
   bool has_changes_ = false;
   time_point next_change_at_;
   /// What members' leaders have said since a change that ours has yet to hear of.

@@ -1,6 +1,9 @@
 #include <towpath/node/cluster/etcd_client.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/paths.hpp>
+#include <towpath/core/text.hpp>
+#include <towpath/core/text_file.hpp>
 #include <towpath/core/units.hpp>
 
 #include <nlohmann/json.hpp>
@@ -65,6 +68,27 @@ std::string key_in(const json& pair, const std::string& prefix) {
   return from_base64(text_at(pair, "/key")).erase(0, prefix.size());
 }
 
+/// Adds the server's own words. It sends several refusals with the status of a bad request.
+error explain(error failure, const std::string& reply, const etcd_target& target) {
+  const auto document = parse(reply);
+  const auto message = document.is_discarded() ? printable(trim(reply).substr(0, 200))
+                                               : text_at(document, "/message");
+  if (message.empty())
+    return failure;
+  failure.message += ": " + message;
+  const auto says = [&message](const char* words) {
+    return message.find(words) != std::string::npos;
+  };
+  const auto hint =
+      says("user name is empty")      ? "it has authentication on, so give etcd_user and a password"
+      : says("authentication failed") ? "check etcd_user and its password"
+      : says("permission denied")
+          ? "the user needs to read and write the prefix " + quote(target.prefix)
+      : says("CommonName") ? "with authentication on, etcd_cert must have no common name"
+                           : "";
+  return hint.empty() ? failure : fail(errc::unauthenticated, "{}; {}", failure.message, hint);
+}
+
 struct exchange {
   const std::function<bool(std::string_view)>& on_line;
   const std::function<bool()>& stopped;
@@ -86,6 +110,17 @@ struct exchange {
 
 } // namespace
 
+result<std::string> etcd_password(const etcd_target& target) {
+  TOWPATH_TRY(password, target.password_file.empty()
+                            ? environment_variable("TOWPATH_ETCD_PASSWORD")
+                            : read_text_file(target.password_file, 64 * kib));
+  password.erase(password.find_last_not_of('\n') + 1);
+  if (password.empty())
+    return fail(errc::invalid_argument,
+                "etcd_user needs a password, in etcd_password_file or TOWPATH_ETCD_PASSWORD");
+  return password;
+}
+
 etcd_client::etcd_client(const curl_api& api, etcd_target target, std::function<bool()> stopped)
     : api_(api), target_(std::move(target)), stopped_(std::move(stopped)),
       handle_(api.init(), api.cleanup) {}
@@ -101,6 +136,12 @@ status etcd_client::post(const char* path, const std::string& body, duration tim
   };
   set(CURLOPT_URL, url.c_str());
   set(CURLOPT_POSTFIELDS, body.c_str());
+  // A server that has lost its leader then refuses at once, where it would leave us waiting.
+  const std::unique_ptr<curl_slist, decltype(api_.free_list)> headers{
+      api_.append(nullptr, "Grpc-Metadata-hasleader: true"), api_.free_list};
+  if (headers && !token_.value_or("").empty())
+    api_.append(headers.get(), ("Authorization: " + token_.value_or("")).c_str());
+  set(CURLOPT_HTTPHEADER, headers.get());
   set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_PROXY, "");
   set(CURLOPT_HTTP_VERSION, long{CURL_HTTP_VERSION_1_1});
@@ -126,21 +167,46 @@ status etcd_client::post(const char* path, const std::string& body, duration tim
   const bool watched_to_the_end = timeout == longest_watch && outcome == CURLE_OPERATION_TIMEDOUT;
   if (code == 200 && (outcome == CURLE_OK || state.has_enough || watched_to_the_end))
     return {};
-  ++server_;
+  // A refusal is no reason to leave a server that works.
+  if (code / 100 != 4 || code == 404)
+    ++server_;
   if (outcome == CURLE_OK || state.has_enough)
-    return fail(errc::io, "{} answers with the HTTP status {}", server, code);
+    return fail(code == 401 || code == 403 ? errc::unauthenticated : errc::io,
+                "{} answers with the HTTP status {}", server, code);
   return fail(errc::unreachable, "{}: {}", server,
               reason[0] != 0 ? reason.data() : api_.describe(outcome));
 }
 
-result<std::string> etcd_client::call(const char* path, const std::string& body) {
+result<std::string> etcd_client::call_once(const char* path, const std::string& body) {
   std::string reply;
   const auto posted = post(path, body, call_timeout, [&reply](std::string_view line) {
     return reply.append(line).size() <= max_line_bytes;
   });
-  if (const auto message = text_at(parse(reply), "/message"); !posted && !message.empty())
-    return fail(errc::io, "{}: {}", posted.error().message, message);
-  return posted ? result<std::string>{reply} : posted.error();
+  return posted ? result<std::string>{reply} : explain(posted.error(), reply, target_);
+}
+
+status etcd_client::log_in() {
+  token_.reset();
+  TOWPATH_TRY(password, etcd_password(target_));
+  const json request{{"name", target_.user}, {"password", password}};
+  const auto reply = call_once("/v3/auth/authenticate",
+                               request.dump(-1, ' ', false, json::error_handler_t::replace));
+  if (!reply && reply.error().message.find("authentication is not enabled") == std::string::npos)
+    return reply.error();
+  token_ = reply ? printable(text_at(parse(*reply), "/token")) : "";
+  return {};
+}
+
+/// A token ends with its time, with a restart of the server, or with any change of users and roles.
+/// Each has an error of its own, so every refusal is worth one new login.
+result<std::string> etcd_client::call(const char* path, const std::string& body) {
+  if (target_.user.empty())
+    return call_once(path, body);
+  if (token_)
+    if (auto reply = call_once(path, body); reply || reply.error().code == errc::unreachable)
+      return reply;
+  TOWPATH_CHECK(log_in());
+  return call_once(path, body);
 }
 
 result<std::string> etcd_client::grant_lease(duration time_to_live) {
@@ -160,13 +226,13 @@ status etcd_client::revoke_lease(const std::string& lease) {
   return {};
 }
 
-status etcd_client::put(const std::string& key, const std::string& value,
-                        const std::string& lease) {
+result<std::uint64_t> etcd_client::put(const std::string& key, const std::string& value,
+                                       const std::string& lease) {
   const json request{{"key", to_base64(target_.prefix + key)},
                      {"value", to_base64(value)},
                      {"lease", lease.empty() ? "0" : lease}};
-  TOWPATH_CHECK(call("/v3/kv/put", request.dump()));
-  return {};
+  TOWPATH_TRY(reply, call("/v3/kv/put", request.dump()));
+  return number_at(parse(reply), "/header/revision");
 }
 
 result<etcd_client::listing> etcd_client::list() {
@@ -188,6 +254,7 @@ status etcd_client::watch(listing& known, const std::function<void()>& on_change
     const auto events = list_at(document, "/result/events");
     for (const auto& event : events) {
       const auto pair = event.contains("kv") ? event["kv"] : json{};
+      known.revision = std::max(known.revision, number_at(pair, "/mod_revision"));
       if (text_at(event, "/type") == "DELETE")
         known.values.erase(key_in(pair, target_.prefix));
       else

@@ -10,8 +10,11 @@
 
 namespace towpath {
 
+/// From the target's file, which is read anew each time, or else from the environment.
+result<std::string> etcd_password(const etcd_target& target);
+
 /// etcd's version 3 API, through its JSON gateway. After a failure it turns to the next server. It
-/// is for one thread, and its calls block.
+/// logs in whenever the server does not take its token. It is for one thread, and its calls block.
 class etcd_client {
 public:
   /// A call that `stopped` cuts short fails within a second.
@@ -23,8 +26,9 @@ public:
   result<bool> renew_lease(const std::string& lease);
   status revoke_lease(const std::string& lease);
 
-  /// An empty `lease` is none.
-  status put(const std::string& key, const std::string& value, const std::string& lease = {});
+  /// An empty `lease` is none. Returns the revision that it made.
+  result<std::uint64_t> put(const std::string& key, const std::string& value,
+                            const std::string& lease = {});
 
   struct listing {
     /// By their keys, without the prefix.
@@ -44,6 +48,8 @@ private:
   using line_handler = std::function<bool(std::string_view line)>;
 
   result<std::string> call(const char* path, const std::string& body);
+  result<std::string> call_once(const char* path, const std::string& body);
+  status log_in();
   status post(const char* path, const std::string& body, duration timeout,
               const line_handler& on_line);
 
@@ -52,6 +58,8 @@ private:
   std::function<bool()> stopped_;
   std::shared_ptr<CURL> handle_;
   std::size_t server_ = 0;
+  /// Nothing before the first login, and empty if the server has authentication off.
+  std::optional<std::string> token_;
 };
 
 } // namespace towpath

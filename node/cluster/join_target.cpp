@@ -1,8 +1,10 @@
 #include <towpath/node/cluster/join_target.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/paths.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/transports/net/address.hpp>
+#include <towpath/transports/net/tcp_socket.hpp>
+#include <towpath/transports/net/waiter.hpp>
 
 namespace towpath {
 namespace {
@@ -32,6 +34,10 @@ result<join_target> parse_join(const cluster_settings& settings) {
   const auto scheme_end = text.find("://");
   if (text.empty())
     return join_target{};
+  if (text.find('@') != std::string_view::npos)
+    return fail(errc::invalid_argument,
+                "a password in the address would show in ps and in logs; give etcd_user, and "
+                "etcd_password_file or TOWPATH_ETCD_PASSWORD");
   if (scheme_end == std::string_view::npos) {
     TOWPATH_TRY(nodes, parse_addresses(text));
     return join_target{{nodes.begin(), nodes.end()}};
@@ -39,8 +45,6 @@ result<join_target> parse_join(const cluster_settings& settings) {
   const auto scheme = lower_case(text.substr(0, scheme_end));
   if (scheme != "etcd" && scheme != "etcds")
     return fail(errc::invalid_argument, "{} is not etcd:// or etcds://", quote(scheme + "://"));
-  if (text.find('@') != std::string_view::npos)
-    return fail(errc::invalid_argument, "etcd's passwords are not supported; use etcd_cert");
   std::string rest{text.substr(scheme_end + 3)};
   // People also write a whole URL for each server.
   const auto repeated = text.substr(0, scheme_end + 3);
@@ -48,7 +52,14 @@ result<join_target> parse_join(const cluster_settings& settings) {
     rest.erase(at, repeated.size());
   const auto slash = std::min(rest.find('/'), rest.size());
   TOWPATH_TRY(servers, parse_addresses(std::string_view{rest}.substr(0, slash)));
-  etcd_target etcd{{}, rest.substr(slash), settings.etcd_ca, settings.etcd_cert, settings.etcd_key};
+  etcd_target etcd{.prefix = rest.substr(slash), .user = settings.etcd_user};
+  for (const auto& [file, given] : {std::pair{&etcd.ca_file, settings.etcd_ca},
+                                    {&etcd.certificate_file, settings.etcd_cert},
+                                    {&etcd.key_file, settings.etcd_key},
+                                    {&etcd.password_file, settings.etcd_password_file}}) {
+    TOWPATH_TRY(path, expand_path(given));
+    *file = path;
+  }
   if (etcd.prefix.size() <= 1)
     etcd.prefix = "/towpath";
   if (!etcd.prefix.ends_with('/'))
@@ -57,6 +68,11 @@ result<join_target> parse_join(const cluster_settings& settings) {
   for (const auto& server : servers)
     etcd.endpoints.push_back((tls ? "https://" : "http://") + server);
   return join_target{{}, std::move(etcd)};
+}
+
+result<std::vector<host_port>> resolve_name(const host_port& name,
+                                            const std::function<bool()>& stopped) {
+  return addresses_of(name, {nullptr, stopped, steady_clock::now() + default_timeout});
 }
 
 } // namespace towpath

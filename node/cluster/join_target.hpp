@@ -1,7 +1,9 @@
 #pragma once
 
 #include <towpath/node/node_config.hpp>
+#include <towpath/transports/net/address.hpp>
 
+#include <functional>
 #include <set>
 
 namespace towpath {
@@ -14,6 +16,9 @@ struct etcd_target {
   std::string ca_file;
   std::string certificate_file;
   std::string key_file;
+  /// Empty for an etcd without authentication.
+  std::string user;
+  std::string password_file;
 };
 
 /// What `join` names: nodes, or etcd.
@@ -23,5 +28,11 @@ struct join_target {
 };
 
 result<join_target> parse_join(const cluster_settings& settings);
+
+/// Asks the system for all addresses of a name. It blocks until the answer, or until `stopped`.
+result<std::vector<host_port>> resolve_name(const host_port& name,
+                                            const std::function<bool()>& stopped);
+
+using name_resolver = std::function<decltype(resolve_name)>;
 
 } // namespace towpath

@@ -4,6 +4,7 @@
 #include <towpath/core/log.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/core/version.hpp>
+#include <towpath/core/warnings.hpp>
 
 #include <algorithm>
 
@@ -15,6 +16,7 @@ using namespace std::chrono_literals;
 constexpr duration dial_timeout = 2s;
 constexpr backoff redial{100ms, 1s};
 constexpr duration longest_absence = 10min;
+constexpr duration recheck_interval = 1s;
 constexpr std::size_t max_contacts = 1024;
 constexpr std::size_t max_address_bytes = 300;
 
@@ -34,8 +36,37 @@ status check_peer_version(std::uint16_t version, std::uint16_t oldest) {
 void membership::set_seeds(const std::set<std::string>& addresses, time_point now) {
   for (const auto& address : addresses)
     learn(address, now);
-  for (auto& [address, each] : contacts_)
+  for (auto& [address, each] : contacts_) {
     each.is_seed = addresses.contains(address);
+    each.is_withdrawn = each.is_withdrawn && !each.is_seed;
+  }
+}
+
+void membership::withdraw(const std::string& address) {
+  if (const auto found = contacts_.find(address); found != contacts_.end())
+    found->second.is_withdrawn = true;
+}
+
+void membership::on_checked(const member& asked, const result<incarnation>& found, time_point now) {
+  const auto channel = channels_.find(asked.link);
+  if (channel == channels_.end() || !channel->second.peer)
+    return;
+  if (found && *found == asked.id)
+    return;
+  const bool is_taken = found || asked.address == address_ ||
+                        std::ranges::count(member_addresses(), asked.address) > 1;
+  // A member that is only busy gets a second chance.
+  if (auto& state = channel->second; !is_taken && !std::exchange(state.failed_a_check, true)) {
+    state.check_at = now + recheck_interval;
+    return;
+  }
+  note_warning(
+      "member_address", asked.address,
+      fmt::format("a member {}, so its blocks cannot be read; give each node an address of "
+                  "its own that the others can reach, with --advertise",
+                  is_taken ? "advertises the same address " + asked.address + " as another node"
+                           : "cannot be reached at the address that it advertises (" +
+                                 found.error().message + ')'));
 }
 
 void membership::learn(const std::string& address, time_point now) {
@@ -134,6 +165,8 @@ status membership::on_hello(channel_id channel, const frame& received, time_poin
       if (address == state.dialed || each.link.is_waiting())
         each.link.on_opened();
     }
+  if (state.dialed != peer.address)
+    state.check_at = now + heartbeat_interval;
   state.dialed.clear();
 
   const auto earlier = links_.find(peer.id);
@@ -198,9 +231,14 @@ void membership::advance(time_point now) {
     for (const auto& [id, channel] : links_)
       effects_.frames.emplace_back(channel, heartbeat);
   }
+  for (auto& [channel, state] : channels_)
+    if (state.peer && now >= state.check_at) {
+      state.check_at = never;
+      effects_.checks.push_back(*state.peer);
+    }
   std::erase_if(contacts_, [&](const auto& entry) {
     const auto& each = entry.second;
-    return now >= each.forget_at && !each.is_seed && each.link.is_waiting();
+    return (each.is_withdrawn || now >= each.forget_at) && !each.is_seed && each.link.is_waiting();
   });
   for (auto& [address, each] : contacts_)
     if (auto attempt = each.link.advance(now))

@@ -37,6 +37,9 @@ public:
   struct effects {
     /// Each is answered with `on_dialed`.
     std::vector<link_attempt> dials;
+    /// Members that we have never reached at the address that they give. Each may be answered with
+    /// `on_checked`.
+    std::vector<member> checks;
     std::vector<std::pair<channel_id, frame>> frames;
     std::vector<channel_id> closes;
     /// What new members' services had to say, which comes before the change that they cause.
@@ -50,6 +53,12 @@ public:
 
   /// The addresses that are tried for as long as they are listed. Members pass on others.
   void set_seeds(const std::set<std::string>& addresses, time_point now);
+
+  /// Forgets an address that no name stands for any more, as soon as no member is there.
+  void withdraw(const std::string& address);
+
+  /// Who answers at the address that a member gives, which is where clients go for its blocks.
+  void on_checked(const member& asked, const result<incarnation>& found, time_point now);
 
   /// Who answers at an address. Returns whether to open a channel to it, for `on_dialed`.
   bool on_reached(const std::string& address, incarnation found);
@@ -80,6 +89,7 @@ private:
     /// Who was there last.
     incarnation id{};
     bool is_seed = false;
+    bool is_withdrawn = false;
     bool tried = false;
     time_point forget_at = never;
   };
@@ -93,6 +103,8 @@ private:
     std::pair<incarnation, channel_id> rank;
     /// Whether it is the other of two.
     bool spare = false;
+    time_point check_at = never;
+    bool failed_a_check = false;
   };
 
   bool is_present(const contact& each) const;

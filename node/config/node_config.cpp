@@ -46,8 +46,8 @@ status node_config::validate() const {
       socket.size() > most)
     return fail(errc::invalid_argument, "the socket path has {} bytes; the limit is {}",
                 socket.size(), most);
-  for (const auto& path :
-       {socket, credentials, cluster.etcd_ca, cluster.etcd_cert, cluster.etcd_key})
+  for (const auto& path : {socket, credentials, cluster.etcd_ca, cluster.etcd_cert,
+                           cluster.etcd_key, cluster.etcd_password_file})
     if (path.find('\0') != std::string::npos)
       return fail(errc::invalid_argument, "the path {} has a NUL in it", quote(path));
   if (socket_mode > 0777)

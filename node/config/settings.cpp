@@ -1,6 +1,7 @@
 #include <towpath/node/config/settings.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/paths.hpp>
 #include <towpath/core/setting_values.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
@@ -76,7 +77,8 @@ status set_memory(serve_settings& into, const std::string& text) {
 
 /// A host's memory is for its weights, unless it is told to cache too.
 status set_checkpoint(serve_settings& into, const std::string& text) {
-  into.node.experts.checkpoint = text;
+  TOWPATH_TRY(path, expand_path(text));
+  into.node.experts.checkpoint = path;
   into.node.memory = into.memory_was_given ? into.node.memory : 4 * mib;
   return text.empty() ? fail(errc::invalid_argument, "the path is empty") : status{};
 }
@@ -154,6 +156,10 @@ std::vector<setting> node_settings() {
       {"etcd_cert", "FILE", "The certificate to show etcd",
        set_cluster<&cluster_settings::etcd_cert>},
       {"etcd_key", "FILE", "That certificate's key", set_cluster<&cluster_settings::etcd_key>},
+      {"etcd_user", "NAME", "The user to log in to etcd as",
+       set_cluster<&cluster_settings::etcd_user>},
+      {"etcd_password_file", "FILE", "A file with that user's password (TOWPATH_ETCD_PASSWORD)",
+       set_cluster<&cluster_settings::etcd_password_file>},
       {"http", "HOST:PORT", "Serve a status page, /metrics, /livez and /readyz to anyone there",
        set<&node_config::http, parse_url>},
       {"grpc", "HOST:PORT", "Serve the experts to anyone there, with Expert Kit's gRPC call",
@@ -188,11 +194,11 @@ std::vector<setting> node_settings() {
       {"experts_replicas", "N", "How many hosts the cluster gives each expert to (2)",
        set_experts<&expert_settings::replicas, parse_number>},
       {"socket", "PATH", "The Unix socket for shared memory (an abstract one)",
-       set<&node_config::socket, parse_text>},
+       set<&node_config::socket, expand_path>},
       {"socket_mode", "MODE", "That socket's permissions, in octal (600)",
        set<&node_config::socket_mode, parse_mode>},
       {"credentials", "DIR", "The folder of the cluster's credentials, made on first use",
-       set<&node_config::credentials, parse_text>},
+       set<&node_config::credentials, expand_path>},
       {"tls", "BOOL", "Encrypt data over tcp, and use no RDMA (false)",
        set<&node_config::tls, parse_switch>},
       {"lease_timeout", "TIME", "How long a silent client keeps its leases (3s)",

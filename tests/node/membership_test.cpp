@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log_level.hpp>
 #include <towpath/node/cluster/membership.hpp>
+#include <towpath/node/cluster/seed_list.hpp>
 
 #include <algorithm>
 #include <deque>
@@ -184,6 +185,26 @@ BOOST_AUTO_TEST_CASE(a_hello_of_an_incompatible_version_is_refused_with_both_nam
   BOOST_CHECK(self.members().empty());
   BOOST_TEST(self.absent().at(0).second.find("versions 9 and 1") != std::string::npos);
   must(check_peer_version(2, 1));
+}
+
+BOOST_AUTO_TEST_CASE(the_seeds_follow_their_names_and_outlast_a_failed_look_up) {
+  using addresses = std::vector<host_port>;
+  seed_list seeds{{"10.0.0.1:1", "a:1", "b:1"}, false};
+  time_point now{};
+  BOOST_TEST(seeds.take_due(now).size() == 2);
+  seeds.on_resolved({"a", 1}, addresses{{"10.0.0.1", 1}, {"10.0.0.2", 1}, {"fd00::2", 1}}, now);
+  BOOST_CHECK(!seeds.has_tried_all() && seeds.next_wakeup() == never);
+  seeds.on_resolved({"b", 1}, addresses{{"fd00::3", 1}}, now);
+  const std::set<std::string> all{"10.0.0.1:1", "10.0.0.2:1", "[fd00::3]:1", "a:1", "b:1"};
+  BOOST_CHECK(seeds.has_tried_all() && seeds.addresses() == all && seeds.take_due(now).empty());
+  for (const auto* name : {"a", "b", "a"}) {
+    const auto due = seeds.take_due(now = seeds.next_wakeup());
+    BOOST_REQUIRE(due.size() == 1 && due[0].host == name);
+    BOOST_CHECK(seeds.on_resolved(due[0], fail(errc::timeout, "no answer"), now).empty());
+  }
+  BOOST_CHECK(seeds.addresses() == all);
+  BOOST_CHECK(seeds.on_resolved({"a", 1}, addresses{{"10.0.0.4", 1}}, now) ==
+              std::vector<std::string>{"10.0.0.2:1"});
 }
 
 BOOST_AUTO_TEST_SUITE_END()
