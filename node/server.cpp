@@ -5,9 +5,9 @@
 #include <towpath/control/control_system.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/node/cluster/advertised_address.hpp>
 #include <towpath/node/node_actors.hpp>
 #include <towpath/node/status/routes.hpp>
-#include <towpath/transports/net/tcp_socket.hpp>
 
 #include <caf/scoped_actor.hpp>
 #include <caf/send.hpp>
@@ -51,10 +51,7 @@ public:
     TOWPATH_TRY(port, control_port::open(listen, context));
     const auto bound = ports_.emplace_back(std::move(port))->address();
     address_ = bound.to_string();
-    TOWPATH_TRY(advertised,
-                !config.cluster.advertise.empty()
-                    ? parse_advertised(config.cluster.advertise, bound.port)
-                    : host_port{bound.is_wildcard() ? outward_host() : bound.host, bound.port});
+    TOWPATH_TRY(advertised, advertised_address(config.cluster, bound));
     world_.network = {bound.host, advertised.to_string(), context,
                       make_control_client({files.folder, context})};
     if (!config.socket.empty()) {

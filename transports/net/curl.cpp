@@ -5,9 +5,6 @@
 namespace towpath {
 namespace {
 
-// The first that signs S3 requests which have a body.
-constexpr unsigned min_curl_version = 0x075700;
-
 #ifdef TOWPATH_PORTABLE
 constexpr const char* curl_library = "libcurl-towpath.so";
 
@@ -46,9 +43,6 @@ const result<curl_api>& load_curl() {
   static const auto loaded = []() -> result<curl_api> {
     const curl_api api{shared_library{curl_library}};
     TOWPATH_CHECK(api.library.check());
-    if (const auto* found = api.version_info(CURLVERSION_FIRST);
-        found->version_num < min_curl_version)
-      return fail(errc::no_capable_backend, "libcurl {} is older than 7.87", found->version);
     if (api.global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)
       return fail(errc::no_capable_backend, "libcurl cannot start");
     return api;

@@ -19,7 +19,6 @@ struct curl_api {
   decltype(&curl_easy_perform) perform = library.find("curl_easy_perform");
   decltype(&curl_easy_getinfo) get = library.find("curl_easy_getinfo");
   decltype(&curl_easy_strerror) describe = library.find("curl_easy_strerror");
-  decltype(&curl_easy_header) header = library.find("curl_easy_header");
   decltype(&curl_getdate) parse_date = library.find("curl_getdate");
   decltype(&curl_slist_append) append = library.find("curl_slist_append");
   decltype(&curl_slist_free_all) free_list = library.find("curl_slist_free_all");

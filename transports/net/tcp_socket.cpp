@@ -6,12 +6,9 @@
 #include <towpath/transports/net/waiter.hpp>
 
 #include <array>
-#include <cstring>
 #include <future>
 #include <memory>
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -200,24 +197,6 @@ result<std::vector<host_port>> addresses_of(const host_port& name, const waiter&
 
 result<unique_fd> tcp_connect(const host_port& address, time_point deadline) {
   return tcp_connect(address, waiter{.deadline = deadline}).run();
-}
-
-std::string outward_host() {
-  ifaddrs* listed = nullptr;
-  if (::getifaddrs(&listed) != 0)
-    return "127.0.0.1";
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> interfaces{listed, ::freeifaddrs};
-  std::array<char, NI_MAXHOST> host{};
-  for (const int family : {AF_INET, AF_INET6})
-    for (const auto* each = listed; each != nullptr; each = each->ifa_next)
-      if (each->ifa_addr != nullptr && each->ifa_addr->sa_family == family &&
-          (each->ifa_flags & (IFF_UP | IFF_LOOPBACK)) == IFF_UP &&
-          ::getnameinfo(each->ifa_addr,
-                        family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6), host.data(),
-                        host.size(), nullptr, 0, NI_NUMERICHOST) == 0 &&
-          std::strchr(host.data(), '%') == nullptr)
-        return host.data();
-  return "127.0.0.1";
 }
 
 host_port local_address(int socket) {

@@ -24,9 +24,6 @@ result<unique_fd> tcp_connect(const host_port& address, time_point deadline);
 /// All that a name stands for. It blocks, so `waits` must have no loop.
 result<std::vector<host_port>> addresses_of(const host_port& name, const waiter& waits);
 
-/// The address of the first interface that leads off the machine, or else of loopback.
-std::string outward_host();
-
 host_port local_address(int socket);
 host_port peer_address(int socket);
 
