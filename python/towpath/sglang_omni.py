@@ -9,9 +9,10 @@ import importlib
 import re
 import uuid
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import torch
 from sglang_omni.relay.base import RELAY_REGISTRY, Relay, RelayOperation
 
 import towpath
@@ -33,6 +34,11 @@ def _request_of(name: str | None) -> str | None:
     """The request that a put belongs to. A chunk's name is REQUEST:stream:FROM:TO:NUMBER..."""
     chunk = _CHUNK_ID.fullmatch(name) if isinstance(name, str) else None
     return chunk[1] if chunk else name
+
+
+def _page_numbers(name: str, given: Any) -> list[int]:
+    listed = _arguments.integers(name, given, "a sequence of page numbers")
+    return [_arguments.whole(name, each, -(2**63), 2**63 - 1) for each in listed]
 
 
 def _current_task() -> object:
@@ -137,7 +143,10 @@ class TowpathRelay(Relay):
         dst_rank: int | None = None,
         receiver_id: str | None = None,
     ) -> Any:
+        request_id = None if request_id is None else _arguments.label("request_id", request_id)
         request = _request_of(request_id)
+        if not isinstance(tensor, torch.Tensor):
+            raise _arguments.refusal("tensor", "a torch tensor", tensor)
         if request in self._aborted:
             raise towpath.Cancelled(f"the request {request!r} was aborted")
         # A payload is packed for this put alone, but a chunk is still the model's own tensor.
@@ -167,12 +176,13 @@ class TowpathRelay(Relay):
         transfer_id: str | None = None,
     ) -> Any:
         """Publishes a copy of the pages. The put ends if the caller drops what this returns."""
-        if _KV_DESTINATION not in (destination_ref or {}):
+        if _KV_DESTINATION not in _arguments.mapping("destination_ref", destination_ref):
             raise towpath.InvalidArgument(
                 "the stage that is to receive these KV pages has another relay; "
                 "give both stages a TowpathRelay"
             )
-        pages = PoolPages(self._kv_pool(source_pool_id), source_page_indices)
+        sources = _page_numbers("source_page_indices", source_page_indices)
+        pages = PoolPages(self._kv_pool(source_pool_id), sources)
         name = f"{transfer_id}:{uuid.uuid4().hex}"
         # However many transfers wait for credit, only the first of them has made its copy.
         async with self._packing:
@@ -192,12 +202,17 @@ class TowpathRelay(Relay):
         transfer_id: str | None = None,
     ) -> Any:
         """The pages are in the pool once the wait for the result has succeeded."""
-        pages = PoolPages(self._kv_pool(destination_pool_id), destination_page_indices)
-        sent = metadata.get("transfer_info", {}).get("size")
-        if (len(source_page_indices), sent) != (len(destination_page_indices), pages.nbytes):
+        sources = _page_numbers("source_page_indices", source_page_indices)
+        destinations = _page_numbers("destination_page_indices", destination_page_indices)
+        if len(set(destinations)) != len(destinations):
+            raise towpath.InvalidArgument("destination_page_indices names a page twice")
+        pages = PoolPages(self._kv_pool(destination_pool_id), destinations)
+        info = _arguments.mapping("metadata", metadata).get("transfer_info")
+        sent = _arguments.mapping("transfer_info in metadata", info).get("size")
+        if (len(sources), sent) != (len(destinations), pages.nbytes):
             raise towpath.InvalidArgument(
-                f"{len(source_page_indices)} pages of {sent} bytes in all were sent, but the "
-                f"{len(destination_page_indices)} pages of the KV pool {destination_pool_id!r} "
+                f"{len(sources)} pages of {sent} bytes in all were sent, but the "
+                f"{len(destinations)} pages of the KV pool {destination_pool_id!r} "
                 f"have {pages.nbytes}"
             )
         packed = pages.empty()
@@ -225,7 +240,7 @@ class TowpathRelay(Relay):
         self._kv_pools.clear()
 
     def _kv_pool(self, pool_id: str) -> Any:
-        if pool_id not in self._kv_pools:
+        if not isinstance(pool_id, Hashable) or pool_id not in self._kv_pools:
             raise towpath.InvalidArgument(f"the KV pool {pool_id!r} is not registered")
         return self._kv_pools[pool_id]
 

@@ -278,6 +278,8 @@ def test_mistakes_are_refused_by_name(cleanup):
             ({"source_page_indices": ()}, "one or more pages"),
             ({"source_page_indices": (-1,)}, "from 0 to 4095"),
             ({"source_page_indices": (PAGES,)}, "from 0 to 4095"),
+            ({"source_page_indices": (1.5,)}, "source_page_indices must be an integer"),
+            ({"destination_ref": 5}, "destination_ref must be"),
             ({"destination_ref": {"cuda_ipc_kv_destination": {}}}, "another relay"),
         ]:
             with pytest.raises(towpath.InvalidArgument, match=named):
@@ -287,6 +289,11 @@ def test_mistakes_are_refused_by_name(cleanup):
         pages = {"source_page_indices": (1, 2), "destination_page_indices": (3, 4)}
         with pytest.raises(towpath.InvalidArgument, match=r"3072 bytes .* have 32"):
             await b.get_kv_pages(put.metadata, destination_pool_id="b", request_id="r1", **pages)
+        pages["destination_page_indices"] = (3, 3)
+        with pytest.raises(towpath.InvalidArgument, match="a page twice"):
+            await a.get_kv_pages(put.metadata, destination_pool_id="a", request_id="r1", **pages)
+        with pytest.raises(towpath.InvalidArgument, match="tensor must be"):
+            await a.put_async(5)
 
     relays = [cleanup.enter_context(contextlib.closing(small_relay(name))) for name in "ab"]
     asyncio.run(scenario(*relays))
