@@ -1,12 +1,27 @@
 #include <towpath/node/node_actors.hpp>
 
 #include <towpath/actors/supervisor.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/node/gateway.hpp>
 
 #include <caf/send.hpp>
 
 namespace towpath {
 namespace {
+
+void warn_of_unused(const expert_settings& settings) {
+  const auto texts = settings.selection.layers + settings.selection.ids + settings.quantize +
+                     settings.kernel + settings.name;
+  if (settings.checkpoint.empty() &&
+      (!texts.empty() || settings.threads != 0 || settings.memory != 0))
+    note_warning("experts_setting_unused", "experts",
+                 "the node hosts no experts, since it has settings for them but no checkpoint; add "
+                 "--experts");
+  if (settings.memory == 0 && settings.replicas != expert_settings{}.replicas)
+    note_warning("experts_setting_unused", "experts_replicas",
+                 "experts_replicas has no effect without experts_memory, which lets the cluster "
+                 "place experts");
+}
 
 constexpr std::uint64_t min_default_write_limit = 256 * mib;
 
@@ -63,6 +78,7 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
                                                        .socket_path = config.socket,
                                                        .socket_mode = config.socket_mode}));
   TOWPATH_TRY(slow, open_slow_tiers(config, environment.open_medium));
+  warn_of_unused(config.experts);
   if (!config.experts.checkpoint.empty()) {
     TOWPATH_TRY(prepared, prepared_experts::create(config, environment));
     node->experts = std::move(prepared).spawn(system, config.experts.threads, environment);

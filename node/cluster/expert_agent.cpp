@@ -153,7 +153,8 @@ void expert_agent::on_changed(const result<std::uint64_t>& count, time_point now
   due_ = now;
   if (count)
     return;
-  log(log_level::error, "cannot load experts: {}", count.error().message);
+  note_warning("experts_not_loaded", model_.name, "cannot load experts: " + count.error().message,
+               1, log_level::error);
   may_load_at_ = now + pause_after_failed_load;
 }
 

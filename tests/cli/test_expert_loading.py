@@ -31,6 +31,13 @@ def test_a_node_without_experts_says_so(start_node):
     assert done.returncode != 0 and "--experts" in done.stderr
 
 
+def test_a_setting_that_has_no_effect_is_a_warning(start_node):
+    node = start_node("--experts-layers", 0, "--experts-replicas", 3)
+    unused = [x for x in node.status()["warnings"] if x["kind"] == "experts_setting_unused"]
+    assert [each["subject"] for each in unused] == ["experts", "experts_replicas"]
+    assert "add --experts" in node.log()
+
+
 @pytest.mark.parametrize(("quantize", "share"), [("int8", 0.54), ("int4", 0.29)])
 def test_quantised_weights_stay_small(tmp_path, start_node, quantize, share):
     folder = Checkpoint(middle=128).save(tmp_path / "m")

@@ -89,7 +89,7 @@ def check_libraries(kinds: Iterable[type], attention: str | None) -> None:
         each
         for kind in kinds
         for each in kind.__mro__
-        if each.__module__.startswith(("torch.", "transformers."))
+        if each.__module__.startswith(("peft.", "torch.", "transformers."))
     }
     for kind in known:
         for name in vars(kind).keys() - _HOUSEKEEPING:

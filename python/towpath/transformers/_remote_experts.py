@@ -90,6 +90,8 @@ def _verify(
     except Unsupported as problem:
         _log.warning("it is not known whether the hosts have this model's experts: %s", problem)
         return None
+    if not experts.identity().digest:
+        _log.warning("it is not known whether the gRPC workers have exactly this model's experts")
     if proof.compared < proof.experts:
         _log.warning(
             "%d of the hosts' %d experts were compared whole with %s, and the others by a sample; "
