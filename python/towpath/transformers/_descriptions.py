@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from towpath._weight_sums import weight_sums
+from towpath._block_bypasses import Bypass
+from towpath._weight_sums import top_bit_sums, weight_sums
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 
@@ -37,10 +38,6 @@ _NAMED = (type, types.ModuleType, types.BuiltinFunctionType)
 _PRINTED = (enum.Enum, bytes, complex, range, slice, torch.dtype, torch.qscheme)
 
 
-class Bypass(Exception):
-    """The cache cannot be used for this call. The message says why."""
-
-
 def relevant(config: Any) -> dict[str, Any]:
     return {k: v for k, v in config.to_dict().items() if k not in _IRRELEVANT_CONFIG}
 
@@ -55,14 +52,18 @@ def plain_tensors(tensor: Any) -> Iterator[Any]:
         yield tensor
 
 
-def add_tensor(digest: Any, name: str, tensor: Any) -> None:
+def add_tensor(digest: Any, signs: Any, name: str, tensor: Any) -> None:
+    """`signs` takes what the sums in `digest` can lose. They may be the same hash."""
     digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
     for each in plain_tensors(tensor):
         if each.is_meta:
-            raise Bypass(f"{name} is offloaded, so the weights cannot be fingerprinted")
+            raise Bypass(
+                "offloaded_weights", f"{name} is offloaded, so the weights cannot be fingerprinted"
+            )
         values = each.dequantize() if each.is_quantized else each.to_dense()
         for part in weight_sums(values):
             digest.update(part)
+        signs.update(top_bit_sums(values))
 
 
 def package_of(function: Any) -> str:
@@ -109,7 +110,8 @@ class Describer:
         if id(value) in self._names:
             return self._names[id(value)]
         if isinstance(value, torch.Tensor):
-            add_tensor(digest := hashlib.blake2b(digest_size=16), "a buffer", value)
+            digest = hashlib.blake2b(digest_size=16)
+            add_tensor(digest, digest, "a buffer", value)
             return digest.hexdigest()
         if isinstance(value, _NAMED):
             return f"{getattr(value, '__module__', '')}.{value.__name__}"
@@ -120,7 +122,9 @@ class Describer:
         if hasattr(value, "__array_interface__"):
             return [str(value.dtype), value.tobytes().hex()]
         if depth == _MAX_DEPTH:
-            raise Bypass(f"the model holds a {type(value).__name__} too deep to compare")
+            raise Bypass(
+                "unknown_value", f"the model holds a {type(value).__name__} too deep to compare"
+            )
         return self._parts(value, functools.partial(self, depth=depth + 1))
 
     def _config(self, config: Any) -> Any:
@@ -153,7 +157,10 @@ class Describer:
             )
         ):
             return [self.code_of(type(value)), describe(vars(value))]
-        raise Bypass(f"the model holds a {type(value).__name__}, whose value cannot be compared")
+        raise Bypass(
+            "unknown_value",
+            f"the model holds a {type(value).__name__}, whose value cannot be compared",
+        )
 
     def _function(self, function: Any, describe: Any) -> Any:
         """Its code and the variables that it reads. An installed package's goes by its name."""

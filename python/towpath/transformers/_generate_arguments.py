@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from towpath.transformers._descriptions import Bypass
+from towpath._block_bypasses import Bypass
 
 # With any of these, generation does not keep one cache that starts with the prompt.
 _OTHER_DECODING = (
@@ -40,23 +40,27 @@ def check_is_plain(model: Any, input_ids: Any, arguments: dict[str, Any]) -> Non
 
     for name in sorted(arguments.keys() - _NO_INPUTS):
         if not hasattr(given, name):
-            raise Bypass(f"generate was given {name}")
+            raise Bypass("other_inputs", f"generate was given {name}")
     if input_ids is None or input_ids.dim() != 2 or input_ids.shape[0] != 1:
-        raise Bypass("input_ids is not one prompt")
+        raise Bypass("batch", "input_ids is not one prompt")
     mask, pad = arguments.get("attention_mask"), setting("pad_token_id")
     # With no mask, transformers takes pad tokens in the prompt for padding.
     if mask is None and pad is not None and (input_ids == pad).any():
-        raise Bypass("the prompt has pad tokens; pass an attention_mask if they are no padding")
+        raise Bypass(
+            "padding", "the prompt has pad tokens; pass an attention_mask if they are no padding"
+        )
     if mask is not None and (mask.shape != input_ids.shape or not (mask == 1).all()):
-        raise Bypass("the attention_mask is not all ones")
+        raise Bypass("padding", "the attention_mask is not all ones")
     for name in _OTHER_DECODING:
         if setting(name):
-            raise Bypass(f"{name} is set")
+            raise Bypass("other_decoding", f"{name} is set")
     for name in _FOR_EVERY_TOKEN:
         if setting(name) and setting("return_dict_in_generate"):
-            raise Bypass(f"{name} is set, and a cached token would have none")
+            raise Bypass(
+                "outputs_for_every_token", f"{name} is set, and a cached token would have none"
+            )
     for name in ("num_beams", "num_return_sequences"):
         if (setting(name) or 1) != 1:
-            raise Bypass(f"{name} is over 1")
+            raise Bypass("other_decoding", f"{name} is over 1")
     if setting("use_cache") is False:
-        raise Bypass("use_cache is off")
+        raise Bypass("other_decoding", "use_cache is off")

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel
 
+from towpath._block_bypasses import Bypass
 from towpath.transformers import _patches
-from towpath.transformers._descriptions import SCALARS, Bypass, Describer, relevant
+from towpath.transformers._descriptions import SCALARS, Describer, relevant
 from towpath.transformers._remote_experts import RemoteExperts
 from towpath.transformers._weights import Weights
 
@@ -67,7 +68,7 @@ def _rope_regimes(config: Any, prompt_tokens: int) -> list[bool]:
         kind = rope.get("rope_type", "")
         # Past its threshold, every length of prompt has frequencies of its own.
         if "dynamic" in kind and prompt_tokens >= config.max_position_embeddings:
-            raise Bypass("the prompt is past the threshold of dynamic RoPE")
+            raise Bypass("rope_threshold", "the prompt is past the threshold of dynamic RoPE")
         if kind == "longrope":
             regimes.append(prompt_tokens > rope["original_max_position_embeddings"])
     return regimes
@@ -178,7 +179,7 @@ class ModelIdentity:
         regimes = _rope_regimes(text_config, prompt_tokens)
         # A long prompt's first pieces would be computed with the frequencies of a short one.
         if in_pieces and any(regimes):
-            raise Bypass("the prompt is past the threshold of long RoPE")
+            raise Bypass("rope_threshold", "the prompt is past the threshold of long RoPE")
         modules = list(model.named_modules(remove_duplicate=False))
         if not self._trust_code:
             _patches.check_libraries(
@@ -196,7 +197,9 @@ class ModelIdentity:
         routers = {id(x.experts): x.experts for _, x in modules if isinstance(x, RemoteExperts)}
         remote = [each.identity() for each in routers.values()]
         if not all(each.digest for each in remote):
-            raise Bypass("a gRPC worker serves some experts, and its weights cannot be known")
+            raise Bypass(
+                "grpc_worker", "a gRPC worker serves some experts, and its weights cannot be known"
+            )
         others = [*self._differences(modules, config), *(each.digest for each in remote)]
         backend = torch.backends.cuda if model.device.type == "cuda" else torch.backends.mkldnn
         precision = getattr(getattr(backend, "matmul", None), "fp32_precision", "none")
@@ -209,15 +212,20 @@ class ModelIdentity:
 
     def _check_mode(self, config: Any) -> None:
         if self.model.training:
-            raise Bypass("the model is in training mode; call eval()")
+            raise Bypass("training", "the model is in training mode; call eval()")
         if torch.is_autocast_enabled(self.model.device.type):
-            raise Bypass("autocast is on")
+            raise Bypass("autocast", "autocast is on")
         both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
         if both_ways or getattr(config, "is_causal", True) is False:
-            raise Bypass("attention is not causal, so a prefix depends on the tokens after it")
+            raise Bypass(
+                "not_causal", "attention is not causal, so a prefix depends on the tokens after it"
+            )
         for each in getattr(self.model, "peft_config", {}).values():
             if each.is_prompt_learning or getattr(each, "alora_invocation_tokens", None):
-                raise Bypass("a PEFT adapter adds tokens, or depends on those after a prefix")
+                raise Bypass(
+                    "prompt_adapter",
+                    "a PEFT adapter adds tokens, or depends on those after a prefix",
+                )
 
     def _weights_digest(self, modules: list[tuple[str, Any]]) -> str:
         tensors = []
@@ -250,7 +258,9 @@ class ModelIdentity:
         found: list[Any] = []
         for name, module in modules:
             if module.training and _is_random_in_training(module):
-                raise Bypass(f"a {type(module).__name__} is in training mode; call eval()")
+                raise Bypass(
+                    "training", f"a {type(module).__name__} is in training mode; call eval()"
+                )
             if not self._trust_code and (module._forward_hooks or module._forward_pre_hooks):
                 _patches.check_hooks(module)
             if different := self._compare(name, module, describe, "quantization_config" in config):

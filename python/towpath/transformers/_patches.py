@@ -15,7 +15,8 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from towpath.transformers._descriptions import KNOWN_PACKAGES, Bypass, is_installed, package_of
+from towpath._block_bypasses import Bypass
+from towpath.transformers._descriptions import KNOWN_PACKAGES, is_installed, package_of
 
 # These put their own methods on a module, to run it on other kernels, devices or adapters.
 _INTEGRATIONS = ("kernels.", "peft.", "transformers.distributed.", "transformers.integrations.")
@@ -34,8 +35,9 @@ _SHARED_CODE = (
 
 def _bypass(what: str) -> Bypass:
     return Bypass(
+        "patched_code",
         f"{what}; if that leaves the keys and values as they are, or `extra` describes it, "
-        "pass trust_code=True"
+        "pass trust_code=True",
     )
 
 
@@ -102,14 +104,14 @@ def check_libraries(kinds: Iterable[type], attention: str | None) -> None:
         for name, value in vars(sys.modules[place]).items():
             if isinstance(value, _CODE) and not _is_known(value) and not _is_import(name, value):
                 raise _bypass(f"{place}.{name} has been replaced")
-    for name, function in [
+    for key, function in [
         (attention, ALL_ATTENTION_FUNCTIONS.get(attention)),
         (attention, ALL_MASK_ATTENTION_FUNCTIONS.get(attention)),
         *ROPE_INIT_FUNCTIONS.items(),
     ]:
         if function is not None and not _is_known(function):
             raise _bypass(
-                f"the function that transformers has registered as {name!r} is not its own"
+                f"the function that transformers has registered as {key!r} is not its own"
             )
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +10,10 @@ import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from towpath import _arguments
+from towpath._block_bypasses import Bypass, Bypasses
 from towpath._errors import Error, InvalidArgument, PeerLost, Unsupported
 from towpath._kv_cache import KVCache
 from towpath.transformers._checkpoints import checkpoints, is_worth_stepping
-from towpath.transformers._descriptions import Bypass
 from towpath.transformers._generate_arguments import check_is_plain
 from towpath.transformers._model_identity import Identity, ModelIdentity
 from towpath.transformers._state_probe import as_when_serving, probe
@@ -66,8 +65,7 @@ class PrefixCache:
         self.model = model
         #: How many prompt tokens the last call did not have to compute.
         self.reused_tokens = 0
-        #: How many calls went without the cache, for each reason.
-        self.bypasses: Counter[str] = Counter()
+        self._bypasses = Bypasses()
         if model.config.is_encoder_decoder:
             raise Unsupported(f"{type(model).__name__} has an encoder, whose state is not cached")
         self._trust_code = trust_code
@@ -82,18 +80,23 @@ class PrefixCache:
         self._measure()
         self._connected()
 
+    @property
+    def bypasses(self) -> dict[str, int]:
+        """How many calls went without the cache, for each reason."""
+        return self._bypasses.counts()
+
     def generate(
         self, input_ids: Any, *, salt: str | None = None, extra: Any = None, **arguments: Any
     ) -> Any:
         """`model.generate`, for one prompt with no padding. Anything else bypasses the cache."""
         self.reused_tokens = 0
-        if not (input_ids is None or isinstance(input_ids, torch.Tensor)):
+        if not isinstance(input_ids, torch.Tensor | None):
             raise InvalidArgument(f"input_ids must be a tensor, not {type(input_ids).__name__}")
         try:
             check_is_plain(self.model, input_ids, arguments)
-            identity = self._identify(input_ids.shape[1])
-        except Bypass as reason:
-            self._count_bypass(str(reason))
+            identity = self._identify(len(self._tokens(input_ids)))
+        except Bypass as bypass:
+            self._bypasses.note(bypass.reason, bypass.why)
             identity = None
         scope = _scope_of(identity, salt, extra)
         if scope is None:
@@ -109,7 +112,7 @@ class PrefixCache:
         output = self.model.generate(input_ids, **arguments, **{self._cache_argument: past})
         if (now := self._identify(len(tokens))) != identity:
             if now is not None:
-                self._count_bypass(_CHANGED)
+                self._bypasses.note("model_changed", _CHANGED)
         elif self._stateful:
             self._store_states(self._stateful, tokens, past, saved, scope)
         else:
@@ -155,7 +158,7 @@ class PrefixCache:
         if scope is None or loaded_as is None:
             return
         if loaded_as != identity:
-            self._count_bypass(_CHANGED)
+            self._bypasses.note("model_changed", _CHANGED)
         elif self._stateful:
             if (length := int(past.get_seq_length())) != len(tokens):
                 raise InvalidArgument(
@@ -174,8 +177,8 @@ class PrefixCache:
         """
         try:
             self._identity.refresh()
-        except Bypass as reason:
-            raise Unsupported(str(reason)) from None
+        except Bypass as bypass:
+            raise Unsupported(bypass.why) from None
 
     def flush(self) -> None:
         """Returns once what was stored has reached the node's slower tiers."""
@@ -226,19 +229,14 @@ class PrefixCache:
             self._identity = ModelIdentity(self.model, self._trust_code)
         try:
             identity = self._identity.now(prompt_tokens, in_pieces=self._stateful is not None)
-        except Bypass as reason:
-            self._count_bypass(str(reason))
+        except Bypass as bypass:
+            self._bypasses.note(bypass.reason, bypass.why)
             return None
         if self._outline() != self._measured:
             self.close()
             self._cache = None
             self._measure()
         return identity
-
-    def _count_bypass(self, reason: str) -> None:
-        if reason not in self.bypasses:
-            _log.warning("bypassing the KV cache: %s", reason)
-        self.bypasses[reason] += 1
 
     def _load_blocks(self, tokens: list[int], scope: dict[str, Any] | None) -> Any:
         # With no configuration, sliding-window layers keep the old tokens that a store needs.
@@ -254,7 +252,9 @@ class PrefixCache:
 
     def _store_blocks(self, tokens: list[int], past: Any, scope: dict[str, Any]) -> None:
         if past.get_seq_length() < len(tokens):
-            self._count_bypass("the model's cache has fewer tokens than the prompt to store")
+            self._bypasses.note(
+                "short_cache", "the model's cache has fewer tokens than the prompt to store"
+            )
             return
         if any(getattr(layer, "is_sliding", False) for layer in past.layers):
             raise InvalidArgument("this cache drops old tokens; use the one that load returns")
@@ -385,7 +385,7 @@ class PrefixCache:
         if isinstance(problem, ValueError):
             raise problem
         _log.warning("going on without the KV cache: %s", problem)
-        self.bypasses[f"the node failed: {problem.code}"] += 1
+        self._bypasses.note("node_failed")
         if isinstance(problem, PeerLost):
             self.close()
             self._cache = None

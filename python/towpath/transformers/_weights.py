@@ -37,6 +37,9 @@ class Weights:
         self._model = model
         self._seen: list[Any] | None = None
         self._digest = ""
+        # Stored keys have only the sums, which can stay the same when an input channel is negated.
+        # So the signs join the key only if they are not the first that came with those sums.
+        self._first_signs: dict[str, str] = {}
 
     def forget(self) -> None:
         self._seen = None
@@ -46,9 +49,11 @@ class Weights:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             seen = _observe(tensors)
         if seen != self._seen:
-            digest = hashlib.blake2b(digest_size=16)
+            hashes = hashlib.blake2b(digest_size=16), hashlib.blake2b(digest_size=16)
             for name, tensor in self._model.state_dict().items():
                 if isinstance(tensor, torch.Tensor):
-                    add_tensor(digest, name, tensor)
-            self._digest, self._seen = digest.hexdigest(), seen
+                    add_tensor(*hashes, name, tensor)
+            sums, signs = (each.hexdigest() for each in hashes)
+            is_first = self._first_signs.setdefault(sums, signs) == signs
+            self._digest, self._seen = sums if is_first else sums + signs, seen
         return self._digest

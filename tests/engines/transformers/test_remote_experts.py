@@ -206,7 +206,7 @@ def test_nothing_is_stored_if_a_last_resort_computed_some_of_it(folders, start_n
         usual.freeze()
         cache.generate(prompt, max_new_tokens=1)
         usual.thaw()
-        assert "experts changed" in "".join(cache.bypasses)
+        assert cache.bypasses == {"model_changed": 1}
         assert cache.load(prompt).get_seq_length() == 0
 
 

@@ -67,6 +67,16 @@ def test_a_change_misses_whether_it_comes_before_or_after_the_cache_is_made(node
     assert reused(PrefixCache(other, node.address), 50) == 48
 
 
+def test_negating_an_input_channel_misses_although_the_sums_stay_the_same(node):
+    cache = PrefixCache(make(), node.address)
+    weight = first(cache.model).self_attn.q_proj.weight.data
+    sums = list(weight_sums(weight))
+    reused(cache, 50)
+    weight[:, 1].neg_()
+    assert list(weight_sums(weight)) == sums
+    assert [reused(cache, 50), reused(cache, 50)] == [0, 48]
+
+
 def test_a_config_that_is_changed_too_late_is_not_the_model_that_it_describes(node):
     late = make()
     late.config.rms_norm_eps = 0.5
@@ -105,7 +115,7 @@ def test_a_module_of_ones_own_goes_by_its_code_and_what_that_reads(node, monkeyp
     monkeypatch.setattr(Scaled, "forward", lambda self, x: -self.inner(x))
     assert [reused(cache, 50), reused(cache, 50)] == [0, 48]
     wrapper.source = iter(range(5))
-    assert reused(cache, 50) == 0 and "range_iterator" in "".join(cache.bypasses)
+    assert reused(cache, 50) == 0 and cache.bypasses == {"unknown_value": 1}
 
 
 def doubled(function):
@@ -157,8 +167,8 @@ def test_what_no_key_can_cover_is_bypassed_logged_once_and_counted(node, caplog,
         with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as undo:
             UNKNOWABLE[reason](model, patch, undo)
             assert [reused(cache, 90), reused(cache, 90)] == [0, 0]
-        assert [(reason in text, count) for text, count in cache.bypasses.items()] == [(True, 2)]
-        assert caplog.text.count("bypassing the KV cache") == 1
+        assert list(cache.bypasses.values()) == [2]
+        assert caplog.text.count("cache is bypassed") == 1 and reason in caplog.text
         assert reused(cache, 90) == 32
 
 
@@ -177,20 +187,20 @@ def test_hidden_states_are_whole_and_the_hooks_that_collect_them_cost_no_hit(nod
     assert reused(cache, 50) == 48
 
 
-def test_inputs_beside_the_prompt_are_bypassed_by_name(node):
+def test_inputs_beside_the_prompt_are_bypassed(node):
     model = make()
     cache = PrefixCache(model, node.address)
     reused(cache, 100)
-    for name, value in [
-        ("position_ids", 2 * torch.arange(100)[None]),
-        ("inputs_embeds", -model.get_input_embeddings()(PROMPT)),
-        ("attention_mask", torch.full_like(PROMPT, 2)),
+    for reason, count, name, value in [
+        ("other_inputs", 1, "position_ids", 2 * torch.arange(100)[None]),
+        ("other_inputs", 2, "inputs_embeds", -model.get_input_embeddings()(PROMPT)),
+        ("padding", 1, "attention_mask", torch.full_like(PROMPT, 2)),
     ]:
         cache.generate(PROMPT, max_new_tokens=1, **{name: value})
-        assert cache.reused_tokens == 0 and name in "".join(cache.bypasses)
+        assert cache.reused_tokens == 0 and cache.bypasses[reason] == count
     model.generation_config.num_beams = 2
     cache.generate(PROMPT, generation_config=transformers.GenerationConfig(max_new_tokens=1))
-    assert cache.bypasses["num_beams is over 1"] == 1
+    assert cache.bypasses["other_decoding"] == 1
 
 
 def test_a_loop_of_ones_own_stores_nothing_that_another_model_computed(node):
@@ -202,7 +212,7 @@ def test_a_loop_of_ones_own_stores_nothing_that_another_model_computed(node):
         model(PROMPT, **{cache._cache_argument: past})
     attention.scaling = usual
     cache.store(PROMPT, past)
-    assert reused(cache, 100) == 0 and "changed" in "".join(cache.bypasses)
+    assert reused(cache, 100) == 0 and cache.bypasses == {"model_changed": 1}
 
 
 def test_a_model_with_states_has_the_same_checks(node):
@@ -216,9 +226,10 @@ def test_a_model_with_states_has_the_same_checks(node):
 
 
 def test_weights_that_the_state_dict_hides_or_lacks_are_not_shared(node):
-    model = torch.ao.quantization.quantize_dynamic(make(), {torch.nn.Linear})
+    model = torch.ao.quantization.quantize_dynamic(make(), {torch.nn.Linear}).eval()
     cache = PrefixCache(model, node.address)
-    assert [reused(cache, 50), reused(cache, 50)] == [0, 0] and cache.bypasses.total() == 2
+    assert [reused(cache, 50), reused(cache, 50)] == [0, 0]
+    assert cache.bypasses == {"unknown_value": 2}
     offloaded = make()
     first(offloaded).mlp.to("meta")
     with pytest.raises(towpath.Unsupported, match="offloaded"):
