@@ -1,5 +1,7 @@
 #include <towpath/actors/inline_unit.hpp>
 
+#include <towpath/actors/thread_setup.hpp>
+
 #include <caf/actor_system.hpp>
 #include <caf/resumable.hpp>
 #include <caf/scheduler/abstract_coordinator.hpp>
@@ -20,6 +22,7 @@ void inline_unit::exec_later(caf::resumable* job) {
 }
 
 void inline_unit::run() {
+  prepare_thread_for_actors();
   while (!jobs_.empty()) {
     auto* job = jobs_.front();
     jobs_.pop_front();

@@ -1,4 +1,5 @@
 #include <towpath/cli/commands.hpp>
+#include <towpath/core/os/process_setup.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/node/config/settings.hpp>
 
@@ -203,9 +204,7 @@ int run(int argc, char** argv) {
 } // namespace towpath::cli
 
 int main(int argc, char** argv) {
-  try {
-    return towpath::cli::run(argc, argv);
-  } catch (const std::exception& problem) {
-    return towpath::cli::report(problem.what(), towpath::cli::exit_failure);
-  }
+  using namespace towpath;
+  const auto code = guarded_open([&]() -> result<int> { return cli::run(argc, argv); });
+  return code ? *code : cli::report(code.error().message, cli::exit_failure);
 }

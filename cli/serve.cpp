@@ -63,7 +63,8 @@ status serve(const serve_options& options) {
 
   log(log_level::info, "serving {} of memory on {}", format_size(settings.node.memory),
       node->address());
-  TOWPATH_CHECK(print(fmt::format("ready {}\n", node->address())));
+  if (const auto said = print(fmt::format("ready {}\n", node->address())); !said)
+    log(log_level::warning, "{}", said.error().message);
   int received = 0;
   ::sigwait(&stop_signals, &received);
   if (failed.wait_for(duration::zero()) != std::future_status::ready)

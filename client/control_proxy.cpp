@@ -4,6 +4,7 @@
 #include <towpath/actors/service_actor.hpp>
 #include <towpath/client/client_setup.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/process_setup.hpp>
 #include <towpath/transports/net/address.hpp>
 
 namespace towpath {
@@ -204,17 +205,21 @@ credit_pool_actor detail::spawn_remote_credit_pool(caf::actor_system& system, st
 
 result<remote_node> spawn_remote_node(caf::actor_system& system, const std::string& address,
                                       const std::string& credentials) {
-  TOWPATH_CHECK(check_address(address));
-  return detail::spawn_remote_node(system, address, make_control_client({credentials}));
+  return guarded_open([&]() -> result<remote_node> {
+    TOWPATH_CHECK(check_address(address));
+    return detail::spawn_remote_node(system, address, make_control_client({credentials}));
+  });
 }
 
 result<credit_pool_actor> spawn_remote_credit_pool(caf::actor_system& system,
                                                    const std::string& address, std::string name,
                                                    const std::string& credentials) {
-  TOWPATH_CHECK(check_address(address));
-  return detail::spawn_remote_credit_pool(
-      system, address, std::move(name),
-      make_control_client({.credentials = credentials, .keep_connections = true}));
+  return guarded_open([&]() -> result<credit_pool_actor> {
+    TOWPATH_CHECK(check_address(address));
+    return detail::spawn_remote_credit_pool(
+        system, address, std::move(name),
+        make_control_client({.credentials = credentials, .keep_connections = true}));
+  });
 }
 
 } // namespace towpath

@@ -2,6 +2,7 @@
 
 #include <towpath/client/backends.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/process_setup.hpp>
 #include <towpath/core/os/timer_thread.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/experts/checkpoint/digest.hpp>
@@ -113,18 +114,22 @@ result<experts> experts::connect_in(client_environment world, const std::vector<
 
 result<experts> experts::connect(const std::vector<expert_host>& hosts,
                                  const experts_options& options) {
-  TOWPATH_TRY(world, environment_for(options, nullptr));
-  return connect_in(std::move(world), hosts, options);
+  return guarded_open([&]() -> result<experts> {
+    TOWPATH_TRY(world, environment_for(options, nullptr));
+    return connect_in(std::move(world), hosts, options);
+  });
 }
 
 result<experts> experts::embed(const node_config& node, const experts_options& options) {
-  if (node.experts.checkpoint.empty())
-    return fail(errc::invalid_argument, "an embedded host needs a checkpoint");
-  TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
-  TOWPATH_TRY(world, environment_for(options, embedded->endpoint()));
-  TOWPATH_TRY(made, connect_in(std::move(world), {{control_client::local_address}}, options));
-  made.state_->embedded = std::move(embedded);
-  return std::move(made);
+  return guarded_open([&]() -> result<experts> {
+    if (node.experts.checkpoint.empty())
+      return fail(errc::invalid_argument, "an embedded host needs a checkpoint");
+    TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
+    TOWPATH_TRY(world, environment_for(options, embedded->endpoint()));
+    TOWPATH_TRY(made, connect_in(std::move(world), {{control_client::local_address}}, options));
+    made.state_->embedded = std::move(embedded);
+    return std::move(made);
+  });
 }
 
 experts::experts(std::unique_ptr<state> connected) : state_(std::move(connected)) {}
@@ -162,12 +167,14 @@ status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_
 
 result<experts_proof> experts::verify(const std::string& checkpoint,
                                       const verify_options& options) {
-  TOWPATH_TRY(own, detail::experts::digest_checkpoint(checkpoint, options.config_changes,
-                                                      options.max_bytes, options.interrupted));
-  experts_proof proof{own.model.layers.size() * own.model.experts_per_layer, own.experts.size()};
-  proof.own = std::make_shared<const detail::experts::catalogue>(std::move(own));
-  TOWPATH_CHECK(verify(proof));
-  return proof;
+  return guarded_open([&]() -> result<experts_proof> {
+    TOWPATH_TRY(own, detail::experts::digest_checkpoint(checkpoint, options.config_changes,
+                                                        options.max_bytes, options.interrupted));
+    experts_proof proof{own.model.layers.size() * own.model.experts_per_layer, own.experts.size()};
+    proof.own = std::make_shared<const detail::experts::catalogue>(std::move(own));
+    TOWPATH_CHECK(verify(proof));
+    return proof;
+  });
 }
 
 status experts::verify(const experts_proof& earlier) {

@@ -2,6 +2,7 @@
 
 #include <towpath/client/client_setup.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/process_setup.hpp>
 #include <towpath/core/os/timer_thread.hpp>
 #include <towpath/node/server.hpp>
 
@@ -119,9 +120,11 @@ status kv_lease::release() {
 
 result<kv_cache> kv_cache::connect(const std::string& address, kv_model model,
                                    const kv_cache_options& options) {
-  auto made = std::make_unique<state>();
-  TOWPATH_CHECK(made->open(settings_for(address, std::move(model), options, nullptr)));
-  return kv_cache{std::move(made)};
+  return guarded_open([&]() -> result<kv_cache> {
+    auto made = std::make_unique<state>();
+    TOWPATH_CHECK(made->open(settings_for(address, std::move(model), options, nullptr)));
+    return kv_cache{std::move(made)};
+  });
 }
 
 result<kv_cache> kv_cache::connect_in(client_environment world, const std::string& address,
@@ -133,13 +136,15 @@ result<kv_cache> kv_cache::connect_in(client_environment world, const std::strin
 
 result<kv_cache> kv_cache::embed(const node_config& node, kv_model model,
                                  const kv_cache_options& options) {
-  TOWPATH_CHECK(model.validate());
-  auto made = std::make_unique<state>();
-  TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
-  made->embedded = std::move(embedded);
-  TOWPATH_CHECK(
-      made->open(settings_for({}, std::move(model), options, made->embedded->endpoint())));
-  return kv_cache{std::move(made)};
+  return guarded_open([&]() -> result<kv_cache> {
+    TOWPATH_CHECK(model.validate());
+    auto made = std::make_unique<state>();
+    TOWPATH_TRY(embedded, server::start(node, server::reach::this_process));
+    made->embedded = std::move(embedded);
+    TOWPATH_CHECK(
+        made->open(settings_for({}, std::move(model), options, made->embedded->endpoint())));
+    return kv_cache{std::move(made)};
+  });
 }
 
 kv_cache::kv_cache(std::unique_ptr<state> connected) : state_(std::move(connected)) {}

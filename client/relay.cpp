@@ -2,6 +2,7 @@
 
 #include <towpath/client/relay_types.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/process_setup.hpp>
 
 #include <thread>
 
@@ -97,8 +98,10 @@ result<relay_route> relay::explain(const relay_metadata&) {
 }
 
 result<std::unique_ptr<relay>> create_relay(const std::string& name, const relay_options& options) {
-  TOWPATH_TRY(make, find_relay_type(name, options));
-  return make(options);
+  return guarded_open([&]() -> result<std::unique_ptr<relay>> {
+    TOWPATH_TRY(make, find_relay_type(name, options));
+    return make(options);
+  });
 }
 
 } // namespace towpath

@@ -2,6 +2,7 @@
 
 #include <towpath/client/backends.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/process_setup.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/relay/relay_stage.hpp>
 
@@ -142,7 +143,9 @@ result<environment> open_relay_environment(const std::string& name, const relay_
 
 result<std::unique_ptr<relay>> create_native_relay(const relay_options& options, std::string name,
                                                    transport_factory make) {
-  return native_type{{{std::move(name), true, std::move(make)}}}(options);
+  return guarded_open([&]() -> result<std::unique_ptr<relay>> {
+    return native_type{{{std::move(name), true, std::move(make)}}}(options);
+  });
 }
 
 void register_relay_types() {

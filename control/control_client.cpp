@@ -3,6 +3,7 @@
 #include <towpath/actors/service_actor.hpp>
 #include <towpath/control/control_connection.hpp>
 #include <towpath/control/control_endpoint.hpp>
+#include <towpath/control/control_multiplexer.hpp>
 #include <towpath/control/control_system.hpp>
 #include <towpath/control/control_wire.hpp>
 #include <towpath/control/secure_connect.hpp>
@@ -22,15 +23,28 @@ struct outgoing_call {
   control::responder then;
 };
 
-struct connect_ended {
-  std::shared_ptr<result<secure_connection>> connection;
+/// What a step of connecting has given.
+template <class T>
+struct step_ended {
+  std::shared_ptr<result<T>> outcome;
 };
+
+using connect_ended = step_ended<unique_fd>;
+using securing_ended = step_ended<secure_connection>;
+
+template <class T>
+task<status> report_step(task<result<T>> step, caf::actor owner) {
+  auto outcome = co_await step;
+  caf::anon_send(owner, step_ended<T>{std::make_shared<result<T>>(std::move(outcome))});
+  co_return status{};
+}
 
 } // namespace
 } // namespace towpath
 
 TOWPATH_LOCAL_MESSAGE(outgoing_call)
 TOWPATH_LOCAL_MESSAGE(connect_ended)
+TOWPATH_LOCAL_MESSAGE(securing_ended)
 
 namespace towpath {
 namespace {
@@ -59,10 +73,10 @@ struct connection_table {
 class connection_actor final : public service_actor<any_messages> {
 public:
   connection_actor(caf::actor_config& config, std::string address, const control_options& options,
-                   std::shared_ptr<connection_table> table, executor* connector)
+                   std::shared_ptr<connection_table> table)
       : service_actor(config, "control connection"), address_(std::move(address)),
-        table_(std::move(table)), connector_(connector), credentials_(options.credentials),
-        loaded_(options.loaded), keeps_(options.keep_connections) {
+        table_(std::move(table)), credentials_(options.credentials), loaded_(options.loaded),
+        keeps_(options.keep_connections) {
     if (options.local && address_ == control_client::local_address)
       peer_ = options.local->actor();
   }
@@ -73,7 +87,11 @@ public:
       monitor(peer_);
     return {
         [this](outgoing_call& fresh) { start(std::move(fresh)); },
-        [this](const connect_ended& event) { shake_hands(std::move(*event.connection)); },
+        [this](const connect_ended& event) {
+          if (const auto begun = show_credentials(std::move(*event.outcome)); !begun)
+            fail_all(begun.error());
+        },
+        [this](const securing_ended& event) { shake_hands(std::move(*event.outcome)); },
         [this](msg::wakeup) { advance(); },
         [this](caf::close_atom) { quit(); },
     };
@@ -102,12 +120,26 @@ private:
 
   void connect(time_point deadline) {
     connect_deadline_ = deadline;
-    connector_->post([self = caf::actor{this}, address = address_, folder = credentials_,
-                      loaded = loaded_, deadline, stopped = stopped_] {
-      caf::anon_send(self,
-                     connect_ended{std::make_shared<result<secure_connection>>(secure_connect(
-                         address, folder, loaded, deadline, [&] { return stopped->load(); }))});
-    });
+    run_step(connect_to_port(address_, waits()));
+  }
+
+  status show_credentials(result<unique_fd> socket) {
+    TOWPATH_CHECK(socket);
+    TOWPATH_TRY(files, credentials::locate(credentials_));
+    TOWPATH_TRY(context, loaded_ ? *loaded_ : tls_context::load(files));
+    run_step(secure(std::move(*socket), context, files.folder, waits()));
+    return {};
+  }
+
+  /// No thread waits for the peer, so any number of silent ones delay no other.
+  template <class T>
+  void run_step(task<result<T>> step) {
+    control::multiplexer::of(system()).loop().spawn(report_step(std::move(step), this));
+  }
+
+  waiter waits() {
+    return {&control::multiplexer::of(system()).loop(),
+            [stopped = stopped_] { return stopped->load(); }, connect_deadline_};
   }
 
   void shake_hands(result<secure_connection> connection) {
@@ -222,7 +254,6 @@ private:
   /// The numeric address that answered. Empty unless it is over TCP.
   std::string reached_;
   std::shared_ptr<connection_table> table_;
-  executor* connector_;
   std::string credentials_;
   std::optional<tls_context> loaded_;
   bool keeps_;
@@ -252,8 +283,7 @@ public:
     auto& [connection, calls] = table_->by_address[address];
     if (++calls == 1) {
       const leaves_no_hold scope;
-      connection =
-          system_->get().spawn<connection_actor>(address, options_, table_, &system_->connector());
+      connection = system_->get().spawn<connection_actor>(address, options_, table_);
     }
     caf::anon_send(connection,
                    outgoing_call{std::move(request), deadline_after(steady_clock::now(), timeout),

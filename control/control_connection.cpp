@@ -1,9 +1,10 @@
 #include <towpath/control/control_connection.hpp>
 
+#include <towpath/control/control_multiplexer.hpp>
+#include <towpath/core/fail.hpp>
+
 #include <caf/io/basp_broker.hpp>
 #include <caf/io/middleman.hpp>
-#include <caf/io/network/default_multiplexer.hpp>
-#include <caf/io/network/stream_impl.hpp>
 #include <caf/io/scribe.hpp>
 #include <caf/send.hpp>
 
@@ -19,65 +20,114 @@ using namespace std::chrono_literals;
 
 constexpr caf::timespan heartbeat_interval = 1s;
 
-/// The reads and writes of a CAF stream, through TLS.
-struct tls_policy {
-  explicit tls_policy(tls_stream secured) : stream(std::move(secured)) {}
+// A connection with more to read than this lets the others have a turn.
+constexpr int reads_per_turn = 50;
 
-  static net::rw_state report(const result<std::size_t>& moved, std::size_t& count) {
-    count = moved ? *moved : 0;
-    return moved ? net::rw_state::success : net::rw_state::failure;
-  }
-
-  net::rw_state read_some(std::size_t& count, net::native_socket, void* into, std::size_t size) {
-    return report(stream.read({static_cast<std::byte*>(into), size}), count);
-  }
-
-  net::rw_state write_some(std::size_t& count, net::native_socket, const void* from,
-                           std::size_t size) {
-    return report(stream.write({static_cast<const std::byte*>(from), size}), count);
-  }
-
-  bool must_read_more(net::native_socket, std::size_t) const { return stream.has_buffered(); }
-
-  tls_stream stream;
-};
-
+/// Carries a broker's bytes through TLS. It is used only on the multiplexer's thread.
 class tls_scribe final : public caf::io::scribe {
 public:
   tls_scribe(caf::actor_system& system, secure_connection connection,
              std::function<void()> on_closed)
-      : scribe(net::conn_hdl_from_socket(connection.socket.get())),
-        on_closed_(std::move(on_closed)),
-        stream_(static_cast<net::default_multiplexer&>(system.middleman().backend()),
-                connection.socket.release(), std::move(connection.stream)) {}
+      : scribe(caf::io::connection_handle::from_int(connection.socket.get())),
+        backend_(multiplexer::of(system)), connection_(std::move(connection)),
+        on_closed_(std::move(on_closed)) {}
 
   ~tls_scribe() override { on_closed_(); }
 
+  /// CAF's protocol always asks for an exact size.
   void configure_read(caf::io::receive_policy::config config) override {
-    stream_.configure_read(config);
-    if (!std::exchange(launched_, true))
-      stream_.start(this);
+    wanted_ = config.second;
+    if (!watched_)
+      add_to_loop();
   }
 
   /// Shuts both ways, since waiting for a frozen peer's goodbye would hang our own exit.
   void graceful_shutdown() override {
-    ::shutdown(stream_.fd(), SHUT_RDWR);
-    detach(&stream_.backend(), false);
+    ::shutdown(socket(), SHUT_RDWR);
+    detach(&backend_, false);
   }
 
-  void ack_writes(bool enable) override { stream_.ack_writes(enable); }
-  std::vector<char>& wr_buf() override { return stream_.wr_buf(); }
-  std::vector<char>& rd_buf() override { return stream_.rd_buf(); }
-  void flush() override { stream_.flush(this); }
+  void flush() override {
+    // The broker may be in the middle of a message, so it hears of a failure from the next read.
+    if (!write_some())
+      ::shutdown(socket(), SHUT_RDWR);
+    if (watched_ && *watched_ != interest())
+      add_to_loop();
+  }
+
+  void add_to_loop() override {
+    watched_ = interest();
+    const caf::intrusive_ptr<tls_scribe> self{this};
+    if (!backend_.watch(socket(), *watched_, [self] { self->serve(); }))
+      backend_.post([self] { self->io_failure(&self->backend_, net::operation::read); });
+  }
+
+  void remove_from_loop() override {
+    if (std::exchange(watched_, std::nullopt))
+      backend_.forget(socket());
+  }
+
+  void ack_writes(bool) override {}
+  std::vector<char>& wr_buf() override { return queued_; }
+  std::vector<char>& rd_buf() override { return received_; }
   std::string addr() const override { return {}; }
   std::uint16_t port() const override { return 0; }
-  void add_to_loop() override { stream_.activate(this); }
-  void remove_from_loop() override { stream_.passivate(); }
 
 private:
+  int socket() const { return connection_.socket.get(); }
+
+  poller::interest interest() const {
+    return written_ < writing_.size() ? poller::interest::both : poller::interest::read;
+  }
+
+  void serve() {
+    flush();
+    if (!guarded([this] { return read_some(); }))
+      io_failure(&backend_, net::operation::read);
+  }
+
+  status read_some() {
+    auto& stream = connection_.stream;
+    for (int reads = 0; watched_ && (reads < reads_per_turn || stream.has_buffered()); ++reads) {
+      received_.resize(wanted_);
+      TOWPATH_TRY(count, stream.read(std::as_writable_bytes(std::span{received_}).subspan(read_)));
+      if (count == 0)
+        break;
+      read_ += count;
+      if (read_ == wanted_)
+        consume(&backend_, received_.data(), std::exchange(read_, 0));
+    }
+    return {};
+  }
+
+  status write_some() {
+    for (;;) {
+      // TLS wants the same bytes again after a short write, so new ones wait in the other buffer.
+      if (written_ == writing_.size()) {
+        writing_.clear();
+        writing_.swap(queued_);
+        written_ = 0;
+      }
+      if (writing_.empty())
+        return {};
+      TOWPATH_TRY(count,
+                  connection_.stream.write(std::as_bytes(std::span{writing_}).subspan(written_)));
+      if (count == 0)
+        return {};
+      written_ += count;
+    }
+  }
+
+  multiplexer& backend_;
+  secure_connection connection_;
   std::function<void()> on_closed_;
-  bool launched_ = false;
-  net::stream_impl<tls_policy> stream_;
+  std::optional<poller::interest> watched_;
+  std::vector<char> received_;
+  std::size_t wanted_ = 0;
+  std::size_t read_ = 0;
+  std::vector<char> queued_;
+  std::vector<char> writing_;
+  std::size_t written_ = 0;
 };
 
 /// CAF's protocol on one connection. The middleman's own broker would merge two connections between

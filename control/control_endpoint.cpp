@@ -5,6 +5,7 @@
 #include <towpath/control/control_connection.hpp>
 #include <towpath/control/control_system.hpp>
 #include <towpath/control/control_wire.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/messages/signatures.hpp>
 
 #include <caf/send.hpp>
@@ -119,7 +120,9 @@ control_endpoint::~control_endpoint() {
 
 void control_endpoint::accept(secure_connection connection) {
   if (slots_.use_count() > max_connections)
-    return;
+    return note_warning(
+        "shortage", "connections",
+        fmt::format("refused a connection: the control port has its limit of {}", max_connections));
   const leaves_no_hold scope;
   // A silent caller keeps its connection, since it may hold credits that it can still write to.
   auto adopted = control::adopt_connection(std::move(connection), actor_, {}, slots_);

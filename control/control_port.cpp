@@ -31,7 +31,7 @@ control_port::control_port(unique_fd listener, poller events, tls_context contex
 
 control_port::~control_port() {
   loop_->stop();
-  finish_thread(thread_);
+  thread_.finish();
   if (!path_.empty())
     ::unlink(path_.c_str());
   loop_->drain();
@@ -41,7 +41,7 @@ void control_port::serve(handler on_connection) {
   on_connection_ = std::move(on_connection);
   accept_connections(*loop_, std::move(listener_),
                      std::bind_front(&control_port::authenticate, this), path_);
-  thread_ = start_thread("towpath-port", [this] {
+  thread_.run([this] {
     while (!loop_->has_stopped())
       loop_->turn();
   });

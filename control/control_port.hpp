@@ -1,10 +1,10 @@
 #pragma once
 
+#include <towpath/core/os/thread.hpp>
 #include <towpath/transports/net/address.hpp>
 #include <towpath/transports/net/tls.hpp>
 
 #include <functional>
-#include <thread>
 
 namespace towpath {
 
@@ -42,7 +42,7 @@ private:
   tls_context context_;
   handler on_connection_;
   std::unique_ptr<event_loop> loop_;
-  std::thread thread_;
+  reserved_thread thread_{"towpath-port"};
 };
 
 } // namespace towpath

@@ -1,26 +1,15 @@
 #include <towpath/control/control_system.hpp>
 
+#include <towpath/control/control_multiplexer.hpp>
+#include <towpath/control/control_scheduler.hpp>
 #include <towpath/control/control_wire.hpp>
 #include <towpath/core/os/thread.hpp>
-
-#include <caf/io/middleman.hpp>
-#include <caf/thread_hook.hpp>
+#include <towpath/core/warnings.hpp>
 
 #include <unistd.h>
 
 namespace towpath {
 namespace {
-
-// Threads start on demand, and a peer that does not answer takes one.
-constexpr unsigned connect_threads = 16;
-
-thread_local bool is_system_thread = false;
-
-struct thread_marker final : caf::thread_hook {
-  void init(caf::actor_system&) override {}
-  void thread_started() override { is_system_thread = true; }
-  void thread_terminates() override {}
-};
 
 template <class... Requests, class... Replies>
 void register_types(caf::actor_system_config& config, const std::variant<Requests...>*,
@@ -45,27 +34,25 @@ std::shared_ptr<control_system> control_system::shared() {
     // A forked child has none of the threads, and none of them can wait for itself.
     if (pid != ::getpid())
       return;
-    if (is_system_thread)
+    if (!control::is_system_thread())
+      return delete system;
+    try {
       start_thread("towpath-end", [system] { delete system; }).detach();
-    else
-      delete system;
+    } catch (const std::exception& problem) {
+      note_warning("shortage", "threads",
+                   std::string{"idle threads stay until the process ends: "} + problem.what());
+    }
   };
   std::shared_ptr<control_system> made{new control_system, end};
   running = made;
   return made;
 }
 
-control_system::control_system() : connector_(make_thread_executor(connect_threads)) {
-  // Work stealing polls, which slows waking and burns CPU while idle.
-  config_.set("scheduler.policy", caf::atom("sharing"));
-  config_.set("scheduler.max-threads", 2);
-  config_.load<caf::io::middleman>();
-  config_.set("middleman.workers", 0);
-  config_.set("middleman.attach-utility-actors", true);
-  config_.add_thread_hook<thread_marker>();
+control_system::control_system() {
+  control::load_scheduler(config_);
+  control::multiplexer::load(config_);
   register_types(config_, static_cast<control::request*>(nullptr),
                  static_cast<control::reply*>(nullptr));
-  const signals_blocked inherited;
   const leaves_no_hold scope;
   system_ = std::make_unique<caf::actor_system>(config_);
   // These would let a peer spawn actors and read our settings.

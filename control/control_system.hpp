@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/core/executor.hpp>
+#include <towpath/actors/thread_setup.hpp>
 
 #include <caf/actor_system.hpp>
 #include <caf/actor_system_config.hpp>
@@ -11,7 +11,7 @@ namespace towpath {
 /// CAF gives a thread that starts a system or an actor a hold on that system's logger, and the
 /// system cannot end while another thread has one. This gives the hold up at the end of a scope.
 struct leaves_no_hold {
-  leaves_no_hold() = default;
+  leaves_no_hold() { prepare_thread_for_actors(); }
   leaves_no_hold(const leaves_no_hold&) = delete;
   leaves_no_hold& operator=(const leaves_no_hold&) = delete;
   ~leaves_no_hold() { caf::logger::set_current_actor_system(nullptr); }
@@ -22,7 +22,7 @@ struct leaves_no_hold {
 class control_system {
 public:
   /// Starts it, unless it is running. It ends with its last owner, once its actors have. A forked
-  /// child gets one of its own.
+  /// child gets one of its own. Throws an `error_exception` if it cannot start.
   static std::shared_ptr<control_system> shared();
 
   control_system(const control_system&) = delete;
@@ -31,15 +31,11 @@ public:
 
   caf::actor_system& get() { return *system_; }
 
-  /// For connecting, which blocks.
-  executor& connector() { return *connector_; }
-
 private:
   control_system();
 
   caf::actor_system_config config_;
   std::unique_ptr<caf::actor_system> system_;
-  std::shared_ptr<executor> connector_;
 };
 
 } // namespace towpath

@@ -1,6 +1,7 @@
 #include <towpath/control/dialer.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/guarded.hpp>
 #include <towpath/transports/transport.hpp>
 
 namespace towpath {
@@ -63,7 +64,10 @@ status dialer::open(dial_id id, const std::string& name, const channel_ticket& t
     return {};
   if (!paths_.contains(name)) {
     TOWPATH_TRY(made, world_.make_transport(name));
-    made->start(std::make_shared<channel_events>(*this, made.get()));
+    TOWPATH_CHECK(guarded([&] {
+      made->start(std::make_shared<channel_events>(*this, made.get()));
+      return status{};
+    }));
     paths_.emplace(name, std::move(made));
   }
   // The channel's first event waits for this lock, and so finds its line.

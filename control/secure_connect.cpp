@@ -3,39 +3,35 @@
 #include <towpath/control/node_address.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
-#include <towpath/transports/net/waiter.hpp>
 #include <towpath/transports/shm/unix_socket.hpp>
 
 #include <sys/socket.h>
 
 namespace towpath {
-namespace {
 
-result<unique_fd> open_socket(const std::string& address, const waiter& waits) {
+task<result<unique_fd>> connect_to_port(std::string address, waiter waits) {
   if (const auto path = socket_path_of(address))
-    return shm::connect_to(*path + std::string{control_socket_suffix}, SOCK_STREAM);
-  TOWPATH_TRY(node, parse_address(address));
-  return tcp_connect(node, waits).run();
+    co_return shm::connect_to(*path + std::string{control_socket_suffix}, SOCK_STREAM);
+  TOWPATH_CO_TRY(node, parse_address(address));
+  co_return co_await tcp_connect(node, waits);
 }
 
-} // namespace
-
-result<secure_connection> secure_connect(const std::string& address, const std::string& folder,
-                                         const std::optional<tls_context>& loaded,
-                                         time_point deadline,
-                                         const std::function<bool()>& stopped) {
-  const waiter waits{nullptr, stopped, deadline};
-  TOWPATH_TRY(socket, open_socket(address, waits));
-  TOWPATH_TRY(files, credentials::locate(folder));
-  TOWPATH_TRY(context, loaded ? *loaded : tls_context::load(files));
-  auto stream = tls_stream::establish(context, socket.get(), tls_stream::side::client, waits).run();
+task<result<secure_connection>> secure(unique_fd socket, tls_context context, std::string folder,
+                                       waiter waits) {
+  auto stream =
+      co_await tls_stream::establish(context, socket.get(), tls_stream::side::client, waits);
+  waits.loop->events().forget(socket.get());
   if (stream)
-    return secure_connection{std::move(socket), std::move(*stream)};
+    co_return secure_connection{std::move(socket), std::move(*stream)};
   const auto& [code, message] = stream.error();
   if (code == errc::timeout || code == errc::cancelled)
-    return fail(errc::timeout, "it accepts connections but does not answer");
-  return code == errc::unauthenticated ? fail(code, "{}; ours are in {}", message, files.folder)
-                                       : stream.error();
+    co_return fail(errc::timeout, "it accepts connections but does not answer");
+  if (code == errc::peer_lost)
+    co_return fail(code, "{} at once; if it is out of descriptors or memory, its log says so",
+                   message);
+  if (code == errc::unauthenticated)
+    co_return fail(code, "{}; ours are in {}", message, folder);
+  co_return stream.error();
 }
 
 } // namespace towpath

@@ -1,16 +1,15 @@
 #pragma once
 
-#include <towpath/core/time.hpp>
 #include <towpath/transports/net/tls.hpp>
+#include <towpath/transports/net/waiter.hpp>
 
-#include <functional>
-
+// The two steps to a control port. Between them the caller reads its credentials, which can block.
 namespace towpath {
 
-/// Connects to a control port, and has both sides show their credentials. Unless they are `loaded`,
-/// ours are read from `folder`. It blocks, and asks `stopped` every few milliseconds.
-result<secure_connection> secure_connect(const std::string& address, const std::string& folder,
-                                         const std::optional<tls_context>& loaded,
-                                         time_point deadline, const std::function<bool()>& stopped);
+task<result<unique_fd>> connect_to_port(std::string address, waiter waits);
+
+/// Has both sides show their credentials. `folder` is where ours are, for the error.
+task<result<secure_connection>> secure(unique_fd socket, tls_context context, std::string folder,
+                                       waiter waits);
 
 } // namespace towpath

@@ -40,12 +40,13 @@ endif()
 
 towpath_add_layer(core
   SOURCES backend_constraints.cpp backend_registry.cpp checksum.cpp cpu.cpp dtype.cpp error.cpp
-          log.cpp paths.cpp random.cpp request_id.cpp setting_values.cpp tensor_view.cpp text.cpp
-          text_file.cpp units.cpp
+          guarded.cpp log.cpp paths.cpp random.cpp request_id.cpp setting_values.cpp
+          tensor_view.cpp text.cpp text_file.cpp units.cpp
           copy/byte_stream.cpp copy/copy_plan.cpp copy/packed_copy.cpp copy/strided_copy.cpp
           copy/overlap.cpp
           os/cgroups.cpp os/program.cpp
           os/event_loop.cpp os/executor.cpp os/mapping.cpp os/poller.cpp os/resources.cpp
+          os/log_stream.cpp os/memory_reserve.cpp os/process_setup.cpp os/thread.cpp
           os/thread_pool.cpp
           warnings.cpp ${gpu} ${kernels}
   API backend_constraints.hpp backend_registry.hpp cpu.hpp dtype.hpp error.hpp executor.hpp

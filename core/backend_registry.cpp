@@ -4,6 +4,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/os/per_thread.hpp>
 #include <towpath/core/plugin.hpp>
 #include <towpath/core/text.hpp>
 
@@ -50,7 +51,9 @@ struct backend_registry::entry {
 
 namespace {
 
-thread_local backend_choice thread_choice;
+backend_choice& thread_choice() {
+  return per_thread<backend_choice, scoped_backend>();
+}
 
 // Set only in the copy of this file that a plugin has linked.
 std::atomic<backend_registry*> host_registry{nullptr};
@@ -72,7 +75,7 @@ auto find_entry(Table& table, const std::string& kind, const std::string& name)
 } // namespace
 
 backend_choice backend_choice::current() {
-  return thread_choice;
+  return thread_choice();
 }
 
 backend_choice backend_choice::with(std::string kind, std::string name) const {
@@ -87,13 +90,13 @@ std::string backend_choice::name_for(const std::string& kind) const {
 }
 
 scoped_backend::scoped_backend(std::string kind, std::string name)
-    : scoped_backend(thread_choice.with(std::move(kind), std::move(name))) {}
+    : scoped_backend(thread_choice().with(std::move(kind), std::move(name))) {}
 
 scoped_backend::scoped_backend(backend_choice choice)
-    : outer_(std::exchange(thread_choice, std::move(choice))) {}
+    : outer_(std::exchange(thread_choice(), std::move(choice))) {}
 
 scoped_backend::~scoped_backend() {
-  thread_choice = std::move(outer_);
+  thread_choice() = std::move(outer_);
 }
 
 void detail::use_registry_of_host(backend_registry& host) {

@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <system_error>
 
+#include <sys/resource.h>
+
 namespace towpath {
 
 std::string_view to_string(errc code) {
@@ -20,7 +22,13 @@ std::string_view to_string(errc code) {
 }
 
 std::string describe_errno(int number) {
-  return std::generic_category().message(number);
+  auto words = std::generic_category().message(number);
+  if (rlimit limit{}; number == EMFILE && ::getrlimit(RLIMIT_NOFILE, &limit) == 0)
+    words += fmt::format("; raise the limit of {} (ulimit -n)", limit.rlim_cur);
+  if (rlimit limit{};
+      number == EFBIG && ::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
+    words += fmt::format("; raise the limit of {} bytes (ulimit -f)", limit.rlim_cur);
+  return words;
 }
 
 void detail::abort_on_unchecked(const error& failure) {

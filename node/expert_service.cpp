@@ -38,7 +38,8 @@ result<prepared_experts> prepared_experts::create(const node_config& config,
   }
   TOWPATH_TRY(experts, model.load(ids));
   prepared_experts made{std::move(model), std::move(experts)};
-  made.paths = world.listen_on_network(config, nullptr);
+  TOWPATH_TRY(remote, world.listen_on_network(config, nullptr));
+  made.paths = std::move(remote);
   made.paths.emplace("shm", std::move(local));
   if (grpc)
     made.paths.emplace(detail::experts::grpc_name, std::move(grpc));
@@ -55,8 +56,8 @@ expert_service prepared_experts::spawn(caf::actor_system& system, unsigned threa
   environment.path_names.clear();
   for (const auto& [name, path] : paths) {
     environment.path_names.push_back(name);
-    environment.paths.push_back(service.paths[name] = spawn_io_actor(
-                                    system, path, world.make_executor(1), environment.delivery));
+    environment.paths.push_back(service.paths[name] =
+                                    spawn_io_actor(system, path, nullptr, environment.delivery));
   }
   service.host = detail::experts::spawn_host(system, std::move(environment));
   // Its clients ask for no tickets, so its one channel is opened for them.

@@ -1,6 +1,7 @@
 #include <towpath/node/local_node.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/process_setup.hpp>
 #include <towpath/kv/client/client_actor.hpp>
 #include <towpath/node/node_actors.hpp>
 #include <towpath/node/server.hpp>
@@ -36,11 +37,14 @@ void local_node::share_credit_pool(std::string name, credit_pool_actor pool) con
 }
 
 result<kv_client_actor> local_node::spawn_kv_client(kv_model model, kv_rank rank) const {
-  TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(model), rank));
-  TOWPATH_TRY(world, client_environment::create(credentials_, "shm", false, endpoint()));
-  return kv_client_actor{kv::spawn_client(
-      supervisor().home_system(),
-      {std::move(geometry), {control_client::local_address}, std::move(world)}, {}, supervisor())};
+  return guarded_open([&]() -> result<kv_client_actor> {
+    TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(model), rank));
+    TOWPATH_TRY(world, client_environment::create(credentials_, "shm", false, endpoint()));
+    return kv_client_actor{
+        kv::spawn_client(supervisor().home_system(),
+                         {std::move(geometry), {control_client::local_address}, std::move(world)},
+                         {}, supervisor())};
+  });
 }
 
 expert_host_actor local_node::experts() const {

@@ -25,9 +25,6 @@ void warn_of_unused(const expert_settings& settings) {
 
 constexpr std::uint64_t min_default_write_limit = 256 * mib;
 
-// Transfers share the copy pool, so a second thread only keeps small ones from waiting for large.
-constexpr unsigned transfer_threads = 2;
-
 template <class Handle>
 caf::actor untyped(const Handle& handle) {
   return caf::actor_cast<caf::actor>(handle);
@@ -79,20 +76,25 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
                                                        .socket_mode = config.socket_mode}));
   TOWPATH_TRY(slow, open_slow_tiers(config, environment.open_medium));
   warn_of_unused(config.experts);
+  // All that can fail comes before the I/O actors, which only a supervisor would end.
+  TOWPATH_TRY(network_paths, environment.listen_on_network(config, tier.exported));
+  std::vector<std::shared_ptr<executor>> tier_threads;
+  tier_threads.reserve(slow.size());
+  for (const auto& [store, description] : slow)
+    tier_threads.push_back(environment.make_tier_executor(description.traits.max_orders()));
   if (!config.experts.checkpoint.empty()) {
     TOWPATH_TRY(prepared, prepared_experts::create(config, environment));
     node->experts = std::move(prepared).spawn(system, config.experts.threads, environment);
   }
-  node->io = spawn_io_actor(system, path, environment.make_executor(transfer_threads),
-                            environment.delivery);
+  node->io = spawn_io_actor(system, path, nullptr, environment.delivery);
 
   node_services services{{environment.id, address, network ? network->http_address : ""}};
   std::vector<std::string> path_names{"shm"};
   std::vector paths{services.paths["shm"] = node->io};
-  for (const auto& [name, other] : environment.listen_on_network(config, tier.exported)) {
+  for (const auto& [name, other] : network_paths) {
     path_names.push_back(name);
-    paths.push_back(services.paths[name] = spawn_io_actor(
-                        system, other, environment.make_executor(1), environment.delivery));
+    paths.push_back(services.paths[name] =
+                        spawn_io_actor(system, other, nullptr, environment.delivery));
   }
 
   const auto write_limit = config.client_write_limit != 0
@@ -104,9 +106,8 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
                         std::move(path_names)},
       std::move(policy));
   for (auto& [store, description] : slow) {
-    node->slow_tiers.push_back(
-        kv::spawn_storage_tier(system, store, tier.exported,
-                               environment.make_tier_executor(description.traits.max_orders())));
+    node->slow_tiers.push_back(kv::spawn_storage_tier(
+        system, store, tier.exported, std::move(tier_threads[node->slow_tiers.size()])));
     state->add_tier(std::move(description), *kv::make_policy(config.policy));
   }
   node->leader_state = state;

@@ -1,7 +1,7 @@
 #include <towpath/node/node_environment.hpp>
 
 #include <towpath/control/client_environment.hpp>
-#include <towpath/core/log.hpp>
+#include <towpath/core/fail.hpp>
 #include <towpath/core/random.hpp>
 #include <towpath/core/warnings.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
@@ -23,7 +23,7 @@ node_environment node_environment::real() {
       .resolve = resolve_name};
 }
 
-std::map<std::string, std::shared_ptr<transport>>
+result<std::map<std::string, std::shared_ptr<transport>>>
 node_environment::listen_on_network(const node_config& config,
                                     const std::shared_ptr<arena>& exported) const {
   std::map<std::string, std::shared_ptr<transport>> paths;
@@ -41,8 +41,10 @@ node_environment::listen_on_network(const node_config& config,
       continue;
     if (auto path = make_transport(name, listening))
       paths.emplace(name, std::move(*path));
+    else if (name == "tcp")
+      return about("cannot serve over tcp", path.error());
     else
-      note_warning("transport_not_served", name,
+      note_warning("transport_left_out", name,
                    fmt::format("not serving over {}: {}", name, path.error().message));
   }
   return paths;

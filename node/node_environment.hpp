@@ -49,7 +49,7 @@ struct node_environment {
   static node_environment real();
 
   /// Listens on every transport but shm that works here, or on none without a `network`.
-  std::map<std::string, std::shared_ptr<transport>>
+  result<std::map<std::string, std::shared_ptr<transport>>>
   listen_on_network(const node_config& config, const std::shared_ptr<arena>& exported) const;
 };
 

@@ -5,6 +5,7 @@
 #include <towpath/control/control_system.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/os/process_setup.hpp>
 #include <towpath/node/cluster/advertised_address.hpp>
 #include <towpath/node/node_actors.hpp>
 #include <towpath/node/status/routes.hpp>
@@ -79,9 +80,24 @@ public:
   }
 
   status serve(const node_config& config, std::function<void(const error&)> on_failure) {
+    // Whichever comes first of the end of the start and a failure sets it.
+    struct start_outcome {
+      std::once_flag once;
+      status outcome;
+    };
+    const auto start = std::make_shared<start_outcome>();
+    const auto report = [start, life = world_.life,
+                         then = std::move(on_failure)](const error& cause) {
+      std::call_once(start->once, [&] { start->outcome = cause; });
+      life->reach(stage::stopping);
+      if (start->outcome && then)
+        then(cause);
+      else if (start->outcome)
+        log(log_level::error, "{}", cause.message);
+    };
     TOWPATH_TRY(node,
                 spawn_node_actors(system_, config, world_.network ? world_.network->address : "",
-                                  world_, std::move(on_failure)));
+                                  world_, report));
     node_ = std::move(node);
     if (http_)
       own_client_ = make_control_client({.local = endpoint()});
@@ -91,7 +107,8 @@ public:
         served->accept(std::move(connection));
       });
     world_.life->wait_for(stage::ready, duration::max());
-    return {};
+    std::call_once(start->once, [] {});
+    return start->outcome;
   }
 
   const std::string& address() const override { return address_; }
@@ -150,14 +167,16 @@ private:
 result<std::unique_ptr<server>> server::start(const node_config& config, reach who,
                                               std::function<void(const error&)> on_failure,
                                               caf::actor_system* system) {
-  TOWPATH_CHECK(config.validate());
-  const leaves_no_hold scope;
-  auto made = std::make_unique<running_server>(system);
-  // The ports first, since taking the memory can last a while.
-  if (who == reach::control_port)
-    TOWPATH_CHECK(made->open_ports(config));
-  TOWPATH_CHECK(made->serve(config, std::move(on_failure)));
-  return std::unique_ptr<server>{std::move(made)};
+  return guarded_open([&]() -> result<std::unique_ptr<server>> {
+    TOWPATH_CHECK(config.validate());
+    const leaves_no_hold scope;
+    auto made = std::make_unique<running_server>(system);
+    // The ports first, since taking the memory can last a while.
+    if (who == reach::control_port)
+      TOWPATH_CHECK(made->open_ports(config));
+    TOWPATH_CHECK(made->serve(config, std::move(on_failure)));
+    return std::unique_ptr<server>{std::move(made)};
+  });
 }
 
 } // namespace towpath

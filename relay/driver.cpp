@@ -120,10 +120,16 @@ private:
     });
   }
 
-  void pull(link_id link, std::shared_ptr<pull_request> wanted,
+  void page_in(page_ranges wanted, std::function<void()> then) override {
+    pager_->page_in(std::move(wanted), [mailbox = mailbox_, then = std::move(then)] {
+      mailbox->post(order{continuation{then}});
+    });
+  }
+
+  void pull(link_id link, std::shared_ptr<pull_request> wanted, bool may_stall,
             std::function<void(status)> then) override {
     if (path(link.path).maps_arenas() && wanted->range.size() <= brief_pull_bytes && !wanted->gpu &&
-        wanted->source.key.empty()) {
+        wanted->source.key.empty() && !may_stall) {
       const auto report = run_transfer(path(link.path), link.channel, *wanted);
       return send(this, order{continuation{
                             [then = std::move(then), outcome = report ? status{} : report.error()] {
@@ -189,6 +195,7 @@ private:
   std::shared_ptr<actor_mailbox> mailbox_;
   std::shared_ptr<control_client> control_;
   std::shared_ptr<executor> copier_;
+  std::shared_ptr<pager> pager_ = std::make_shared<pager>();
   std::unique_ptr<relay_state> state_;
   std::optional<caf::error> exit_;
 };
@@ -200,9 +207,11 @@ running_relay start_driver(caf::actor_system& system, environment world) {
   const auto mailbox = parts->mailbox;
   std::vector<transport_actor> io;
   std::vector<supervised> children;
+  // All that can fail comes before the first actor, which nobody would end.
+  std::vector<std::shared_ptr<executor>> pulling(world.paths.size());
+  std::ranges::generate(pulling, [&world] { return world.make_executor(pull_threads); });
   for (const auto& [name, carrier] : world.paths) {
-    io.push_back(
-        spawn_io_actor(system, carrier, world.make_executor(pull_threads), world.delivery));
+    io.push_back(spawn_io_actor(system, carrier, std::move(pulling[io.size()]), world.delivery));
     children.push_back({name + " I/O actor", caf::actor_cast<caf::actor>(io.back())});
   }
   const auto actor = system.spawn<driver>(world, std::move(io), parts.get());

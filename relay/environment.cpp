@@ -7,6 +7,7 @@
 #include <towpath/core/random.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/relay/protocol.hpp>
 
 #include <sys/mman.h>
@@ -24,12 +25,16 @@ status add_paths(environment& world, const std::vector<path_choice>& choices,
                  const transport_config& config) {
   for (const auto& [name, required, make] : choices) {
     auto carrier = make ? make(config) : make_transport(name, config);
-    if (carrier)
+    if (carrier) {
       world.paths.push_back({name, std::move(*carrier)});
-    else if (required)
+      continue;
+    }
+    if (required)
       return carrier.error();
-    else
-      world.paths_left_out.push_back(about(name, carrier.error()).message);
+    const auto& reason = world.paths_left_out.emplace_back(about(name, carrier.error()).message);
+    // A machine that lacks the hardware needs no warning.
+    if (carrier.error().code != errc::no_capable_backend)
+      note_warning("transport_left_out", name, "a relay does without " + reason);
   }
   if (world.paths.empty())
     return fail(errc::no_capable_backend, "no transport can start ({})",
@@ -58,7 +63,8 @@ result<environment> open_environment(const relay_options& options,
                     .new_secret = [] { return static_cast<std::uint64_t>(new_incarnation()); },
                     .delivery = event_delivery::inline_on_poller,
                     .rank = options.rank,
-                    .world_size = options.world_size};
+                    .world_size = options.world_size,
+                    .checks_pages = true};
   if (options.device.kind != device_kind::cpu) {
     TOWPATH_TRY(opened, gpu::open(options.device));
     world.gpu = opened;

@@ -44,6 +44,8 @@ struct environment {
   std::shared_ptr<gpu::port> gpu;
   std::uint32_t rank = 0;
   std::uint32_t world_size = 0;
+  /// Whether to ask the kernel which pages of a tensor are in memory, which no seed decides.
+  bool checks_pages = false;
 };
 
 result<std::uint64_t> pool_bytes(const relay_options& options);

@@ -191,7 +191,7 @@ request fetcher::request_for(const get& work, verb wanted) const {
           .receiver = self_,
           .get = work.order.facts.id,
           .have = work.granted.ready,
-          .takes_bytes = !work.order.gpu};
+          .takes_bytes = !work.order.gpu && !work.order.may_stall};
 }
 
 void fetcher::ask(get& work, request message) {
@@ -295,9 +295,10 @@ void fetcher::proceed(get& work) {
          work.offsets[next] + destinations[next].bytes() <= work.granted.ready;
          ++next)
       pull->further.emplace_back(work.granted.tensors[next], destinations[next]);
-  host_.pull(*work.link, pull, [this, id = work.order.facts.id, pull](const status& outcome) {
-    on_pulled(id, pull, outcome);
-  });
+  host_.pull(*work.link, pull, work.order.may_stall,
+             [this, id = work.order.facts.id, pull](const status& outcome) {
+               on_pulled(id, pull, outcome);
+             });
 }
 
 void fetcher::on_pulled(operation_id id, const std::shared_ptr<pull_request>& pull,

@@ -27,7 +27,11 @@ public:
   /// Runs `job` on an executor.
   virtual void run(std::function<void()> job, std::function<void()> then) = 0;
 
-  virtual void pull(link_id link, std::shared_ptr<pull_request> request,
+  /// See `pager`. Nothing waits for it, not even the relay's end.
+  virtual void page_in(page_ranges wanted, std::function<void()> then) = 0;
+
+  /// If it `may_stall`, not even a short one runs in this turn.
+  virtual void pull(link_id link, std::shared_ptr<pull_request> request, bool may_stall,
                     std::function<void(status)> then) = 0;
 
   /// Asks a sender's control port for a ticket, and dials it on `path`. Fails with

@@ -3,6 +3,7 @@
 #include <towpath/core/copy/copy_kernel.hpp>
 #include <towpath/core/gpu/access.hpp>
 #include <towpath/messages/control.hpp>
+#include <towpath/relay/pager.hpp>
 #include <towpath/relay/relay_options.hpp>
 #include <towpath/transports/relay_completion.hpp>
 #include <towpath/transports/relay_metadata.hpp>
@@ -41,6 +42,8 @@ struct put_order {
   bool stage = false;
   copy_kernels kernels{};
   gpu::access gpu;
+  /// What must be paged in before anybody reads the tensors.
+  page_ranges absent;
 };
 
 struct get_order {
@@ -50,6 +53,8 @@ struct get_order {
   bool borrow = false;
   copy_kernels kernels{};
   gpu::access gpu;
+  /// Whether a page of the destinations is not in memory, so that the actor must not write to them.
+  bool may_stall = false;
 };
 
 struct allocate_order {

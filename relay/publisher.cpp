@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/range_copy.hpp>
+#include <towpath/core/guarded.hpp>
 
 #include <algorithm>
 
@@ -15,6 +16,10 @@ constexpr std::uint64_t lone_stage_step = 16 * mib;
 error gone() {
   return fail(errc::stale_handle,
               "the sender no longer has this put: it was received, aborted or timed out");
+}
+
+error taken() {
+  return fail(errc::stale_handle, "another get has taken this put");
 }
 
 error too_large(std::string_view what, std::uint64_t size, std::uint64_t capacity) {
@@ -42,12 +47,13 @@ void publisher::start(put_order order) {
   const auto stop = [this, id](error reason) {
     auto& work = puts_.at(id);
     if (reason.code == errc::timeout)
-      reason.message += !work.has_room
-                            ? fmt::format(": others hold {} of the pool's {}",
-                                          format_size(pool_.used()), format_size(pool_.capacity()))
-                        : !work.written        ? ": the work on its stream has not ended"
-                        : work.readers.empty() ? ": a receiver never came for it"
-                                               : ": a receiver is still reading it";
+      reason.message +=
+          !work.has_room               ? fmt::format(": others hold {} of the pool's {}",
+                                                     format_size(pool_.used()), format_size(pool_.capacity()))
+          : !work.order.absent.empty() ? ": its pages have not come in from their file or from swap"
+          : !work.written              ? ": the work on its stream has not ended"
+          : work.readers.empty()       ? ": a receiver never came for it"
+                                       : ": a receiver is still reading it";
     close(work, reason);
     advance(work);
   };
@@ -58,7 +64,9 @@ void publisher::start(put_order order) {
   work.order = std::move(order);
   work.in_pool = !work.order.stage && find_allocations(work);
   work.has_room = work.in_pool;
-  work.written = work.order.gpu.is_ready();
+  if (work.in_pool)
+    work.order.absent.clear();
+  work.written = work.order.absent.empty() && work.order.gpu.is_ready();
   if (work.size() > pool_.capacity() && !work.in_pool &&
       (work.order.stage ||
        (!work.order.gpu && !std::ranges::all_of(work.order.tensors, has_long_runs))))
@@ -150,17 +158,28 @@ void publisher::on_frame(link_id link, const frame& received) {
 status publisher::open(put& work, link_id link, std::uint64_t call, const request& wanted) {
   if (work.closing)
     return gone();
-  ranks_[link] = wanted.rank;
+  const auto arrival =
+      receivers_.try_emplace(link, receiver{wanted.rank, ++arrivals_}).first->second.arrival;
   const reader_key key{wanted.receiver, wanted.get};
   work.readers.erase(key);
   const auto& ranks = work.order.ranks;
   if (!ranks.empty() && std::ranges::count(ranks, wanted.rank) == 0)
     return fail(errc::invalid_argument, "the put is not for rank {}", wanted.rank);
+  // A rank's replacement takes over from the process before it, which may only be frozen.
+  std::erase_if(work.readers, [&](const auto& each) {
+    const auto& [name, earlier] = each;
+    const bool is_replaced = !ranks.empty() && earlier.rank == wanted.rank &&
+                             name.first != wanted.receiver && !earlier.borrows() &&
+                             receivers_.at(earlier.link).arrival < arrival;
+    if (is_replaced && earlier.call)
+      send_reply(earlier.link, *earlier.call, {taken()});
+    return is_replaced;
+  });
   const auto same_rank = [&wanted](const auto& each) { return each.second.rank == wanted.rank; };
   if (work.readers.size() + work.settled >= work.order.receivers ||
       (!ranks.empty() &&
        (work.settled_ranks.contains(wanted.rank) || std::ranges::any_of(work.readers, same_rank))))
-    return fail(errc::stale_handle, "another get has taken this put");
+    return taken();
   work.readers[key] = {.link = link,
                        .rank = wanted.rank,
                        .mode = wanted.mode,
@@ -172,22 +191,22 @@ status publisher::open(put& work, link_id link, std::uint64_t call, const reques
 }
 
 void publisher::on_closed(link_id link, const error& reason) {
-  const auto rank = ranks_.extract(link);
-  if (rank.empty())
+  const auto closed = receivers_.extract(link);
+  if (closed.empty())
     return;
+  const auto rank = closed.mapped().rank;
+  const bool has_replacement = std::ranges::any_of(
+      receivers_, [rank](const auto& each) { return each.second.rank == rank; });
   const auto lost = fail(errc::peer_lost, "the receiver has closed or died before it had the data");
   for (auto next = puts_.begin(); next != puts_.end();) {
     auto& work = next++->second;
     auto failures =
         std::erase_if(work.readers, [link](const auto& each) { return each.second.link == link; });
-    if (std::ranges::count(work.order.ranks, rank.mapped()) != 0 &&
-        !work.settled_ranks.contains(rank.mapped()) &&
-        std::ranges::none_of(
-            work.readers, [&rank](const auto& each) { return each.second.rank == rank.mapped(); }))
-      failures = 1;
+    if (std::ranges::count(work.order.ranks, rank) != 0)
+      failures = has_replacement || work.settled_ranks.contains(rank) ? 0 : 1;
     // After any other failure of the link, the receiver comes back on a new one.
     for (; failures > 0 && reason.code == errc::peer_lost; --failures)
-      settle_receiver(work, rank.mapped(), lost);
+      settle_receiver(work, rank, lost);
     advance(work);
   }
 }
@@ -326,13 +345,30 @@ void publisher::stage(put& work) {
 void publisher::await_caller(put& work) {
   if (!work.order.stage)
     work.order.facts.completion->admit();
-  if (!work.staging)
-    run_for(
-        work,
-        [caller = work.order.gpu](const gpu::stop_check& stopped) {
-          return caller.wait_until_ready(stopped);
-        },
-        [](put& ready) { ready.written = true; });
+  if (work.staging)
+    return;
+  if (!work.order.absent.empty())
+    return page_in(work);
+  run_for(
+      work,
+      [caller = work.order.gpu](const gpu::stop_check& stopped) {
+        return caller.wait_until_ready(stopped);
+      },
+      [](put& ready) { ready.written = true; });
+}
+
+void publisher::page_in(put& work) {
+  // This gate is never begun, so the put can end at any time.
+  work.staging = std::make_shared<stop_gate>();
+  host_.page_in(work.order.absent, [this, id = work.order.facts.id] {
+    const auto found = puts_.find(id);
+    if (found == puts_.end() || !std::exchange(found->second.staging, nullptr))
+      return;
+    auto& paged = found->second;
+    paged.order.absent.clear();
+    paged.written = paged.order.gpu.is_ready();
+    advance(paged);
+  });
 }
 
 void publisher::run_for(put& work, std::function<status(const gpu::stop_check&)> job,
@@ -342,7 +378,7 @@ void publisher::run_for(put& work, std::function<status(const gpu::stop_check&)>
   host_.run(
       [gate = work.staging, job = std::move(job), outcome] {
         if (gate->begin())
-          *outcome = job([&gate] { return gate->stopped(); });
+          *outcome = guarded([&] { return job([&gate] { return gate->stopped(); }); });
       },
       [this, id = work.order.facts.id, then = std::move(then), outcome] {
         const auto found = puts_.find(id);

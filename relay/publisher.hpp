@@ -27,6 +27,13 @@ public:
   std::uint64_t quarantined_bytes() const;
 
 private:
+  /// The far end of a link that has asked for a put.
+  struct receiver {
+    std::uint32_t rank = 0;
+    /// Higher for one that came later.
+    std::uint64_t arrival = 0;
+  };
+
   struct reader {
     link_id link;
     std::uint32_t rank = 0;
@@ -52,7 +59,7 @@ private:
     pool_share credit;
     bool in_pool = false;
     bool has_room = false;
-    /// Whether the caller's stream has finished with the tensors.
+    /// Whether the tensors are in memory, and the caller's stream has finished with them.
     bool written = false;
     std::uint64_t staged_bytes = 0;
     /// The job that waits for the tensors, or stages some of them.
@@ -78,6 +85,7 @@ private:
   tensor_view staged_view(const put& work, std::size_t index) const;
   void stage(put& work);
   void await_caller(put& work);
+  void page_in(put& work);
   /// Runs `job` on an executor, and then `then` if the put is still there.
   void run_for(put& work, std::function<status(const gpu::stop_check&)> job,
                std::function<void(put&)> then);
@@ -91,7 +99,8 @@ private:
   std::map<operation_id, put> puts_;
   std::map<std::uint64_t, pool_share> allocations_;
   std::map<operation_id, std::uint64_t> allocation_offsets_;
-  std::map<link_id, std::uint32_t> ranks_;
+  std::map<link_id, receiver> receivers_;
+  std::uint64_t arrivals_ = 0;
 };
 
 } // namespace towpath::detail::relay

@@ -3,6 +3,7 @@
 #include <towpath/core/copy/overlap.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
+#include <towpath/core/os/memory_reserve.hpp>
 #include <towpath/relay/environment.hpp>
 #include <towpath/relay/protocol.hpp>
 
@@ -42,7 +43,8 @@ status check_destinations(const relay_metadata& metadata,
 
 submitter::submitter(const environment& world, std::function<void(order&&)> post)
     : post_(std::move(post)), identity_{world.address, world.memory->id()},
-      new_secret_(world.new_secret), gpu_(world.gpu), world_size_(world.world_size) {}
+      new_secret_(world.new_secret), gpu_(world.gpu), world_size_(world.world_size),
+      checks_pages_(world.checks_pages) {}
 
 template <class Order>
 submission submitter::start(Order wanted, std::optional<duration> timeout,
@@ -79,7 +81,8 @@ result<submission> submitter::put(std::vector<tensor_view> tensors, const put_op
                    options.dst_ranks.empty() ? options.receivers : options.dst_ranks.size(),
                    options.stage,
                    means.kernels,
-                   std::move(means.gpu)};
+                   std::move(means.gpu),
+                   std::move(means.absent)};
   return start(std::move(wanted), options.timeout, std::move(metadata));
 }
 
@@ -93,18 +96,21 @@ result<submission> submitter::get(const relay_metadata& metadata,
                          std::move(destinations),
                          false,
                          means.kernels,
-                         std::move(means.gpu)},
+                         std::move(means.gpu),
+                         !means.absent.empty()},
                options.timeout);
 }
 
 result<submission> submitter::borrow(const relay_metadata& metadata, const get_options& options,
                                      operation_origin origin) {
+  TOWPATH_CHECK(check_memory_reserve());
   return start(get_order{{++last_id_, options.request_id, origin}, metadata, {}, true},
                options.timeout);
 }
 
 result<submission> submitter::allocate(dtype type, std::vector<std::int64_t> shape,
                                        duration timeout, operation_origin origin) {
+  TOWPATH_CHECK(check_memory_reserve());
   TOWPATH_CHECK(tensor_view::contiguous(this, type, shape).validate());
   return start(allocate_order{{++last_id_, {}, origin}, {type, std::move(shape)}}, timeout);
 }
@@ -132,6 +138,7 @@ result<submitter::movers> submitter::check_tensors(const std::vector<tensor_view
   if (tensors.size() > max_tensors)
     return fail(errc::invalid_argument, "{} tensors are over the limit of {} an operation",
                 tensors.size(), max_tensors);
+  TOWPATH_CHECK(check_memory_reserve());
   TOWPATH_TRY(kernels, select_copy_kernels());
   movers found{kernels};
   for (const auto& each : tensors) {
@@ -140,6 +147,8 @@ result<submitter::movers> submitter::check_tensors(const std::vector<tensor_view
       found.gpu.way = gpu_;
     TOWPATH_CHECK(found.gpu.add(each));
   }
+  if (checks_pages_)
+    found.absent = absent_pages(tensors);
   return found;
 }
 

@@ -26,7 +26,7 @@ public:
   /// `post` drops the order if the relay has stopped.
   submitter(const environment& world, std::function<void(order&&)> post);
 
-  // These fail only for a bad argument.
+  // These fail only for a bad argument, or if the process is out of memory.
   result<submission> put(std::vector<tensor_view> tensors, const put_options& options,
                          operation_origin origin = {});
   result<submission> get(const relay_metadata& metadata, std::vector<tensor_view> destinations,
@@ -50,6 +50,7 @@ private:
   struct movers {
     copy_kernels kernels{};
     gpu::access gpu;
+    page_ranges absent;
   };
 
   result<movers> check_tensors(const std::vector<tensor_view>& tensors, bool written) const;
@@ -66,6 +67,7 @@ private:
   std::function<std::uint64_t()> new_secret_;
   std::shared_ptr<gpu::port> gpu_;
   std::uint32_t world_size_;
+  bool checks_pages_;
   std::atomic<operation_id> last_id_{0};
 };
 

@@ -174,13 +174,23 @@ if(NOT TOWPATH_PORTABLE)
   target_link_libraries(transport_plugin PRIVATE towpath::transports)
 endif()
 
+# A sanitizer has its own allocator, and ends the process when that fails.
+if(NOT TOWPATH_SANITIZE AND NOT TOWPATH_PORTABLE)
+  add_executable(short_user exhaustion/short_user.cpp)
+  target_link_libraries(short_user PRIVATE test_support towpath::client towpath::testing)
+  add_library(failing_calls MODULE exhaustion/failing_calls.cpp)
+  target_link_libraries(failing_calls PRIVATE ${CMAKE_DL_LIBS})
+  set_target_properties(failing_calls PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+endif()
+
 # The tests of real processes are in Python.
 set(TOWPATH_PYTHON "${PROJECT_SOURCE_DIR}/build/venv/bin/python" CACHE STRING "A Python with pytest")
 file(GLOB process_tests CONFIGURE_DEPENDS cli/test_*.py package/test_*.py)
 if(NOT TOWPATH_SANITIZE)
   # gRPC's threads stay in a process, so its tests have one of their own.
   list(APPEND process_tests ${CMAKE_CURRENT_SOURCE_DIR}/python
-                            ${CMAKE_CURRENT_SOURCE_DIR}/expert_kit)
+                            ${CMAKE_CURRENT_SOURCE_DIR}/expert_kit
+                            ${CMAKE_CURRENT_SOURCE_DIR}/exhaustion)
 endif()
 foreach(source IN LISTS process_tests)
   file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${source})

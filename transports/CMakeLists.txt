@@ -4,8 +4,9 @@ towpath_add_layer(transports
           mover_reads.cpp mover_transport.cpp
           cuda/cuda_transport.cpp cuda/mapping_cache.cpp
           nccl/gpu_pair.cpp nccl/link.cpp nccl/nccl_transport.cpp
-          net/acceptor.cpp net/address.cpp net/credentials.cpp net/curl.cpp net/peer_link.cpp
-          net/tcp_socket.cpp net/ticket_table.cpp net/tls.cpp net/waiter.cpp
+          net/acceptor.cpp net/address.cpp net/credentials.cpp net/curl.cpp net/openssl.cpp
+          net/peer_link.cpp net/spare_descriptor.cpp net/tcp_socket.cpp net/ticket_table.cpp
+          net/tls.cpp net/waiter.cpp
           rdma/device.cpp rdma/queue_pair.cpp rdma/rdma_transport.cpp rdma/session.cpp
           shm/channel_opener.cpp shm/frame_pipe.cpp shm/handshake.cpp shm/link.cpp
           shm/shm_transport.cpp shm/tensor_access.cpp shm/unix_socket.cpp

@@ -154,6 +154,10 @@ private:
 
   promise add_pull(const msg::pull& order) {
     auto reply = make_response_promise<promise>();
+    if (!executor_) {
+      reply.deliver(msg::transferred{fail(errc::not_implemented, "this side only serves")});
+      return reply;
+    }
     if (exit_)
       order.request->gate.stop();
     auto& queue = pulls_[order.channel];

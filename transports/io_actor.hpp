@@ -11,7 +11,8 @@ namespace towpath {
 /// More wait in order, so that a peer that hangs cannot take all of an executor's threads.
 inline constexpr unsigned max_pulls_per_channel = 16;
 
-/// Starts `path` and the actor that owns it. Pulls that block run on `transfers`. The actor
+/// Starts `path` and the actor that owns it. Pulls that block run on `transfers`, which is null
+/// for a side that only serves. The actor
 /// stops the transport when it ends.
 transport_actor spawn_io_actor(caf::actor_system& system, std::shared_ptr<transport> path,
                                std::shared_ptr<executor> transfers, event_delivery delivery);

@@ -195,15 +195,16 @@ private:
     std::packaged_task<void()> close{
         [reads = std::move(reads), pool = exported_] { reads->close(); }};
     const auto closed = close.get_future();
-    auto closer = start_thread("towpath-close", std::move(close));
+    closer_.run([job = std::make_shared<decltype(close)>(std::move(close))] { (*job)(); });
     if (closed.wait_for(close_timeout) == std::future_status::ready)
-      return closer.join();
+      return closer_.finish();
     log(log_level::warning,
         "{} keeps its memory until its reads from a sender that hangs have ended", name_);
-    closer.detach();
+    closer_.detach();
   }
 
   std::string name_;
+  reserved_thread closer_{"towpath-close"};
   std::shared_ptr<arena> exported_;
   arena_access own_;
   std::shared_ptr<transport_events> events_;

@@ -2,6 +2,7 @@
 
 #include <towpath/core/executor.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/guarded.hpp>
 #include <towpath/core/transfer_errors.hpp>
 #include <towpath/messages/transfer.hpp>
 #include <towpath/transports/transport.hpp>
@@ -127,7 +128,7 @@ void start_when_ready(const std::shared_ptr<transport>& path, channel_id channel
 } // namespace
 
 result<transfer_report> run_transfer(transport& path, channel_id channel, transfer_request& request,
-                                     time_point deadline) {
+                                     time_point deadline) try {
   if (request.local_work)
     return run_local_copy(request, deadline);
   const auto stopped = stop_check_for(request.gate, deadline);
@@ -142,20 +143,25 @@ result<transfer_report> run_transfer(transport& path, channel_id channel, transf
     stages.add(part);
   }
   return stages.total();
+} catch (...) {
+  return current_error();
 }
 
 result<transfer_report> run_local_copy(transfer_request& request, time_point deadline) {
   const auto stopped = stop_check_for(request.gate, deadline);
   TOWPATH_CHECK(request.local_work ? begin(request, stopped) : transfer_stopped());
-  return request.local_work(request, stopped);
+  return guarded([&] { return request.local_work(request, stopped); });
 }
 
-result<transfer_report> run_transfer(transport& path, channel_id channel, pull_request& request) {
+result<transfer_report> run_transfer(transport& path, channel_id channel,
+                                     pull_request& request) try {
   const auto stopped = stop_check_for(request.gate, never);
   TOWPATH_CHECK(begin(request, stopped));
   TOWPATH_CHECK(gpu::holds(request.destination) ? path.pull_to_gpu(channel, request, stopped)
                                                 : path.pull(channel, request, stopped));
   return transfer_report{};
+} catch (...) {
+  return current_error();
 }
 
 void post_transfer(const std::shared_ptr<transport>& path, channel_id channel,

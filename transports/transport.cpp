@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/range_copy.hpp>
+#include <towpath/core/os/process_setup.hpp>
 
 namespace towpath {
 namespace {
@@ -77,7 +78,7 @@ result<std::shared_ptr<transport>> make_transport(const std::string& name,
   TOWPATH_TRY(make, backend_registry::global().implementation<transport_factory>(
                         {"transport", config.gpu ? "pull" : "transfer"},
                         backend_choice::current_or("transport", name)));
-  return make(config);
+  return guarded_open([&] { return make(config); });
 }
 
 error needs_staging() {

@@ -1,6 +1,7 @@
 #include <towpath/core/copy/byte_stream.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/per_thread.hpp>
 #include <towpath/core/os/thread_pool.hpp>
 #include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/units.hpp>
@@ -70,7 +71,8 @@ void exchange(std::byte* flat, const tensor_view& tensor, byte_range range, cons
 
 /// One piece's worth for each thread, which stays in its cache.
 std::byte* bounce_buffer() {
-  thread_local std::vector<std::byte> buffer(copy_piece_bytes);
+  auto& buffer = per_thread<std::vector<std::byte>, struct bounce_tag>();
+  buffer.resize(copy_piece_bytes);
   return buffer.data();
 }
 

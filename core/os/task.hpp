@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/core/result.hpp>
+#include <towpath/core/guarded.hpp>
 
 #include <atomic>
 #include <coroutine>
@@ -9,8 +9,9 @@
 
 namespace towpath {
 
-/// A coroutine that returns a value, usually a `status` or a `result`. It starts when it is
-/// awaited, run or spawned, so whatever its parameters refer to must live until it has ended.
+/// A coroutine that returns a value, usually a `status` or a `result`, which an exception then
+/// becomes too. It starts when it is awaited, run or spawned, so whatever its parameters refer to
+/// must live until it has ended.
 ///
 /// GCC 12 destroys some temporaries of a `co_await` expression twice. Give lambdas and aggregates a
 /// name before passing them to a task that is awaited.
@@ -23,7 +24,13 @@ public:
     std::suspend_always initial_suspend() noexcept { return {}; }
     auto final_suspend() noexcept { return ending{}; }
     void return_value(T value) { value_.emplace(std::move(value)); }
-    void unhandled_exception() { throw; }
+
+    void unhandled_exception() {
+      if constexpr (std::is_constructible_v<T, error>)
+        value_.emplace(current_error());
+      else
+        throw;
+    }
 
   private:
     friend task;

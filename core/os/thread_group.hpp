@@ -20,7 +20,9 @@ public:
   template <class Body>
   void start(const char* name, Body body) {
     const std::lock_guard lock{mutex_};
-    const auto self = running_.emplace(running_.end());
+    // It joins the group only once it has started, since that can throw.
+    std::list<std::thread> fresh(1);
+    const auto self = fresh.begin();
     *self = start_thread(name, [this, self, body = std::optional{std::move(body)}]() mutable {
       (*body)();
       body.reset();
@@ -32,6 +34,7 @@ public:
       leaving.unlock();
       finish_thread(earlier);
     });
+    running_.splice(running_.end(), fresh);
   }
 
   /// Not for the group's own threads.

@@ -2,6 +2,9 @@
 
 #include <towpath/core/os/resources.hpp>
 #include <towpath/core/os/thread.hpp>
+#include <towpath/core/warnings.hpp>
+
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <atomic>
@@ -23,10 +26,23 @@ struct thread_pool::loop {
   unsigned seats;
   unsigned helping = 0;
   std::atomic<std::size_t> next{0};
+  std::atomic_flag has_thrown{};
+  std::exception_ptr thrown{};
 
   void run() {
-    for (auto index = next++; index < count; index = next++)
-      task(index);
+    try {
+      for (auto index = next++; index < count; index = next++)
+        task(index);
+    } catch (const std::exception&) {
+      next = count;
+      if (!has_thrown.test_and_set())
+        thrown = std::current_exception();
+    }
+  }
+
+  void rethrow() const {
+    if (thrown)
+      std::rethrow_exception(thrown);
   }
 };
 
@@ -41,8 +57,15 @@ thread_pool& thread_pool::shared() {
 }
 
 thread_pool::thread_pool(unsigned threads) {
-  for (unsigned started = 1; started < threads; ++started)
-    helpers_.push_back(start_thread("towpath-copy", [this] { help(); }));
+  helpers_.reserve(threads);
+  try {
+    while (this->threads() < threads)
+      helpers_.push_back(start_thread("towpath-copy", [this] { help(); }));
+  } catch (const std::exception& problem) {
+    note_warning(
+        "shortage", "threads",
+        fmt::format("working on {} of {} threads: {}", this->threads(), threads, problem.what()));
+  }
 }
 
 thread_pool::~thread_pool() {
@@ -60,8 +83,10 @@ void thread_pool::for_each(std::size_t count, unsigned threads,
   const auto workers = std::min<std::size_t>({count, threads, this->threads()});
   loop work{task, count, workers > 1 ? static_cast<unsigned>(workers) - 1 : 0};
   const auto seats = work.seats;
-  if (seats == 0)
-    return work.run();
+  if (seats == 0) {
+    work.run();
+    return work.rethrow();
+  }
   std::unique_lock lock{mutex_};
   open_loops_.push_back(&work);
   lock.unlock();
@@ -71,6 +96,7 @@ void thread_pool::for_each(std::size_t count, unsigned threads,
   lock.lock();
   std::erase(open_loops_, &work);
   helper_left_.wait(lock, [&work] { return work.helping == 0; });
+  work.rethrow();
 }
 
 status thread_pool::try_each(std::size_t count, const std::function<status(std::size_t)>& task) {

@@ -18,7 +18,7 @@ public:
   /// The pool for copies, started on first use. A forked child gets one of its own.
   static thread_pool& shared();
 
-  /// `threads` counts the caller.
+  /// `threads` counts the caller. It does with fewer if the system has no more.
   explicit thread_pool(unsigned threads);
   thread_pool(const thread_pool&) = delete;
   thread_pool& operator=(const thread_pool&) = delete;
@@ -27,7 +27,7 @@ public:
   unsigned threads() const { return static_cast<unsigned>(helpers_.size()) + 1; }
 
   /// Calls `task` for every index below `count` on at most `threads` threads, and returns when all
-  /// calls have. `task` must not throw.
+  /// calls have. An exception from `task` ends the loop, and is thrown again here.
   void for_each(std::size_t count, unsigned threads, const std::function<void(std::size_t)>& task);
 
   /// The same on all threads, until a task fails. Returns the first failure.

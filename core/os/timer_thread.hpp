@@ -17,7 +17,8 @@ public:
   timer_thread& operator=(const timer_thread&) = delete;
   ~timer_thread() { stop(); }
 
-  /// `tick` runs with no lock held, and asks for its next turn with `wake_by`.
+  /// `tick` runs with no lock held, and asks for its next turn with `wake_by`. Throws like
+  /// `start_thread`.
   void start(const char* name, std::function<void()> tick) {
     thread_ = start_thread(name, [this, tick = std::move(tick)] {
       while (wait())

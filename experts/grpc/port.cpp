@@ -89,12 +89,12 @@ public:
 
   void start(std::shared_ptr<transport_events> events) override {
     events_ = std::move(events);
-    thread_ = start_thread("towpath-grpc-in", [this] { run(); });
+    thread_.run([this] { run(); });
   }
 
   void stop() override {
     box_->loop.stop();
-    finish_thread(thread_);
+    thread_.finish();
     box_->loop.drain();
     box_->take(true);
     listener_ = {};
@@ -158,7 +158,7 @@ private:
   std::map<int, ino_t> connections_;
   bool refusing_ = false;
   std::atomic<bool> invited_{false};
-  std::thread thread_;
+  reserved_thread thread_{"towpath-grpc-in"};
 };
 
 } // namespace

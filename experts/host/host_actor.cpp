@@ -1,6 +1,7 @@
 #include <towpath/experts/host/host_actor.hpp>
 
 #include <towpath/actors/service_actor.hpp>
+#include <towpath/core/guarded.hpp>
 
 namespace towpath::detail::experts {
 namespace {
@@ -102,7 +103,7 @@ private:
                                      stopped = stopped_,
                                      self = caf::actor_cast<host_interface>(this)] {
           caf::anon_send(self, experts_loaded{std::make_shared<result<expert_map>>(
-                                   model.load(ids, *stopped))});
+                                   guarded([&] { return model.load(ids, *stopped); }))});
         });
       }
       end_change(ids ? result<std::uint64_t>{state_->remove(*ids)} : ids.error());

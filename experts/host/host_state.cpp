@@ -1,7 +1,9 @@
 #include <towpath/experts/host/host_state.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/guarded.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/os/memory_reserve.hpp>
 #include <towpath/core/request_id.hpp>
 #include <towpath/experts/limits.hpp>
 
@@ -14,7 +16,7 @@ constexpr std::size_t max_queued_calls = 1024;
 
 } // namespace
 
-void host_state::batch::compute(engine& cores) {
+void host_state::batch::compute(engine& cores) try {
   const auto type = calls.front().wanted.type;
   std::vector<const std::byte*> tokens;
   std::vector<row_order> rows;
@@ -30,6 +32,8 @@ void host_state::batch::compute(engine& cores) {
            &each.reply[reply_header_bytes + row * wanted.hidden * size_of(row_type(type))]});
   }
   outcome = cores.run(type, tokens, std::move(rows));
+} catch (const std::bad_alloc&) {
+  outcome = current_error();
 }
 
 host_state::host_state(model_identity model, std::string numerics,
@@ -50,7 +54,7 @@ void host_state::on_frame(client_id client, frame received, time_point now) {
       return each.client == client && each.number == received.call;
     });
   call fresh{client, received.call, std::move(received.payload)};
-  if (const auto admitted = admit(fresh, now); !admitted) {
+  if (const auto admitted = guarded([&] { return admit(fresh, now); }); !admitted) {
     ++counters_.refused_calls;
     return outgoing_.push_back(
         {client, {frame_kind::reply, fresh.number, encode_refusal(admitted.error(), backlog())}});
@@ -61,6 +65,7 @@ void host_state::on_frame(client_id client, frame received, time_point now) {
 }
 
 status host_state::admit(call& fresh, time_point now) {
+  TOWPATH_CHECK(check_memory_reserve());
   TOWPATH_TRY(wanted, decode_request(fresh.payload));
   const auto rows = wanted.experts.size();
   const scoped_request_id named{wanted.request_id};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/core/guarded.hpp>
 #include <towpath/experts/router/router.hpp>
 
 #include <algorithm>
@@ -50,12 +51,12 @@ public:
     std::shared_ptr<const route_table> table;
     if (!update([&table](router& self, host&) { table = self.table(); }))
       return;
-    const auto path = worker.connect(*table);
+    const auto path = guarded([&] { return worker.connect(*table); });
     if (!path)
       return on_closed(path.error());
     worker_path_ = *path;
     worker_path_->start(shared_from_this());
-    if (const auto dialed = worker_path_->dial({}); !dialed)
+    if (const auto dialed = guarded([this] { return worker_path_->dial({}); }); !dialed)
       on_closed(dialed.error());
     if (!update([this](router&, host& each) { each.worker_path = worker_path_; }))
       worker_path_->stop();

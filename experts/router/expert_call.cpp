@@ -1,6 +1,8 @@
 #include <towpath/experts/router/expert_call.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/guarded.hpp>
+#include <towpath/core/os/memory_reserve.hpp>
 #include <towpath/core/request_id.hpp>
 #include <towpath/experts/host/engine.hpp>
 #include <towpath/experts/limits.hpp>
@@ -83,7 +85,7 @@ std::optional<status> expert_call::advance() {
   std::optional<scoped_request_id> named;
   if (!options_.request_id.empty())
     named.emplace(options_.request_id);
-  auto outcome = step(router_->now());
+  auto outcome = guarded([this] { return step(router_->now()); });
   if (outcome && (!started_ || first_token_ < batch_.tokens()))
     return std::nullopt;
   withdraw_all();
@@ -91,6 +93,7 @@ std::optional<status> expert_call::advance() {
 }
 
 status expert_call::start(time_point now) {
+  TOWPATH_CHECK(check_memory_reserve());
   TOWPATH_CHECK(options_.trace.check());
   const auto table = router_->table();
   if (table->starting && now >= deadline_)

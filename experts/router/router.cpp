@@ -2,6 +2,7 @@
 
 #include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
+#include <towpath/core/guarded.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/warnings.hpp>
@@ -90,7 +91,10 @@ status router::add(expert_host wanted) {
     return fail(errc::invalid_argument, "there are {} hosts already, which is the limit",
                 max_hosts);
   if (worker && !worker_connector_)
-    worker_connector_ = world_.make_executor(max_connecting_workers);
+    TOWPATH_CHECK(guarded([this] {
+      worker_connector_ = world_.make_executor(max_connecting_workers);
+      return status{};
+    }));
   hosts_.push_back({wanted.address, link_to(wanted), false, std::move(worker)});
   await_first_tries();
   return {};

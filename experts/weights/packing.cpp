@@ -1,5 +1,6 @@
 #include <towpath/experts/weights/packing.hpp>
 
+#include <towpath/core/os/per_thread.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/experts/weights/floats.hpp>
 
@@ -61,7 +62,7 @@ void deal(const packed_matrix& matrix, std::size_t output, std::span<const std::
 void quantise(const packed_matrix& matrix, std::size_t output, const source_row& row) {
   const bool wide = matrix.format == int8;
   const auto [least, most] = wide ? std::pair{-127.0F, 127.0F} : std::pair{-8.0F, 7.0F};
-  thread_local std::vector<float> values;
+  auto& values = per_thread<std::vector<float>, packed_matrix>();
   values.assign(matrix.groups * group_inputs, 0);
   row.widen(std::span{values}.first(row.inputs));
   for (std::size_t group = 0; group < matrix.groups; ++group) {

@@ -1,6 +1,7 @@
 #include <towpath/kv/client/cluster_session.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/memory_reserve.hpp>
 #include <towpath/core/request_id.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/kv/client/call_gpus.hpp>
@@ -76,7 +77,9 @@ operation_id cluster_session::submit(kv_call call, time_point now) {
   auto& work = operations_[id] = {std::move(call), scoped_request_id::current(), deadline};
   if (work.request_id.empty())
     work.request_id = request_prefix_ + std::to_string(last_number_);
-  if (const auto marked = mark_streams(work.call); !marked)
+  if (const auto room = check_memory_reserve(); !room)
+    end(id, room.error());
+  else if (const auto marked = mark_streams(work.call); !marked)
     end(id, marked.error());
   else if (work.call.verb == kv_verb::flush)
     flushes_.insert(id);

@@ -3,9 +3,13 @@
 namespace towpath::kv {
 
 void key_table::insert(const block_key& key, block_id block) {
-  if (++size_ * 3 > slots_.size() * 2) {
-    const auto old = std::exchange(slots_, {});
-    slots_.ensure(old.size() * 2);
+  if (flat_table<slot> larger; ++size_ * 3 > slots_.size() * 2) {
+    // A fuller table is only slower, until it is nearly full.
+    if (size_ * 16 > slots_.size() * 15)
+      larger.ensure(slots_.size() * 2);
+    else if (!larger.try_ensure(slots_.size() * 2))
+      return place({tag_of(key), block});
+    const auto old = std::exchange(slots_, std::move(larger));
     for (std::size_t at = 0; at < old.size(); ++at)
       if (old[at].block != no_block)
         place(old[at]);

@@ -1,7 +1,9 @@
 #include <towpath/kv/leader/leader_state.hpp>
 
 #include <towpath/core/log.hpp>
+#include <towpath/core/os/memory_reserve.hpp>
 #include <towpath/core/request_id.hpp>
+#include <towpath/core/warnings.hpp>
 
 #include <algorithm>
 
@@ -190,6 +192,12 @@ status leader_state::on_frame(channel_id client, const frame& received, time_poi
   TOWPATH_CHECK(wanted);
   if (received.kind != (is_notice(verb_of(*wanted)) ? frame_kind::notice : frame_kind::request))
     return fail(errc::protocol, "a KV frame is of the wrong kind for its verb");
+  if (const auto room = check_memory_reserve();
+      !room && std::holds_alternative<allocate_request>(*wanted)) {
+    note_warning("shortage", "memory", "refused a store: " + room.error().message);
+    out_.answer(call, room.error());
+    return {};
+  }
   return std::visit(dispatcher{*this, call, now}, *wanted);
 }
 

@@ -1,7 +1,8 @@
 #include <towpath/kv/tiers/carry_out.hpp>
 
 #include <towpath/core/checksum.hpp>
-#include <towpath/kv/tiers/guarded.hpp>
+#include <towpath/core/fail.hpp>
+#include <towpath/core/guarded.hpp>
 
 #include <atomic>
 

@@ -1,7 +1,8 @@
 #include <towpath/kv/tiers/checked_medium.hpp>
 
+#include <towpath/core/fail.hpp>
+#include <towpath/core/guarded.hpp>
 #include <towpath/kv/protocol.hpp>
-#include <towpath/kv/tiers/guarded.hpp>
 
 #include <algorithm>
 #include <mutex>

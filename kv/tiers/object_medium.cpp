@@ -1,8 +1,9 @@
 #include <towpath/kv/object_medium.hpp>
 
+#include <towpath/core/fail.hpp>
+#include <towpath/core/guarded.hpp>
 #include <towpath/core/os/thread_pool.hpp>
 #include <towpath/core/units.hpp>
-#include <towpath/kv/tiers/guarded.hpp>
 #include <towpath/kv/tiers/object_format.hpp>
 
 #include <algorithm>
@@ -204,7 +205,7 @@ private:
 
   template <class Call>
   status attempt(const Call& call) {
-    auto outcome = kv::guarded(call);
+    auto outcome = guarded(call);
     in_doubt_ = !outcome && outcome.error().code != errc::not_found;
     return outcome;
   }

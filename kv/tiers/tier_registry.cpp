@@ -1,9 +1,10 @@
 #include <towpath/kv/tiers/tier_registry.hpp>
 
+#include <towpath/core/fail.hpp>
+#include <towpath/core/guarded.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/kv/tiers/checked_medium.hpp>
-#include <towpath/kv/tiers/guarded.hpp>
 
 #include <algorithm>
 

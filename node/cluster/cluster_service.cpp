@@ -440,7 +440,7 @@ result<prepared_cluster> prepared_cluster::create(const node_config& config,
 
 cluster_service prepared_cluster::spawn(caf::actor_system& system,
                                         cluster_neighbours neighbours) && {
-  auto io = spawn_io_actor(system, std::move(path), world.make_executor(1), world.delivery);
+  auto io = spawn_io_actor(system, std::move(path), nullptr, world.delivery);
   auto parts = std::make_shared<prepared_cluster>(std::move(*this));
   return {system.spawn<cluster>(std::move(parts), io, std::move(neighbours)), io};
 }

@@ -41,16 +41,18 @@ public:
            std::function<void(std::optional<etcd_view>)> on_view)
       : api_(api), target_(std::move(target)), key_(std::string{members_folder} + address),
         value_(fmt::format(R"({{"protocol":{},"run":"{}"}})", peer_version, random_token(8))),
-        on_view_(std::move(on_view)), keeper_(start_thread("towpath-etcd", [this] { keep(); })),
-        watcher_(start_thread("towpath-etcd", [this] { follow(); })) {}
+        on_view_(std::move(on_view)) {
+    keeper_.run([this] { keep(); });
+    watcher_.run([this] { follow(); });
+  }
 
   registry(const registry&) = delete;
   registry& operator=(const registry&) = delete;
 
   ~registry() override {
     wake([this] { stopping_ = true; });
-    finish_thread(keeper_);
-    finish_thread(watcher_);
+    keeper_.finish();
+    watcher_.finish();
   }
 
   void publish_purges(std::string encoded) override {
@@ -171,8 +173,8 @@ private:
   /// The revision of our latest entry.
   std::atomic<std::uint64_t> listed_at_{UINT64_MAX};
   std::string unpublished_;
-  std::thread keeper_;
-  std::thread watcher_;
+  reserved_thread keeper_{"towpath-etcd"};
+  reserved_thread watcher_{"towpath-etcd"};
 };
 
 } // namespace

@@ -1,10 +1,11 @@
 #include <towpath/node/config/plugins.hpp>
 
 #include <towpath/core/backend_registry.hpp>
+#include <towpath/core/fail.hpp>
+#include <towpath/core/guarded.hpp>
 #include <towpath/core/paths.hpp>
 #include <towpath/core/plugin.hpp>
 #include <towpath/core/text.hpp>
-#include <towpath/kv/tiers/guarded.hpp>
 #include <towpath/node/builtin_backends.hpp>
 
 #include <set>
@@ -41,7 +42,7 @@ status load(const std::string& path) {
   if (registered.contains(entry))
     return {};
   entry->attach(backend_registry::global());
-  TOWPATH_CHECK(kv::guarded(entry->register_backends));
+  TOWPATH_CHECK(guarded(entry->register_backends));
   registered.insert(entry);
   return {};
 }

@@ -3,6 +3,7 @@
 #include <towpath/core/executor.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/thread.hpp>
+#include <towpath/transports/net/spare_descriptor.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
 #include <boost/asio/ip/tcp.hpp>
@@ -28,7 +29,7 @@ using namespace std::chrono_literals;
 constexpr std::size_t max_connections = 256;
 constexpr auto longest_exchange = 10s;
 
-// Out of descriptors, accepting fails at once; without a pause the loop would spin.
+// If a connection cannot even be refused, accepting fails at once, and the loop would spin.
 constexpr auto accept_pause = 100ms;
 
 /// One request and its response.
@@ -54,6 +55,7 @@ public:
     acceptor_.assign(bound.host.find(':') == std::string::npos ? asio::ip::tcp::v4()
                                                                : asio::ip::tcp::v6(),
                      listener.release());
+    acceptor_.non_blocking(true);
     accept();
     thread_ = start_thread("towpath-http", [this] { loop_.run(); });
   }
@@ -72,10 +74,13 @@ public:
 
 private:
   void accept() {
+    spare_.restock();
     acceptor_.async_accept([this](const error_code& failure, asio::ip::tcp::socket socket) {
       if (!failure)
         begin(std::move(socket));
-      pause_.expires_after(failure ? accept_pause : 0ms);
+      const bool pauses =
+          failure && !spare_.refuse_next(acceptor_.native_handle(), failure.value());
+      pause_.expires_after(pauses ? accept_pause : 0ms);
       pause_.async_wait([this](const error_code&) { accept(); });
     });
   }
@@ -142,6 +147,7 @@ private:
   asio::io_context loop_;
   asio::ip::tcp::acceptor acceptor_{loop_};
   asio::steady_timer pause_{loop_};
+  spare_descriptor spare_;
   std::list<std::shared_ptr<exchange>> open_;
   std::map<std::string, std::vector<std::weak_ptr<exchange>>> waiting_;
   std::set<std::string> in_hand_;
@@ -153,8 +159,12 @@ private:
 
 result<std::unique_ptr<server>> server::start(const host_port& address, route_table routes) {
   TOWPATH_TRY(listener, tcp_listen(address));
-  return std::unique_ptr<server>{
-      std::make_unique<beast_server>(std::move(listener), std::move(routes))};
+  try {
+    return std::unique_ptr<server>{
+        std::make_unique<beast_server>(std::move(listener), std::move(routes))};
+  } catch (const boost::system::system_error& problem) {
+    return fail(errc::io, "cannot serve HTTP: {}", describe_errno(problem.code().value()));
+  }
 }
 
 } // namespace towpath::http

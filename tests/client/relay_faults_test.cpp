@@ -1,4 +1,5 @@
 #include <support/peer_process.hpp>
+#include <support/stalled_memory.hpp>
 
 #include <towpath/core/os/mapping.hpp>
 #include <towpath/core/os/resources.hpp>
@@ -20,9 +21,10 @@ std::size_t long_transfer() {
 }
 
 /// Has `peer` stop itself in the middle of a put, which takes another try if it was too quick.
-relay_operation put_to_a_stopped_peer(relay& sender, const peer_process& peer, numbers& source) {
+relay_operation put_to_a_stopped_peer(relay& sender, const peer_process& peer, numbers& source,
+                                      const put_options& options = {}) {
   for (;;) {
-    auto put = sender.put_async({source.view()}, {});
+    auto put = sender.put_async({source.view()}, options);
     peer.tell(put.metadata().serialize());
     peer.await_stop();
     if (!put.wait_for(relay_step::ended, 200ms))
@@ -30,6 +32,13 @@ relay_operation put_to_a_stopped_peer(relay& sender, const peer_process& peer, n
     peer.thaw();
     peer.hear();
   }
+}
+
+boost::test_tools::assertion_result can_stall_memory(boost::unit_test::test_unit_id) {
+  boost::test_tools::assertion_result possible =
+      stalled_memory::is_possible() && variant() != "rdma";
+  possible.message() << "this needs userfaultfd, and a transport that pins no pages";
+  return possible;
 }
 
 } // namespace
@@ -156,6 +165,80 @@ BOOST_AUTO_TEST_CASE(many_gets_from_a_frozen_sender_take_no_threads_and_delay_no
   for (auto& each : gets)
     must(each.wait_for_completion());
   BOOST_CHECK_EQUAL(std::ranges::count(got, numbers{long_transfer() / 32, 1}), 60);
+}
+
+BOOST_AUTO_TEST_CASE(many_silent_senders_delay_no_connection_to_another) {
+  auto metadata = sender->put_async({}, {}).metadata();
+  std::vector<unique_fd> silent;
+  std::vector<relay_operation> gets;
+  while (gets.size() < 40) {
+    const auto& listener = silent.emplace_back(must(tcp_listen({"127.0.0.1", 0})));
+    metadata.address = local_address(listener.get()).to_string();
+    gets.push_back(receiver->get_async(metadata, {}, {}));
+  }
+  // A connection is given up after five seconds, so all forty are under way together.
+  BOOST_CHECK(std::ranges::all_of(silent, [deadline = steady_clock::now() + 4s](const auto& each) {
+    return wait_ready(each.get(), false, deadline);
+  }));
+  BOOST_CHECK(hands_over(4096));
+}
+
+BOOST_AUTO_TEST_CASE(a_ranks_replacement_gets_all_puts_when_the_frozen_one_is_killed) {
+  sender = stage(true, {.credits = 160, .world_size = 4});
+  numbers large{long_transfer(), 1};
+  peer_process frozen{long_transfer()};
+  auto begun = put_to_a_stopped_peer(*sender, frozen, large, {.dst_ranks = {0}});
+  numbers small{4096, 1};
+  std::vector<relay_operation> queued;
+  while (queued.size() < 20)
+    queued.push_back(sender->put_async({small.view()}, {.dst_ranks = {0}}));
+  receiver = stage(false, {.rank = 0});
+  numbers got{long_transfer()};
+  must(get(begun, got));
+  BOOST_CHECK(got == large && begun.wait_for_completion());
+  frozen.kill();
+  BOOST_CHECK(!queued.front().wait_for(relay_step::ended, 200ms));
+  for (auto& each : queued) {
+    numbers one{4096};
+    must(get(each, one));
+    BOOST_CHECK(one == small && each.wait_for_completion());
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_source_whose_pages_stall_holds_up_nothing_and_ends_by_its_deadline,
+                     *boost::unit_test::precondition(can_stall_memory)) {
+  BOOST_REQUIRE(hands_over(one_mib));
+  for (const std::size_t size : {std::size_t{4096}, one_mib}) {
+    for (const bool staged : {false, true}) {
+      stalled_memory source{size};
+      numbers got{size, 1};
+      auto put = sender->put_async({source.view()}, {.stage = staged});
+      auto stalled = receiver->get_async(put.metadata(), {got.view()}, {});
+      BOOST_CHECK(hands_over(one_mib) && hands_over(4096));
+      BOOST_CHECK(fails(sender->put_async({source.view()}, {}).wait_for_completion(20ms),
+                        errc::timeout, "its pages have not come in"));
+      source.resume();
+      BOOST_CHECK(stalled.wait_for_completion() && got == numbers{size});
+    }
+  }
+  const stalled_memory source{one_mib};
+  const auto put = sender->put_async({source.view()}, {});
+  sender->close({});
+}
+
+BOOST_AUTO_TEST_CASE(a_destination_whose_pages_stall_holds_up_no_other_get,
+                     *boost::unit_test::precondition(can_stall_memory)) {
+  BOOST_REQUIRE(hands_over(one_mib));
+  for (const std::size_t size : {std::size_t{4096}, one_mib}) {
+    stalled_memory destination{size};
+    numbers source{size, 1};
+    const auto put = sender->put_async({source.view()}, {});
+    auto stalled = receiver->get_async(put.metadata(), {destination.view()}, {});
+    BOOST_CHECK(!stalled.wait_for(relay_step::ended, 50ms) && hands_over(one_mib));
+    destination.resume();
+    must(stalled.wait_for_completion());
+    BOOST_CHECK(std::memcmp(destination.view().data, source.values.data(), size) == 0);
+  }
 }
 
 BOOST_AUTO_TEST_CASE(many_gets_at_once_wait_their_turn) {

@@ -29,10 +29,11 @@ result<gpu::memory> mapping_cache::open(gpu::device& into, const peer_allocation
     });
     if (entries_.size() == max_entries)
       entries_.pop_front();
+    if (!timer_started_)
+      timer_.start("towpath-ipc", [this] { expire(); });
+    timer_started_ = true;
     TOWPATH_TRY(mapped, into.open_shared(wanted.handle));
     entries_.push_back({&into, wanted, mapped});
-    if (!std::exchange(timer_started_, true))
-      timer_.start("towpath-ipc", [this] { expire(); });
     timer_.wake_by(steady_clock::now() + idle_time_);
   }
   entries_.back().expires = steady_clock::now() + idle_time_;

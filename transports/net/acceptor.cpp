@@ -1,6 +1,9 @@
 #include <towpath/transports/net/acceptor.hpp>
 
 #include <towpath/core/log.hpp>
+#include <towpath/core/os/memory_reserve.hpp>
+#include <towpath/core/warnings.hpp>
+#include <towpath/transports/net/spare_descriptor.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
 #include <map>
@@ -16,8 +19,7 @@ using namespace std::chrono_literals;
 constexpr auto handshake_timeout = 5s;
 constexpr std::size_t max_unauthenticated = 128;
 
-// When descriptors have run out the listener stays readable, so without a pause the loop would
-// spin.
+// If a connection cannot even be refused, the listener stays readable, and the loop would spin.
 constexpr auto accept_pause = 100ms;
 
 /// Its coroutines own it together.
@@ -50,9 +52,15 @@ private:
 
   /// False if the system has no room for another connection.
   static bool accept_one(const std::shared_ptr<acceptor>& self, int listener) {
+    self->spare_.restock();
     unique_fd socket{::accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
     if (!socket)
-      return errno == EAGAIN || errno == EINTR || errno == ECONNABORTED;
+      return errno == EAGAIN || errno == EINTR || errno == ECONNABORTED ||
+             self->spare_.refuse_next(listener, errno);
+    if (const auto room = check_memory_reserve(); !room) {
+      note_warning("shortage", "memory", "refused a connection: " + room.error().message);
+      return true;
+    }
     if (self->pending_.size() == max_unauthenticated)
       self->shut_oldest();
     const auto number = ++self->last_number_;
@@ -100,6 +108,7 @@ private:
   event_loop& loop_;
   connection_handshake handshake_;
   std::string unix_address_;
+  spare_descriptor spare_;
   std::map<std::uint64_t, unauthenticated> pending_;
   std::uint64_t last_number_ = 0;
   time_point warn_again_;

@@ -7,11 +7,10 @@
 
 namespace towpath {
 
-#ifdef TOWPATH_PORTABLE
-/// The system's settings are for its own OpenSSL, and can name modules that this copy cannot load.
-inline const bool openssl_started =
-    ::OPENSSL_init_crypto(OPENSSL_INIT_NO_LOAD_CONFIG | OPENSSL_INIT_NO_ATEXIT, nullptr) == 1;
-#endif
+/// Lets OpenSSL fall back on the memory reserve. It sets up its tables only once, and stays broken
+/// if an allocation fails then.
+bool start_openssl() noexcept;
+inline const bool openssl_started = start_openssl();
 
 template <auto Free>
 struct openssl_deleter {

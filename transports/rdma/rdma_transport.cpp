@@ -2,8 +2,10 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
+#include <towpath/core/guarded.hpp>
 #include <towpath/core/os/thread_group.hpp>
 #include <towpath/core/transfer_errors.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/transports/arena_ranges.hpp>
 #include <towpath/transports/rdma/session.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
@@ -136,12 +138,18 @@ public:
   // The side channel's events.
 
   void on_opened(channel_id channel) override {
+    if (const auto started = guarded([&] { return start_session(channel); }); !started) {
+      note_warning("shortage", "threads", "refused an RDMA channel: " + started.error().message);
+      side_->close(channel, started.error());
+    }
+  }
+
+  status start_session(channel_id channel) {
     const std::lock_guard lock{mutex_};
     if (stopping_)
-      return;
+      return {};
     const auto made =
         std::make_shared<session>(card_, *side_, channel, invited_.erase(channel) != 0, keys_);
-    sessions_.emplace(channel, made);
     threads_.start("towpath-rdma", [this, made, channel] {
       const auto reason = made->run(
           [&] { report([&](transport_events& events) { events.on_opened(channel); }); },
@@ -151,6 +159,8 @@ public:
       side_->close(channel, reason);
       settle(channel, reason, true);
     });
+    sessions_.emplace(channel, made);
+    return {};
   }
 
   void on_frame(channel_id channel, frame content) override {

@@ -45,12 +45,12 @@ public:
 
   void start(std::shared_ptr<transport_events> events) override {
     events_ = std::move(events);
-    thread_ = start_thread("towpath-shm", [self = shared_from_this()] { self->run(); });
+    thread_.run([self = shared_from_this()] { self->run(); });
   }
 
   void stop() override {
     loop_.stop();
-    finish_thread(thread_);
+    thread_.finish();
   }
 
   result<invitation> invite() override { return opener_.invite(); }
@@ -65,7 +65,7 @@ public:
 
   status send(channel_id channel, frame content) override {
     TOWPATH_TRY(open, find(channel));
-    return open->send(std::move(content));
+    return guarded([&] { return open->send(std::move(content)); });
   }
 
   result<transfer_report> transfer(channel_id channel, const transfer_request& request,
@@ -200,7 +200,7 @@ private:
   bool deliver(channel_id channel, link& open) {
     int turns = 0;
     for (; turns < frames_per_turn && open.has_work(); ++turns) {
-      auto next = open.pump();
+      auto next = guarded([&open] { return open.pump(); });
       if (!next) {
         close(channel, next.error());
         return false;
@@ -251,7 +251,7 @@ private:
   bool read_peer_memory_;
   event_loop loop_;
   channel_opener opener_;
-  std::thread thread_;
+  reserved_thread thread_{"towpath-shm"};
 
   /// Held while events are delivered, and taken before `table_mutex_`.
   std::mutex event_mutex_;

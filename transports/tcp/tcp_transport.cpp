@@ -4,6 +4,7 @@
 #include <towpath/core/os/resources.hpp>
 #include <towpath/core/os/thread.hpp>
 #include <towpath/core/transfer_errors.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/transports/net/acceptor.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 #include <towpath/transports/net/ticket_table.hpp>
@@ -64,7 +65,7 @@ public:
 
   void start(std::shared_ptr<transport_events> events) override {
     events_ = std::move(events);
-    thread_ = start_thread("towpath-tcp", [self = shared_from_this()] { self->run(); });
+    thread_.run([self = shared_from_this()] { self->run(); });
   }
 
   void stop() override {
@@ -79,7 +80,7 @@ public:
     lock.unlock();
     loop_.stop();
     copy_loop_->stop();
-    finish_thread(thread_);
+    thread_.finish();
     for (auto& each : copy_threads_)
       finish_thread(each);
     loop_.drain();
@@ -124,7 +125,7 @@ public:
 
   status send(channel_id channel, frame content) override {
     TOWPATH_TRY(open, find(channel));
-    return open->frames->send(content);
+    return guarded([&] { return open->frames->send(content); });
   }
 
   result<exposure> expose(channel_id channel, const tensor_view& tensor) override {
@@ -197,16 +198,28 @@ private:
         copy_loop(), {std::bind_front(method, (*open)->data, std::cref(request)), stopped, done});
   }
 
+  /// If not one of its threads can start, the event thread does the copying too.
   event_loop& copy_loop() {
     const std::lock_guard lock{mutex_};
     if (copy_threads_.empty() && !stopping_)
-      for (auto left = std::clamp(usable_cores(), min_copy_threads, max_copy_threads); left != 0;
-           --left)
+      start_copy_threads();
+    return copy_threads_.empty() ? loop_ : *copy_loop_;
+  }
+
+  void start_copy_threads() {
+    const auto wanted = std::clamp(usable_cores(), min_copy_threads, max_copy_threads);
+    copy_threads_.reserve(wanted);
+    try {
+      while (copy_threads_.size() < wanted)
         copy_threads_.push_back(start_thread("towpath-tcp-io", [loop = copy_loop_] {
           while (!loop->has_stopped())
             loop->turn();
         }));
-    return *copy_loop_;
+    } catch (const error_exception& problem) {
+      note_warning("shortage", "threads",
+                   fmt::format("tcp copies on {} of {} threads: {}", copy_threads_.size(), wanted,
+                               problem.what()));
+    }
   }
 
   // The callers of the next five hold the mutex.
@@ -280,9 +293,11 @@ private:
       return;
     const auto channel = found->second;
     lock.unlock();
-    const auto served = channel->frames->serve(buffer, [this, id](frame content) {
-      if (!stopping_)
-        events_->on_frame(id, std::move(content));
+    const auto served = guarded([&] {
+      return channel->frames->serve(buffer, [this, id](frame content) {
+        if (!stopping_)
+          events_->on_frame(id, std::move(content));
+      });
     });
     if (served)
       return;
@@ -342,7 +357,8 @@ private:
       open(*channel, connection, nullptr);
     } else {
       loop_.events().forget(connection->descriptor());
-      copy_loop().spawn(serve_data(*channel, connection));
+      auto& copies = copy_loop();
+      copies.spawn(serve_data(*channel, connection, copies));
     }
     co_return answered;
   }
@@ -366,8 +382,9 @@ private:
     return channel;
   }
 
-  task<status> serve_data(channel_ptr channel, std::shared_ptr<stream> connection) {
-    const waiter waits{copy_loop_.get()};
+  task<status> serve_data(channel_ptr channel, std::shared_ptr<stream> connection,
+                          event_loop& loop) {
+    const waiter waits{&loop};
     const tensor_finder find_tensor = [this, state = channel.get()](std::uint64_t region) {
       const std::lock_guard lock{mutex_};
       const auto found = state->exposed.find(region);
@@ -393,7 +410,7 @@ private:
   std::atomic<bool> stopping_{false};
   event_loop loop_;
   std::shared_ptr<transport_events> events_;
-  std::thread thread_;
+  reserved_thread thread_{"towpath-tcp"};
   /// Shared with its threads, one of which may be the one that stops the transport.
   std::shared_ptr<event_loop> copy_loop_;
 

@@ -1,8 +1,8 @@
 #include <towpath/kv/tiers/s3/key_cache.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/guarded.hpp>
 #include <towpath/core/warnings.hpp>
-#include <towpath/kv/tiers/guarded.hpp>
 
 namespace towpath::kv::s3 {
 namespace {
