@@ -1,16 +1,24 @@
 """Tells checkpoints apart that go by one name, for adapters that cannot see the loaded weights."""
 
+import contextlib
+import fcntl
 import hashlib
+import logging
 import os
 import re
 from pathlib import Path
 
 from towpath._block_bypasses import Bypass
+from towpath._block_threads import started_pool
+from towpath._errors import Error
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".json", ".yaml", ".py")
-# Every rank would read all of a checkpoint at every start, so a larger file is only sampled.
-_WHOLE_BYTES = 64 << 20
-_SAMPLES, _SAMPLE_BYTES = 16, 16 << 10
+# The hash of a larger file is remembered until the file changes.
+_LARGE_BYTES = 64 << 20
+_MAX_THREADS = 8
+_SKIP = 'A "revision" saves that.'
+
+_log = logging.getLogger("towpath")
 
 NAME_THEM = 'Give Towpath a "revision" that changes whenever the weights do.'
 
@@ -37,8 +45,9 @@ def file_versions(path: str) -> list[tuple[object, ...]] | None:
 def files_digest(path: str, endings: tuple[str, ...] = _SUFFIXES) -> str | None:
     """None if there are no such files on this machine. Raises `Bypass` if they cannot be read."""
     try:
-        described = [(file.name, _describe(file)) for file in local_files(path, endings)]
-    except OSError as problem:
+        files = local_files(path, endings)
+        described = [(file.name, found) for file, found in zip(files, _hashes(files), strict=True)]
+    except (OSError, Error) as problem:
         raise Bypass("unknown_weights", f"{problem}. {NAME_THEM}") from None
     return hashlib.sha256(repr(described).encode()).hexdigest()[:32] if described else None
 
@@ -68,18 +77,41 @@ def is_commit(revision: str | None) -> bool:
     return bool(revision and re.fullmatch("[0-9a-f]{40}", revision))
 
 
-def _describe(file: Path) -> object:
+def _hashes(files: list[Path]) -> list[str]:
+    large = sum(file.stat().st_size > _LARGE_BYTES for file in files)
+    if large < 2:
+        return [_hash(file) for file in files]
+    with started_pool(min(large, _MAX_THREADS), "towpath-hash") as pool:
+        return list(pool.map(_hash, files))
+
+
+def _hash(file: Path) -> str:
+    """The SHA-256 of its content, so that copies on other machines agree."""
     state, real = file.stat(), file.resolve()
-    content = hashlib.sha256()
-    if state.st_size <= _WHOLE_BYTES:
-        with file.open("rb") as opened:
-            return hashlib.file_digest(opened, "sha256").hexdigest()
-    # The hub's cache names a file by its hash, which is the same on every machine.
+    if state.st_size <= _LARGE_BYTES:
+        return _read_hash(file)
+    # The hub's cache names a file by that hash.
     if real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
         return real.name
-    # The time alone would not do, since images and archives often give all files the same one.
+    version = f"{state.st_ino} {state.st_size} {state.st_mtime_ns} {state.st_ctime_ns} "
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "towpath")
+    found = None
+    # Where nothing can be remembered, each start reads the file again.
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / hashlib.sha256(bytes(real)).hexdigest()).open("ab+", 0) as memo:
+            # The engine's other ranks wait here for the first.
+            fcntl.flock(memo, fcntl.LOCK_EX)
+            memo.seek(0)
+            if known := re.fullmatch(f"{version}([0-9a-f]{{64}})".encode(), memo.readall()):
+                return known[1].decode()
+            _log.info("Towpath reads %r to tell it from other weights. %s", str(file), _SKIP)
+            found = _read_hash(file)
+            memo.truncate(0)
+            memo.write(f"{version}{found}".encode())
+    return found or _read_hash(file)
+
+
+def _read_hash(file: Path) -> str:
     with file.open("rb") as opened:
-        for number in range(_SAMPLES):
-            opened.seek((state.st_size - _SAMPLE_BYTES) * number // (_SAMPLES - 1))
-            content.update(opened.read(_SAMPLE_BYTES))
-    return state.st_size, state.st_mtime_ns, content.hexdigest()
+        return hashlib.file_digest(opened, "sha256").hexdigest()

@@ -13,7 +13,7 @@ import pytest
 from checkpoints import Checkpoint
 from processes import BUILD, TOWPATH, free_port
 
-# Every case takes hours, so the usual run takes every thread and a seeded sample of the rest.
+# A program makes tens of thousands of allocations, so the usual run takes a seeded sample of them.
 SAMPLE = int(os.environ.get("TOWPATH_FAILURES", 6))
 KINDS = ["thread", "descriptor", "mapping", "allocation"]
 HANG = 60
@@ -38,11 +38,10 @@ def use(*arguments, **shortage):
 
 def try_each(kind, run):
     """`run` takes the number of the call that fails, and says whether the program made so many."""
-    if kind == "thread" or SAMPLE == 0:
+    if kind != "allocation" or SAMPLE == 0:
         reached = next(number for number in itertools.count(1) if not run(number))
     else:
-        growth = 8 if kind == "allocation" else 4
-        reached = next(growth**power for power in itertools.count() if not run(growth**power))
+        reached = next(2**power for power in itertools.count() if not run(2**power))
         for number in random.Random(kind).sample(range(1, reached), min(SAMPLE, reached - 1)):
             run(number)
     assert reached > 1 or kind == "mapping", "nothing was made to fail"

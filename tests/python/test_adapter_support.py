@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -47,14 +48,25 @@ def test_any_bit_of_a_small_checkpoint_counts_but_not_its_place(folder, tmp_path
     assert files_digest(str(folder)) != before
 
 
-def test_a_large_file_counts_by_its_time_and_by_samples(folder, monkeypatch):
-    monkeypatch.setattr(_checkpoint_files, "_WHOLE_BYTES", 1 << 19)
-    seen = {files_digest(str(folder))}
-    rewrite(folder / "model.safetensors", bytearray.reverse)
-    seen.add(files_digest(str(folder)))
-    os.utime(folder / "model.safetensors", (1, 1))
-    seen.add(files_digest(str(folder)))
-    assert len(seen) == 3
+@pytest.mark.parametrize("can_remember", [True, False])
+def test_large_files_count_by_content_and_are_read_once(
+    folder, tmp_path, monkeypatch, can_remember
+):
+    shutil.copy(folder / "model.safetensors", folder / "second.safetensors")
+    plain = files_digest(str(folder))
+    monkeypatch.setattr(_checkpoint_files, "_LARGE_BYTES", 1 << 19)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache" if can_remember else os.devnull))
+    read, read_hash = [], _checkpoint_files._read_hash
+    monkeypatch.setattr(_checkpoint_files, "_read_hash", lambda x: read.append(x) or read_hash(x))
+    assert files_digest(str(folder)) == files_digest(str(folder)) == plain
+    assert read.count(folder / "model.safetensors") == (1 if can_remember else 2)
+
+    copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copy)
+    assert files_digest(str(copy)) == plain
+    # File times advance in steps of a few milliseconds.
+    time.sleep(0.02)
+    rewrite(folder / "model.safetensors", lambda content: content.insert(9, content.pop(77_777)))
+    assert files_digest(str(folder)) != plain
 
 
 def test_files_that_cannot_be_seen_ask_for_a_revision(folder):
