@@ -9,6 +9,7 @@
 #include <towpath/node/cluster/advertised_address.hpp>
 #include <towpath/node/node_actors.hpp>
 #include <towpath/node/status/routes.hpp>
+#include <towpath/transports/net/spare_descriptor.hpp>
 
 #include <caf/scoped_actor.hpp>
 #include <caf/send.hpp>
@@ -149,6 +150,7 @@ private:
     return busy;
   }
 
+  spare_descriptor spare_;
   std::shared_ptr<control_system> shared_;
   caf::actor_system& system_;
   node_environment world_ = node_environment::real();

@@ -74,12 +74,12 @@ public:
 
 private:
   void accept() {
-    spare_.restock();
+    spare_descriptor::restock();
     acceptor_.async_accept([this](const error_code& failure, asio::ip::tcp::socket socket) {
       if (!failure)
         begin(std::move(socket));
       const bool pauses =
-          failure && !spare_.refuse_next(acceptor_.native_handle(), failure.value());
+          failure && !spare_descriptor::refuse_next(acceptor_.native_handle(), failure.value());
       pause_.expires_after(pauses ? accept_pause : 0ms);
       pause_.async_wait([this](const error_code&) { accept(); });
     });

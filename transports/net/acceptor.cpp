@@ -52,11 +52,11 @@ private:
 
   /// False if the system has no room for another connection.
   static bool accept_one(const std::shared_ptr<acceptor>& self, int listener) {
-    self->spare_.restock();
+    spare_descriptor::restock();
     unique_fd socket{::accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
     if (!socket)
       return errno == EAGAIN || errno == EINTR || errno == ECONNABORTED ||
-             self->spare_.refuse_next(listener, errno);
+             spare_descriptor::refuse_next(listener, errno);
     if (const auto room = check_memory_reserve(); !room) {
       note_warning("shortage", "memory", "refused a connection: " + room.error().message);
       return true;
