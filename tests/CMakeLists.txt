@@ -219,14 +219,15 @@ function(towpath_add_fuzzer name)
 endfunction()
 
 towpath_add_fuzzer(parsers
-  core/dtype.cpp core/tensor_view.cpp experts/protocol.cpp experts/weights/floats.cpp
-  kv/codec.cpp
+  core/copy/overlap.cpp core/dtype.cpp core/tensor_view.cpp experts/protocol.cpp
+  experts/weights/floats.cpp kv/codec.cpp
   kv/directory/directory_protocol.cpp transports/frame_stream.cpp transports/net/address.cpp
   relay/protocol.cpp transports/relay_metadata.cpp transports/shm/frame_pipe.cpp)
 towpath_add_fuzzer(recovery
   actors/range_allocator.cpp kv/tiers/disk/disk_format.cpp kv/tiers/disk/block_file.cpp kv/tiers/object_format.cpp)
 towpath_add_fuzzer(checkpoint
-  core/dtype.cpp core/os/mapping.cpp core/os/resources.cpp core/tensor_view.cpp core/text_file.cpp
+  core/copy/overlap.cpp core/dtype.cpp core/os/cgroups.cpp core/os/mapping.cpp core/os/resources.cpp
+  core/paths.cpp core/tensor_view.cpp core/text_file.cpp
   experts/checkpoint/checkpoint.cpp experts/checkpoint/matrix_source.cpp
   experts/checkpoint/model_config.cpp experts/checkpoint/safetensors.cpp experts/weights/expert.cpp
   experts/weights/floats.cpp experts/weights/packing.cpp)

@@ -163,7 +163,7 @@ result<checkpoint_file> open_in(const std::string& folder, const std::string& na
   // The index is looked for last, so its error speaks for the single file too.
   const bool is_last = name == index_file;
   for (const auto& each : {name, std::string{is_last ? single_file : name}})
-    if (const fs::path path{folder + '/' + each}; fs::is_symlink(path, ignored))
+    if (const fs::path path = fs::path{folder} / each; fs::is_symlink(path, ignored))
       return fail(errc::not_found,
                   "{} is a link to a file that is not there; a snapshot of the hub's cache needs "
                   "the folder blobs beside it, so mount or copy the model's whole folder",
