@@ -5,8 +5,8 @@
 #include <towpath/core/units.hpp>
 
 #include <algorithm>
-#include <new>
 #include <type_traits>
+#include <vector>
 
 namespace towpath {
 
@@ -14,7 +14,7 @@ namespace towpath {
 /// a table of millions of rows never needs twice its memory and never pauses.
 template <class Row>
 class flat_table {
-  static_assert(std::is_trivially_copyable_v<Row>);
+  static_assert(std::is_trivially_copyable_v<Row> && alignof(Row) <= alignof(std::max_align_t));
 
 public:
   /// Makes `size()` at least `rows`. References to rows do not survive this. Like `new`, it falls
@@ -22,29 +22,45 @@ public:
   void ensure(std::size_t rows) {
     while (!try_ensure(rows))
       if (!spend_memory_reserve())
-        throw std::bad_alloc{};
+        move_to_heap(rows);
   }
 
   /// The same for growth that can wait.
   bool try_ensure(std::size_t rows) {
-    const auto bytes = round_up(rows * sizeof(Row), page_size);
-    if (bytes > memory_.size() && !memory_.grow(std::max(bytes, memory_.size() * 2)) &&
-        !memory_.grow(bytes))
-      return false;
+    if (const auto bytes = bytes_for(rows); bytes > capacity()) {
+      if (!memory_.grow(std::max(bytes, capacity() * 2)) && !memory_.grow(bytes))
+        return false;
+      std::copy_n(heap_.data(), heap_.size(), memory_.data());
+      heap_ = std::vector<std::byte>{};
+      rows_ = reinterpret_cast<Row*>(memory_.data());
+    }
     size_ = std::max(size_, rows);
     return true;
   }
 
-  Row& operator[](std::size_t row) { return reinterpret_cast<Row*>(memory_.data())[row]; }
-
-  const Row& operator[](std::size_t row) const {
-    return reinterpret_cast<const Row*>(memory_.data())[row];
-  }
+  Row& operator[](std::size_t row) { return rows_[row]; }
+  const Row& operator[](std::size_t row) const { return rows_[row]; }
 
   std::size_t size() const { return size_; }
 
 private:
+  static std::size_t bytes_for(std::size_t rows) { return round_up(rows * sizeof(Row), page_size); }
+  std::size_t capacity() const { return std::max(memory_.size(), heap_.size()); }
+
+  /// A process that is over its limit on address space or on mappings gets no new one, whatever it
+  /// frees. Its heap may still have room.
+  void move_to_heap(std::size_t rows) {
+    std::vector<std::byte> larger(bytes_for(rows));
+    std::copy_n(reinterpret_cast<const std::byte*>(rows_), capacity(), larger.data());
+    heap_ = std::move(larger);
+    memory_ = {};
+    rows_ = reinterpret_cast<Row*>(heap_.data());
+  }
+
+  // At most one of these two holds the rows.
   mapping memory_;
+  std::vector<std::byte> heap_;
+  Row* rows_ = nullptr;
   std::size_t size_ = 0;
 };
 

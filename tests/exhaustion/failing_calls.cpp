@@ -47,7 +47,7 @@ bool fails(kind which, int code, long bytes = 0) {
   if (number == first) {
     constexpr std::string_view mark = "injected\n";
     [[maybe_unused]] const auto ignored = ::write(STDOUT_FILENO, mark.data(), mark.size());
-  } else if (bytes != 0) {
+  } else if (which == allocation) {
     if (freed_bytes.fetch_sub(bytes) >= bytes)
       return false;
     freed_bytes += bytes;
@@ -61,7 +61,7 @@ bool has_no_memory(std::size_t bytes) {
 }
 
 void give_back(void* memory) {
-  if ((failing == allocation || failing == mapping) && calls >= first)
+  if (failing == allocation && calls >= first)
     freed_bytes += static_cast<long>(::malloc_usable_size(memory));
 }
 
@@ -85,32 +85,32 @@ int armed_main(int count, char** arguments, char** environment) {
 } // namespace
 
 // Each passes on six words, which covers the arguments of all these functions.
-#define FAILING(name, result, which, code, failure, bytes)                                         \
+#define FAILING(name, result, which, code, failure)                                                \
   extern "C" result failing_##name(long, long, long, long, long, long) __asm__(#name);             \
   result failing_##name(long a, long b, long c, long d, long e, long f) {                          \
-    return fails(which, code, bytes) ? (failure) : call_real<result>(#name, a, b, c, d, e, f);     \
+    return fails(which, code) ? (failure) : call_real<result>(#name, a, b, c, d, e, f);            \
   }
 
-FAILING(pthread_create, int, thread, EAGAIN, EAGAIN, 0)
-FAILING(mmap, long, mapping, ENOMEM, -1, b)
-FAILING(mmap64, long, mapping, ENOMEM, -1, b)
-FAILING(mremap, long, mapping, ENOMEM, -1, c - b)
-FAILING(fopen, long, descriptor, EMFILE, 0, 0)
-FAILING(fopen64, long, descriptor, EMFILE, 0, 0)
-FAILING(opendir, long, descriptor, EMFILE, 0, 0)
-FAILING(open, int, descriptor, EMFILE, -1, 0)
-FAILING(open64, int, descriptor, EMFILE, -1, 0)
-FAILING(openat, int, descriptor, EMFILE, -1, 0)
-FAILING(socket, int, descriptor, EMFILE, -1, 0)
-FAILING(socketpair, int, descriptor, EMFILE, -1, 0)
-FAILING(accept, int, descriptor, EMFILE, -1, 0)
-FAILING(accept4, int, descriptor, EMFILE, -1, 0)
-FAILING(pipe, int, descriptor, EMFILE, -1, 0)
-FAILING(pipe2, int, descriptor, EMFILE, -1, 0)
-FAILING(epoll_create1, int, descriptor, EMFILE, -1, 0)
-FAILING(eventfd, int, descriptor, EMFILE, -1, 0)
-FAILING(timerfd_create, int, descriptor, EMFILE, -1, 0)
-FAILING(memfd_create, int, descriptor, EMFILE, -1, 0)
+FAILING(pthread_create, int, thread, EAGAIN, EAGAIN)
+FAILING(mmap, long, mapping, ENOMEM, -1)
+FAILING(mmap64, long, mapping, ENOMEM, -1)
+FAILING(mremap, long, mapping, ENOMEM, -1)
+FAILING(fopen, long, descriptor, EMFILE, 0)
+FAILING(fopen64, long, descriptor, EMFILE, 0)
+FAILING(opendir, long, descriptor, EMFILE, 0)
+FAILING(open, int, descriptor, EMFILE, -1)
+FAILING(open64, int, descriptor, EMFILE, -1)
+FAILING(openat, int, descriptor, EMFILE, -1)
+FAILING(socket, int, descriptor, EMFILE, -1)
+FAILING(socketpair, int, descriptor, EMFILE, -1)
+FAILING(accept, int, descriptor, EMFILE, -1)
+FAILING(accept4, int, descriptor, EMFILE, -1)
+FAILING(pipe, int, descriptor, EMFILE, -1)
+FAILING(pipe2, int, descriptor, EMFILE, -1)
+FAILING(epoll_create1, int, descriptor, EMFILE, -1)
+FAILING(eventfd, int, descriptor, EMFILE, -1)
+FAILING(timerfd_create, int, descriptor, EMFILE, -1)
+FAILING(memfd_create, int, descriptor, EMFILE, -1)
 
 extern "C" {
 

@@ -6,6 +6,7 @@ import resource
 import socket
 import subprocess
 import urllib.request
+from pathlib import Path
 
 import pytest
 from processes import BUILD, TOWPATH, free_port, run, towpath, wait_until
@@ -49,8 +50,9 @@ def test_a_node_over_the_limit_on_file_size_names_it():
 
 def test_a_node_with_no_thread_to_spare_serves_new_tcp_clients(start_node, connect):
     node = start_node()
+    wait_until(node.goes_to_sleep)
     # The limit on processes does not bind root, so this leaves no room for another stack.
-    size = int(run("ps", "-o", "vsz=", "-p", node.pid)) << 10
+    size = int(Path(f"/proc/{node.pid}/statm").read_text().split()[0]) * resource.getpagesize()
     resource.prlimit(node.pid, resource.RLIMIT_AS, (size + (7 << 20), resource.RLIM_INFINITY))
     for prompt in range(1, 4):
         peer = connect(node, transport="tcp")
@@ -60,14 +62,24 @@ def test_a_node_with_no_thread_to_spare_serves_new_tcp_clients(start_node, conne
     assert shortages(node)["threads"] > 0
 
 
+def test_a_node_whose_address_space_is_over_its_limit_serves_on(start_node, connect):
+    node = start_node()
+    peer = connect(node)
+    resource.prlimit(node.pid, resource.RLIMIT_AS, (1 << 20, resource.RLIM_INFINITY))
+    stored = peer("store")
+    assert stored == 8 or stored.startswith("out_of_memory")
+    resource.prlimit(node.pid, resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+    assert peer("store", 2, 40) == peer("load", 2, 40) == 40
+    assert peer("load") == (8 if stored == 8 else 0)
+
+
 def test_a_node_out_of_descriptors_warns_refuses_at_once_and_recovers(start_node, connect):
     port = free_port()
     node = start_node("--http", f"127.0.0.1:{port}")
     early = connect(node)
     limits = resource.prlimit(node.pid, resource.RLIMIT_NOFILE)
     # Its control connection closes when it has been idle, which would leave a number free.
-    held = node.descriptors()
-    wait_until(lambda: node.descriptors() < held)
+    wait_until(lambda: not run("ss", "-Htn", f"sport = :{node.port}"))
     numbers = {int(name) for name in os.listdir(f"/proc/{node.pid}/fd")}
     lowest_free = min(set(range(1000)) - numbers)
     resource.prlimit(node.pid, resource.RLIMIT_NOFILE, (lowest_free, limits[1]))
