@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import towpath
 from processes import free_port
+from thread_limit import limit_threads
 from towpath import _checkpoint_files
 from towpath._block_bypasses import Bypass
 from towpath._block_store import BlockStore
@@ -117,14 +118,7 @@ def test_calls_to_a_node_that_is_away_are_counted():
 
 @pytest.mark.parametrize("spare", range(5))
 def test_a_pool_has_all_its_threads_or_none(monkeypatch, spare):
-    before, start = set(threading.enumerate()), threading.Thread.start
-
-    def limited(thread):
-        if len(set(threading.enumerate()) - before) == spare:
-            raise RuntimeError("can't start new thread")
-        start(thread)
-
-    monkeypatch.setattr(threading.Thread, "start", limited)
+    before = limit_threads(monkeypatch, spare)
     if spare < 4:
         with pytest.raises(towpath.Error, match="cannot start the thread towpath-test"):
             started_pool(4, "towpath-test")

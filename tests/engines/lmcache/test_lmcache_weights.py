@@ -7,6 +7,7 @@ import torch
 import towpath
 from l2_adapters import Adapter, keys_of, layout_of, objects_of
 from lmcache_engine import CHUNK, Engine
+from thread_limit import limit_threads
 
 TOKENS = list(range(4 * CHUNK))
 
@@ -92,14 +93,7 @@ def test_objects_of_narrow_dtypes_come_back_and_are_kept_apart(node, dtype):
 
 @pytest.mark.parametrize("spare", [0, 5, 8, 23])
 def test_an_adapter_that_lacks_threads_says_so_and_leaves_none(node, monkeypatch, spare):
-    before, start = set(threading.enumerate()), threading.Thread.start
-
-    def limited(thread):
-        if len(set(threading.enumerate()) - before) == spare:
-            raise RuntimeError("can't start new thread")
-        start(thread)
-
-    monkeypatch.setattr(threading.Thread, "start", limited)
+    before = limit_threads(monkeypatch, spare)
     with pytest.raises(towpath.Error, match="cannot start the thread"):
         Adapter(node=node.address)
     assert set(threading.enumerate()) <= before
