@@ -1,9 +1,9 @@
 #include <towpath/core/os/log_stream.hpp>
 
+#include <towpath/core/os/per_process.hpp>
 #include <towpath/core/os/thread.hpp>
 #include <towpath/core/units.hpp>
 
-#include <atomic>
 #include <climits>
 #include <cstdlib>
 
@@ -18,8 +18,6 @@ using namespace std::chrono_literals;
 constexpr std::size_t max_queued_bytes = mib;
 constexpr auto urgent_wait = 50ms;
 constexpr auto exit_wait = 1s;
-
-std::atomic<log_stream*> shared_stream{nullptr};
 
 bool is_writable(int milliseconds) {
   pollfd stream{STDERR_FILENO, POLLOUT, 0};
@@ -43,19 +41,13 @@ bool write_line(std::string_view rest, bool may_block) {
 } // namespace
 
 log_stream& log_stream::shared() {
-  [[maybe_unused]] static const bool registered =
-      ::pthread_atfork(nullptr, nullptr, [] { shared_stream = nullptr; }) == 0 &&
-      std::atexit([] {
-        if (auto* stream = shared_stream.load()) {
-          std::unique_lock lock{stream->mutex_};
-          stream->await_written(lock, exit_wait);
-        }
-      }) == 0;
-  auto* stream = shared_stream.load();
-  if (stream != nullptr)
-    return *stream;
-  auto made = std::make_unique<log_stream>();
-  return shared_stream.compare_exchange_strong(stream, made.get()) ? *made.release() : *stream;
+  auto& stream = per_process<log_stream>([] { return std::make_unique<log_stream>(); });
+  [[maybe_unused]] static const int registered = std::atexit([] {
+    auto& last = shared();
+    std::unique_lock lock{last.mutex_};
+    last.await_written(lock, exit_wait);
+  });
+  return stream;
 }
 
 void log_stream::write(std::string line, bool urgent) {

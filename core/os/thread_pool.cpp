@@ -1,5 +1,6 @@
 #include <towpath/core/os/thread_pool.hpp>
 
+#include <towpath/core/os/per_process.hpp>
 #include <towpath/core/os/resources.hpp>
 #include <towpath/core/os/thread.hpp>
 #include <towpath/core/warnings.hpp>
@@ -14,9 +15,6 @@ namespace {
 
 // More threads than this add no memory bandwidth, and take cores from the engine.
 constexpr unsigned max_copy_threads = 8;
-
-// Never destroyed: a copy may be running while the process exits.
-std::atomic<thread_pool*> shared_pool{nullptr};
 
 } // namespace
 
@@ -47,13 +45,8 @@ struct thread_pool::loop {
 };
 
 thread_pool& thread_pool::shared() {
-  [[maybe_unused]] static const int registered =
-      ::pthread_atfork(nullptr, nullptr, [] { shared_pool = nullptr; });
-  auto* pool = shared_pool.load();
-  if (pool != nullptr)
-    return *pool;
-  auto made = std::make_unique<thread_pool>(std::min(usable_cores(), max_copy_threads));
-  return shared_pool.compare_exchange_strong(pool, made.get()) ? *made.release() : *pool;
+  return per_process<thread_pool>(
+      [] { return std::make_unique<thread_pool>(std::min(usable_cores(), max_copy_threads)); });
 }
 
 thread_pool::thread_pool(unsigned threads) {
