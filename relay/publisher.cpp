@@ -13,6 +13,9 @@ namespace {
 constexpr std::uint64_t followed_stage_step = 2 * mib;
 constexpr std::uint64_t lone_stage_step = 16 * mib;
 
+// A receiver that is merely busy comes sooner, so a full pool still holds its sender back.
+constexpr duration idle_credit_time = std::chrono::seconds{1};
+
 error gone() {
   return fail(errc::stale_handle,
               "the sender no longer has this put: it was received, aborted or timed out");
@@ -47,13 +50,7 @@ void publisher::start(put_order order) {
   const auto stop = [this, id](error reason) {
     auto& work = puts_.at(id);
     if (reason.code == errc::timeout)
-      reason.message +=
-          !work.has_room               ? fmt::format(": others hold {} of the pool's {}",
-                                                     format_size(pool_.used()), format_size(pool_.capacity()))
-          : !work.order.absent.empty() ? ": its pages have not come in from their file or from swap"
-          : !work.written              ? ": the work on its stream has not ended"
-          : work.readers.empty()       ? ": a receiver never came for it"
-                                       : ": a receiver is still reading it";
+      reason.message += ": " + what_it_awaits(work);
     close(work, reason);
     advance(work);
   };
@@ -73,12 +70,90 @@ void publisher::start(put_order order) {
     close(work, too_large("a tensor that must be staged", work.size(), pool_.capacity()));
   if (work.closing || work.has_room)
     return advance(work);
+  if (work.order.ranks.empty())
+    ask_for_credit(work);
+  else
+    enter_window(work);
+}
+
+std::string publisher::what_it_awaits(const put& work) const {
+  const auto capacity = format_size(pool_.capacity());
+  if (!work.has_room && !work.window && !work.order.ranks.empty())
+    return fmt::format("others hold {} of the pool's {}, as earlier puts for the same ranks",
+                       format_size(windows_.at(work.order.ranks).used()), capacity);
+  if (!work.has_room || queued_.contains(work.order.facts.id))
+    return fmt::format("others hold {} of the pool's {}", format_size(pool_.used()), capacity);
+  if (!work.order.absent.empty())
+    return "its pages have not come in from their file or from swap";
+  if (!work.written)
+    return "the work on its stream has not ended";
+  return work.readers.empty() ? "a receiver never came for it" : "a receiver is still reading it";
+}
+
+void publisher::enter_window(put& work) {
+  auto& window = windows_.try_emplace(work.order.ranks, pool_.memory()).first->second;
+  window.acquire(work.order.facts.id, std::min(work.size(), pool_.capacity()),
+                 [this, &work](pool_share share) {
+                   work.window = std::move(share);
+                   ask_for_credit(work);
+                 });
+  // This keeps its place in the pool's queue ahead of the operations that start after it.
+  window.settle();
+}
+
+void publisher::ask_for_credit(put& work) {
+  const auto id = work.order.facts.id;
+  if (work.window && !queued_.insert(id).second)
+    return;
   // What is larger than the pool is read in place, and counts as all of it.
   pool_.acquire(id, std::min(work.size(), pool_.capacity()), [this, &work](pool_share credit) {
+    if (queued_.erase(work.order.facts.id) != 0)
+      work.credited_at = host_.time();
     work.credit = std::move(credit);
     work.has_room = true;
     advance(work);
   });
+}
+
+time_point publisher::settle(time_point now) {
+  serve_queues();
+  if (!queued_.empty() && now >= next_yield_) {
+    next_yield_ = now + idle_credit_time;
+    yield_idle_credit(now);
+    serve_queues();
+  }
+  return queued_.empty() ? never : next_yield_;
+}
+
+void publisher::serve_queues() {
+  // A put can end as it gets its credit, and then leaves room in its window.
+  for (auto count = SIZE_MAX; count != puts_.size();) {
+    count = puts_.size();
+    for (auto next = windows_.begin(); next != windows_.end();) {
+      next->second.settle();
+      next = next->second.used() == 0 ? windows_.erase(next) : std::next(next);
+    }
+    pool_.settle();
+  }
+}
+
+void publisher::yield_idle_credit(time_point now) {
+  std::set<std::vector<std::uint32_t>> waiting;
+  for (const auto id : queued_) {
+    // One that needs its credit back may also take it from later puts for its own ranks.
+    const auto& work = puts_.at(id);
+    waiting.insert(work.has_room ? std::vector<std::uint32_t>{} : work.order.ranks);
+  }
+  for (auto& [id, work] : puts_) {
+    const auto& own = work.order.ranks;
+    const auto is_for_others = [&own](const auto& ranks) {
+      return std::ranges::find_first_of(ranks, own) == ranks.end();
+    };
+    const bool is_idle = work.window && now - work.credited_at >= idle_credit_time &&
+                         !work.order.stage && !work.staging && work.staged_bytes == 0;
+    if (is_idle && std::ranges::any_of(waiting, is_for_others))
+      work.credit = nullptr;
+  }
 }
 
 void publisher::start(const allocate_order& order) {
@@ -267,7 +342,7 @@ status publisher::answer(put& work, reader& asking) {
 }
 
 /// Leaves `asking` ungranted if it has to wait for the staging.
-result<reply> publisher::grant(const put& work, reader& asking) {
+result<reply> publisher::grant(put& work, reader& asking) {
   const auto& tensors = work.order.tensors;
   // This thread reads only what is in the CPU's memory.
   const bool inlined = work.size() <= inline_bytes && asking.mode != read_mode::borrow &&
@@ -275,6 +350,10 @@ result<reply> publisher::grant(const put& work, reader& asking) {
   asking.staged = asking.staged && (!inlined || work.order.stage || work.order.gpu);
   if (asking.staged && work.size() > pool_.capacity())
     return too_large("a tensor that must be staged", work.size(), pool_.capacity());
+  if (asking.staged && !work.credit) {
+    ask_for_credit(work);
+    return reply{};
+  }
   if (asking.staged && !work.is_staged() && (inlined || asking.mode == read_mode::borrow))
     return reply{};
   reply content{.has_bytes = inlined, .bytes = byte_buffer(inlined ? work.size() : 0)};
@@ -310,7 +389,7 @@ tensor_view publisher::staged_view(const put& work, std::size_t index) const {
 }
 
 void publisher::stage(put& work) {
-  if (work.staging || work.is_staged())
+  if (work.staging || work.is_staged() || !work.credit)
     return;
 
   const bool followed = !work.readers.empty();
@@ -409,6 +488,9 @@ void publisher::close(put& work, const status& outcome) {
     return;
   work.verdict = outcome;
   pool_.cancel(work.order.facts.id);
+  queued_.erase(work.order.facts.id);
+  if (const auto window = windows_.find(work.order.ranks); window != windows_.end())
+    window->second.cancel(work.order.facts.id);
   if (work.staging && work.staging->stop())
     work.staging = nullptr;
   std::erase_if(work.readers, [this](const auto& each) {

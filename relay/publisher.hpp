@@ -11,6 +11,9 @@ namespace towpath::detail::relay {
 ///
 /// Receivers read a source in place where their transport can. Otherwise it is staged into its
 /// credit's range of the pool, and they read behind the copy.
+///
+/// The puts for the same ranks first share a window of the pool's size. That bounds them even when
+/// they have yielded their credit, so ranks that take nothing need not keep the pool from others.
 class publisher {
 public:
   publisher(host& world, operation_table& operations, pool& credits)
@@ -22,6 +25,9 @@ public:
 
   void on_frame(link_id link, const frame& received);
   void on_closed(link_id link, const error& reason);
+
+  /// Hands out what credit has come back, and returns when to call it again.
+  time_point settle(time_point now);
 
   /// What receivers still borrow of puts that have ended.
   std::uint64_t quarantined_bytes() const;
@@ -57,6 +63,8 @@ private:
     /// The allocations that its tensors lie in, and its own credit if it needs one.
     std::vector<pool_share> allocations;
     pool_share credit;
+    pool_share window;
+    time_point credited_at{};
     bool in_pool = false;
     bool has_room = false;
     /// Whether the tensors are in memory, and the caller's stream has finished with them.
@@ -77,11 +85,17 @@ private:
   };
 
   bool find_allocations(put& work) const;
+  std::string what_it_awaits(const put& work) const;
+  void enter_window(put& work);
+  void ask_for_credit(put& work);
+  void serve_queues();
+  /// Takes the credit from puts that have long held it unused, if a put for other ranks waits.
+  void yield_idle_credit(time_point now);
   status open(put& work, link_id link, std::uint64_t call, const request& wanted);
   void advance(put& work);
   /// Fails if the reader had to be refused.
   status answer(put& work, reader& asking);
-  result<reply> grant(const put& work, reader& asking);
+  result<reply> grant(put& work, reader& asking);
   tensor_view staged_view(const put& work, std::size_t index) const;
   void stage(put& work);
   void await_caller(put& work);
@@ -97,6 +111,11 @@ private:
   operation_table& operations_;
   pool& pool_;
   std::map<operation_id, put> puts_;
+  /// Only the accounts of these are used, and never their ranges.
+  std::map<std::vector<std::uint32_t>, pool> windows_;
+  /// The puts that have their window, and wait for credit.
+  std::set<operation_id> queued_;
+  time_point next_yield_{};
   std::map<std::uint64_t, pool_share> allocations_;
   std::map<operation_id, std::uint64_t> allocation_offsets_;
   std::map<link_id, receiver> receivers_;

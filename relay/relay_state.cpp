@@ -48,11 +48,11 @@ void relay_state::on_closed(link_id link, const error& reason) {
 }
 
 time_point relay_state::settle(time_point now) {
-  pool_.settle();
+  publisher_.settle(now);
   operations_.advance(now);
   fetcher_.advance(now);
-  pool_.settle();
-  return std::min(operations_.next_wakeup(), fetcher_.next_wakeup());
+  const auto next_yield = publisher_.settle(now);
+  return std::min({next_yield, operations_.next_wakeup(), fetcher_.next_wakeup()});
 }
 
 void relay_state::handle(const release_order& wanted) {

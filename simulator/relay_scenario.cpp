@@ -23,6 +23,9 @@ constexpr auto longest_timeout = 1500ms;
 constexpr auto longest_freeze = 800ms;
 constexpr std::size_t ended_buffers_watched = 4;
 constexpr std::uint8_t poison = 0xee;
+// Every stage has the default rank, so nobody takes the puts for the other.
+constexpr std::uint32_t own_rank = 0;
+constexpr std::uint32_t absent_rank = 1;
 
 struct stage {
   process_id process{};
@@ -89,24 +92,21 @@ public:
           run_.state_of(work->owner.process) != process_state::dead)
         return fail(errc::internal, "operation {} has ended with no reply", work->number);
     // The GPU fails by itself, which would be taken for the frozen sender's doing.
-    if (!gpu_)
-      TOWPATH_CHECK(check_harm_stays_local());
+    if (!gpu_) {
+      TOWPATH_CHECK(check_a_frozen_sender_harms_no_other());
+      TOWPATH_CHECK(check_an_absent_rank_harms_no_other());
+    }
     return counts_;
   }
 
 private:
   /// A sender freezes with many gets under way. The receiver's gets from another must go on.
-  status check_harm_stays_local() {
+  status check_a_frozen_sender_harms_no_other() {
     constexpr std::size_t stuck_gets = 24;
     run_.faults().error = run_.faults().loss = 0;
     const auto frozen = start_stage(2 * stuck_gets);
     const auto healthy = start_stage(2);
     const auto receiver = start_stage();
-    const auto offer_from = [this](const stage& sender) {
-      const auto known = offers_.size();
-      put(sender, 1min);
-      return run_.run_until([&] { return offers_.size() > known; }, 10s);
-    };
     for (std::size_t made = 0; made < stuck_gets; ++made)
       TOWPATH_CHECK(offer_from(frozen));
     for (const auto& offer : std::span{offers_}.last(stuck_gets))
@@ -116,13 +116,39 @@ private:
     static_cast<void>(run_.run_until([&steps] { return steps-- == 0; }, 1s));
     run_.freeze(frozen.process);
     TOWPATH_CHECK(offer_from(healthy));
+    TOWPATH_CHECK(check_gets_last_offer(receiver));
+    run_.thaw(frozen.process);
+    return shut_down({frozen, healthy, receiver});
+  }
+
+  /// Puts for a rank that never comes would fill the pool several times. Another's must go on.
+  status check_an_absent_rank_harms_no_other() {
+    const auto sender = start_stage(2);
+    const auto receiver = start_stage();
+    for (auto left = 1 + run_.random(24); left > 0; --left)
+      TOWPATH_CHECK(offer_from(sender, absent_rank));
+    TOWPATH_CHECK(offer_from(sender, own_rank));
+    TOWPATH_CHECK(check_gets_last_offer(receiver));
+    return shut_down({sender, receiver});
+  }
+
+  status offer_from(const stage& sender, std::optional<std::uint32_t> rank = {}) {
+    const auto known = offers_.size();
+    put(sender, 1min, rank);
+    return run_.run_until([&] { return offers_.size() > known; }, 10s);
+  }
+
+  status check_gets_last_offer(const stage& receiver) {
     const auto work = get(receiver, offers_.back(), 10s);
     TOWPATH_CHECK(run_.run_until([&work] { return work->answered; }, 11s));
     if (!work->outcome)
-      return fail(errc::internal, "harm stays local: a get from a healthy sender failed: {}",
+      return fail(errc::internal, "harm stays local: a get between healthy stages failed: {}",
                   work->outcome.error().message);
-    run_.thaw(frozen.process);
-    for (const auto& each : {frozen, healthy, receiver})
+    return {};
+  }
+
+  status shut_down(std::initializer_list<stage> stages) {
+    for (const auto& each : stages)
       caf::anon_send_exit(each.relay, caf::exit_reason::user_shutdown);
     return run_.run_for(1s);
   }
@@ -142,7 +168,8 @@ private:
     auto& chosen = stages_[run_.random(stages_.size())];
     const auto roll = run_.random(100);
     if (roll < 36 || offers_.empty()) {
-      put(chosen, random_timeout());
+      put(chosen, random_timeout(),
+          roll >= 12 ? std::nullopt : std::optional{roll < 3 ? absent_rank : own_rank});
       // Gets go for the newest offers. A frozen sender makes none, and a violation shows later.
       const auto known = offers_.size();
       static_cast<void>(run_.run_until([&] { return offers_.size() > known; }, {}));
@@ -227,14 +254,20 @@ private:
               [work](const caf::error&) { work->answered = true; });
   }
 
-  void put(const stage& sender, duration timeout) {
+  void put(const stage& sender, duration timeout, std::optional<std::uint32_t> rank) {
     const auto size =
         2 * (run_.chance(0.3) ? run_.random(64)
                               : 17 * kib + run_.random(run_.chance(0.9) ? 8 * kib : 60 * kib));
     const auto fill = static_cast<std::uint8_t>(1 + last_number_ % 200);
     const auto work = watch(sender, size, fill, timeout);
-    const put_options options{
+    put_options options{
         work->request_id, {}, run_.chance(0.8) ? 1U : 2U, run_.chance(0.25), work->timeout};
+    if (rank) {
+      options.dst_ranks = {*rank};
+      options.receivers = 1;
+      // A staged copy is in the pool itself, and so cannot make room.
+      options.stage = options.stage && *rank != absent_rank;
+    }
     work->requester =
         spawn_in(sender, [that = shared_from_this(), work, options, fill](auto* self) {
           const auto on_published = [that, self, work, fill](const msg::relay_published& made) {

@@ -205,6 +205,31 @@ BOOST_AUTO_TEST_CASE(a_ranks_replacement_gets_all_puts_when_the_frozen_one_is_ki
   }
 }
 
+BOOST_AUTO_TEST_CASE(puts_that_a_rank_does_not_take_leave_the_pool_to_the_others) {
+  numbers source{one_mib, 1};
+  std::vector<relay_operation> stuck;
+  while (stuck.size() < 12)
+    stuck.push_back(sender->put_async({source.view()}, {.dst_ranks = {2}, .timeout = 5min}));
+  numbers whole{4 * one_mib, 7};
+  for (const bool staged : {false, true}) {
+    numbers got{4 * one_mib};
+    auto put = sender->put_async({whole.view()}, {.dst_ranks = {1}, .stage = staged});
+    must(get(put, got));
+    BOOST_CHECK(got == whole && put.wait_for_completion());
+  }
+  BOOST_CHECK(stuck[3].wait_for(relay_step::admitted, 0ms));
+  BOOST_CHECK(fails(stuck[4].wait_for_completion(50ms), errc::timeout, "for the same ranks"));
+  stuck.erase(stuck.begin() + 4);
+  // A receiver that has the sender stage makes the first puts take their credit back.
+  receiver = stage(false, {.rank = 2});
+  for (auto& each : stuck) {
+    numbers got{one_mib};
+    must(get(each, got));
+    BOOST_CHECK(got == source && each.wait_for_completion());
+  }
+  BOOST_CHECK(all_credit_is_back());
+}
+
 BOOST_AUTO_TEST_CASE(a_source_whose_pages_stall_holds_up_nothing_and_ends_by_its_deadline,
                      *boost::unit_test::precondition(can_stall_memory)) {
   BOOST_REQUIRE(hands_over(one_mib));
