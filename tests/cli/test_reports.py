@@ -1,16 +1,14 @@
 """Flushes, purges and the status say what has happened, and no more."""
 
-import http.client
-import http.server
 import os
 import re
-import threading
 import types
 import urllib.request
 
 import pytest
 from minio import KEY_ID, PROGRAM, SECRET, Minio
 from processes import assert_refused, free_port, towpath, towpath_json, wait_until
+from web_servers import WebServer, error, forward
 
 needs_minio = pytest.mark.skipif(PROGRAM is None, reason="MinIO is not installed")
 
@@ -170,28 +168,14 @@ def test_a_purge_warns_of_a_versioned_bucket(start_node, connect, minio, s3):
 
 @needs_minio
 def test_a_purge_fails_while_deletes_are_denied(start_node, connect, minio, s3, cleanup, tmp_path):
-    denied = threading.Event()
-    denied.set()
+    denied = {"DELETE"}
 
-    class Proxy(http.server.BaseHTTPRequestHandler):
-        def forward(self):
-            status, reply = 403, b"<Error><Code>AccessDenied</Code></Error>"
-            if self.command != "DELETE" or not denied.is_set():
-                upstream = http.client.HTTPConnection("127.0.0.1", minio.port)
-                upstream.request(self.command, self.path, None, dict(self.headers))
-                answer = upstream.getresponse()
-                status, reply = answer.status, answer.read()
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(reply)))
-            self.end_headers()
-            self.wfile.write(reply)
+    def answer(request):
+        is_denied = request.method in denied
+        return error(403, "AccessDenied") if is_denied else forward(request, minio.port)
 
-        do_GET = do_DELETE = forward
-
-    proxy = cleanup.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Proxy))
-    threading.Thread(target=proxy.serve_forever).start()
-    cleanup.callback(proxy.shutdown)
-    node = start_node("--s3", f"http://127.0.0.1:{proxy.server_port}/cache/{tmp_path.name}")
+    proxy = cleanup.enter_context(WebServer(answer))
+    node = start_node("--s3", f"{proxy.url}/cache/{tmp_path.name}")
     peer = connect(start_node(*s3))
     assert (peer("store"), peer("flush")) == (8, 0)
     assert_refused(purge(node), "AccessDenied", status=1)

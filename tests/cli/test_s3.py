@@ -1,13 +1,11 @@
 """The S3 tier, against a real MinIO server."""
 
-import http.client
-import http.server
 import os
-import threading
 
 import pytest
 from minio import KEY_ID, PROGRAM, SECRET, Minio, isolate_aws
 from processes import ROOT, assert_refused, free_port, towpath, towpath_json, wait_until
+from web_servers import WebServer, error, forward
 
 pytestmark = pytest.mark.skipif(PROGRAM is None, reason="MinIO is not installed")
 
@@ -132,27 +130,13 @@ def test_a_frozen_server_gives_a_miss_by_the_deadline(start, server, connect):
 def test_requests_that_are_told_to_slow_down_are_retried(start_node, server, connect, cleanup):
     refused = set()
 
-    class Flaky(http.server.BaseHTTPRequestHandler):
-        def forward(self):
-            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            status, reply = 503, b"<Error><Code>SlowDown</Code></Error>"
-            if (self.command, self.path) in refused:
-                upstream = http.client.HTTPConnection("127.0.0.1", server.port)
-                upstream.request(self.command, self.path, body, dict(self.headers))
-                answer = upstream.getresponse()
-                status, reply = answer.status, answer.read()
-            refused.add((self.command, self.path))
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(reply)))
-            self.end_headers()
-            self.wfile.write(reply)
+    def answer(request):
+        if (request.method, request.target) in refused:
+            return forward(request, server.port)
+        refused.add((request.method, request.target))
+        return error(503, "SlowDown")
 
-        do_GET = do_PUT = forward
-
-    proxy = cleanup.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Flaky))
-    threading.Thread(target=proxy.serve_forever).start()
-    cleanup.callback(proxy.shutdown)
-    flags = ("--s3", f"http://127.0.0.1:{proxy.server_port}/cache")
+    flags = ("--s3", f"{cleanup.enter_context(WebServer(answer)).url}/cache")
     peer = connect(start_node(*flags))
     assert (peer("store", 1, 4), peer("flush")) == (4, 0)
     node = start_node(*flags)

@@ -1,5 +1,6 @@
 """Servers on loopback that misbehave as told, for what a real one cannot be made to do."""
 
+import http.client
 import http.server
 import re
 import ssl
@@ -10,6 +11,14 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 def error(status, code, fields="", **headers):
     return status, f"<Error><Code>{code}</Code>{fields}</Error>", headers
+
+
+def forward(request, port):
+    """What the real server on that port answers."""
+    upstream = http.client.HTTPConnection("127.0.0.1", port)
+    upstream.request(request.method, request.target, request.body, dict(request.headers))
+    answer = upstream.getresponse()
+    return answer.status, answer.read(), {}
 
 
 class WebServer(http.server.ThreadingHTTPServer):
@@ -41,6 +50,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         signed = re.search(r"Credential=([^/]*)/\d+/([^/]*)", self.headers.get("Authorization", ""))
         request = SimpleNamespace(
             method=self.command,
+            target=self.path,
             path=unquote(url.path),
             query=dict(parse_qsl(url.query)),
             headers=self.headers,
