@@ -49,13 +49,17 @@ def start(model, store, cleanup):
 
 
 @pytest.fixture
-def said(caplog):
-    """vLLM's logger does not pass its records on."""
-    logger = logging.getLogger("vllm.towpath")
-    logger.addHandler(caplog.handler)
-    # Some versions of pytest listen to such loggers too, and then have each record twice.
-    yield lambda words: [e.message for e in dict.fromkeys(caplog.records) if words in e.message]
-    logger.removeHandler(caplog.handler)
+def said():
+    """vLLM's logger passes no record on, and the first engine drops its handlers. Filters stay."""
+    logger, messages = logging.getLogger("vllm.towpath"), []
+
+    def keep(record):
+        messages.append(record.getMessage())
+        return True
+
+    logger.addFilter(keep)
+    yield lambda words: [each for each in messages if words in each]
+    logger.removeFilter(keep)
 
 
 def text(seed, count):
