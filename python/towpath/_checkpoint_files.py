@@ -1,7 +1,5 @@
 """Tells checkpoints apart that go by one name, for adapters that cannot see the loaded weights."""
 
-import contextlib
-import fcntl
 import hashlib
 import logging
 import os
@@ -11,6 +9,7 @@ from pathlib import Path
 from towpath._block_bypasses import Bypass
 from towpath._block_threads import started_pool
 from towpath._errors import Error
+from towpath._memo import remembered
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".json", ".yaml", ".py")
 # The hash of a larger file is remembered until the file changes.
@@ -93,23 +92,13 @@ def _hash(file: Path) -> str:
     # The hub's cache names a file by that hash.
     if real.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", real.name):
         return real.name
-    version = f"{state.st_ino} {state.st_size} {state.st_mtime_ns} {state.st_ctime_ns} "
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "towpath")
-    found = None
-    # Where nothing can be remembered, each start reads the file again.
-    with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with (folder / hashlib.sha256(bytes(real)).hexdigest()).open("ab+", 0) as memo:
-            # The engine's other ranks wait here for the first.
-            fcntl.flock(memo, fcntl.LOCK_EX)
-            memo.seek(0)
-            if known := re.fullmatch(f"{version}([0-9a-f]{{64}})".encode(), memo.readall()):
-                return known[1].decode()
-            _log.info("Towpath reads %r to tell it from other weights. %s", str(file), _SKIP)
-            found = _read_hash(file)
-            memo.truncate(0)
-            memo.write(f"{version}{found}".encode())
-    return found or _read_hash(file)
+
+    def read() -> str:
+        _log.info("Towpath reads %r to tell it from other weights. %s", str(file), _SKIP)
+        return _read_hash(file)
+
+    version = f"{state.st_ino} {state.st_size} {state.st_mtime_ns} {state.st_ctime_ns}"
+    return remembered(hashlib.sha256(bytes(real)).hexdigest(), version, read)
 
 
 def _read_hash(file: Path) -> str:

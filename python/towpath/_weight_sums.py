@@ -1,12 +1,19 @@
 """A fingerprint of weights, for the adapters that have torch."""
 
+import hashlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from towpath._memo import remembered
+
 _ROW_WORDS = 1024
 _ROWS_AT_ONCE = 2048
+
+_log = logging.getLogger("towpath")
+_first_signs: dict[str, str] = {}
 
 
 def weight_sums(tensor: Any) -> Iterator[bytes]:
@@ -24,6 +31,20 @@ def top_bit_sums(tensor: Any) -> bytes:
     for part in rows.split(_ROWS_AT_ONCE):
         sums += (part >> 48).sum(0)
     return bytes(sums.cpu().numpy().tobytes())
+
+
+def has_twin(sums: str, signs: str) -> bool:
+    """Whether this machine has seen these sums with other top bits first. Both are hex digests.
+
+    The first keeps the key that it was always stored under, and the key of any other needs `signs`.
+    """
+    own = hashlib.sha256(signs.encode()).hexdigest()
+    if sums not in _first_signs:
+        # Three digits keep the folder to 4,096 of these, however long a model trains.
+        _first_signs[sums] = remembered(f"signs-{sums[:3]}", sums, lambda: own)
+    if _first_signs[sums] != own:
+        _log.info("Towpath has seen these weights with other signs, so its keys also cover those")
+    return _first_signs[sums] != own
 
 
 def _split(tensor: Any) -> tuple[Any, Any]:

@@ -172,8 +172,8 @@ class PrefixCache:
     def refresh(self) -> None:
         """Reads the weights again.
 
-        Without it, a write to a few values of a large tensor can go unnoticed, if it is made
-        through `.data` or to a tensor that was made in inference mode.
+        Without it, a write to less than a row or a column of a large tensor can go unnoticed, if
+        it is made through `.data` or to a tensor that was made in inference mode.
         """
         try:
             self._identity.refresh()

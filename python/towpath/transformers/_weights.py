@@ -1,17 +1,32 @@
 """The fingerprint of a model's `state_dict`, which follows changes to it."""
 
 import hashlib
+import math
 from collections import defaultdict
 from typing import Any
 
 import torch
 
+from towpath._weight_sums import has_twin
 from towpath.transformers._descriptions import add_tensor, plain_tensors
 
 # PyTorch counts no write through `.data`, and none to a tensor made in inference mode. So each call
 # also compares all values of the small tensors, and a few of each of the others.
 _SMALL_TENSOR = 16384
 _SAMPLES = 512
+
+
+def _step(tensor: Any) -> int:
+    """Between two samples. In a matrix, every row and every column gets one, since a token's
+    embedding and a neuron's weights are what people edit."""
+    if tensor.numel() <= _SMALL_TENSOR:
+        return 1
+    step: int = tensor.numel() // _SAMPLES | 1
+    if tensor.dim() == 2:
+        step = min(step, *tensor.shape)
+        while math.gcd(step, max(tensor.stride())) != 1:
+            step -= 1
+    return step
 
 
 def _observe(tensors: list[Any]) -> list[Any]:
@@ -25,9 +40,9 @@ def _observe(tensors: list[Any]) -> list[Any]:
             seen.append((each.data_ptr(), 0 if each.is_inference() else each._version))
             # A transposed tensor covers the same memory as a contiguous one.
             if each.is_contiguous() or (each.dim() > 1 and each.mT.is_contiguous()):
-                count = each.numel()
-                step = 1 if count <= _SMALL_TENSOR else count // _SAMPLES | 1
-                samples[each.device, each.dtype].append(each.as_strided((count // step,), (step,)))
+                step = _step(each)
+                count = -(-each.numel() // step)
+                samples[each.device, each.dtype].append(each.as_strided((count,), (step,)))
     joined = (torch.cat(parts).view(torch.uint8).cpu() for parts in samples.values())
     return seen + [each.numpy().tobytes() for each in joined]
 
@@ -37,9 +52,6 @@ class Weights:
         self._model = model
         self._seen: list[Any] | None = None
         self._digest = ""
-        # Stored keys have only the sums, which can stay the same when an input channel is negated.
-        # So the signs join the key only if they are not the first that came with those sums.
-        self._first_signs: dict[str, str] = {}
 
     def forget(self) -> None:
         self._seen = None
@@ -54,6 +66,5 @@ class Weights:
                 if isinstance(tensor, torch.Tensor):
                     add_tensor(*hashes, name, tensor)
             sums, signs = (each.hexdigest() for each in hashes)
-            is_first = self._first_signs.setdefault(sums, signs) == signs
-            self._digest, self._seen = sums if is_first else sums + signs, seen
+            self._digest, self._seen = sums + signs if has_twin(sums, signs) else sums, seen
         return self._digest

@@ -14,7 +14,7 @@ import torch
 from vllm.model_executor.model_loader import get_model_loader
 
 from towpath._errors import Unsupported
-from towpath._weight_sums import top_bit_sums, weight_sums
+from towpath._weight_sums import has_twin, top_bit_sums, weight_sums
 from towpath.vllm._identity import digest
 from towpath.vllm._internals import call_before, require
 from towpath.vllm._keys import adapter_digest
@@ -59,7 +59,6 @@ class WeightWatch:
         self._names_code = named and "--" not in str(classes)
         self._code: list[str] = []
         self._first_settings: dict[str, object] | None = None
-        self._top_bits: dict[str, str] = {}
         self._adapters: dict[int, str | None] = {}
         self._adapter_manager = None
         if config.lora_config is not None:
@@ -139,8 +138,7 @@ class WeightWatch:
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta
         }
         weights, top_bits = digest(_plain(held), _plain(self._loaded)), digest(held, self._loaded)
-        has_twin = self._top_bits.setdefault(weights, top_bits) != top_bits
-        more = [self._code, self._changed_settings(), has_twin and top_bits]
+        more = [self._code, self._changed_settings(), has_twin(weights, top_bits) and top_bits]
         return digest(weights, more) if any(more) else weights
 
     def _changed_settings(self) -> dict[str, object]:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import hashlib
 import json
+import random
 import sys
 
 import pytest
@@ -11,6 +12,7 @@ import test_transformers_states as stateful
 import towpath
 from test_transformers import FAMILIES, PROMPT, PrefixCache, make, reused, torch, transformers
 from towpath._weight_sums import weight_sums
+from towpath.transformers._weights import Weights
 
 
 @pytest.fixture
@@ -51,6 +53,7 @@ CHANGES = {
     "a layer's config": with_own_config,
     "data": lambda m: first(m).self_attn.k_proj.weight.data[3, 5].add_(1),
     "a large tensor's data": lambda m: first(m).mlp.up_proj.weight.data.mul_(2),
+    "a neuron": lambda m: first(m).mlp.down_proj.weight.data[:, 300].zero_(),
     "dtype": lambda m: m.double(),
 }
 
@@ -75,6 +78,33 @@ def test_negating_an_input_channel_misses_although_the_sums_stay_the_same(node):
     weight[:, 1].neg_()
     assert list(weight_sums(weight)) == sums
     assert [reused(cache, 50), reused(cache, 50)] == [0, 48]
+
+
+def test_a_checkpoint_with_a_negated_channel_misses_in_a_later_process(node, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    twin = make()
+    first(twin).self_attn.q_proj.weight.data[:, 1].neg_()
+    for expected in (0, 48):
+        for model in (make(), twin):
+            monkeypatch.setattr("towpath._weight_sums._first_signs", {})
+            assert reused(PrefixCache(model, node.address), 50) == expected
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_write_to_any_row_or_column_of_a_large_matrix_is_seen(seed):
+    choose = random.Random(seed)
+    shape = [
+        choose.choice([choose.randrange(130, 3000), 2 ** choose.randrange(8, 12)]) for _ in "rc"
+    ]
+    model = torch.nn.Module()
+    matrix = torch.zeros(shape, dtype=torch.bfloat16)
+    model.register_buffer("matrix", matrix.T if seed % 2 else matrix)
+    weights, digests = Weights(model), set()
+    for lines in (matrix.data, matrix.data.T):
+        for line in (0, choose.randrange(1, len(lines) - 1), -1):
+            lines[line] += 1
+            digests.add(weights.digest([model.matrix]))
+    assert len(digests) == 6
 
 
 def test_a_config_that_is_changed_too_late_is_not_the_model_that_it_describes(node):
