@@ -36,10 +36,11 @@ bool lasts = false;
 std::atomic<long> calls{0};
 std::atomic<long> freed_bytes{0};
 [[gnu::tls_model("initial-exec")]] thread_local bool is_registering = false;
+[[gnu::tls_model("initial-exec")]] thread_local bool has_just_freed = false;
 int (*real_main)(int, char**, char**) = nullptr;
 
 bool fails(kind which, int code, long bytes = 0) {
-  if (which != failing || (is_registering && calls < first))
+  if (which != failing || (is_registering && (calls < first || has_just_freed)))
     return false;
   const auto number = ++calls;
   if (number < first || (number > first && !lasts))
@@ -57,10 +58,13 @@ bool fails(kind which, int code, long bytes = 0) {
 }
 
 bool has_no_memory(std::size_t bytes) {
-  return fails(allocation, ENOMEM, static_cast<long>(bytes));
+  const bool has_failed = fails(allocation, ENOMEM, static_cast<long>(bytes));
+  has_just_freed = false;
+  return has_failed;
 }
 
 void give_back(void* memory) {
+  has_just_freed = failing == allocation && ::malloc_usable_size(memory) >= 4096;
   if (failing == allocation && calls >= first)
     freed_bytes += static_cast<long>(::malloc_usable_size(memory));
 }
@@ -135,7 +139,8 @@ void free(void* memory) noexcept {
 }
 
 /// glibc aborts if its allocation here fails, which no program can help. So a shortage does not
-/// begin with that one, but one that has begun applies to it.
+/// begin with that one. One that has begun applies to it, unless the thread has just freed a page,
+/// which it may have done a moment before another thread began the shortage.
 int __cxa_thread_atexit_impl(void (*destructor)(void*), void* object, void* module) {
   is_registering = true;
   const int outcome = call_real<int>("__cxa_thread_atexit_impl", destructor, object, module);
