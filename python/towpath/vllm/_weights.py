@@ -59,6 +59,7 @@ class WeightWatch:
         self._names_code = named and "--" not in str(classes)
         self._code: list[str] = []
         self._first_settings: dict[str, object] | None = None
+        self._first_rounded: dict[str, _Sums] = {}
         self._adapters: dict[int, str | None] = {}
         self._adapter_manager = None
         if config.lora_config is not None:
@@ -148,8 +149,16 @@ class WeightWatch:
         }
         if self._first_settings is None:
             self._first_settings = now
-        first = self._first_settings
-        changed = {name: value for name, value in now.items() if first.get(name, value) != value}
+            # A rotary layer rounds its table to the model's dtype when it first runs.
+            self._first_rounded = {
+                name: _sums(buffer.to(self._config.model_config.dtype))
+                for name, buffer in constants(self._model)
+            }
+        changed = {
+            name: value
+            for name, value in now.items()
+            if value not in (self._first_settings.get(name, value), self._first_rounded.get(name))
+        }
         if changed:
             log.info(
                 "Towpath's keys now also cover the model's changed %s", ", ".join(changed)[:200]
