@@ -15,8 +15,8 @@ namespace {
 // A copy from shared memory of up to this size ends sooner than an executor would wake and answer.
 constexpr std::uint64_t brief_pull_bytes = 2 * mib;
 
-// Threads start on demand. Three senders that hang leave a fourth all that it can use.
-constexpr unsigned pull_threads = 4 * max_pulls_per_channel;
+// Threads start on demand. Beyond the shared ones, each of 256 senders can have one.
+constexpr unsigned pull_threads = max_shared_pull_threads + 256;
 constexpr unsigned copy_threads = 2;
 // A put that waits for its caller's stream takes one.
 constexpr unsigned copy_threads_with_gpu = 16;

@@ -3,8 +3,10 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/range_copy.hpp>
 #include <towpath/core/guarded.hpp>
+#include <towpath/core/os/resources.hpp>
 
 #include <algorithm>
+#include <cstring>
 
 namespace towpath::detail::relay {
 namespace {
@@ -103,11 +105,12 @@ void publisher::enter_window(put& work) {
 
 void publisher::ask_for_credit(put& work) {
   const auto id = work.order.facts.id;
-  if (work.window && !queued_.insert(id).second)
+  if (!queued_.insert(id).second)
     return;
   // What is larger than the pool is read in place, and counts as all of it.
   pool_.acquire(id, std::min(work.size(), pool_.capacity()), [this, &work](pool_share credit) {
-    if (queued_.erase(work.order.facts.id) != 0)
+    queued_.erase(work.order.facts.id);
+    if (work.window)
       work.credited_at = host_.time();
     work.credit = std::move(credit);
     work.has_room = true;
@@ -141,25 +144,57 @@ void publisher::yield_idle_credit(time_point now) {
   std::set<std::vector<std::uint32_t>> waiting;
   for (const auto id : queued_) {
     // One that needs its credit back may also take it from later puts for its own ranks.
-    const auto& work = puts_.at(id);
-    waiting.insert(work.has_room ? std::vector<std::uint32_t>{} : work.order.ranks);
+    const auto found = puts_.find(id);
+    const bool is_new_put = found != puts_.end() && !found->second.has_room;
+    waiting.insert(is_new_put ? found->second.order.ranks : std::vector<std::uint32_t>{});
   }
   for (auto& [id, work] : puts_) {
     const auto& own = work.order.ranks;
     const auto is_for_others = [&own](const auto& ranks) {
       return std::ranges::find_first_of(ranks, own) == ranks.end();
     };
-    const bool is_idle = work.window && now - work.credited_at >= idle_credit_time &&
-                         !work.order.stage && !work.staging && work.staged_bytes == 0;
-    if (is_idle && std::ranges::any_of(waiting, is_for_others))
-      work.credit = nullptr;
+    const bool is_idle = work.window && work.credit && !work.staging && !work.reads_the_pool() &&
+                         now - work.credited_at >= idle_credit_time;
+    if (!is_idle || std::ranges::none_of(waiting, is_for_others))
+      continue;
+    if (work.order.stage)
+      move_out_of_pool(work);
+    else
+      work.leave_the_pool();
   }
+}
+
+void publisher::move_out_of_pool(put& work) {
+  const auto copy = std::make_shared<mapping>();
+  run_for(
+      work,
+      [copy, memory = pool_.memory(), offset = work.credit->offset,
+       size = work.size()](const gpu::stop_check&) {
+        // Without the memory, the put stays where it is.
+        if (auto made = mapping::anonymous(size); made && check_memory(size, "a staged copy")) {
+          std::memcpy(made->data(), memory->bytes().data() + offset, size);
+          *copy = std::move(*made);
+        }
+        return status{};
+      },
+      [copy](put& moved) {
+        if (copy->data() == nullptr || moved.closing || moved.reads_the_pool())
+          return;
+        moved.own_copy = std::move(*copy);
+        for (std::size_t index = 0; auto& each : moved.order.tensors)
+          each = tensor_view::contiguous(moved.own_copy.data() + moved.offsets[index++], each.type,
+                                         each.shape);
+        moved.order.stage = false;
+        moved.order.gpu = {};
+        moved.leave_the_pool();
+      });
 }
 
 void publisher::start(const allocate_order& order) {
   const auto id = order.facts.id;
   const auto stop = [this, id](const error& reason) {
     pool_.cancel(id);
+    queued_.erase(id);
     operations_.end(id, about("waiting for room in the pool", reason));
   };
   if (!operations_.add(order.facts, host_.time(), stop))
@@ -167,7 +202,9 @@ void publisher::start(const allocate_order& order) {
   auto view = tensor_view::contiguous(nullptr, order.tensor.type, order.tensor.shape);
   if (view.bytes() > pool_.capacity())
     return operations_.end(id, too_large("a tensor", view.bytes(), pool_.capacity()));
+  queued_.insert(id);
   pool_.acquire(id, view.bytes(), [this, id, view](const pool_share& share) mutable {
+    queued_.erase(id);
     view.data = pool_.memory()->bytes().data() + share->offset;
     allocations_.emplace(share->offset, share);
     allocation_offsets_.emplace(id, share->offset);
@@ -315,7 +352,7 @@ void publisher::advance(put& work) {
       work.order.facts.completion->admit();
     else if (work.is_staged())
       work.order.facts.completion->end({});
-    if (std::ranges::any_of(work.readers, [](const auto& each) { return each.second.staged; }))
+    if (work.reads_the_pool())
       stage(work);
   }
   if (!work.closing || work.staging)

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <towpath/core/os/mapping.hpp>
 #include <towpath/relay/host.hpp>
 #include <towpath/relay/operation_table.hpp>
 #include <towpath/relay/pool.hpp>
 #include <towpath/relay/protocol.hpp>
+
+#include <algorithm>
 
 namespace towpath::detail::relay {
 
@@ -64,6 +67,8 @@ private:
     std::vector<pool_share> allocations;
     pool_share credit;
     pool_share window;
+    /// The source of a staged put that has had to leave the pool.
+    mapping own_copy;
     time_point credited_at{};
     bool in_pool = false;
     bool has_room = false;
@@ -82,6 +87,15 @@ private:
 
     std::uint64_t size() const { return offsets.back(); }
     bool is_staged() const { return in_pool || staged_bytes == size(); }
+
+    bool reads_the_pool() const {
+      return std::ranges::any_of(readers, [](const auto& each) { return each.second.staged; });
+    }
+
+    void leave_the_pool() {
+      credit = nullptr;
+      staged_bytes = 0;
+    }
   };
 
   bool find_allocations(put& work) const;
@@ -89,8 +103,10 @@ private:
   void enter_window(put& work);
   void ask_for_credit(put& work);
   void serve_queues();
-  /// Takes the credit from puts that have long held it unused, if a put for other ranks waits.
+  /// Takes the credit from puts that have long held it unused, if other work waits for it.
   void yield_idle_credit(time_point now);
+  /// Makes a staged put an ordinary one, of a private copy, since its caller's source is gone.
+  void move_out_of_pool(put& work);
   status open(put& work, link_id link, std::uint64_t call, const request& wanted);
   void advance(put& work);
   /// Fails if the reader had to be refused.
@@ -113,7 +129,7 @@ private:
   std::map<operation_id, put> puts_;
   /// Only the accounts of these are used, and never their ranges.
   std::map<std::vector<std::uint32_t>, pool> windows_;
-  /// The puts that have their window, and wait for credit.
+  /// The puts and allocations that wait for credit.
   std::set<operation_id> queued_;
   time_point next_yield_{};
   std::map<std::uint64_t, pool_share> allocations_;

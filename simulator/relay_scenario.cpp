@@ -93,6 +93,7 @@ public:
         return fail(errc::internal, "operation {} has ended with no reply", work->number);
     // The GPU fails by itself, which would be taken for the frozen sender's doing.
     if (!gpu_) {
+      run_.faults().error = run_.faults().loss = 0;
       TOWPATH_CHECK(check_a_frozen_sender_harms_no_other());
       TOWPATH_CHECK(check_an_absent_rank_harms_no_other());
     }
@@ -103,7 +104,6 @@ private:
   /// A sender freezes with many gets under way. The receiver's gets from another must go on.
   status check_a_frozen_sender_harms_no_other() {
     constexpr std::size_t stuck_gets = 24;
-    run_.faults().error = run_.faults().loss = 0;
     const auto frozen = start_stage(2 * stuck_gets);
     const auto healthy = start_stage(2);
     const auto receiver = start_stage();
@@ -133,9 +133,12 @@ private:
   }
 
   status offer_from(const stage& sender, std::optional<std::uint32_t> rank = {}) {
-    const auto known = offers_.size();
     put(sender, 1min, rank);
-    return run_.run_until([&] { return offers_.size() > known; }, 10s);
+    return await_offer(10s);
+  }
+
+  status await_offer(duration limit) {
+    return run_.run_until([this, known = offers_.size()] { return offers_.size() > known; }, limit);
   }
 
   status check_gets_last_offer(const stage& receiver) {
@@ -171,8 +174,7 @@ private:
       put(chosen, random_timeout(),
           roll >= 12 ? std::nullopt : std::optional{roll < 3 ? absent_rank : own_rank});
       // Gets go for the newest offers. A frozen sender makes none, and a violation shows later.
-      const auto known = offers_.size();
-      static_cast<void>(run_.run_until([&] { return offers_.size() > known; }, {}));
+      static_cast<void>(await_offer({}));
     } else if (roll < 79) {
       get(chosen,
           offers_[offers_.size() - 1 - run_.random(std::min<std::size_t>(offers_.size(), 2))],
@@ -265,8 +267,6 @@ private:
     if (rank) {
       options.dst_ranks = {*rank};
       options.receivers = 1;
-      // A staged copy is in the pool itself, and so cannot make room.
-      options.stage = options.stage && *rank != absent_rank;
     }
     work->requester =
         spawn_in(sender, [that = shared_from_this(), work, options, fill](auto* self) {

@@ -166,11 +166,18 @@ private:
     return reply;
   }
 
+  bool can_start_next(const pull_queue& queue) const {
+    if (queue.waiting.empty() || queue.running.size() == max_pulls_per_channel)
+      return false;
+    return queue.running.empty() || running_pulls_ < max_shared_pull_threads ||
+           path_->is_asynchronous();
+  }
+
   void start_pulls(channel_id channel, pull_queue& queue) {
-    for (; !queue.waiting.empty() && queue.running.size() < max_pulls_per_channel;
-         queue.waiting.pop_front()) {
+    for (; can_start_next(queue); queue.waiting.pop_front()) {
       const auto number = ++last_pull_;
       const auto& next = queue.running[number] = std::move(queue.waiting.front());
+      ++running_pulls_;
       post_transfer(path_, channel, next.request, *executor_,
                     [channel, number, self = caf::actor_cast<io_interface>(this)](auto report) {
                       caf::anon_send(self, pull_ended{channel, number, std::move(report)});
@@ -183,6 +190,7 @@ private:
     queue.running.extract(ended.number)
         .mapped()
         .reply.deliver(msg::transferred{std::move(ended.report)});
+    --running_pulls_;
     start_pulls(ended.channel, queue);
     if (queue.running.empty())
       pulls_.erase(ended.channel);
@@ -227,6 +235,7 @@ private:
   std::map<channel_id, transport_user> users_;
   std::map<channel_id, pull_queue> pulls_;
   std::uint64_t last_pull_ = 0;
+  unsigned running_pulls_ = 0;
   std::optional<caf::error> exit_;
 };
 

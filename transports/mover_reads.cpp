@@ -86,7 +86,8 @@ status mover_reads::read(const std::string& peer, std::uint64_t address, std::ui
 }
 
 bool mover_reads::can_start(const peer_state& peer) const {
-  return !closed_ && !free_.empty() && !peer.dropping && peer.buffers < max_buffers_per_peer;
+  const auto kept = peer.buffers == 0 ? 0 : first_buffers;
+  return !closed_ && free_.size() > kept && !peer.dropping && peer.buffers < max_buffers_per_peer;
 }
 
 std::shared_ptr<mover_reads::piece> mover_reads::start(peer_entry peer, std::uint64_t address,

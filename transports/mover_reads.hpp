@@ -23,6 +23,8 @@ public:
   static constexpr std::size_t buffer_bytes = 4 * mib;
   /// So that one sender that hangs cannot take all buffers.
   static constexpr std::size_t max_buffers_per_peer = 4;
+  /// The last of the buffers go only to senders that have none, so that several cannot either.
+  static constexpr std::size_t first_buffers = buffers / 2;
 
   using stop_check = std::function<bool()>;
   using byte_counter = std::shared_ptr<std::atomic<std::uint64_t>>;

@@ -3,6 +3,7 @@
 
 #include <towpath/core/os/mapping.hpp>
 #include <towpath/core/os/resources.hpp>
+#include <towpath/transports/forwarding_transport.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
 #include <algorithm>
@@ -40,6 +41,25 @@ boost::test_tools::assertion_result can_stall_memory(boost::unit_test::test_unit
   possible.message() << "this needs userfaultfd, and a transport that pins no pages";
   return possible;
 }
+
+/// Its pulls take a thread, and those of `hanging_bytes` keep it until they are stopped.
+struct hanging_transport final : forwarding_transport {
+  static constexpr std::size_t hanging_bytes = 40 * kib;
+  static inline std::atomic<int> hanging{0};
+
+  explicit hanging_transport(std::shared_ptr<transport> tcp)
+      : forwarding_transport("hanging", std::move(tcp)) {}
+
+  status pull(channel_id channel, const pull_request& request,
+              const std::function<bool()>& stopped) override {
+    if (request.range.size() == hanging_bytes) {
+      ++hanging;
+      while (!stopped())
+        std::this_thread::sleep_for(10ms);
+    }
+    return inner().pull(channel, request, stopped);
+  }
+};
 
 } // namespace
 
@@ -183,6 +203,31 @@ BOOST_AUTO_TEST_CASE(many_silent_senders_delay_no_connection_to_another) {
   BOOST_CHECK(hands_over(4096));
 }
 
+BOOST_AUTO_TEST_CASE(senders_that_hang_on_all_shared_threads_leave_one_for_each_other_sender,
+                     *boost::unit_test::precondition([](auto) { return variant() == "tcp"; })) {
+  must(register_transport(
+      "hanging", [](const transport_config& config) -> result<std::shared_ptr<transport>> {
+        return std::make_shared<hanging_transport>(must(make_transport("tcp", config)));
+      }));
+  const relay_options options{.slot_size_mb = 1, .credentials = test_credentials()};
+  numbers source{hanging_transport::hanging_bytes, 1};
+  std::vector got(6 * std::size_t{16}, source);
+  std::vector<std::unique_ptr<relay>> hung;
+  std::vector<relay_operation> stuck;
+  receiver = must(create_relay("hanging", options));
+  for (std::size_t index = 0; index < got.size(); ++index) {
+    if (index % 16 == 0)
+      hung.push_back(must(create_relay("hanging", options)));
+    stuck.push_back(hung.back()->put_async({source.view()}, {.timeout = 5min}));
+    stuck.push_back(
+        receiver->get_async(stuck.back().metadata(), {got[index].view()}, {.timeout = 5min}));
+  }
+  BOOST_REQUIRE(eventually([] { return hanging_transport::hanging >= 64; }));
+  sender = must(create_relay("hanging", options));
+  BOOST_CHECK(hands_over(one_mib));
+  BOOST_CHECK_LE(hanging_transport::hanging, 64 + 5);
+}
+
 BOOST_AUTO_TEST_CASE(a_ranks_replacement_gets_all_puts_when_the_frozen_one_is_killed) {
   sender = stage(true, {.credits = 160, .world_size = 4});
   numbers large{long_transfer(), 1};
@@ -228,6 +273,36 @@ BOOST_AUTO_TEST_CASE(puts_that_a_rank_does_not_take_leave_the_pool_to_the_others
     BOOST_CHECK(got == source && each.wait_for_completion());
   }
   BOOST_CHECK(all_credit_is_back());
+}
+
+BOOST_AUTO_TEST_CASE(staged_copies_that_a_rank_does_not_take_make_room_and_can_still_be_received) {
+  std::vector<relay_metadata> stuck;
+  for (std::uint32_t seed = 1; seed <= 4; ++seed) {
+    numbers source{one_mib, seed};
+    auto put = sender->put_async({source.view()}, {.dst_ranks = {2}, .stage = true});
+    must(put.wait_for_completion());
+    stuck.push_back(put.metadata());
+  }
+  {
+    auto allocation = sender->allocate_async(dtype::u8, {4 * mib}, 20s);
+    must(allocation.wait_for_completion());
+    const auto whole = allocation.completion().take_tensors();
+    std::memset(whole.views[0].data, 0xff, 4 * mib);
+  }
+  BOOST_CHECK(hands_over(4 * one_mib));
+  receiver = stage(false, {.rank = 2});
+  for (std::uint32_t seed = 1; const auto& each : stuck) {
+    numbers got{one_mib};
+    must(receiver->get_async(each, {got.view()}, {}).wait_for_completion());
+    BOOST_CHECK(got == numbers(one_mib, seed++));
+  }
+  BOOST_CHECK(all_credit_is_back());
+}
+
+BOOST_AUTO_TEST_CASE(a_put_for_any_receiver_does_not_wait_for_a_rank_that_takes_nothing) {
+  numbers source{4 * one_mib, 1};
+  const auto stuck = sender->put_async({source.view()}, {.dst_ranks = {2}, .timeout = 5min});
+  BOOST_CHECK(hands_over(one_mib));
 }
 
 BOOST_AUTO_TEST_CASE(a_source_whose_pages_stall_holds_up_nothing_and_ends_by_its_deadline,

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cstring>
 #include <future>
+#include <list>
 #include <numeric>
 
 namespace towpath::test {
@@ -22,7 +23,7 @@ struct mover_record {
   std::atomic<bool> closed{false};
 };
 
-/// Reads within this process. Only reads from the peer "slow" hang.
+/// Reads within this process. Only reads from peers whose names begin with "slow" hang.
 class copying_mover final : public byte_mover {
 public:
   copying_mover(std::string name, std::shared_ptr<mover_record> record)
@@ -36,7 +37,7 @@ public:
 
   status read(const std::string& peer, std::uint64_t address, std::span<std::byte> into) override {
     ++record_->reads;
-    eventually([&] { return peer != "slow" || !record_->hangs; });
+    eventually([&] { return !peer.starts_with("slow") || !record_->hangs; });
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     std::memcpy(into.data(), reinterpret_cast<const void*>(address), into.size());
     return {};
@@ -179,6 +180,28 @@ BOOST_AUTO_TEST_CASE(a_sender_that_hangs_holds_four_buffers_and_delays_no_other)
   BOOST_CHECK(late == sender.values);
   BOOST_TEST(eventually([&] { return *receiver.quarantined == 0; }));
   BOOST_TEST(std::ranges::count(into, 0U) == words);
+}
+
+BOOST_AUTO_TEST_CASE(nine_senders_that_hang_leave_a_buffer_for_the_tenth) {
+  receiver.record->hangs = true;
+  std::list<stage> hung;
+  std::vector<std::future<void>> pulls;
+  for (int count = 0; count < 9; ++count) {
+    const auto& each = hung.emplace_back("slow" + std::to_string(count));
+    const auto link = receiver.connect(each);
+    for (int turn = 0; turn < 4; ++turn)
+      pulls.push_back(std::async(std::launch::async, [&, link] {
+        word_list late(words);
+        static_cast<void>(receiver.pull(link, each, late));
+      }));
+    BOOST_REQUIRE(
+        eventually([&] { return receiver.record->reads >= (count == 0 ? 4 : 7 + count); }));
+  }
+  const stage other{"quick"};
+  must(receiver.pull(receiver.connect(other), other, into));
+  BOOST_CHECK(into == other.values);
+  BOOST_TEST(receiver.record->reads == 15 + 3);
+  receiver.record->hangs = false;
 }
 
 BOOST_AUTO_TEST_CASE(a_peer_is_dropped_after_its_last_channel_and_its_last_read) {
