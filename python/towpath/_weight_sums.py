@@ -23,6 +23,12 @@ def weight_sums(tensor: Any) -> Iterator[bytes]:
         yield part.cpu().numpy().tobytes()
 
 
+def column_sums(tensor: Any) -> list[Any]:
+    """Bytes on its device, from one pass. Any write within 8 KiB changes them."""
+    rows, rest = _split(tensor)
+    return [rows.sum(0).view(torch.uint8), rest]
+
+
 def top_bit_sums(tensor: Any) -> bytes:
     """What `weight_sums` loses to overflow: an even number of flips of a word's top bit, as when
     one input channel of a matrix is negated. Stored keys depend on those sums, so this is apart."""

@@ -160,10 +160,10 @@ def _as_built(model: Any) -> dict[str, tuple[type, dict[str, Any]]]:
 
 
 class ModelIdentity:
-    def __init__(self, model: Any, trust_code: bool) -> None:
+    def __init__(self, model: Any, trust_code: bool, trust_weights: bool = False) -> None:
         self.model = model
         self._trust_code = trust_code
-        self._weights = Weights(model)
+        self._weights = Weights(model, reads_all=not trust_weights)
         self._built_for: Any = None
         self._built: dict[str, tuple[type, dict[str, Any]]] = {}
 
@@ -234,7 +234,8 @@ class ModelIdentity:
             for name, buffer in module._buffers.items():
                 if name not in module._non_persistent_buffers_set:
                     tensors.append(buffer)
-        return self._weights.digest([each for each in tensors if each is not None])
+        distinct = {id(each): each for each in tensors if each is not None}
+        return self._weights.digest(list(distinct.values()))
 
     def _differences(self, modules: list[tuple[str, Any]], config: dict[str, Any]) -> list[Any]:
         # PEFT and torch.compile wrap the model in modules of their own.

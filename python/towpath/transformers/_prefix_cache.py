@@ -45,6 +45,9 @@ class PrefixCache:
 
     A model with forward hooks or patched code bypasses the cache. `trust_code` promises that those
     leave the keys and values as they are, or that `extra` describes them.
+
+    Each call reads all the weights, to notice writes that PyTorch does not count. `trust_weights`
+    saves that, and promises a `refresh` after such a write.
     """
 
     def __init__(
@@ -55,27 +58,29 @@ class PrefixCache:
         name: str | None = None,
         state_interval: int = 256,
         trust_code: bool = False,
+        trust_weights: bool = False,
         **options: Any,
     ) -> None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
             raise InvalidArgument(f"model must be a transformers model, not {type(model).__name__}")
         _arguments.raw("name", name)
-        if not isinstance(trust_code, bool):
-            raise InvalidArgument(f"trust_code must be True or False, not {trust_code!r}")
+        self._trust = {"trust_code": trust_code, "trust_weights": trust_weights}
+        for option, value in self._trust.items():
+            if not isinstance(value, bool):
+                raise InvalidArgument(f"{option} must be True or False, not {value!r}")
         self.model = model
         #: How many prompt tokens the last call did not have to compute.
         self.reused_tokens = 0
         self._bypasses = Bypasses()
         if model.config.is_encoder_decoder:
             raise Unsupported(f"{type(model).__name__} has an encoder, whose state is not cached")
-        self._trust_code = trust_code
         self._name = name or model.config.name_or_path or type(model).__name__
         self._node, self._options = node, options
         self._block_tokens = _arguments.whole("block_tokens", options.get("block_tokens", 16), 1)
         interval = _arguments.whole("state_interval", state_interval, 1)
         self._state_interval = interval + -interval % self._block_tokens
         self._cache: KVCache | None = None
-        self._identity = ModelIdentity(model, trust_code)
+        self._identity = ModelIdentity(model, **self._trust)
         self.refresh()
         self._measure()
         self._connected()
@@ -172,8 +177,8 @@ class PrefixCache:
     def refresh(self) -> None:
         """Reads the weights again.
 
-        Without it, a write to less than a row or a column of a large tensor can go unnoticed, if
-        it is made through `.data` or to a tensor that was made in inference mode.
+        With `trust_weights`, call it after a write through `.data`, or to a tensor that was made in
+        inference mode.
         """
         try:
             self._identity.refresh()
@@ -226,7 +231,7 @@ class PrefixCache:
     def _identify(self, prompt_tokens: int) -> Identity | None:
         """None if the cache must be bypassed, which it has then counted."""
         if self.model is not self._identity.model:
-            self._identity = ModelIdentity(self.model, self._trust_code)
+            self._identity = ModelIdentity(self.model, **self._trust)
         try:
             identity = self._identity.now(prompt_tokens, in_pieces=self._stateful is not None)
         except Bypass as bypass:

@@ -53,6 +53,7 @@ CHANGES = {
     "a layer's config": with_own_config,
     "data": lambda m: first(m).self_attn.k_proj.weight.data[3, 5].add_(1),
     "a large tensor's data": lambda m: first(m).mlp.up_proj.weight.data.mul_(2),
+    "one value of a large tensor": lambda m: first(m).mlp.up_proj.weight.data[301, 2].add_(1),
     "a neuron": lambda m: first(m).mlp.down_proj.weight.data[:, 300].zero_(),
     "dtype": lambda m: m.double(),
 }
@@ -99,12 +100,38 @@ def test_a_write_to_any_row_or_column_of_a_large_matrix_is_seen(seed):
     model = torch.nn.Module()
     matrix = torch.zeros(shape, dtype=torch.bfloat16)
     model.register_buffer("matrix", matrix.T if seed % 2 else matrix)
-    weights, digests = Weights(model), set()
+    weights, digests = Weights(model, reads_all=False), set()
     for lines in (matrix.data, matrix.data.T):
         for line in (0, choose.randrange(1, len(lines) - 1), -1):
             lines[line] += 1
             digests.add(weights.digest([model.matrix]))
     assert len(digests) == 6
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_write_to_a_few_values_of_a_large_tensor_is_seen(seed):
+    choose = random.Random(seed)
+    dtype = choose.choice([torch.bfloat16, torch.float32])
+    matrix = torch.randn(choose.randrange(300, 900), choose.randrange(300, 900), dtype=dtype)
+    model = torch.nn.Module()
+    model.register_buffer("matrix", choose.choice([matrix, matrix.T, matrix[:, 1:]]))
+    weights = Weights(model, reads_all=True)
+    digests = {weights.digest([model.matrix])}
+    for _ in range(5):
+        start = choose.randrange(1, matrix.shape[1])
+        matrix.data[choose.randrange(len(matrix)), start : start + choose.randrange(1, 9)].neg_()
+        digests.add(weights.digest([model.matrix]))
+    assert len(digests) == 6
+
+
+def test_trusted_weights_are_not_read_again_until_a_refresh(node):
+    cache = PrefixCache(make(intermediate_size=512), node.address, trust_weights=True)
+    reused(cache, 50)
+    CHANGES["one value of a large tensor"](cache.model)
+    assert cache.load(PROMPT[:, :50]).get_seq_length() == 48
+    cache.refresh()
+    assert reused(cache, 50) == 0
+    assert reused(PrefixCache(cache.model, node.address), 50) == 48
 
 
 def test_a_config_that_is_changed_too_late_is_not_the_model_that_it_describes(node):
