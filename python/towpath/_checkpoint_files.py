@@ -12,6 +12,8 @@ from towpath._errors import Error
 from towpath._memo import remembered
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".json", ".yaml", ".py")
+# A checkpoint in Mistral's format may have only the second.
+_CONFIGURATIONS = ("config.json", "params.json")
 # The hash of a larger file is remembered until the file changes.
 _LARGE_BYTES = 64 << 20
 _MAX_THREADS = 8
@@ -58,18 +60,22 @@ def checkpoint_version(path: str, revision: str | None, hub_cache: str | None) -
         raise Bypass("unknown_weights", f"the files at {path!r} cannot be seen. {NAME_THEM}")
     if os.path.exists(path):
         return files_digest(path)
-    if is_commit(revision):
-        return None
+    return None if is_commit(revision) else hub_commit(path, revision, hub_cache)
+
+
+def hub_commit(name: str, revision: str | None = None, hub_cache: str | None = None) -> str | None:
+    """The commit that this machine last downloaded for a name on the hub, if any."""
     from huggingface_hub import try_to_load_from_cache
 
+    found = (
+        try_to_load_from_cache(name, file, cache, revision)
+        for cache in (hub_cache, None)
+        for file in _CONFIGURATIONS
+    )
     try:
-        found = [
-            try_to_load_from_cache(path, "config.json", cache, revision)
-            for cache in (hub_cache, None)
-        ]
+        return next((Path(each).parent.name for each in found if isinstance(each, str)), None)
     except ValueError:
         return None
-    return next((Path(each).parent.name for each in found if isinstance(each, str)), None)
 
 
 def is_commit(revision: str | None) -> bool:

@@ -5,7 +5,7 @@ import sys
 
 from towpath._block_bypasses import Bypass
 from towpath._callers import callers_local
-from towpath._checkpoint_files import NAME_THEM, file_versions, files_digest
+from towpath._checkpoint_files import NAME_THEM, file_versions, files_digest, hub_commit
 
 _log = logging.getLogger("towpath")
 
@@ -23,7 +23,7 @@ class _Model:
 
     def _read_files(self, name: str) -> None:
         try:
-            if files := files_digest(name):
+            if files := files_digest(name) or hub_commit(name):
                 self._scope = [files]
             else:
                 _log.warning(
@@ -42,18 +42,21 @@ class ServedModel(_Model):
     def __init__(self, name: str, has_revision: bool) -> None:
         super().__init__()
         self._name = name
-        self._files = None if has_revision else file_versions(name)
+        self._files = None if has_revision else self._files_now()
         if not has_revision:
             self._read_files(name)
 
     def check_files(self) -> None:
         """Call it for each lookup, which comes before an engine's loads and stores."""
-        if self._files and not self._unknown and file_versions(self._name) != self._files:
+        if self._files and not self._unknown and self._files_now() != self._files:
             self._unknown = (
                 "updated_weights",
                 f"the files of {self._name!r} have changed, so its engines may have either the old "
                 "or the new weights. Restart them, and then LMCache's server.",
             )
+
+    def _files_now(self) -> object:
+        return file_versions(self._name) or hub_commit(self._name)
 
 
 class EngineModel(_Model):
@@ -71,6 +74,13 @@ class EngineModel(_Model):
                 self._scope = lmcache_scope(holder._vllm_config, has_revision, self._on_update)
             except Bypass as bypass:
                 self._unknown = bypass.reason, bypass.why
+        elif not has_revision and "sglang" in sys.modules:
+            self._unknown = (
+                "unknown_weights",
+                f"under SGLang, LMCache tells Towpath only the name {name!r}. Give Towpath a "
+                '"revision" that changes with the weights, quantisation and overrides, or use its '
+                "HiCache backend, which knows them.",
+            )
         elif not has_revision:
             self._read_files(name)
 

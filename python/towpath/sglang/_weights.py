@@ -102,12 +102,15 @@ class Weights:
 
 def _version(path: str, revision: str | None) -> list[str]:
     version = checkpoint_version(path, revision, get_model().download_dir)
+    is_in_engine = callers_local("self", _is_scheduler)
     if version is None and not is_commit(revision):
-        _log.warning(
-            "Towpath finds no files for %r, and knows it only by name. %s", path, NAME_THEM
-        )
+        why = f"neither the files nor the commit of {path!r} can be found. {NAME_THEM}"
+        if is_in_engine:
+            raise Bypass("unknown_weights", why)
+        # A program that opens the backend by itself has chosen the name, as for a `KVCache`.
+        _log.warning("Towpath knows the model only by name: %s", why)
     # A backend can be attached long after the scheduler has loaded its model.
-    if callers_local("self", _is_scheduler):
+    if is_in_engine:
         started = psutil.Process().create_time()
         for file in local_files(path):
             if os.path.getmtime(file) > started:

@@ -1,6 +1,8 @@
 """Other weights under one name, and what the adapters say when they go without the cache."""
 
+import sys
 import threading
+from types import ModuleType
 
 import pytest
 import torch
@@ -49,6 +51,38 @@ def test_the_server_stops_using_a_folder_whose_files_change(node, weights, caplo
     with Adapter(node=node.address) as restarted:
         assert restarted.look_up(keys) == [0] * 4
         restarted.store(keys)
+
+
+def test_the_server_knows_a_name_on_the_hub_by_its_commit(node, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repository, keys = tmp_path / "models--org--model", keys_of(0, model_name="org/model")
+
+    def download(commit):
+        for file, text in [(f"snapshots/{commit}/config.json", "{}"), ("refs/main", commit)]:
+            (repository / file).parent.mkdir(parents=True, exist_ok=True)
+            (repository / file).write_text(text)
+
+    download("a" * 40)
+    with Adapter(node=node.address) as first:
+        first.store(keys)
+        download("b" * 40)
+        assert first.look_up(keys) == [0] * 4
+        assert first.real.report_status()["bypasses"] == {"updated_weights": 1}
+    for commit, hit in [("b" * 40, 0), ("a" * 40, 1)]:
+        download(commit)
+        with Adapter(node=node.address) as restarted:
+            assert restarted.look_up(keys) == [hit] * 4
+    assert "only the name" not in caplog.text
+
+
+@pytest.mark.parametrize(("revision", "hits"), [(None, 0), ("v1", len(TOKENS))])
+def test_under_sglang_the_plugin_needs_a_revision(node, monkeypatch, caplog, revision, hits):
+    monkeypatch.setitem(sys.modules, "sglang", ModuleType("sglang"))
+    options = {"towpath.node": node.address, "towpath.revision": revision}
+    with Engine(options) as first, Engine(options) as second:
+        first.store(TOKENS)
+        assert second.real.lookup(TOKENS) == hits
+    assert ("under SGLang" in caplog.text) == (hits == 0)
 
 
 def test_a_bare_name_asks_once_for_a_revision(node, caplog):

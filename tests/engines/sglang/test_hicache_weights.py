@@ -93,13 +93,14 @@ def test_a_revision_stands_for_the_files(open_backend, folder):
     assert open_backend(options={"revision": "v1"}).batch_exists(KEYS) == 8
 
 
-def test_a_branch_of_the_hub_is_known_by_its_commit(open_backend, tmp_path):
+@pytest.mark.parametrize("file", ["config.json", "params.json"])
+def test_a_branch_of_the_hub_is_known_by_its_commit(open_backend, tmp_path, file):
     configure(model_path="org/model", download_dir=str(tmp_path))
     repository, hits = tmp_path / "models--org--model", []
     (repository / "refs").mkdir(parents=True)
     for commit in ("a" * 40, "b" * 40, "a" * 40):
         (repository / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
-        (repository / "snapshots" / commit / "config.json").write_text("{}")
+        (repository / "snapshots" / commit / file).write_text("{}")
         (repository / "refs/main").write_text(commit)
         hits.append((backend := open_backend()).batch_exists(KEYS))
         store(backend)
@@ -129,6 +130,16 @@ def test_files_written_after_the_scheduler_started_are_not_trusted(open_backend,
     for file in folder.iterdir():
         os.utime(file, (time.time() - 86400,) * 2)
     assert stored(attach(SimpleNamespace(tp_worker=None))) == 8
+
+
+def test_a_scheduler_whose_model_cannot_be_found_needs_a_revision(open_backend, caplog):
+    def attach(self, **arguments):
+        return open_backend(**arguments)
+
+    configure(model_path="org/not-in-the-cache")
+    assert stored(attach(SimpleNamespace(tp_worker=None))) == 0
+    assert "neither the files nor the commit" in caplog.text
+    assert stored(attach(SimpleNamespace(tp_worker=None), options={"revision": "v1"})) == 8
 
 
 class Model(torch.nn.Linear):
