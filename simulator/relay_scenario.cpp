@@ -26,6 +26,7 @@ constexpr std::uint8_t poison = 0xee;
 // Every stage has the default rank, so nobody takes the puts for the other.
 constexpr std::uint32_t own_rank = 0;
 constexpr std::uint32_t absent_rank = 1;
+constexpr double usual_staged_share = 0.25;
 
 struct stage {
   process_id process{};
@@ -125,15 +126,17 @@ private:
   status check_an_absent_rank_harms_no_other() {
     const auto sender = start_stage(2);
     const auto receiver = start_stage();
+    const auto staged_share = run_.chance(0.5) ? 1.0 : usual_staged_share;
     for (auto left = 1 + run_.random(24); left > 0; --left)
-      TOWPATH_CHECK(offer_from(sender, absent_rank));
+      TOWPATH_CHECK(offer_from(sender, absent_rank, staged_share));
     TOWPATH_CHECK(offer_from(sender, own_rank));
     TOWPATH_CHECK(check_gets_last_offer(receiver));
     return shut_down({sender, receiver});
   }
 
-  status offer_from(const stage& sender, std::optional<std::uint32_t> rank = {}) {
-    put(sender, 1min, rank);
+  status offer_from(const stage& sender, std::optional<std::uint32_t> rank = {},
+                    double staged_share = usual_staged_share) {
+    put(sender, 1min, rank, staged_share);
     return await_offer(10s);
   }
 
@@ -256,14 +259,15 @@ private:
               [work](const caf::error&) { work->answered = true; });
   }
 
-  void put(const stage& sender, duration timeout, std::optional<std::uint32_t> rank) {
+  void put(const stage& sender, duration timeout, std::optional<std::uint32_t> rank,
+           double staged_share = usual_staged_share) {
     const auto size =
         2 * (run_.chance(0.3) ? run_.random(64)
                               : 17 * kib + run_.random(run_.chance(0.9) ? 8 * kib : 60 * kib));
     const auto fill = static_cast<std::uint8_t>(1 + last_number_ % 200);
     const auto work = watch(sender, size, fill, timeout);
     put_options options{
-        work->request_id, {}, run_.chance(0.8) ? 1U : 2U, run_.chance(0.25), work->timeout};
+        work->request_id, {}, run_.chance(0.8) ? 1U : 2U, run_.chance(staged_share), work->timeout};
     if (rank) {
       options.dst_ranks = {*rank};
       options.receivers = 1;

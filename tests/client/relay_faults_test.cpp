@@ -44,7 +44,7 @@ boost::test_tools::assertion_result can_stall_memory(boost::unit_test::test_unit
 
 /// Its pulls take a thread, and those of `hanging_bytes` keep it until they are stopped.
 struct hanging_transport final : forwarding_transport {
-  static constexpr std::size_t hanging_bytes = 40 * kib;
+  static constexpr std::size_t hanging_bytes = 40 << 10;
   static inline std::atomic<int> hanging{0};
 
   explicit hanging_transport(std::shared_ptr<transport> tcp)
@@ -284,10 +284,10 @@ BOOST_AUTO_TEST_CASE(staged_copies_that_a_rank_does_not_take_make_room_and_can_s
     stuck.push_back(put.metadata());
   }
   {
-    auto allocation = sender->allocate_async(dtype::u8, {4 * mib}, 20s);
+    auto allocation = sender->allocate_async(dtype::u8, {4 << 20}, 20s);
     must(allocation.wait_for_completion());
     const auto whole = allocation.completion().take_tensors();
-    std::memset(whole.views[0].data, 0xff, 4 * mib);
+    std::memset(whole.views[0].data, 0xff, whole.views[0].bytes());
   }
   BOOST_CHECK(hands_over(4 * one_mib));
   receiver = stage(false, {.rank = 2});
