@@ -12,6 +12,8 @@
 #include <caf/event_based_actor.hpp>
 #include <caf/scoped_actor.hpp>
 
+#include <filesystem>
+#include <fstream>
 #include <set>
 
 namespace towpath::test {
@@ -32,6 +34,17 @@ Reply receive(Pending&& pending) {
       [&reply](Reply& got) { reply = std::move(got); },
       [](const caf::error&) { BOOST_FAIL("the relay did not answer"); });
   return reply;
+}
+
+/// The copy threads belong to the process, and stay once any large copy has started them.
+std::size_t count_own_threads() {
+  std::size_t count = 0;
+  for (const auto& each : std::filesystem::directory_iterator{"/proc/self/task"}) {
+    std::string name;
+    std::ifstream{each.path() / "comm"} >> name;
+    count += name == "towpath-copy" ? 0 : 1;
+  }
+  return count;
 }
 
 struct two_actors {
@@ -226,7 +239,7 @@ BOOST_AUTO_TEST_CASE(a_relay_whose_last_handle_is_gone_ends_its_puts_and_then_le
   sender = receiver = nullptr;
   const auto only_self_runs = [this] { return system.registry().running() == 1; };
   BOOST_REQUIRE(eventually(only_self_runs));
-  const auto threads = count_entries("/proc/self/task");
+  const auto threads = count_own_threads();
   const auto descriptors = count_entries("/proc/self/fd");
   sender = spawn(true);
   receiver = spawn(false);
@@ -234,10 +247,11 @@ BOOST_AUTO_TEST_CASE(a_relay_whose_last_handle_is_gone_ends_its_puts_and_then_le
   numbers got{3 * one_mib};
   const auto metadata = put(source);
   sender = nullptr;
-  BOOST_CHECK(get(metadata, got) && got == source);
+  must(get(metadata, got));
+  BOOST_CHECK(got == source);
   receiver = nullptr;
   BOOST_CHECK(eventually(only_self_runs));
-  BOOST_CHECK(eventually([&] { return count_entries("/proc/self/task") <= threads; }));
+  BOOST_CHECK(eventually([&] { return count_own_threads() <= threads; }));
   BOOST_CHECK(eventually([&] { return count_entries("/proc/self/fd") <= descriptors; }));
 }
 

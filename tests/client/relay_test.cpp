@@ -167,7 +167,8 @@ BOOST_AUTO_TEST_CASE(cleanup_ends_one_request_and_close_drains_the_rest) {
       return fails(sender->put_async({}, {.timeout = 0s}).wait_for_completion(), errc::cancelled,
                    "closed");
     }));
-    BOOST_CHECK(get(spared, got) && got == source);
+    must(get(spared, got));
+    BOOST_CHECK(got == source);
   }
   BOOST_CHECK(spared.wait_for_completion());
 }

@@ -170,7 +170,7 @@ public:
 
   void on_closed(channel_id channel, const error& reason) override {
     if (const auto found = find(channel))
-      found->end(reason);
+      found->on_side_closed(reason);
     settle(channel, reason, false);
   }
 

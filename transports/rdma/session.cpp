@@ -52,6 +52,11 @@ void session::on_side_frame(const frame& content) {
     pair_->interrupt();
 }
 
+void session::on_side_closed(const error& reason) {
+  peer_has_gone_ = true;
+  end(reason);
+}
+
 void session::end(const error& reason) {
   const std::lock_guard lock{mutex_};
   if (!ended_)
@@ -74,7 +79,7 @@ error session::run(const std::function<void()>& opened, const std::function<void
     // A last reply may be on its way out, or in.
     const auto limit = steady_clock::now() + shutdown_time;
     while (pair_->serve(pair_->sending() ? limit : time_point{}, deliver) && pair_->sending() &&
-           outcome.error().code != errc::peer_lost && steady_clock::now() < limit) {
+           !peer_has_gone_ && steady_clock::now() < limit) {
     }
   }
   end(outcome.error());

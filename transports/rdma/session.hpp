@@ -3,6 +3,7 @@
 #include <towpath/transports/arena.hpp>
 #include <towpath/transports/rdma/queue_pair.hpp>
 
+#include <atomic>
 #include <deque>
 
 namespace towpath::rdma {
@@ -27,6 +28,9 @@ public:
 
   /// The side channel's events.
   void on_side_frame(const frame& content);
+  void on_side_closed(const error& reason);
+
+  /// Frames that were sent before still get a moment to arrive.
   void end(const error& reason);
 
   /// Connects, calls `opened`, and delivers frames. Returns why it ended, once the card has let go.
@@ -61,6 +65,7 @@ private:
   std::optional<error> ended_;
   std::shared_ptr<queue_pair> pair_;
   bool open_ = false;
+  std::atomic<bool> peer_has_gone_{false};
 };
 
 } // namespace towpath::rdma
