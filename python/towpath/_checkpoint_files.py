@@ -12,8 +12,8 @@ from towpath._errors import Error
 from towpath._memo import remembered
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".tensors", ".json", ".yaml", ".py")
-# A checkpoint in Mistral's format may have only the second.
-_CONFIGURATIONS = ("config.json", "params.json")
+# A checkpoint in Mistral's format may have only the second, and a LoRA adapter has the third.
+_CONFIGURATIONS = ("config.json", "params.json", "adapter_config.json")
 # The hash of a larger file is remembered until the file changes.
 _LARGE_BYTES = 64 << 20
 _MAX_THREADS = 8

@@ -97,17 +97,18 @@ class Weights:
         # random id. They do not show which adapter a page is for, so these count for all pages.
         adapters = sorted(each.lora_path for each in get_lora().lora_paths or ())
         paths = [*filter(None, (getattr(model, name) for name in _SIDE_FILES)), *adapters]
-        return [checkpoints, [version for path in paths for version in _version(path, None)]]
+        others = [each for path in paths for each in _version(path, None, is_named=has_revision)]
+        return [checkpoints, others]
 
 
-def _version(path: str, revision: str | None) -> list[str]:
+def _version(path: str, revision: str | None, *, is_named: bool = False) -> list[str]:
     version = checkpoint_version(path, revision, get_model().download_dir)
     is_in_engine = callers_local("self", _is_scheduler)
     if version is None and not is_commit(revision):
         why = f"neither the files nor the commit of {path!r} can be found. {NAME_THEM}"
-        if is_in_engine:
+        if is_in_engine and not is_named:
             raise Bypass("unknown_weights", why)
-        # A program that opens the backend by itself has chosen the name, as for a `KVCache`.
+        # Whoever gives a revision, or opens the backend by hand, vouches for the name.
         _log.warning("Towpath knows the model only by name: %s", why)
     # A backend can be attached long after the scheduler has loaded its model.
     if is_in_engine:

@@ -93,7 +93,7 @@ def test_a_revision_stands_for_the_files(open_backend, folder):
     assert open_backend(options={"revision": "v1"}).batch_exists(KEYS) == 8
 
 
-@pytest.mark.parametrize("file", ["config.json", "params.json"])
+@pytest.mark.parametrize("file", ["config.json", "params.json", "adapter_config.json"])
 def test_a_branch_of_the_hub_is_known_by_its_commit(open_backend, tmp_path, file):
     configure(model_path="org/model", download_dir=str(tmp_path))
     repository, hits = tmp_path / "models--org--model", []
@@ -136,7 +136,7 @@ def test_a_scheduler_whose_model_cannot_be_found_needs_a_revision(open_backend, 
     def attach(self, **arguments):
         return open_backend(**arguments)
 
-    configure(model_path="org/not-in-the-cache")
+    configure(model_path="org/not-in-the-cache", lora_paths=[LoRARef("id", "name", "org/lora")])
     assert stored(attach(SimpleNamespace(tp_worker=None))) == 0
     assert "neither the files nor the commit" in caplog.text
     assert stored(attach(SimpleNamespace(tp_worker=None), options={"revision": "v1"})) == 8

@@ -111,6 +111,7 @@ def test_a_write_to_any_row_or_column_of_a_large_matrix_is_seen(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_a_write_to_a_few_values_of_a_large_tensor_is_seen(seed):
     choose = random.Random(seed)
+    torch.manual_seed(seed)
     dtype = choose.choice([torch.bfloat16, torch.float32])
     matrix = torch.randn(choose.randrange(300, 900), choose.randrange(300, 900), dtype=dtype)
     model = torch.nn.Module()
