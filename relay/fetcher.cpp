@@ -128,9 +128,14 @@ void fetcher::on_opened(link_id link) {
   auto& sender = peers_.at(key);
   sender.connection.on_opened();
   connecting_.erase(key);
+  say_alive(link);
   for (const auto id : sender.gets)
     if (auto& work = gets_.at(id); !work.pull)
       open(work);
+}
+
+void fetcher::say_alive(link_id link) {
+  host_.post_frame(link, {frame_kind::notice, 0, encode(request{.wanted = verb::alive})});
 }
 
 void fetcher::on_closed(link_id link, const error& reason) {
@@ -202,6 +207,9 @@ void fetcher::ask(get& work, request message) {
 }
 
 void fetcher::on_frame(link_id link, const frame& received) {
+  // A sender's only notice asks whether we still run.
+  if (received.kind == frame_kind::notice)
+    return say_alive(link);
   const auto awaited = calls_.find(received.call);
   if (awaited == calls_.end() || gets_.at(awaited->second).link != link)
     return;
@@ -219,6 +227,10 @@ void fetcher::on_refused(std::uint64_t call, const error& reason) {
 }
 
 status fetcher::on_reply(get& work, reply answer) {
+  if (answer.failure.code == bytes_moved && work.asked != verb::open) {
+    open(work);
+    return {};
+  }
   if (answer.failure.code != errc{})
     return answer.failure;
   if (work.asked == verb::confirm) {

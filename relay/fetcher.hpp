@@ -72,6 +72,7 @@ private:
   void on_attempt_failed(const peer_key& key, const error& reason, bool path_failed);
   void fail_peer(const peer_key& key, const error& reason);
   peer& peer_of(const get& work);
+  void say_alive(link_id link);
   void restart(get& work, const error& cause);
   void open(get& work);
   request request_for(const get& work, verb wanted) const;

@@ -48,7 +48,7 @@ result<request> decode_request(std::span<const std::byte> bytes) {
   TOWPATH_CHECK(read_version("relay", read, protocol_version));
   request message;
   visit_request(read, message);
-  if (!read.complete() || message.wanted < verb::open || message.wanted > verb::abandon ||
+  if (!read.complete() || message.wanted < verb::open || message.wanted > verb::alive ||
       message.mode > read_mode::borrow)
     return malformed();
   return message;

@@ -25,6 +25,9 @@ enum class verb : std::uint8_t {
   // The rest are notices.
   received = 4,
   abandon = 5,
+  /// A receiver sends it when its link opens, and in answer to the sender's. The first release
+  /// ignores it.
+  alive = 6,
 };
 
 enum class read_mode : std::uint8_t { copy = 0, staged_copy = 1, borrow = 2 };
@@ -66,6 +69,9 @@ std::vector<std::uint64_t> packed_offsets(const Tensors& tensors) {
   }
   return offsets;
 }
+
+/// What `more` and `confirm` fail with if the bytes have moved, so that the get has to start again.
+inline constexpr errc bytes_moved = errc::io;
 
 byte_buffer encode(const request& message);
 byte_buffer encode(const reply& message);

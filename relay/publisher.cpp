@@ -138,6 +138,10 @@ void publisher::on_frame(link_id link, const frame& received) {
   const auto wanted = decode_request(received.payload);
   if (!wanted)
     return refuse(wanted.error());
+  if (wanted->wanted == verb::alive) {
+    probes_[link] = never;
+    return;
+  }
   const auto found = puts_.find(wanted->put);
   if (found == puts_.end() || found->second.order.secret != wanted->secret)
     return refuse(gone());
@@ -148,6 +152,9 @@ void publisher::on_frame(link_id link, const frame& received) {
       return refuse(opened.error());
   } else if (asking == work.readers.end()) {
     return refuse(gone());
+  } else if (asking->second.evicted &&
+             (wanted->wanted == verb::more || wanted->wanted == verb::confirm)) {
+    return refuse(fail(bytes_moved, "the put has moved while its receiver was silent"));
   } else if (wanted->wanted == verb::more) {
     asking->second.call = received.call;
     asking->second.have = wanted->have;
@@ -200,6 +207,7 @@ status publisher::open(put& work, link_id link, std::uint64_t call, const reques
 }
 
 void publisher::on_closed(link_id link, const error& reason) {
+  probes_.erase(link);
   const auto closed = receivers_.extract(link);
   if (closed.empty())
     return;

@@ -17,6 +17,7 @@ namespace towpath::detail::relay {
 ///
 /// The puts for the same ranks first share a window of the pool's size. That bounds them even when
 /// they have yielded their credit, so ranks that take nothing need not keep the pool from others.
+/// Nor does a receiver that freezes in mid-get: it is probed, and evicted if it stays silent.
 class publisher {
 public:
   publisher(host& world, operation_table& operations, pool& credits)
@@ -50,6 +51,8 @@ private:
     bool takes_bytes = true;
     bool staged = false;
     bool granted = false;
+    /// What it was granted in the pool may have been overwritten since.
+    bool evicted = false;
     /// The request that it awaits a reply to, and how much it had then.
     std::optional<std::uint64_t> call;
     std::uint64_t have = 0;
@@ -103,8 +106,13 @@ private:
   void enter_window(put& work);
   void ask_for_credit(put& work);
   void serve_queues();
-  /// Takes the credit from puts that have long held it unused, if other work waits for it.
-  void yield_idle_credit(time_point now);
+  /// Takes the credit from puts that have long held it unused, if other work waits for it. Returns
+  /// whether any has come back at once.
+  bool yield_idle_credit(time_point now);
+  bool can_spare_credit(put& work, time_point now);
+  void evict_silent_readers(put& work, time_point now);
+  /// Sends a probe, unless one is unanswered.
+  bool is_silent(link_id link, time_point now);
   /// Makes a staged put an ordinary one, of a private copy, since its caller's source is gone.
   void move_out_of_pool(put& work);
   status open(put& work, link_id link, std::uint64_t call, const request& wanted);
@@ -136,6 +144,8 @@ private:
   std::map<operation_id, std::uint64_t> allocation_offsets_;
   std::map<link_id, receiver> receivers_;
   std::uint64_t arrivals_ = 0;
+  /// The links that answer probes, each with the time of its unanswered one, or `never`.
+  std::map<link_id, time_point> probes_;
 };
 
 } // namespace towpath::detail::relay

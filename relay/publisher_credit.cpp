@@ -12,6 +12,9 @@ namespace {
 
 // A receiver that is merely busy comes sooner, so a full pool still holds its sender back.
 constexpr duration idle_credit_time = std::chrono::seconds{1};
+constexpr duration probe_timeout = std::chrono::seconds{1};
+// The next puts in line may be a frozen receiver's too.
+constexpr duration time_between_yields = std::chrono::milliseconds{50};
 
 } // namespace
 
@@ -44,8 +47,7 @@ void publisher::ask_for_credit(put& work) {
 time_point publisher::settle(time_point now) {
   serve_queues();
   if (!queued_.empty() && now >= next_yield_) {
-    next_yield_ = now + idle_credit_time;
-    yield_idle_credit(now);
+    next_yield_ = now + (yield_idle_credit(now) ? time_between_yields : idle_credit_time);
     serve_queues();
   }
   return queued_.empty() ? never : next_yield_;
@@ -63,7 +65,7 @@ void publisher::serve_queues() {
   }
 }
 
-void publisher::yield_idle_credit(time_point now) {
+bool publisher::yield_idle_credit(time_point now) {
   std::set<std::vector<std::uint32_t>> waiting;
   for (const auto id : queued_) {
     // One that needs its credit back may also take it from later puts for its own ranks.
@@ -71,20 +73,60 @@ void publisher::yield_idle_credit(time_point now) {
     const bool is_new_put = found != puts_.end() && !found->second.has_room;
     waiting.insert(is_new_put ? found->second.order.ranks : std::vector<std::uint32_t>{});
   }
+  bool any = false;
   for (auto& [id, work] : puts_) {
     const auto& own = work.order.ranks;
     const auto is_for_others = [&own](const auto& ranks) {
       return std::ranges::find_first_of(ranks, own) == ranks.end();
     };
-    const bool is_idle = work.window && work.credit && !work.staging && !work.reads_the_pool() &&
-                         now - work.credited_at >= idle_credit_time;
-    if (!is_idle || std::ranges::none_of(waiting, is_for_others))
+    if (!work.credit || work.staging || std::ranges::none_of(waiting, is_for_others) ||
+        !can_spare_credit(work, now))
       continue;
-    if (work.order.stage)
+    if (work.order.stage) {
       move_out_of_pool(work);
-    else
+    } else {
       work.leave_the_pool();
+      any = true;
+    }
   }
+  return any;
+}
+
+bool publisher::can_spare_credit(put& work, time_point now) {
+  if (work.window) {
+    evict_silent_readers(work, now);
+    return !work.reads_the_pool() && now - work.credited_at >= idle_credit_time;
+  }
+  // With no window, later puts for the same receiver take the credit, and it may want them in
+  // order. So only a put that is read in place can go, since it will not need its credit back.
+  const auto is_stuck_in_place = [&](const auto& each) {
+    return each.second.granted && !each.second.staged && is_silent(each.second.link, now);
+  };
+  return work.readers.size() + work.settled == work.order.receivers &&
+         std::ranges::all_of(work.readers, is_stuck_in_place);
+}
+
+void publisher::evict_silent_readers(put& work, time_point now) {
+  for (auto& [key, each] : work.readers) {
+    // A borrowed view is the pool's own pages, which nothing can replace.
+    if (!each.staged || each.call || each.borrows() || !is_silent(each.link, now))
+      continue;
+    each.staged = false;
+    each.evicted = true;
+    each.holds.clear();
+  }
+}
+
+bool publisher::is_silent(link_id link, time_point now) {
+  // A receiver of the first release answers no probe, and could not start its get again.
+  const auto probe = probes_.find(link);
+  if (probe == probes_.end())
+    return false;
+  if (probe->second == never) {
+    probe->second = now;
+    host_.post_frame(link, {frame_kind::notice, 0, encode(request{.wanted = verb::alive})});
+  }
+  return now - probe->second >= probe_timeout;
 }
 
 void publisher::move_out_of_pool(put& work) {

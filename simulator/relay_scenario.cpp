@@ -23,9 +23,9 @@ constexpr auto longest_timeout = 1500ms;
 constexpr auto longest_freeze = 800ms;
 constexpr std::size_t ended_buffers_watched = 4;
 constexpr std::uint8_t poison = 0xee;
-// Every stage has the default rank, so nobody takes the puts for the other.
+// Stages have the default rank but for one check, so mostly nobody takes the puts for the other.
 constexpr std::uint32_t own_rank = 0;
-constexpr std::uint32_t absent_rank = 1;
+constexpr std::uint32_t other_rank = 1;
 constexpr double usual_staged_share = 0.25;
 
 struct stage {
@@ -97,6 +97,7 @@ public:
       run_.faults().error = run_.faults().loss = 0;
       TOWPATH_CHECK(check_a_frozen_sender_harms_no_other());
       TOWPATH_CHECK(check_an_absent_rank_harms_no_other());
+      TOWPATH_CHECK(check_a_frozen_rank_harms_no_other());
     }
     return counts_;
   }
@@ -112,12 +113,10 @@ private:
       TOWPATH_CHECK(offer_from(frozen));
     for (const auto& offer : std::span{offers_}.last(stuck_gets))
       get(receiver, offer, 1min);
-    // The seed picks the step, so that gets are caught in each of their phases.
-    auto steps = run_.random(400);
-    static_cast<void>(run_.run_until([&steps] { return steps-- == 0; }, 1s));
+    run_some_steps(400);
     run_.freeze(frozen.process);
     TOWPATH_CHECK(offer_from(healthy));
-    TOWPATH_CHECK(check_gets_last_offer(receiver));
+    TOWPATH_CHECK(check_succeeds(get(receiver, offers_.back(), 10s)));
     run_.thaw(frozen.process);
     return shut_down({frozen, healthy, receiver});
   }
@@ -128,10 +127,37 @@ private:
     const auto receiver = start_stage();
     const auto staged_share = run_.chance(0.5) ? 1.0 : usual_staged_share;
     for (auto left = 1 + run_.random(24); left > 0; --left)
-      TOWPATH_CHECK(offer_from(sender, absent_rank, staged_share));
+      TOWPATH_CHECK(offer_from(sender, other_rank, staged_share));
     TOWPATH_CHECK(offer_from(sender, own_rank));
-    TOWPATH_CHECK(check_gets_last_offer(receiver));
+    TOWPATH_CHECK(check_succeeds(get(receiver, offers_.back(), 10s)));
     return shut_down({sender, receiver});
+  }
+
+  /// A rank freezes while it reads what fills the pool. Another's put must go on, and so must the
+  /// frozen gets afterwards.
+  status check_a_frozen_rank_harms_no_other() {
+    const auto sender = start_stage(2);
+    const auto frozen = start_stage(1, other_rank);
+    const auto healthy = start_stage();
+    std::vector<std::shared_ptr<watched>> stuck(1 + run_.random(12));
+    for (std::size_t made = 0; made < stuck.size(); ++made)
+      TOWPATH_CHECK(offer_from(sender, other_rank, 0.75));
+    std::ranges::transform(std::span{offers_}.last(stuck.size()), stuck.begin(),
+                           [&](const auto& offer) { return get(frozen, offer, 1min); });
+    run_some_steps(150);
+    run_.freeze(frozen.process);
+    TOWPATH_CHECK(offer_from(sender, own_rank));
+    TOWPATH_CHECK(check_succeeds(get(healthy, offers_.back(), 10s)));
+    run_.thaw(frozen.process);
+    for (const auto& each : stuck)
+      TOWPATH_CHECK(check_succeeds(each));
+    return shut_down({sender, frozen, healthy});
+  }
+
+  /// The seed picks the step, so that gets are caught in each of their phases.
+  void run_some_steps(std::size_t at_most) {
+    auto steps = run_.random(at_most);
+    static_cast<void>(run_.run_until([&steps] { return steps-- == 0; }, 1s));
   }
 
   status offer_from(const stage& sender, std::optional<std::uint32_t> rank = {},
@@ -144,8 +170,7 @@ private:
     return run_.run_until([this, known = offers_.size()] { return offers_.size() > known; }, limit);
   }
 
-  status check_gets_last_offer(const stage& receiver) {
-    const auto work = get(receiver, offers_.back(), 10s);
+  status check_succeeds(const std::shared_ptr<watched>& work) {
     TOWPATH_CHECK(run_.run_until([&work] { return work->answered; }, 11s));
     if (!work->outcome)
       return fail(errc::internal, "harm stays local: a get between healthy stages failed: {}",
@@ -159,10 +184,10 @@ private:
     return run_.run_for(1s);
   }
 
-  stage start_stage(std::uint32_t credits = 1) {
+  stage start_stage(std::uint32_t credits = 1, std::uint32_t rank = own_rank) {
     const auto process = run_.new_process();
-    auto world =
-        *relay_environment(run_, *control_, process, {.credits = credits, .slot_size_mb = 0.125});
+    auto world = *relay_environment(run_, *control_, process,
+                                    {.credits = credits, .slot_size_mb = 0.125, .rank = rank});
     if (gpu_) {
       world.gpu = gpu_->port();
       world.paths[0].carrier = cuda::over_channels(world.paths[0].carrier, world.gpu, {});
@@ -175,7 +200,7 @@ private:
     const auto roll = run_.random(100);
     if (roll < 36 || offers_.empty()) {
       put(chosen, random_timeout(),
-          roll >= 12 ? std::nullopt : std::optional{roll < 3 ? absent_rank : own_rank});
+          roll >= 12 ? std::nullopt : std::optional{roll < 3 ? other_rank : own_rank});
       // Gets go for the newest offers. A frozen sender makes none, and a violation shows later.
       static_cast<void>(await_offer({}));
     } else if (roll < 79) {

@@ -28,11 +28,21 @@ relay_operation put_to_a_stopped_peer(relay& sender, const peer_process& peer, n
     auto put = sender.put_async({source.view()}, options);
     peer.tell(put.metadata().serialize());
     peer.await_stop();
-    if (!put.wait_for(relay_step::ended, 200ms))
+    // A staged put ends as soon as it is copied, so only its credit shows that it is still read.
+    std::this_thread::sleep_for(200ms);
+    if (options.stage ? sender.stats().used_bytes != 0 : !put.wait_for(relay_step::ended, 0ms))
       return put;
     peer.thaw();
     peer.hear();
   }
+}
+
+void overwrite_the_pool(relay& sender) {
+  const auto size = static_cast<std::int64_t>(sender.stats().pool_bytes);
+  auto allocation = sender.allocate_async(dtype::u8, {size}, 20s);
+  must(allocation.wait_for_completion());
+  const auto whole = allocation.completion().take_tensors();
+  std::memset(whole.views[0].data, 0xff, whole.views[0].bytes());
 }
 
 boost::test_tools::assertion_result can_stall_memory(boost::unit_test::test_unit_id) {
@@ -283,12 +293,7 @@ BOOST_AUTO_TEST_CASE(staged_copies_that_a_rank_does_not_take_make_room_and_can_s
     must(put.wait_for_completion());
     stuck.push_back(put.metadata());
   }
-  {
-    auto allocation = sender->allocate_async(dtype::u8, {4 << 20}, 20s);
-    must(allocation.wait_for_completion());
-    const auto whole = allocation.completion().take_tensors();
-    std::memset(whole.views[0].data, 0xff, whole.views[0].bytes());
-  }
+  overwrite_the_pool(*sender);
   BOOST_CHECK(hands_over(4 * one_mib));
   receiver = stage(false, {.rank = 2});
   for (std::uint32_t seed = 1; const auto& each : stuck) {
@@ -297,6 +302,47 @@ BOOST_AUTO_TEST_CASE(staged_copies_that_a_rank_does_not_take_make_room_and_can_s
     BOOST_CHECK(got == numbers(one_mib, seed++));
   }
   BOOST_CHECK(all_credit_is_back());
+}
+
+BOOST_AUTO_TEST_CASE(a_rank_that_freezes_in_mid_get_gives_up_the_pool_and_resumes_right) {
+  sender = stage(true, {.credits = static_cast<std::uint32_t>(long_transfer() / one_mib)});
+  const peer_process peer{long_transfer()};
+  for (const bool staged : {false, true}) {
+    numbers source{long_transfer(), staged ? 7U : 1U};
+    auto stuck = put_to_a_stopped_peer(*sender, peer, source, {.dst_ranks = {0}, .stage = staged});
+    overwrite_the_pool(*sender);
+    peer.thaw();
+    BOOST_CHECK_EQUAL(peer.hear(), "ok");
+    BOOST_CHECK(stuck.wait_for_completion() && all_credit_is_back());
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_put_for_any_receiver_gives_up_the_pool_if_one_freezes_reading_it_in_place,
+                     *boost::unit_test::precondition([](auto) {
+                       return !two_stages::shares_memory();
+                     })) {
+  const peer_process peer{long_transfer()};
+  numbers source{long_transfer(), 1};
+  auto stuck = put_to_a_stopped_peer(*sender, peer, source);
+  overwrite_the_pool(*sender);
+  peer.thaw();
+  BOOST_CHECK_EQUAL(peer.hear(), "ok");
+  BOOST_CHECK(stuck.wait_for_completion() && all_credit_is_back());
+}
+
+BOOST_AUTO_TEST_CASE(a_rank_that_is_only_slow_keeps_what_it_is_reading,
+                     *boost::unit_test::precondition(can_stall_memory)) {
+  stalled_memory destination{4 * one_mib};
+  numbers source{4 * one_mib, 1};
+  auto put = sender->put_async({source.view()}, {.dst_ranks = {1}, .stage = true});
+  must(put.wait_for_completion());
+  auto slow = receiver->get_async(put.metadata(), {destination.view()}, {});
+  BOOST_CHECK(!slow.wait_for(relay_step::ended, 500ms));
+  BOOST_CHECK(
+      fails(sender->allocate_async(dtype::u8, {1}, 2500ms).wait_for_completion(), errc::timeout));
+  destination.resume();
+  must(slow.wait_for_completion());
+  BOOST_CHECK(std::memcmp(destination.view().data, source.values.data(), 4 * one_mib) == 0);
 }
 
 BOOST_AUTO_TEST_CASE(a_put_for_any_receiver_does_not_wait_for_a_rank_that_takes_nothing) {

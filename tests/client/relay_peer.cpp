@@ -1,7 +1,8 @@
 // The other process of the relay's fault tests. It exits when stdin closes.
 //   relay_peer VARIANT CREDENTIALS BYTES
 // For a line "put", it puts and prints the metadata; "put_small" puts a 32nd of the bytes. For a
-// line of metadata, it starts a get, and stops itself once the first bytes have arrived.
+// line of metadata, it starts a get, and stops itself once the first bytes have arrived. Afterwards
+// it says whether the get failed, and whether the numbers count up.
 
 #include <support/relays.hpp>
 
@@ -31,8 +32,12 @@ int main(int argc, char** argv) {
         stage->get_async(test::must(relay_metadata::parse(line)), {data.view()}, {}));
     while (first == 0)
       std::this_thread::yield();
+    const std::uint32_t began_with = first;
     static_cast<void>(::raise(SIGSTOP));
-    std::cout << (operations.back().wait_for_completion() ? "ok" : "failed") << std::endl;
+    if (operations.back().wait_for_completion())
+      std::cout << (data == test::numbers{size, began_with} ? "ok" : "wrong") << std::endl;
+    else
+      std::cout << "failed" << std::endl;
   }
   return 0;
 }
