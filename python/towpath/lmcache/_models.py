@@ -10,6 +10,11 @@ from towpath._checkpoint_files import NAME_THEM, file_versions, files_digest, hu
 _log = logging.getLogger("towpath")
 
 
+def _is_path(name: str) -> bool:
+    """Whether it is a path or a URL that cannot be the hub's ORG/NAME."""
+    return name.startswith(("/", ".", "~")) or name.endswith("/") or name.count("/") > 1
+
+
 class _Model:
     def __init__(self) -> None:
         self._scope: list[object] = []
@@ -43,7 +48,16 @@ class ServedModel(_Model):
         super().__init__()
         self._name = name
         self._files = None if has_revision else self._files_now()
-        if not has_revision:
+        if has_revision:
+            return
+        # Each engine's container can have other weights at one path, unlike at one name on the hub.
+        if not self._files and _is_path(name):
+            self._unknown = (
+                "unknown_weights",
+                f"LMCache's server has no model at {name!r}, and a path does not say which weights "
+                f"an engine has there. {NAME_THEM} Or mount them there, and restart the server.",
+            )
+        else:
             self._read_files(name)
 
     def check_files(self) -> None:

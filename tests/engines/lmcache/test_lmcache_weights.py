@@ -85,6 +85,29 @@ def test_under_sglang_the_plugin_needs_a_revision(node, monkeypatch, caplog, rev
     assert ("under SGLang" in caplog.text) == (hits == 0)
 
 
+@pytest.mark.parametrize(
+    "name", ["/mnt/no-model", "./final", "~/final", "final/", "runs/7/final", "s3://models/final"]
+)
+def test_the_server_bypasses_a_path_that_it_cannot_see_unless_it_has_a_revision(node, caplog, name):
+    keys = keys_of(0, model_name=name)
+    with Adapter(node=node.address) as adapter:
+        assert not adapter.try_store(keys, objects_of(4)).is_successful()
+        assert adapter.look_up(keys) == [0] * 4
+        assert adapter.real.report_status()["bypasses"] == {"unknown_weights": 2}
+        adapter.store(keys_of(0))
+    assert caplog.text.count(f"has no model at {name!r}") == 1
+    with Adapter(node=node.address, revision="v1") as named:
+        stored = named.store(keys)
+        assert named.load(keys) == stored
+
+
+def test_the_server_bypasses_an_empty_mount_point(node, tmp_path):
+    (tmp_path / "model").mkdir()
+    keys = keys_of(0, model_name=str(tmp_path / "model"))
+    with Adapter(node=node.address) as adapter:
+        assert not adapter.try_store(keys, objects_of(4)).is_successful()
+
+
 def test_a_bare_name_asks_once_for_a_revision(node, caplog):
     with Adapter(node=node.address, revision="v1") as named:
         named.store(keys_of(0))
