@@ -177,6 +177,7 @@ def test_trace_context_comes_back_and_names_the_call_in_the_log(node, client):
         "traceparent": TRACEPARENT,
         "tracestate": "a=1,b=2",
     }
+    wait_until(lambda: "1 rows for layer 1" in node.log())
     (line,) = [line for line in node.log().splitlines() if "1 rows for layer 1" in line]
     assert TRACEPARENT in line
     assert returned(parent, ("tracestate", "a=" + "1" * 3000)) == dict([parent])

@@ -165,18 +165,20 @@ def test_trace_context_and_request_ids_are_passed_on(start_host, start_worker, r
         forward(experts, 1, *batch, **options)
         return {key: value for key, value in worker.calls()[-1].items() if "trace" in key}
 
-    def last_line(of):
-        return [line for line in of.log().splitlines() if "rows for layer" in line][-1]
+    def both_logged(request):
+        # A debug line may be written after the call's reply.
+        line = f"rows for layer 1 (request {request})"
+        return line in host.log() and line in node.log()
 
     trace = {"traceparent": TRACEPARENT, "tracestate": "a=" + "1" * 250 + ",b=2"}
     assert received(trace=trace) == trace
-    assert TRACEPARENT in last_line(host) and TRACEPARENT in last_line(node)
+    wait_until(lambda: both_logged(TRACEPARENT))
     assert received() == received(trace={}) == {}
     with towpath.request_id(TRACEPARENT):
         assert received() == {"traceparent": TRACEPARENT}
     with towpath.request_id("réq 1"):
         assert received(trace=trace) == trace
-    assert "réq 1" in last_line(host) and "réq 1" in last_line(node)
+    wait_until(lambda: both_logged("réq 1"))
     for bad in [{"traceparent": "00-1"}, {"tracestate": "a=1"}, trace | {"tracestate": "\n"}, "x"]:
         with pytest.raises(towpath.InvalidArgument, match="trace"):
             received(trace=bad)

@@ -136,8 +136,9 @@ def test_a_request_id_follows_a_call_into_the_json_logs_of_every_node(tmp_path, 
         assert all(line.keys() >= {"time", "level", "message"} for line in lines)
         return {line["message"] for line in lines if line.get("request_id") == 'r "1"'}
 
-    assert "locate of 2 blocks over shm" in messages(asked)
-    assert messages(holder) >= {"pin of 2 blocks over shm", "2 rows for layer 0"}
+    # A debug line may be written after the call's reply.
+    wait_until(lambda: "locate of 2 blocks over shm" in messages(asked))
+    wait_until(lambda: messages(holder) >= {"pin of 2 blocks over shm", "2 rows for layer 0"})
 
 
 def test_sigterm_fails_the_probe_and_lets_a_store_under_way_end(start_node, connect):
