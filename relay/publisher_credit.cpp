@@ -3,6 +3,9 @@
 #include <towpath/relay/publisher.hpp>
 
 #include <towpath/core/os/resources.hpp>
+#include <towpath/core/warnings.hpp>
+
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstring>
@@ -126,7 +129,12 @@ bool publisher::is_silent(link_id link, time_point now) {
     probe->second = now;
     host_.post_frame(link, {frame_kind::notice, 0, encode(request{.wanted = verb::alive})});
   }
-  return now - probe->second >= probe_timeout;
+  if (now - probe->second < probe_timeout)
+    return false;
+  const auto rank = fmt::format("rank {}", receivers_.at(link).rank);
+  note_warning("silent_receiver", rank,
+               fmt::format("a receiver of {} is silent in mid-get, so its puts make room", rank));
+  return true;
 }
 
 void publisher::move_out_of_pool(put& work) {

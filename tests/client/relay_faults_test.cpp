@@ -3,6 +3,7 @@
 
 #include <towpath/core/os/mapping.hpp>
 #include <towpath/core/os/resources.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/transports/forwarding_transport.hpp>
 #include <towpath/transports/net/tcp_socket.hpp>
 
@@ -315,6 +316,7 @@ BOOST_AUTO_TEST_CASE(a_rank_that_freezes_in_mid_get_gives_up_the_pool_and_resume
     BOOST_CHECK_EQUAL(peer.hear(), "ok");
     BOOST_CHECK(stuck.wait_for_completion() && all_credit_is_back());
   }
+  BOOST_CHECK_EQUAL(std::ranges::count(noted_warnings(), "silent_receiver", &warning::kind), 1);
 }
 
 BOOST_AUTO_TEST_CASE(a_put_for_any_receiver_gives_up_the_pool_if_one_freezes_reading_it_in_place,
