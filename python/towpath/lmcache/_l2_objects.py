@@ -8,8 +8,11 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from lmcache.v1.distributed.storage_manager import StorageManager
+
 from towpath._block_bypasses import Bypasses
 from towpath._block_store import BlockStore
+from towpath._callers import calling
 from towpath._errors import Cancelled, Unsupported
 from towpath.lmcache._l2_layouts import Family, Layout, Layouts, family_of
 from towpath.lmcache._l2_parents import names_of
@@ -52,6 +55,7 @@ class Objects:
         self._options = options
         self.bypasses = Bypasses()
         self._layouts = Layouts(options, self.bypasses)
+        self._in_server = calling(StorageManager) is not None
         self._models: dict[str, ServedModel] = {}
         self._opening = threading.Lock()
         self._closed = False
@@ -170,7 +174,7 @@ class Objects:
                     scope: list[object] = ["lmcache-l2", layout.tensors, layout.source]
                     if model not in self._models:
                         self._models[model] = ServedModel(
-                            model, bool(self._options.get("revision"))
+                            model, bool(self._options.get("revision")), self._in_server
                         )
                     served = self._models[model]
                     self._stores[model, layout] = BlockStore(

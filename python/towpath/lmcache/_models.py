@@ -7,6 +7,9 @@ from towpath._block_bypasses import Bypass
 from towpath._callers import callers_local
 from towpath._checkpoint_files import NAME_THEM, file_versions, files_digest, hub_commit
 
+# The model of LMCache's own stand-in for an engine, which has no weights.
+_STAND_IN = "test-model"
+
 _log = logging.getLogger("towpath")
 
 
@@ -44,18 +47,20 @@ class _Model:
 class ServedModel(_Model):
     """A model of the multiprocess server, which outlives its engines and sees none of them."""
 
-    def __init__(self, name: str, has_revision: bool) -> None:
+    def __init__(self, name: str, has_revision: bool, in_server: bool) -> None:
         super().__init__()
         self._name = name
         self._files = None if has_revision else self._files_now()
         if has_revision:
             return
-        # Each engine's container can have other weights at one path, unlike at one name on the hub.
-        if not self._files and _is_path(name):
+        # A program that opens the adapter by hand vouches for a name, but a path names nothing.
+        is_of_an_engine = in_server and name != _STAND_IN
+        if not self._files and (is_of_an_engine or _is_path(name)):
             self._unknown = (
                 "unknown_weights",
-                f"LMCache's server has no model at {name!r}, and a path does not say which weights "
-                f"an engine has there. {NAME_THEM} Or mount them there, and restart the server.",
+                f"LMCache's server has no model at {name!r}, so it cannot tell which weights an "
+                f"engine has. {NAME_THEM} Or let the server see the model's folder or the hub's "
+                "cache, and restart it.",
             )
         else:
             self._read_files(name)

@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 from l2_adapters import spec_of
 from lmcache.cli.commands.bench.server_bench.client import ServerBenchClient
 from lmcache.cli.commands.bench.server_bench.config import BenchConfig
@@ -115,6 +116,23 @@ def test_a_restarted_server_hits_and_outlives_its_node(start_node):
         wait_until(lambda: engine.serve(next(prompts)) == 0 and node.blocks() >= 4 * RANKS)
         wait_for_chunks(node, 4)
         assert "Traceback" not in engine.server.log()
+
+
+@pytest.mark.parametrize("name", ["org/model", "final"])
+def test_a_model_that_the_server_cannot_identify_needs_a_revision(start_node, monkeypatch, name):
+    for module in ("client", "helpers"):
+        monkeypatch.setattr(f"lmcache.cli.commands.bench.server_bench.{module}._MODEL_NAME", name)
+    node = start_node(memory="32MiB")
+    # The server's own memory keeps what the adapter refuses, so only a restarted one can miss.
+    for _ in range(2):
+        with Engine(spec_of(node=node.address)) as engine:
+            assert engine.serve(1) == 0
+            wait_until(lambda: f"has no model at {name!r}" in engine.server.log())
+    assert node.blocks() == 0
+    with Engine(spec_of(node=node.address, revision="v1")) as engine:
+        assert engine.serve(1) == 0
+        wait_for_chunks(node, 4)
+        assert engine.serve(1) == 4
 
 
 def test_layers_of_two_shapes_hit_where_the_server_does_the_copies(start_node):
