@@ -2,6 +2,7 @@
 
 #include <towpath/core/backend_registry.hpp>
 #include <towpath/kv/kv_keys.hpp>
+#include <towpath/kv/stop_reason.hpp>
 #include <towpath/messages/tier_order.hpp>
 
 #include <memory>
@@ -37,11 +38,20 @@ public:
 
   virtual void on_use(const block_use& use) = 0;
 
+  /// The engine has said why a request's answer stopped. `keys` are its whole chain, and `blocks`
+  /// has one for each key, or `no_block`. They are not held, and may be evictable.
+  virtual void on_stop(std::span<const block_key> /*keys*/, std::span<const block_id> /*blocks*/,
+                       stop_reason /*why*/) {}
+
   /// Called on each change. A block that is evicted or removed stops being evictable.
   virtual void set_evictable(block_id block, bool evictable) = 0;
 
   /// One of the evictable blocks, if there are any.
   virtual std::optional<block_id> victim() = 0;
+
+  /// Lower is evicted first. Any two blocks that are present compare, until the next insert, use or
+  /// stop.
+  virtual std::uint64_t rank(block_id block) const = 0;
 };
 
 /// What a backend of the kind "policy" holds.

@@ -95,6 +95,11 @@ public:
     return worst;
   }
 
+  std::uint64_t rank(block_id block) const override {
+    const auto [worth, youth] = standing(block);
+    return std::uint64_t{std::bit_cast<std::uint32_t>(worth)} << 32U | youth;
+  }
+
 private:
   struct watched_key {
     std::uint32_t hash;

@@ -36,6 +36,8 @@ public:
     return size_ == 0 ? std::nullopt : std::optional{block_id{heap_[0].block}};
   }
 
+  std::uint64_t rank(block_id block) const override { return last_use_[block]; }
+
 private:
   static constexpr std::size_t arity = 4;
 
