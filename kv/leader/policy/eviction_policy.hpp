@@ -52,6 +52,19 @@ public:
   /// Lower is evicted first. Any two blocks that are present compare, until the next insert, use or
   /// stop.
   virtual std::uint64_t rank(block_id block) const = 0;
+
+  // These three let `hit_curve` rank keys that the tier does not hold. The lowest worth goes first,
+  // and among equals the least recently used, so the defaults describe LRU.
+
+  /// The time in which ages are measured. It wraps around.
+  virtual std::uint32_t clock() const { return 0; }
+
+  /// The class that the latest `on_use` or `on_stop` left its key number `at` in. Class 0 stands
+  /// for a key of which nothing is known.
+  virtual std::uint16_t class_of(std::size_t /*at*/) const { return 0; }
+
+  /// Never negative.
+  virtual float worth(std::uint16_t /*kind*/, std::uint32_t /*age*/) const { return 0; }
 };
 
 /// What a backend of the kind "policy" holds.

@@ -3,6 +3,7 @@
 #include <towpath/core/flat_table.hpp>
 #include <towpath/kv/leader/policy/reuse_model.hpp>
 
+#include <cmath>
 #include <cstring>
 #include <random>
 
@@ -15,31 +16,9 @@ constexpr std::size_t min_watched_keys = std::size_t{1} << 13U;
 constexpr std::size_t max_watched_keys = std::size_t{1} << 20U;
 constexpr std::size_t ways = 8;
 constexpr std::size_t fits_per_turnover = 64;
-constexpr std::size_t turnovers_remembered = 2;
+constexpr std::size_t min_keys_per_fit_and_class = 16;
+constexpr std::size_t turnovers_remembered = 4;
 constexpr std::size_t candidates = 64;
-
-// A class is a turn of a conversation with the size of its new part, the last block of a turn, or
-// the popularity of a block that several chains share.
-constexpr std::size_t depths = 6;
-constexpr std::size_t growths = 4;
-constexpr std::size_t popularities = 8;
-constexpr std::size_t classes = depths * growths + depths + popularities;
-
-/// What is known of a key since its last use.
-struct visit {
-  std::uint32_t time;
-  /// Zero for a key that has not been seen.
-  std::uint16_t uses;
-  std::uint8_t kind;
-  /// A load has asked for it, and the store that follows is the same visit.
-  bool store_follows;
-};
-
-/// A logarithm, up to `levels`.
-std::size_t magnitude(std::size_t count, std::size_t levels, std::size_t bits_per_level = 1) {
-  return std::min<std::size_t>((std::bit_width(count) + bits_per_level - 1) / bits_per_level,
-                               levels - 1);
-}
 
 /// Sorts blocks into classes by what their request shows, watches keys for well beyond their
 /// eviction, and evicts the block whose class and age promise the fewest hits for its space.
@@ -52,18 +31,14 @@ public:
   void on_insert(block_id block) override {
     visits_.ensure(block + 1);
     position_.ensure(block + 1);
-    visits_[block] = {.time = clock_++};
+    visits_[block] = {.time = clock_};
   }
 
-  void on_use(const block_use& use) override {
-    recall(use);
-    classify(use);
-    clock_ += use.kind == use_kind::repeat ? 0 : fresh_;
-    for (std::size_t at = 0; at < request_.size(); ++at)
-      remember(use, at);
-    last_victim_.reset();
-    if (watched_since_fit_ >= watched_.size() / fits_per_turnover)
-      refit();
+  void on_use(const block_use& use) override { record(use, std::nullopt); }
+
+  void on_stop(std::span<const block_key> keys, std::span<const block_id> blocks,
+               stop_reason why) override {
+    record({use_kind::repeat, keys, blocks}, why);
   }
 
   void set_evictable(block_id block, bool evictable) override {
@@ -96,8 +71,18 @@ public:
   }
 
   std::uint64_t rank(block_id block) const override {
-    const auto [worth, youth] = standing(block);
-    return std::uint64_t{std::bit_cast<std::uint32_t>(worth)} << 32U | youth;
+    const auto [value, youth] = standing(block);
+    return std::uint64_t{std::bit_cast<std::uint32_t>(value)} << 32U | youth;
+  }
+
+  std::uint32_t clock() const override { return clock_; }
+
+  std::uint16_t class_of(std::size_t at) const override {
+    return at < request_.size() ? request_[at].kind : reuse_model::unclassified;
+  }
+
+  float worth(std::uint16_t kind, std::uint32_t age) const override {
+    return model_.worth(kind, age);
   }
 
 private:
@@ -122,12 +107,12 @@ private:
 
   /// A large cache watches only a share of the keys.
   bool is_watched(const block_key& key) const {
-    return (bits_of(key) >> 32U) % unwatched_factor_ == 0;
+    return ((bits_of(key) >> 32U) & (unwatched_factor_ - 1)) == 0;
   }
 
   /// The key's slot, or the one that it would take.
   watched_key& slot_for(std::uint32_t hash) {
-    auto* const set = &watched_[hash % (watched_.size() / ways) * ways];
+    auto* const set = &watched_[(hash & (watched_.size() / ways - 1)) * ways];
     auto* oldest = set;
     for (auto* slot = set; slot != set + ways; ++slot) {
       if (slot->last.uses == 0 || slot->hash == hash)
@@ -135,6 +120,22 @@ private:
       oldest = clock_ - slot->last.time > clock_ - oldest->last.time ? slot : oldest;
     }
     return *oldest;
+  }
+
+  /// A stop hint is no visit of its own. But it names the whole chain, which an engine may have
+  /// loaded and stored in pieces, so all of that is classified again and starts its wait now.
+  void record(const block_use& use, std::optional<stop_reason> stop) {
+    recall(use);
+    const auto pace = count_visits(use.kind);
+    classify(pace, stop);
+    const auto watched_before = watched_since_fit_;
+    for (std::size_t at = 0; at < request_.size(); ++at)
+      remember(use, at, stop.has_value());
+    requests_since_fit_ += watched_since_fit_ != watched_before ? 1 : 0;
+    last_victim_.reset();
+    if (watched_since_fit_ >= std::max(watched_.size() / fits_per_turnover,
+                                       model_.classes_in_use() * min_keys_per_fit_and_class))
+      refit();
   }
 
   /// Fills `request_` with the keys' last visits.
@@ -161,37 +162,53 @@ private:
            (kind == use_kind::store && !last.store_follows);
   }
 
-  /// Gives each key of `request_` the class for its next wait.
-  void classify(const block_use& use) {
-    // Each earlier turn of a conversation left a step in the counts along its chain.
-    std::size_t depth = 0;
-    std::size_t unseen = 0;
+  /// Counts the request as a use of the keys for which it is a new visit, and moves the clock on by
+  /// as many. Returns the chain's pace, which its deepest key that was known before has.
+  std::uint32_t count_visits(use_kind kind) {
+    is_fresh_.resize(request_.size());
+    std::uint32_t fresh = 0;
+    const visit* deepest = nullptr;
     for (std::size_t at = 0; at < request_.size(); ++at) {
-      unseen += request_[at].uses == 0 ? 1 : 0;
-      const auto next = at + 1 < request_.size() ? request_[at + 1].uses : 0;
-      depth += request_[at].uses > next ? 1 : 0;
+      auto& key = request_[at];
+      const bool is_new = is_new_visit(key, kind);
+      is_fresh_[at] = is_new ? 1 : 0;
+      fresh += is_fresh_[at];
+      if (is_new && key.uses < visit::max_uses)
+        ++key.uses;
+      deepest = key.uses > 1 ? &key : deepest;
     }
-    const auto turn = std::min(depth, depths - 1);
-    fresh_ = 0;
-    for (auto& last : request_) {
-      if (!is_new_visit(last, use.kind))
+    std::uint32_t pace = deepest != nullptr ? deepest->pace : 0;
+    if (deepest != nullptr && is_fresh_[deepest - request_.data()] != 0)
+      pace = request_shape::next_pace(pace, clock_ - deepest->time);
+    clock_ += kind == use_kind::repeat ? 0 : fresh;
+    return pace;
+  }
+
+  /// Gives the keys of `request_` the class for their next wait.
+  void classify(std::uint32_t pace, std::optional<stop_reason> stop) {
+    if (!stop && std::ranges::find(is_fresh_, 1) == is_fresh_.end())
+      return;
+    const request_shape shape{request_, pace, stop.value_or(stop_reason::unknown)};
+    std::uint32_t uses = 0;
+    std::uint16_t kind = reuse_model::unclassified;
+    for (std::size_t at = 0; at < request_.size(); ++at) {
+      auto& key = request_[at];
+      if (!stop && is_fresh_[at] == 0)
         continue;
-      ++fresh_;
-      const bool shared = last.uses > depth;
-      const bool tip = &last == &request_.back() && last.uses == 0;
-      last.kind = static_cast<std::uint8_t>(shared ? depths * growths + depths +
-                                                         magnitude(last.uses / 2, popularities)
-                                            : tip ? depths * growths + turn
-                                                  : turn * growths + magnitude(unseen, growths, 2));
+      // Neighbours with the same count have the same class, and most have the same count.
+      if (const bool is_last = at + 1 == request_.size(); key.uses != uses || is_last)
+        kind = model_.number_of(shape.class_of(key, is_last));
+      uses = key.uses;
+      key.kind = kind & visit::max_kind;
+      key.pace = (uses > 1 || shape.passes_on_pace() ? pace : 0) & visit::max_pace;
     }
   }
 
-  void remember(const block_use& use, std::size_t at) {
+  void remember(const block_use& use, std::size_t at, bool has_stopped) {
     auto next = request_[at];
-    const bool fresh = is_new_visit(next, use.kind);
-    next.uses = static_cast<std::uint16_t>(std::min(next.uses + (fresh ? 1 : 0), UINT16_MAX));
-    next.store_follows =
-        use.kind == use_kind::load || (use.kind == use_kind::repeat && next.store_follows);
+    const bool fresh = is_fresh_[at] != 0;
+    next.store_follows = use.kind == use_kind::load ||
+                         (use.kind == use_kind::repeat && next.store_follows && !has_stopped);
     next.time = clock_;
     if (use.blocks[at] != no_block)
       visits_[use.blocks[at]] = next;
@@ -199,32 +216,35 @@ private:
       return;
     const auto hash = static_cast<std::uint32_t>(bits_of(use.keys[at]));
     auto& slot = slot_for(hash);
-    if (!fresh && slot.hash == hash && slot.last.uses != 0) {
+    const bool is_known = slot.hash == hash && slot.last.uses != 0;
+    if (is_known && !fresh && !has_stopped) {
       slot.last.store_follows = next.store_follows;
       return;
     }
     if (slot.last.uses != 0)
-      model_.close(slot.last.kind, clock_ - slot.last.time, slot.hash == hash);
+      model_.close(slot.last.kind, clock_ - slot.last.time, is_known && fresh);
     slot = {hash, next};
-    ++watched_since_fit_;
+    watched_since_fit_ += fresh || !is_known ? 1 : 0;
   }
 
   void refit() {
-    watched_since_fit_ = 0;
+    const auto keys = static_cast<float>(std::exchange(watched_since_fit_, 0));
+    const auto requests = static_cast<float>(std::exchange(requests_since_fit_, 0));
     const auto wanted = std::bit_ceil(visits_.size() * watched_keys_per_block);
     const auto factor = std::max<std::size_t>(wanted / max_watched_keys, 1);
     // Keys that fall out of the sample would pass for ones that are never reused.
     if (std::exchange(unwatched_factor_, factor) != factor) {
       watched_ = {};
       watched_.ensure(max_watched_keys);
-      model_ = reuse_model{classes};
+      model_.forget();
     }
     if (watched_.size() < std::min(wanted, max_watched_keys))
       grow(std::min(wanted, max_watched_keys));
     for (std::size_t at = 0; at < watched_.size(); ++at)
       if (const auto& last = watched_[at].last; last.uses != 0)
         model_.count_open(last.kind, clock_ - last.time);
-    model_.refit(1 - 1.0 / (turnovers_remembered * fits_per_turnover));
+    const auto remembered = static_cast<float>(turnovers_remembered * watched_.size());
+    model_.refit(std::exp(-keys / remembered), keys / requests);
   }
 
   void grow(std::size_t slots) {
@@ -235,11 +255,13 @@ private:
         slot_for(old[at].hash) = old[at];
   }
 
+  /// Counts visits, hit or miss, so a gap has the same length whatever the tier holds.
   std::uint32_t clock_ = 0;
-  reuse_model model_{classes};
+  reuse_model model_;
   flat_table<watched_key> watched_;
   std::size_t unwatched_factor_ = 1;
   std::size_t watched_since_fit_ = 0;
+  std::size_t requests_since_fit_ = 0;
   flat_table<visit> visits_;
   flat_table<std::uint32_t> position_;
   flat_table<block_id> leaves_;
@@ -247,7 +269,8 @@ private:
   block_id newest_leaf_ = no_block;
   std::optional<ranking> last_victim_;
   std::vector<visit> request_;
-  std::uint32_t fresh_ = 0;
+  /// For each key of `request_`, whether this is a new visit.
+  std::vector<std::uint8_t> is_fresh_;
   std::minstd_rand random_;
 };
 
