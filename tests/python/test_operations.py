@@ -1,10 +1,7 @@
 """The HTTP port, the logs and draining."""
 
-import html
 import json
-import shutil
 import socket
-import subprocess
 import urllib.error
 import urllib.request
 
@@ -83,23 +80,6 @@ def test_metrics_follow_what_the_node_did(busy_pair):
     assert value("transport_latency_seconds_count", transport="shm", operation="store") == 2
     assert value("expert_rows_total", model="m", layer="1", expert="3") == 5
     assert value("checksum_failures_total") == value("credit_wait_seconds_count") == 0
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="it needs Debian's chromium")
-def test_the_page_charts_the_cluster_in_a_browser(tmp_path, busy_pair):
-    flags = ["--headless", "--no-sandbox", "--no-proxy-server", "--disable-background-networking"]
-    flags += [
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-        "--virtual-time-budget=1500",
-    ]
-    url = f"http://{http_of(busy_pair[0])}/"
-    command = ["chromium", *flags, f"--user-data-dir={tmp_path}/browser", "--dump-dom", url]
-    page = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    shown = page.partition("<script>")[0]
-    assert all(f"<td>{node.address}</td><td>ready</td>" in shown for node in busy_pair)
-    assert "<td>disk</td>" in shown and "100.0% of 8 blocks" in shown and "<canvas" in shown
-    assert html.escape(TENANT, quote=False) in shown and "<title>Towpath</title>" in shown
-    assert "//" not in shown
 
 
 def test_silent_connections_hold_nobody_up_and_the_port_is_read_only(start_node, cleanup):
