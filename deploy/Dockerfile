@@ -1,9 +1,12 @@
-# This file has never been built or run.
+# The image for the Helm chart. This file has never been built or run.
 #
 #   docker build -f deploy/Dockerfile -t towpath .
-#   docker run --network host -v CREDENTIALS:/credentials:ro towpath serve --listen 0.0.0.0:7411
+#   docker run -p 7411-7417:7411-7417 -v CREDENTIALS:/credentials:ro --stop-timeout 60 towpath \
+#     serve --listen 0.0.0.0:7411 --http 0.0.0.0:7412 --data-port 7413 --advertise HOST
 #
-# Data paths pick free ports, so a node needs the host's network or an address of its own.
+# HOST is the address that other machines reach this one by. Publish each port under its own number,
+# since a node tells its peers the numbers that it listens on. The user 7411 must be able to read
+# CREDENTIALS, and the stop timeout must cover the drain.
 
 FROM debian:12-slim AS build
 COPY . /src

@@ -118,6 +118,28 @@ install_minio() {
   micromamba create -q -y -p "$root/build/minio" -c conda-forge minio-server >&2 </dev/null
 }
 
+# The programs of tests/deploy. A test whose program is missing is skipped by name.
+install_deploy_tools() {
+  install_packages curl nftables
+  if command -v micromamba >/dev/null; then
+    install_conda "$root/build/toolchain/kubernetes" --file "$root/packaging/kubernetes.txt"
+  fi
+  unpack_prometheus || say "Without Prometheus, the tests of the rules and the dashboard will be skipped"
+}
+
+# Installing Debian's package would start a server on this machine, and conda-forge's has no promtool.
+unpack_prometheus() (
+  local folder=$root/build/toolchain/prometheus package packages=(prometheus)
+  [[ ! -x $folder/usr/bin/promtool ]] && ! command -v promtool >/dev/null || return 0
+  is_offered prometheus || return
+  # From Debian 13 on, it is a package of its own.
+  if is_offered promtool; then packages+=(promtool); fi
+  say "Unpacking into build/toolchain/prometheus: ${packages[*]}"
+  mkdir -p "$folder" && cd "$folder" || return
+  quietly apt-get download "${packages[@]}"
+  for package in ./*.deb; do dpkg-deb -x "$package" . && rm "$package" || return; done
+)
+
 # Builds the wheel into build/dist, and installs it into build/venv.
 install_wheel() {
   [[ -f $("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
