@@ -14,6 +14,7 @@ from towpath._block_pins import Key, Pin, Pins
 from towpath._block_runs import Addresses, Run, runs_of
 from towpath._errors import InvalidArgument
 from towpath._kv_cache import KVCache, pack_extra
+from towpath._leading import count_leading
 
 OPTIONS = ("node", "salt", "revision", "timeout", "credentials", "require", "tls")
 DEFAULT_NODE = "127.0.0.1:7411"
@@ -103,10 +104,16 @@ class BlockStore:
                 return int(result_of(self._lookup(cache, keys, Batch(range(len(keys))))))
         return 0
 
-    def lookup_each(self, keys: Sequence[Key]) -> list[bool]:
+    def lookup_each(self, keys: Sequence[Key], *, counts_misses: bool = False) -> list[bool]:
+        """The node counts none of the keys in its hit rate until they are pinned or loaded. With
+        `counts_misses` it counts the absent ones, which takes another round trip."""
         with self._link.attempt() as cache:
             if cache and keys:
-                return list(result_of(self._contains(cache, keys)))
+                found: list[bool] = result_of(self._contains(cache, keys))
+                if counts_misses and not all(found):
+                    absent = [at for at, is_there in enumerate(found) if not is_there]
+                    result_of(self._lookup(cache, keys, Batch(absent, chained=False)))
+                return found
         return [False] * len(keys)
 
     def pin(self, keys: Sequence[Key]) -> int:
@@ -114,7 +121,7 @@ class BlockStore:
         return sum(self._pin(keys, [Batch(range(self.lookup(keys)))]))
 
     def pin_each(self, keys: Sequence[Key], parents: Sequence[Key | None]) -> list[bool]:
-        present = itertools.compress(range(len(keys)), self.lookup_each(keys))
+        present = itertools.compress(range(len(keys)), self.lookup_each(keys, counts_misses=True))
         return self._pin(keys, batches_of(keys, parents, present))
 
     def unpin(self, keys: Iterable[Key]) -> list[Key]:
@@ -260,8 +267,10 @@ class BlockStore:
             new = result_of(lambda: counted(cache.store(made, tensors, self._timeout)))
             if new == len(run.pages):
                 return new, new
-            # A store counts neither the blocks that were there nor those that found no room.
-            return result_of(self._lookup(cache, keys, batch._replace(parent=None))), new
+            # A store counts neither the blocks that were there nor those that found no room. A
+            # lookup would tell, but the node would count it in its hit rate.
+            own = [keys[place] for place in batch.places]
+            return count_leading(result_of(self._contains(cache, own))), new
 
         # One after another, since a parent counts only if it is cached.
         for batch, run in self._parts(keys, addresses, [whole]):

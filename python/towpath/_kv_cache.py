@@ -3,11 +3,13 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 from towpath import _arguments, _native, _waiting
 from towpath._errors import InvalidArgument
 from towpath._kv_states import StateCall, StateSizes, Steps, check_boundary, run, run_async
+from towpath._leading import count_leading
+from towpath._stop_reasons import StopReason
 from towpath.backends import _submit
 
 Shape = tuple[int, int]
@@ -15,6 +17,7 @@ Layers = Iterable[Sequence[Any]]
 
 
 _DEFAULT_MEMORY = "1GiB"
+_STOP_REASONS = {each.name.lower(): each.value for each in StopReason if each}
 
 
 def _shapes(name: str, given: Any, *, optional: bool) -> list[Shape | None]:
@@ -283,6 +286,24 @@ class KVCache:
             *self._start_copy(tokens, kv, salt, extra, timeout, loading=False)
         )
 
+    def note_stop(
+        self,
+        tokens: Any,
+        reason: Literal["end_of_turn", "tool_call", "length", "aborted"],
+        *,
+        salt: str | None = None,
+        extra: Any = None,
+    ) -> None:
+        """Tells the node why an answer stopped, so that it learns how soon such prompts return.
+
+        Call it after the last `store`, with the same tokens. It does not wait, and does nothing
+        if the node is away or of an older release.
+        """
+        if not isinstance(reason, str) or reason not in _STOP_REASONS:
+            raise _arguments.refusal("reason", f"one of {', '.join(_STOP_REASONS)}", reason)
+        keys = self._keys(tokens, salt, extra)
+        _submit(lambda: self._native.note_stop(keys, _STOP_REASONS[reason]))
+
     def set_revision(self, revision: str) -> None:
         """For after a weight update. Calls under way keep the old revision."""
         self._native.set_revision(_arguments.raw("revision", revision))
@@ -316,8 +337,12 @@ class KVCache:
         return _submit(lambda: self._native.lookup(keys, _arguments.amount("timeout", timeout)))
 
     def _lookup_blocks(self, tokens: Any, *, salt: str | None, extra: Any) -> int:
-        """How many leading tokens have their keys and values, with or without a state."""
-        return self._finish(self._start_lookup(tokens, salt, extra, 30.0))
+        """How many leading tokens have their keys and values, with or without a state. The node
+        does not count this in its hit rate."""
+        keys = self._keys(tokens, salt, extra)
+        call, flags = _submit(lambda: self._native.contains(keys, 30.0))
+        _waiting.block(call)
+        return count_leading(flags()) * self.block_tokens
 
     def _find_holders(
         self, tokens: Any, salt: str | None, extra: Any, timeout: float

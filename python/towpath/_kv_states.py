@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from towpath import _arguments, _native, _waiting
 from towpath._errors import InvalidArgument
+from towpath._leading import count_leading
 from towpath.backends import _submit
 
 _T = TypeVar("_T")
@@ -124,11 +125,19 @@ class StateCall:
         if positions and self.has_attention:
             yield (call := self._start(self.cache.lookup, keys))
             positions = [each for each in positions if each <= call.count()]
+        if self.has_attention:
+            yield from self._count_misses(len(keys))
         return max(positions, default=0)
 
     def holders(self) -> Steps[list[tuple[str, int]]]:
-        blocks = yield from self.lookup()
-        if blocks == 0:
+        keys, positions = yield from self._find_states()
+        # A router's question is no lookup, and must not count in the node's hit rate.
+        if positions and self.has_attention:
+            call, flags = self._start(self.cache.contains, keys)
+            yield call
+            leading = count_leading(flags())
+            positions = [each for each in positions if each <= leading]
+        if (blocks := max(positions, default=0)) == 0:
             return []
         keys = self.prefix(blocks)
         call, found = self._start(
@@ -167,6 +176,13 @@ class StateCall:
         call = self._start(self.cache.store, state_after(keys, len(keys)), _as_layers(states))
         yield call
         return len(keys) * call.count()
+
+    def _count_misses(self, first: int) -> Steps[None]:
+        """The blocks after the last state are of no use, whether or not they are there. A lookup
+        of their states, which are all absent, has the node count them as misses."""
+        keys = self.prefix(None)
+        if first < len(keys):
+            yield self._start(self.cache.lookup, keys.of_group(STATE_GROUP, first, len(keys)))
 
     def _find_states(self) -> Steps[tuple[_native.Keys, list[int]]]:
         """The keys up to the last state, and after how many blocks each of the states comes."""

@@ -67,7 +67,9 @@ class Layouts:
             return seen
         self._seen.pop(family, None)
         size, name = ctypes.c_uint64(), [repr((family, announced.tensors))]
-        if self.records.lookup(name) and self.records.load(name, [[ctypes.addressof(size)]]):
+        # Most layouts have no record, and a `lookup` would count that as a miss on the node.
+        (is_recorded,) = self.records.lookup_each(name)
+        if is_recorded and self.records.load(name, [[ctypes.addressof(size)]]):
             return _plain_bytes(size.value, announced.tensors)
         return announced if announced.size and not self.records.problem else None
 

@@ -73,7 +73,7 @@ class _Lookups(AsyncLookupManager):
         super().__init__(tier_type)
 
     def batch_lookup(self, keys: list[bytes], req_context: Any) -> Iterable[bool]:
-        return self._blocks.lookup_each(keys)
+        return self._blocks.lookup_each(keys, counts_misses=True)
 
 
 class TowpathTier(SecondaryTierManager):
