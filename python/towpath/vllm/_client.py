@@ -1,5 +1,6 @@
 """A connection to a node, for the blocks of one layout."""
 
+import threading
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -34,6 +35,8 @@ class Client:
             settings.tls,
         )
         self._extra = pack_extra(layout.ranks and [layout.ranks])
+        # The cache has one revision at a time, and the thread of the KV events makes keys too.
+        self._making_keys = threading.Lock()
         self._worker: _native.Worker | None = None
         self._tensors: object = None
         self._on_gpu: Any = None
@@ -58,8 +61,14 @@ class Client:
         return Connection(*found) if found else None
 
     def keys(self, scope: Scope, group: int, keys: list[bytes]) -> _native.Keys:
-        self.cache.set_revision(_arguments.raw("revision", scope.revision))
-        made = self.cache.engine_keys(keys, None, _arguments.raw("salt", scope.salt), self._extra)
+        return self.keys_of(scope.revision, scope.salt, group, keys)
+
+    def keys_of(
+        self, revision: str, salt: str | None, group: int, keys: list[bytes]
+    ) -> _native.Keys:
+        with self._making_keys:
+            self.cache.set_revision(_arguments.raw("revision", revision))
+            made = self.cache.engine_keys(keys, None, _arguments.raw("salt", salt), self._extra)
         return made.of_group(group, 0, len(keys)) if group else made
 
     def copy(
@@ -73,10 +82,10 @@ class Client:
         return self._worker.transfer("", pool, keys, [], pages, timeout, False, stream).whole()
 
     def ping(self, timeout: float) -> None:
-        """Raises unless the node answers."""
-        call = self.cache.lookup(self.cache.engine_keys([b""], None, b"", []), timeout)
+        """Raises unless the node answers. A lookup would count as a miss in the node's hit rate."""
+        call, outcome = self.cache.contains(self.cache.engine_keys([b""], None, b"", []), timeout)
         _waiting.block(call)
-        call.count()
+        outcome()
         if self.legacy:
             self.legacy.ping(timeout)
 

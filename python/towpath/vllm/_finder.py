@@ -3,6 +3,8 @@
 import time
 
 from towpath._errors import Error
+from towpath._request_id import request_id
+from towpath.backends import _submit
 from towpath.vllm._groups import Groups
 from towpath.vllm._link import Link
 from towpath.vllm._lookup import Lookup, Match
@@ -65,10 +67,11 @@ class Finder:
         if stay.asking is not None or client is None or self.limit(stay) <= stay.local:
             return
         span = range(stay.local, stay.request.num_tokens)
+        arguments = client, self._groups, self._asked, stay.keys, stay.scope, span, self._timeout
         try:
-            stay.asking = Lookup(
-                client, self._groups, self._asked, stay.keys, stay.scope, span, self._timeout
-            )
+            # By its id, the node counts a request once, however often it is asked for.
+            with request_id(stay.request.request_id):
+                stay.asking = _submit(lambda: Lookup(*arguments))
         except Error as problem:
             self._link.on_failure(problem)
 

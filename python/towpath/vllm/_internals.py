@@ -28,10 +28,27 @@ _NEEDED = {
     },
     "config": {"VllmConfig": "num_prefill_lookahead_tokens"},
     "config.speculative": {"SpeculativeConfig": "use_eagle_block_drop"},
-    "v1.core.block_pool": {"BlockPool": "cached_block_hash_to_block"},
-    "v1.core.kv_cache_manager": {
-        "KVCacheManager": "block_pool get_block_ids get_computed_blocks kv_cache_config"
+    "distributed.kv_events": {
+        "AllBlocksCleared": "",
+        "BlockRemoved": "group_idx medium",
+        "BlockStored": "extra_keys group_idx kv_cache_spec_kind kv_cache_spec_sliding_window",
+        "KVEventBatch": "",
+        "MEDIUM_CPU": "",
+        "MEDIUM_STORAGE": "",
     },
+    "tokenizers": {"cached_tokenizer_from_config": ""},
+    "v1.core.block_pool": {"BlockPool": "cached_block_hash_to_block hash_block_size"},
+    "v1.core.kv_cache_manager": {
+        "KVCacheManager": "block_pool get_block_ids get_computed_blocks kv_cache_config "
+        "kv_cache_event_metadata"
+    },
+    "v1.core.kv_cache_utils": {
+        "generate_block_hash_extra_keys": "",
+        "maybe_convert_block_hash": "",
+        "resolve_block_hashes": "",
+        "to_event_extra_keys": "",
+    },
+    "v1.core.sched.interface": {"SchedulerInterface": ""},
     "v1.core.sched.output": {
         "KVConnectorBlockState": "boundary_state_offloads",
         "SchedulerOutput": "kv_cache_block_copies kv_connector_block_state new_block_ids_to_zero "
@@ -50,8 +67,10 @@ _NEEDED = {
     },
     "v1.metrics.cache_hit_source": {"CacheHitSource": ""},
     "v1.request": {
-        "Request": "cache_salt lora_request mm_features num_preemptions prompt_embeds "
-        "prompt_is_token_ids resumable shared_prefix_boundary skip_reading_prefix_cache"
+        "Request": "block_hashes cache_salt lora_request mm_features num_preemptions "
+        "prompt_embeds prompt_is_token_ids resumable shared_prefix_boundary "
+        "skip_reading_prefix_cache",
+        "RequestStatus": "FINISHED_ABORTED FINISHED_LENGTH_CAPPED FINISHED_STOPPED",
     },
     "v1.worker.worker_base": {"WorkerBase": "get_model"},
 }

@@ -20,6 +20,8 @@ class Link:
         self._connect, self._timeout, self._stats = connect, timeout, stats
         self._client: Client | None = None
         self._closed = threading.Event()
+        # The scheduler and the thread of the KV events may both find that the node has failed.
+        self._failing = threading.Lock()
         self._dialing: threading.Thread | None = None
         self._works = False
         self._first_try_until = 0.0
@@ -52,13 +54,16 @@ class Link:
     def client(self) -> Client | None:
         """None while the node is failing."""
         if not self._works and time.monotonic() >= self._redial_at:
-            self._start_dialing(reported=True)
+            with self._failing:
+                if time.monotonic() >= self._redial_at:
+                    self._start_dialing(reported=True)
         return self._client if self._works else None
 
     def on_failure(self, problem: Error) -> None:
-        if self._works:
-            self._works = False
-            self._dial(problem)
+        with self._failing:
+            if self._works:
+                self._works = False
+                self._dial(problem)
 
     def note_connection(self) -> None:
         """The client moves between its nodes by itself, so this looks where it is now."""

@@ -62,20 +62,24 @@ class Lookup:
         scope: Scope,
         span: range,
         timeout: float,
+        *,
+        is_counted: bool = True,
     ) -> None:
+        """`is_counted` says that the trunk's blocks count in the node's hit rate."""
         self.start, self.began = span.start, time.monotonic()
-        self._groups = groups
+        self._groups, self._is_counted = groups, is_counted
         self._calls: dict[Group, tuple[_native.Call, Callable[[], Any]]] = {}
         for group in asked:
             size = group.block_size
             own = keys.between(size, span.start // size, span.stop // size)
-            ask = client.cache.sources if group.kind == "full" else client.cache.contains
+            ask = client.cache.sources if self._has_sources(group) else client.cache.contains
             self._calls[group] = ask(client.keys(scope, groups.number(group.index), own), timeout)
         self._answers: dict[Group, Any] = {}
         self._matches: dict[tuple[int, int], Match | None] = {}
         self._end = span.stop
+        # A node seldom has the first release's blocks, and their absence is no second miss.
         self._legacy = client.legacy and Lookup(
-            client.legacy, groups, asked, keys, scope, span, timeout
+            client.legacy, groups, asked, keys, scope, span, timeout, is_counted=False
         )
         #: Whether the answers are those for the first release's blocks, which match further.
         self.is_legacy = False
@@ -95,6 +99,7 @@ class Lookup:
             self._legacy.finish()
             if self._legacy._longest_hit() > self._longest_hit():
                 self._answers, self.is_legacy = self._legacy._answers, True
+                self._is_counted = False
         return max(call.seconds() for call in self._all_calls())
 
     def match(self, local: int, limit: int) -> Match | None:
@@ -105,12 +110,16 @@ class Lookup:
 
     def tiers(self, local: int, hit: int) -> dict[str, int]:
         """How many of the hit's tokens were in each tier, by the trunk's blocks."""
-        group = next((each for each in self._answers if each.kind == "full"), None)
+        group = next((each for each in self._answers if self._has_sources(each)), None)
         if group is None:
             return {"unknown": hit - local}
         size = group.block_size
         sources = self._answers[group][(local - self.start) // size : (hit - self.start) // size]
         return {TIERS[each]: count * size for each, count in collections.Counter(sources).items()}
+
+    def _has_sources(self, group: Group) -> bool:
+        """Whether its answer is the tier of each leading block, or else a flag for every block."""
+        return self._is_counted and group.kind == "full"
 
     def _all_calls(self) -> list[_native.Call]:
         own = [call for call, _ in self._calls.values()]
@@ -128,5 +137,5 @@ class Lookup:
             if not 0 <= skipped <= len(answer):
                 return None
             rest = answer[skipped:]
-            found[group] = [True] * len(rest) if group.kind == "full" else rest
+            found[group] = [True] * len(rest) if self._has_sources(group) else rest
         return longest_match(self._groups, local, limit, found)

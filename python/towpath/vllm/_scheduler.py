@@ -1,15 +1,18 @@
 """The connector's half in the scheduler, which follows requests and decides what to load."""
 
+import contextlib
 import itertools
 import time
 from typing import Any
 
 from towpath import _arguments
 from towpath._block_bypasses import Bypass
+from towpath._errors import Error
 from towpath.vllm import _keys
 from towpath.vllm._admission import Admission
 from towpath.vllm._client import Client
 from towpath.vllm._departures import draft_version
+from towpath.vllm._event_feed import EventFeed
 from towpath.vllm._finder import Finder
 from towpath.vllm._groups import Groups
 from towpath.vllm._handoff import Handoffs, is_nixls, parameter
@@ -21,6 +24,7 @@ from towpath.vllm._saver import Saver
 from towpath.vllm._settings import Settings, starting_revision
 from towpath.vllm._stats import Recorder, Stats
 from towpath.vllm._stays import Stay
+from towpath.vllm._stops import Stops
 from towpath.vllm._user_calls import watch_user_calls
 
 # How many of the requests at the head of vLLM's queue are looked up before their turn.
@@ -50,6 +54,8 @@ class Scheduler:
         self._prefix_cache = manager.block_pool.cached_block_hash_to_block
         self._stats = Recorder("scheduler")
         self._saver = Saver(config, groups, manager, self._stats)
+        self._events = EventFeed.if_wanted(config, settings, groups, manager, self._stats)
+        self._stops = Stops(config)
         self._has_layout = False
         self._ranks_away: set[int] = set()
         self._step = Step()
@@ -132,6 +138,9 @@ class Scheduler:
         self._running -= output.preempted_req_ids or set()
         self._running.update(output.num_scheduled_tokens)
         self._saver.plan(output, self._stays, self._step)
+        if self._events:
+            for request_id in output.num_scheduled_tokens:
+                self._events.on_scheduled(self._stays[request_id])
         self._look_ahead(list(itertools.islice(self._waiting.values(), _LOOKAHEAD)))
         step, self._step = (
             self._step,
@@ -145,6 +154,8 @@ class Scheduler:
     def on_output(self, output: Any) -> None:
         if isinstance(report := output.kv_connector_worker_meta, Report):
             self._on_report(report)
+        # The step may be about to publish a reset of vLLM's cache that came after it began.
+        self._notice_reset()
         for request_id in output.finished_recving or ():
             if (stay := self._stays.get(request_id)) is None or not stay.tiers:
                 continue
@@ -162,7 +173,10 @@ class Scheduler:
         self._running.discard(request.request_id)
         self._admission.forget(request.request_id)
         stay = self._stays.pop(request.request_id, None)
-        if not (stay and parameter(request, "do_remote_decode")):
+        if stay is None:
+            return None
+        if not parameter(request, "do_remote_decode"):
+            self._note_stop(stay)
             return None
         tokens = min(stay.planner.servable, self._groups.floor(request.num_prompt_tokens))
         if tokens <= 0 or self._ranks_away:
@@ -187,14 +201,32 @@ class Scheduler:
 
     def close(self) -> None:
         self._stays.clear()
+        if self._events:
+            self._events.stop()
         if self._has_layout:
             self._link.close()
+        if self._events:
+            self._events.join()
+
+    def _note_stop(self, stay: Stay) -> None:
+        request, client = stay.request, self._link.client
+        if client is None or stay.bypass or not (stay.scheduled and request.sampling_params):
+            return
+        group = (self._groups.trunk or self._groups.all)[0]
+        tokens = self._groups.floor(min(stay.scheduled, request.num_tokens))
+        if own := stay.keys.between(group.block_size, 0, tokens // group.block_size):
+            # It is only a hint, which must not end the engine.
+            with contextlib.suppress(Error):
+                keys = client.keys(stay.scope, self._groups.number(group.index), own)
+                client.cache.note_stop(keys, self._stops.reason(request).value)
 
     def _on_report(self, report: Report) -> None:
         if report.weights:
             self._weights = report.weights
         if report.layout and not self._has_layout:
             self._start(report.layout)
+        if report.weights:
+            self._tell_events_of_weights()
         for rank, connected in report.connected.items():
             (self._ranks_away.discard if connected else self._ranks_away.add)(rank)
         for request_id, tokens in report.shortfalls.items():
@@ -212,15 +244,27 @@ class Scheduler:
         shapes = layout.layers, layout.block_tokens, layout.ranks
         self._handoffs = Handoffs(self._groups.alignment, settings.model, layout.namespace, shapes)
         self._has_layout = True
+        if self._events:
+            self._events.start(self._link)
 
     def _notice_reset(self) -> None:
         """A reset follows any update of the weights, but reaches connectors only on request."""
         if self._prefix_cache is not self._manager.block_pool.cached_block_hash_to_block:
             self._prefix_cache = self._manager.block_pool.cached_block_hash_to_block
             self._step.resets += 1
+            self._tell_events_of_weights()
 
     def _on_user_call(self, _method: str) -> None:
         self._step.user_calls += 1
+        self._tell_events_of_weights()
+
+    def _tell_events_of_weights(self) -> None:
+        if self._events:
+            is_known = self._knows_weights() and not self._why_unknown()
+            self._events.revision = self._revision() if is_known else None
+
+    def _revision(self) -> str:
+        return _keys.revision_of(self._starting_revision, self._weights.fingerprints)
 
     def _knows_weights(self) -> bool:
         self._notice_reset()
@@ -270,7 +314,7 @@ class Scheduler:
             bypass = "unreadable_adapter"
         scope = Scope(
             salt if len(_arguments.raw("salt", salt)) <= _MAX_SALT_BYTES else digest(salt),
-            _keys.revision_of(self._starting_revision, self._weights.fingerprints),
+            self._revision(),
             self._weights.stamp(lora.lora_int_id if lora else 0),
             (lora.lora_int_id, files) if files else None,
         )

@@ -18,6 +18,7 @@ class Settings:
     credentials: str | None = None
     require: str | None = None
     tls: bool = False
+    max_event_blocks: int = 262_144
 
     @classmethod
     def of(cls, config: Any) -> "Settings":
@@ -36,6 +37,7 @@ class Settings:
             raise InvalidArgument("timeout must be more than 0 seconds")
         if not isinstance(made.tls, bool):
             raise InvalidArgument(f"tls must be true or false, not {made.tls!r}")
+        _arguments.whole("max_event_blocks", made.max_event_blocks)
         for name in ("model", "revision"):
             _arguments.raw(name, getattr(made, name))
         for name in ("credentials", "require"):

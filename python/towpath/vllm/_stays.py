@@ -37,6 +37,8 @@ class Stay:
     allocations: int = 0
     #: How far its steps have been scheduled, or None before the first.
     scheduled: int | None = None
+    #: The leading tokens whose blocks have been described for KV events.
+    described: int = 0
     #: The reasons for which it has been counted as bypassed.
     counted: set[str] = field(default_factory=set)
 

@@ -1,69 +1,20 @@
 """The settings that the CPU build turns off, under vLLM's real scheduler classes."""
 
-import logging
 import random
 
 import pytest
 import towpath
-import transformers
 from processes import wait_until
 from vllm_engines import Store
-from vllm_scheduling import BLOCK, Simulated, continuation
+from vllm_scheduling import BLOCK, MODELS, continuation, text
 
-MODELS = {
-    "dense": ["full"],
-    "sliding": ["sliding"],
-    "sliding and full": ["sliding", "sliding", "full"],
-    "two full groups": ["full", "full", "sliding"],
-    "two block sizes": ["narrow", "full"],
-    "chunked and full": ["chunked", "full"],
-    "states": ["state"],
-    "states and full": ["state", "state", "full"],
-    "all kinds": ["state", "sliding", "full"],
-}
 HYBRIDS = ["sliding and full", "two full groups", "states and full", "all kinds"]
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    sizes = {"vocab_size": 256, "hidden_size": 128, "num_attention_heads": 4}
-    transformers.LlamaConfig(architectures=["LlamaForCausalLM"], **sizes).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture
 def store(tmp_path):
     with Store(tmp_path, memory="16MiB") as made:
         yield made
-
-
-@pytest.fixture
-def start(model, store, cleanup):
-    def start(name="dense", store=store, **options):
-        engine = Simulated(model, store, MODELS[name], **options)
-        cleanup.callback(engine.close)
-        return engine
-
-    return start
-
-
-@pytest.fixture
-def said():
-    """vLLM's logger passes no record on, and the first engine drops its handlers. Filters stay."""
-    logger, messages = logging.getLogger("vllm.towpath"), []
-
-    def keep(record):
-        messages.append(record.getMessage())
-        return True
-
-    logger.addFilter(keep)
-    yield lambda words: [each for each in messages if words in each]
-    logger.removeFilter(keep)
-
-
-def text(seed, count):
-    return random.Random(seed).choices(range(10, 250), k=count)
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

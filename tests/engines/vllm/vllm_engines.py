@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import psutil
 import pytest
-from processes import Node, wait_until
+from processes import Node, towpath_json, wait_until
 
 os.environ.update(
     VLLM_NO_USAGE_STATS="1",
@@ -178,6 +178,9 @@ class Store:
 
     def status(self):
         return self.node.status(*self.credentials)
+
+    def purge(self, *flags):
+        towpath_json("purge", "--node", self.node.address, *self.credentials, *flags)
 
     def blocks(self):
         return self.node.blocks(*self.credentials)

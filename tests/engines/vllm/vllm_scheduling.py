@@ -32,6 +32,22 @@ from vllm.v1.worker.worker_base import WorkerBase
 BLOCK, WINDOW, DRAFTS = 16, 40, 2
 # Each position has two heads of 16 bytes, and a page has 512.
 ATTENTION = {"block_size": BLOCK, "num_kv_heads": 2, "head_size": 2, "dtype": torch.float32}
+#: For each model, the kinds of its layers.
+MODELS = {
+    "dense": ["full"],
+    "sliding": ["sliding"],
+    "sliding and full": ["sliding", "sliding", "full"],
+    "two full groups": ["full", "full", "sliding"],
+    "two block sizes": ["narrow", "full"],
+    "chunked and full": ["chunked", "full"],
+    "states": ["state"],
+    "states and full": ["state", "state", "full"],
+    "all kinds": ["state", "sliding", "full"],
+}
+
+
+def text(seed, count):
+    return random.Random(seed).choices(range(10, 250), k=count)
 
 
 def spec_of(kind, drafts):
@@ -193,9 +209,9 @@ class Simulated:
         **flags,
     ):
         defaults = {"max_model_len": 512, "max_num_batched_tokens": 96, "max_num_seqs": 8}
+        defaults["skip_tokenizer_init"] = True
         config = EngineArgs(
             str(model),
-            skip_tokenizer_init=True,
             enforce_eager=True,
             load_format="dummy",
             block_size=32,
@@ -243,9 +259,11 @@ class Simulated:
     def loaded(self):
         return sum(count for name, count in self.counts.items() if name.startswith("hit_tokens"))
 
-    def submit(self, tokens, count=1, handoff=None, **options):
+    def submit(self, tokens, count=1, handoff=None, sampling=(), **options):
         extra = handoff and {"kv_transfer_params": handoff}
-        sampling = SamplingParams(max_tokens=count, ignore_eos=True, extra_args=extra)
+        sampling = SamplingParams(
+            max_tokens=count, ignore_eos=True, extra_args=extra, **dict(sampling)
+        )
         name = str(next(self.numbers))
         request = Request(name, list(tokens), sampling, None, block_hasher=self.hasher, **options)
         self.scheduler.add_request(request)
@@ -308,4 +326,4 @@ class Simulated:
 
     def close(self):
         self.worker.connector.kv_connector.shutdown()
-        self.scheduler.connector.shutdown()
+        self.scheduler.shutdown()
