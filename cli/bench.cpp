@@ -15,6 +15,7 @@ using measurement = result<bench_rows> (*)(const bench_options&);
 result<bench_rows> run_suite(const bench_options& options) {
   const auto& name = options.suite;
   const std::map<std::string, std::vector<measurement>> suites{
+      {"cluster", {measure_cluster_stalls}},
       {"disk", {measure_disk, measure_s3, measure_layout_change}},
       {"experts", {measure_experts}},
       {"gpu", {measure_gpu}},

@@ -1,7 +1,9 @@
 #include <towpath/cli/child_node.hpp>
 
+#include <towpath/control/control_client.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/unique_fd.hpp>
+#include <towpath/transports/net/credentials.hpp>
 
 #include <algorithm>
 #include <array>
@@ -34,6 +36,8 @@ result<std::unique_ptr<child_node>> child_node::start(std::uint64_t memory,
   TOWPATH_TRY(cache,
               kv_cache::connect(node->address(), model, {.credentials = node->credentials()}));
   node->cache_ = std::move(cache);
+  TOWPATH_TRY(context, tls_context::load({node->credentials()}));
+  node->control_ = make_control_client({node->credentials(), context});
   // Both sides have read them, so a kill need not leave them behind.
   node->credentials_.reset();
   return std::move(node);
@@ -51,6 +55,10 @@ result<std::unique_ptr<child_node>> child_node::start(std::vector<std::string> f
   TOWPATH_TRY(address, node->launch(std::move(flags)));
   node->address_ = address;
   return node;
+}
+
+result<std::string> child_node::status_document() const {
+  return control_->ask(address_, control::get_status{}, default_timeout);
 }
 
 result<std::string> child_node::launch(std::vector<std::string> arguments) {

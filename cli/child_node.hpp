@@ -5,6 +5,10 @@
 
 #include <sys/types.h>
 
+namespace towpath {
+class control_client;
+} // namespace towpath
+
 namespace towpath::cli {
 
 /// `towpath serve` in a second process, which ends with this object or with this process.
@@ -28,7 +32,10 @@ public:
   pid_t pid() const { return pid_; }
   const std::string& address() const { return address_; }
   const std::string& credentials() const { return credentials_->path(); }
+
+  /// These two are for a node that was started for a model.
   kv_cache& cache() { return *cache_; }
+  result<std::string> status_document() const;
 
 private:
   result<std::string> launch(std::vector<std::string> arguments);
@@ -37,6 +44,7 @@ private:
   std::string address_;
   std::optional<scratch_folder> credentials_{std::in_place};
   std::optional<kv_cache> cache_;
+  std::shared_ptr<control_client> control_;
 };
 
 } // namespace towpath::cli

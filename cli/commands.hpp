@@ -26,6 +26,7 @@ struct replay_options {
   std::string bytes_per_token = "64";
   std::optional<std::string> policy;
   std::string seed = "1";
+  bool sizing = false;
   bool json = false;
 };
 

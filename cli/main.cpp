@@ -63,6 +63,8 @@ action add_replay(CLI::App& command) {
   add_optional(command, "--policy", options->policy, "The eviction policy of the node to start")
       ->type_name("NAME");
   command.add_option("--seed", options->seed, "For the generated workload (1)")->type_name("N");
+  command.add_flag("--sizing", options->sizing,
+                   "Also estimate the hit rates of a quarter to eight times the capacity");
   add_credentials(command, options->credentials);
   add_json(command, options->json);
   return [options] { return replay(*options); };
@@ -136,7 +138,9 @@ action add_backends(CLI::App& command) {
 
 action add_bench(CLI::App& command) {
   auto options = std::make_shared<bench_options>();
-  command.add_option("suite", options->suite, "What to measure: kv, relay, disk, experts or gpu")
+  command
+      .add_option("suite", options->suite,
+                  "What to measure: kv, cluster, relay, disk, experts or gpu")
       ->required();
   command.add_option("--disk", options->disk, "Where disk and experts put their files (/var/tmp)")
       ->type_name("DIR");

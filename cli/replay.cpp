@@ -3,11 +3,14 @@
 #include <towpath/cli/child_node.hpp>
 #include <towpath/cli/output.hpp>
 #include <towpath/cli/replay/replayer.hpp>
+#include <towpath/client/node_admin.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/os/resources.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/kv/footprint.hpp>
+
+#include <nlohmann/json.hpp>
 
 #include <list>
 
@@ -46,38 +49,63 @@ result<node_config> own_node(const replay_options& options, const kv_model& mode
 }
 
 std::string as_json(const replay_totals& totals) {
-  return fmt::format(R"({{
-  "requests": {},
-  "blocks": {},
-  "hit_blocks": {},
-  "stored_bytes": {},
-  "loaded_bytes": {},
-  "mismatches": {},
-  "max_round_trips": {},
-  "seconds": {:.6f}
-}}
-)",
-                     totals.requests, totals.blocks, totals.hit_blocks, totals.stored_bytes,
-                     totals.loaded_bytes, totals.mismatches, totals.max_round_trips,
-                     totals.seconds);
+  nlohmann::ordered_json document{{"requests", totals.requests},
+                                  {"blocks", totals.blocks},
+                                  {"hit_blocks", totals.hit_blocks},
+                                  {"stored_bytes", totals.stored_bytes},
+                                  {"loaded_bytes", totals.loaded_bytes},
+                                  {"mismatches", totals.mismatches},
+                                  {"max_round_trips", totals.max_round_trips},
+                                  {"seconds", totals.seconds}};
+  for (const auto& point : totals.sizing)
+    document["sizing"].push_back({{"factor", point.factor},
+                                  {"capacity_bytes", point.capacity_bytes},
+                                  {"capacity_tokens", point.capacity_tokens},
+                                  {"hit_rate", point.hit_rate}});
+  return document.dump(2) + '\n';
+}
+
+std::string describe_sizing(const replay_totals& totals) {
+  table rows{{"with", "tokens", "hit rate"}};
+  for (const auto& point : totals.sizing)
+    rows.push_back({fmt::format("{}x", point.factor), with_commas(point.capacity_tokens),
+                    fmt::format("{:.1f}%", 100 * point.hit_rate)});
+  return totals.sizing.empty() ? "" : '\n' + format_table(rows);
+}
+
+/// `document` is the node's status, from after the requests.
+status add_sizing(replay_totals& totals, const result<std::string>& document,
+                  const kv_model& model) {
+  TOWPATH_CHECK(document);
+  const auto cluster = nlohmann::json::parse(*document).at("cluster");
+  if (!cluster.contains("sizing"))
+    return fail(errc::not_implemented, "the node is of an earlier release, which has no --sizing");
+  for (const auto& point : cluster["sizing"]) {
+    const std::uint64_t bytes = point.at("capacity_bytes");
+    totals.sizing.push_back({point.at("factor"), bytes,
+                             bytes / kv::footprint(model.block_bytes()) * trace_block_tokens,
+                             point.at("hit_rate")});
+  }
+  return {};
 }
 
 std::string as_summary(const replay_totals& totals) {
   const auto rate = [&totals](std::uint64_t amount) {
     return static_cast<std::uint64_t>(static_cast<double>(amount) / totals.seconds);
   };
-  return format_table(
-      {{"requests", with_commas(totals.requests)},
-       {"blocks", with_commas(totals.blocks)},
-       {"hits", fmt::format("{} ({})", with_commas(totals.hit_blocks),
-                            percent(totals.hit_blocks, totals.blocks))},
-       {"stored", format_size(totals.stored_bytes)},
-       {"loaded", format_size(totals.loaded_bytes) + ", all checked"},
-       {"mismatches", with_commas(totals.mismatches)},
-       {"round trips", fmt::format("at most {} a request", totals.max_round_trips)},
-       {"time", fmt::format("{:.2f} s, {} requests/s, {}/s", totals.seconds,
-                            with_commas(rate(totals.requests)),
-                            format_size(rate(totals.stored_bytes + totals.loaded_bytes)))}});
+  return format_table({{"requests", with_commas(totals.requests)},
+                       {"blocks", with_commas(totals.blocks)},
+                       {"hits", fmt::format("{} ({})", with_commas(totals.hit_blocks),
+                                            percent(totals.hit_blocks, totals.blocks))},
+                       {"stored", format_size(totals.stored_bytes)},
+                       {"loaded", format_size(totals.loaded_bytes) + ", all checked"},
+                       {"mismatches", with_commas(totals.mismatches)},
+                       {"round trips", fmt::format("at most {} a request", totals.max_round_trips)},
+                       {"time", fmt::format("{:.2f} s, {} requests/s, {}/s", totals.seconds,
+                                            with_commas(rate(totals.requests)),
+                                            format_size(rate(totals.stored_bytes +
+                                                             totals.loaded_bytes)))}}) +
+         describe_sizing(totals);
 }
 
 result<replay_totals> run(const replay_options& options) {
@@ -96,12 +124,19 @@ result<replay_totals> run(const replay_options& options) {
       TOWPATH_TRY(cache, kv_cache::connect(address, model, {.credentials = options.credentials}));
       in_turn.push_back(&caches.emplace_back(std::move(cache)));
     }
-    return run_requests(in_turn, requests);
+    TOWPATH_TRY(totals, run_requests(in_turn, requests));
+    if (options.sizing)
+      TOWPATH_CHECK(add_sizing(
+          totals, node_status(split(*options.node, ',')[0], options.credentials), model));
+    return totals;
   }
   TOWPATH_CHECK(
       check_memory(config.memory, "a node for that --capacity-tokens and --bytes-per-token"));
   TOWPATH_TRY(node, child_node::start(config.memory, config.policy, model));
-  return run_requests({&node->cache()}, requests);
+  TOWPATH_TRY(totals, run_requests({&node->cache()}, requests));
+  if (options.sizing)
+    TOWPATH_CHECK(add_sizing(totals, node->status_document(), model));
+  return totals;
 }
 
 } // namespace

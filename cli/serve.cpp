@@ -1,6 +1,7 @@
 #include <towpath/cli/commands.hpp>
 
 #include <towpath/cli/output.hpp>
+#include <towpath/cli/service_manager.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/core/units.hpp>
@@ -65,8 +66,10 @@ status serve(const serve_options& options) {
       node->address());
   if (const auto said = print(fmt::format("ready {}\n", node->address())); !said)
     log(log_level::warning, "{}", said.error().message);
+  notify_service_manager("READY=1");
   int received = 0;
   ::sigwait(&stop_signals, &received);
+  notify_service_manager("STOPPING=1");
   if (failed.wait_for(duration::zero()) != std::future_status::ready)
     node->drain(settings.drain_timeout);
   node = nullptr;

@@ -8,6 +8,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <numeric>
 #include <thread>
 
 #include <unistd.h>
@@ -28,6 +29,86 @@ std::string size(const json& object, const char* key) {
 std::string text(const json& object, const char* key) {
   const auto value = object.at(key).get<std::string>();
   return value.empty() ? "-" : value;
+}
+
+std::string hit_rate(const json& counts) {
+  const auto& lookups = counts.at("lookups");
+  return fmt::format("{} ({} of {} blocks)",
+                     percent(lookups.at("found_blocks"), lookups.at("asked_blocks")),
+                     count(lookups, "found_blocks"), count(lookups, "asked_blocks"));
+}
+
+std::string tenant_of(const json& row) {
+  const auto digest = row.value("tenant_digest", "");
+  return text(row, "tenant") + (digest.empty() ? "" : " (" + digest + ")");
+}
+
+/// Over the last minute, or as much of it as has passed.
+std::string describe_traffic(const json& history) {
+  const auto per_second = [&history](const char* key) {
+    const auto& steps = history.at(key);
+    const auto last = std::min<std::ptrdiff_t>(std::ssize(steps), 6);
+    const auto sum = std::accumulate(
+        steps.end() - last, steps.end(), std::uint64_t{0},
+        [](auto so_far, const json& each) { return so_far + each.get<std::uint64_t>(); });
+    return sum / (last * history.at("step_seconds").get<std::uint64_t>());
+  };
+  return fmt::format(
+      "{}/s loaded, {}/s stored, {} blocks/s evicted", format_size(per_second("loaded_bytes")),
+      format_size(per_second("stored_bytes")), with_commas(per_second("evicted_blocks")));
+}
+
+/// The mean time from a lease's grant to its end.
+std::string describe_latency(const json& traffic, const char* operation) {
+  double seconds = 0;
+  std::uint64_t calls = 0;
+  for (const auto& each : traffic)
+    if (each.at("operation") == operation) {
+      seconds += each.at("latency").at("seconds").get<double>();
+      for (const auto& bucket : each["latency"].at("counts"))
+        calls += bucket.get<std::uint64_t>();
+    }
+  return calls == 0 ? "-" : fmt::format("{:.2f} ms", 1000 * seconds / static_cast<double>(calls));
+}
+
+/// For the whole cluster. A node of the first release has none of these.
+std::string summarise_hits(const json& cluster) {
+  constexpr std::size_t max_usage_rows = 20;
+  if (!cluster.contains("lookups"))
+    return {};
+  const auto& moved = cluster.at("placement");
+  const table facts{
+      {"hit rate", hit_rate(cluster)},
+      {"last minute", describe_traffic(cluster.at("history"))},
+      {"mean latency",
+       fmt::format("{} a load, {} a store", describe_latency(cluster.at("traffic"), "load"),
+                   describe_latency(cluster.at("traffic"), "store"))},
+      {"placement",
+       fmt::format("{} blocks copied, {} passed on, {} received", count(moved, "copied_blocks"),
+                   count(moved, "passed_blocks"), count(moved, "received_blocks"))}};
+  const std::uint64_t asked = cluster["lookups"].at("asked_blocks");
+  if (asked == 0)
+    return format_table(facts) + '\n';
+  table misses{{"missed because", "blocks", "of those asked"}};
+  for (const auto& [reason, blocks] : cluster.at("misses").items())
+    if (blocks != 0)
+      misses.push_back({reason, with_commas(blocks), percent(blocks, asked)});
+  table sizing{{"with", "capacity", "hit rate"}};
+  for (const auto& point : cluster.at("sizing"))
+    sizing.push_back({fmt::format("{}x", point.at("factor").get<double>()),
+                      size(point, "capacity_bytes"),
+                      fmt::format("{:.1f}%", 100 * point.at("hit_rate").get<double>())});
+  auto rows = cluster.at("usage").get<std::vector<json>>();
+  std::ranges::stable_sort(rows, std::greater{}, [](const json& row) {
+    return row.at("lookups").at("asked_blocks").get<std::uint64_t>();
+  });
+  rows.resize(std::min(rows.size(), max_usage_rows));
+  table usage{{"model", "tenant", "hit rate"}};
+  for (const auto& row : rows)
+    usage.push_back(
+        {row.contains("others") ? "(others)" : text(row, "model"), tenant_of(row), hit_rate(row)});
+  return format_table(facts) + '\n' + (misses.size() > 1 ? format_table(misses) + '\n' : "") +
+         format_table(sizing) + '\n' + format_table(usage) + '\n';
 }
 
 std::string summarise_members(const json& node) {
@@ -55,35 +136,31 @@ std::string summarise_members(const json& node) {
   }
   for (const auto& each : node.at("absent"))
     problems.push_back({"absent", text(each, "address"), text(each, "problem")});
-  auto summary = format_table(members) + format_table(problems) + '\n';
+  auto summary =
+      format_table(members) + format_table(problems) + '\n' + summarise_hits(node.at("cluster"));
   if (members.size() == 2)
     return summary;
   const auto& cluster = node.at("cluster");
-  table tiers{{"all members' tier", "capacity", "used", "blocks", "hits"}};
+  table tiers{{"all members' tier", "capacity", "used", "blocks", "loaded from it"}};
   for (const auto& tier : cluster.at("tiers"))
-    tiers.push_back(
-        {text(tier, "name"), size(tier, "capacity_bytes"), size(tier, "used_bytes"),
-         count(tier, "blocks"),
-         percent(tier.at("hit_blocks"), cluster.at("counters").at("requested_blocks"))});
+    tiers.push_back({text(tier, "name"), size(tier, "capacity_bytes"), size(tier, "used_bytes"),
+                     count(tier, "blocks"), count(tier, "hit_blocks")});
   return summary + format_table(tiers) + "\nthis node:\n";
 }
 
 std::string summarise(const json& node) {
   const auto& counters = node.at("counters");
   table facts;
-  facts.insert(
-      facts.end(),
-      {{"policy", text(node, "policy")},
-       {"clients", count(node, "clients")},
-       {"leases", fmt::format("{} held, {} expired", count(node, "leases"),
-                              count(counters, "expired_leases"))},
-       {"waiting stores", count(node, "waiting_stores")},
-       {"hits", fmt::format("{} of {} blocks ({})", count(counters, "hit_blocks"),
-                            count(counters, "requested_blocks"),
-                            percent(counters.at("hit_blocks"), counters.at("requested_blocks")))},
-       {"blocks",
-        fmt::format("{} stored, {} evicted, {} damaged", count(counters, "stored_blocks"),
-                    count(counters, "evicted_blocks"), count(counters, "checksum_failures"))}});
+  facts.insert(facts.end(), {{"policy", text(node, "policy")},
+                             {"clients", count(node, "clients")},
+                             {"leases", fmt::format("{} held, {} expired", count(node, "leases"),
+                                                    count(counters, "expired_leases"))},
+                             {"waiting stores", count(node, "waiting_stores")},
+                             {"blocks", fmt::format("{} loaded, {} stored, {} evicted, {} damaged",
+                                                    count(counters, "hit_blocks"),
+                                                    count(counters, "stored_blocks"),
+                                                    count(counters, "evicted_blocks"),
+                                                    count(counters, "checksum_failures"))}});
   for (const auto& each : node.at("quarantined"))
     facts.push_back({"quarantined", fmt::format("{} for hung client {}", size(each, "bytes"),
                                                 count(each, "client"))});
@@ -118,10 +195,15 @@ std::string summarise(const json& node) {
 
   table spaces{{"model", "revision", "tenant", "tier", "size", "blocks"}};
   for (const auto& space : node.at("namespaces"))
-    spaces.push_back({text(space, "model"), text(space, "revision"), text(space, "tenant"),
+    spaces.push_back({text(space, "model"), text(space, "revision"), tenant_of(space),
                       text(space, "tier"), size(space, "bytes"), count(space, "blocks")});
+  table quotas{{"tenant", "tier", "used", "quota"}};
+  for (const auto& each : node.value("quotas", json::array()))
+    quotas.push_back(
+        {tenant_of(each), text(each, "tier"), size(each, "used_bytes"), size(each, "quota_bytes")});
   return summarise_members(node) + format_table(facts) + '\n' + format_table(tiers) +
-         (spaces.size() > 1 ? '\n' + format_table(spaces) : "");
+         (spaces.size() > 1 ? '\n' + format_table(spaces) : "") +
+         (quotas.size() > 1 ? '\n' + format_table(quotas) : "");
 }
 
 } // namespace

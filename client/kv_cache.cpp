@@ -78,6 +78,8 @@ public:
       return outcome.holders;
     } else if constexpr (std::is_same_v<T, std::vector<kv_source>>) {
       return outcome.sources;
+    } else if constexpr (std::is_same_v<T, kv_outcome>) {
+      return outcome;
     } else {
       return outcome.flags;
     }
@@ -202,6 +204,15 @@ operation<T> kv_cache::start(mode how, kv_call call, const kv_lease* lease) {
 
 operation<std::size_t> kv_cache::submit(kv_call call) {
   return start<std::size_t>(mode::asynchronous, std::move(call));
+}
+
+operation<kv_outcome> kv_cache::call_async(kv_call call) {
+  return start<kv_outcome>(mode::asynchronous, std::move(call));
+}
+
+void kv_cache::note_stop(const kv_keys& keys, stop_reason why) {
+  // A hint that cannot be sent is no loss, and the next call reports the cause.
+  static_cast<void>(call_async({.verb = kv_verb::note_stop, .keys = keys, .stop = why}).wait());
 }
 
 status kv_cache::flush(duration timeout) {

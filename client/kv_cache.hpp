@@ -141,6 +141,13 @@ public:
   status flush(duration timeout = std::chrono::minutes{10});
   operation<std::size_t> flush_async(duration timeout = std::chrono::minutes{10});
 
+  /// Tells the eviction policy why the answer to the request with these keys has ended, from which
+  /// it learns how soon the conversation goes on. Call it after the store. It waits for nothing.
+  void note_stop(const kv_keys& keys, stop_reason why);
+
+  /// Internal.
+  operation<kv_outcome> call_async(kv_call call);
+
   /// Nothing while it has lost its node and not yet found one.
   std::optional<kv_connection> connection() const;
 

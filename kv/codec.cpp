@@ -37,6 +37,13 @@ void visit_blank(Visitor& visit) {
   else                                                                                             \
     visit_blank<type>(visit)
 
+/// A slot that the verbs of later releases use for a field of another name.
+#define TOWPATH_SHARED_SLOT(type, name, other)                                                     \
+  if constexpr (requires { message.other; })                                                       \
+    visit_slot<type>(visit, message.other);                                                        \
+  else                                                                                             \
+    TOWPATH_SLOT(type, name)
+
 /// What follows the version and the verb.
 template <class Visitor, class Request>
 void visit_request(Visitor& visit, Request& message) {
@@ -48,16 +55,16 @@ void visit_request(Visitor& visit, Request& message) {
   TOWPATH_SLOT(std::vector<block_key>, keys);
   TOWPATH_SLOT(std::vector<block_key>, parent);
   TOWPATH_SLOT(std::vector<std::uint64_t>, checksums);
-  TOWPATH_SLOT(std::uint32_t, damaged);
+  TOWPATH_SHARED_SLOT(std::uint32_t, damaged, reason);
   TOWPATH_SLOT(call_round, round);
-  TOWPATH_SLOT(std::uint64_t, purges);
+  TOWPATH_SHARED_SLOT(std::uint64_t, purges, cursor);
   TOWPATH_SLOT(std::uint8_t, streaming);
   TOWPATH_SLOT(std::string, from_tier);
   TOWPATH_SLOT(std::string, to_tier);
   TOWPATH_SLOT(std::string, group);
   TOWPATH_SLOT(kv_rank, rank);
   TOWPATH_SLOT(locate_purpose, purpose);
-  TOWPATH_SLOT(std::uint32_t, cached);
+  TOWPATH_SHARED_SLOT(std::uint32_t, cached, missed);
   TOWPATH_SLOT(std::string, request_id);
   TOWPATH_SLOT(std::uint8_t, reads_files);
 }
@@ -66,14 +73,14 @@ void visit_request(Visitor& visit, Request& message) {
 template <class Visitor, class Reply>
 void visit_reply(Visitor& visit, Reply& message) {
   TOWPATH_SLOT(std::uint32_t, blocks);
-  TOWPATH_SLOT(std::uint32_t, refused);
-  TOWPATH_SLOT(std::uint8_t, limited);
+  TOWPATH_SHARED_SLOT(std::uint32_t, refused, promised);
+  TOWPATH_SHARED_SLOT(std::uint8_t, limited, has_gap);
   TOWPATH_SLOT(std::uint32_t, onward);
-  TOWPATH_SLOT(std::uint64_t, purges);
+  TOWPATH_SHARED_SLOT(std::uint64_t, purges, cursor);
   TOWPATH_SLOT(std::uint32_t, heartbeat_ms);
   TOWPATH_SLOT(std::vector<block_state>, states);
   TOWPATH_SLOT(std::vector<std::uint32_t>, leased);
-  TOWPATH_SLOT(std::vector<std::uint64_t>, checksums);
+  TOWPATH_SHARED_SLOT(std::vector<std::uint64_t>, checksums, tags);
   TOWPATH_SLOT(location_list, locations);
   TOWPATH_SLOT(std::vector<incarnation>, holders);
   TOWPATH_SLOT(std::vector<std::string>, addresses);
@@ -81,12 +88,14 @@ void visit_reply(Visitor& visit, Reply& message) {
   TOWPATH_SLOT(file_locations, files);
 }
 
+#undef TOWPATH_SHARED_SLOT
 #undef TOWPATH_SLOT
 
-/// A `members_notice` travels in these two slots of a reply.
+/// A `members_notice` travels in these three slots of a reply.
 struct members_slots {
   location_list locations;
   std::vector<incarnation> holders;
+  std::uint8_t limited = 0;
 };
 
 /// Calls `use` with the type of the request that has `verb`, if there is one.
@@ -166,7 +175,8 @@ byte_buffer encode_reply(const result<reply>& message) {
 }
 
 byte_buffer encode(const members_notice& message) {
-  return write_reply({errc{}}, members_slots{{.owner = message.node}, message.others});
+  return write_reply({errc{}},
+                     members_slots{{.owner = message.node}, message.others, message.takes_reports});
 }
 
 result<request> decode_request(std::span<const std::byte> bytes) {
@@ -205,7 +215,7 @@ result<reply> decode_reply(wire_verb asked, std::span<const std::byte> bytes) {
 result<members_notice> decode_members_notice(std::span<const std::byte> bytes) {
   members_slots slots;
   TOWPATH_CHECK(read_reply(bytes, slots));
-  return members_notice{slots.locations.owner, std::move(slots.holders)};
+  return members_notice{slots.locations.owner, std::move(slots.holders), slots.limited};
 }
 
 } // namespace towpath::kv

@@ -5,11 +5,13 @@
 #include <towpath/core/time.hpp>
 #include <towpath/kv/kv_keys.hpp>
 #include <towpath/kv/kv_tensors.hpp>
+#include <towpath/kv/stop_reason.hpp>
 
 namespace towpath {
 
 namespace kv {
 struct call_gpus;
+struct node_places;
 } // namespace kv
 
 /// The calls of `kv_cache`, which documents each, and those that `kv_pools` makes of transfers.
@@ -30,6 +32,10 @@ enum class kv_verb {
   /// Ends once all ranks of `group` have joined and acknowledged. `keys` name the model.
   join,
   find_holders,
+  note_stop,
+  // The rest are internal.
+  watch,
+  find_places,
 };
 
 /// One batched call, as data.
@@ -54,6 +60,10 @@ struct kv_call {
   std::optional<std::uintptr_t> stream;
   /// Internal.
   std::shared_ptr<const kv::call_gpus> gpus;
+  /// For `note_stop`.
+  stop_reason stop{};
+  /// Internal.
+  std::uint64_t cursor = 0;
 };
 
 /// A node that has a request's leading blocks.
@@ -80,6 +90,8 @@ struct kv_outcome {
   std::vector<kv_holder> holders;
   /// For `lookup`: one for each block that was found.
   std::vector<kv_source> sources;
+  /// Internal.
+  std::shared_ptr<const kv::node_places> places{};
 };
 
 } // namespace towpath

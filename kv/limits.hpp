@@ -17,4 +17,9 @@ inline constexpr std::size_t max_blocks_per_call = std::size_t{1} << 18U;
 inline constexpr std::size_t max_cells_per_call = std::size_t{1} << 22U;
 inline constexpr std::size_t max_operations_per_client = 4096;
 
+/// Work that grows with a whole index is done in slices of about this many blocks, with a pause
+/// after each in which calls are served.
+inline constexpr std::size_t blocks_per_slice = 2048;
+inline constexpr duration slice_pause = std::chrono::microseconds{500};
+
 } // namespace towpath::kv

@@ -51,6 +51,8 @@ enum class block_outcome : std::uint8_t {
   unfit,
   /// For a read: it is damaged or gone.
   damaged,
+  /// For a read from a shared medium: it is gone, which another node may have done.
+  gone,
 };
 
 /// What a medium stores with a block's bytes, and gives back with them. The node computes it before
@@ -99,7 +101,11 @@ struct medium_traits {
   std::function<bool(kv::record_id, kv::file_locations&, std::vector<std::uint64_t>& checksums)>
       locate;
 
-  /// Internal. With one `sync`, one `flush` and one `purge`.
+  /// Set if several nodes may write to the medium, to a name that is the same on all of them. The
+  /// node then calls `list` every few seconds, and holds all nodes' blocks together to its size.
+  std::string shared_as{};
+
+  /// Internal. With one `sync`, one `flush`, and one `purge` or `list`.
   unsigned max_orders() const { return 2 * orders_in_flight + 3; }
 };
 
@@ -119,7 +125,8 @@ public:
   virtual std::uint64_t capacity() const { return UINT64_MAX; }
 
   /// Called until it succeeds once, and before any write. At the node's start, the errors
-  /// `invalid_argument`, `unauthenticated` and `protocol` stop the node.
+  /// `invalid_argument`, `unauthenticated` and `protocol` stop the node. A shared medium is
+  /// listed again beside other calls, and must then give each block the record that it had.
   virtual result<kv::inventory> list(time_point deadline) = 0;
 
   /// These set each block's `outcome`. The pieces are theirs only until they return.

@@ -10,9 +10,9 @@
 namespace towpath::kv {
 
 std::string_view to_string(wire_verb verb) {
-  constexpr std::array<std::string_view, 11> names{"lookup",   "probe",       "remove", "pin",
-                                                   "allocate", "commit",      "place",  "flush",
-                                                   "join",     "acknowledge", "locate"};
+  constexpr std::array<std::string_view, 13> names{
+      "lookup", "probe", "remove",      "pin",    "allocate", "commit",     "place",
+      "flush",  "join",  "acknowledge", "locate", "watch",    "find_places"};
   const auto at = static_cast<std::size_t>(verb) - 1;
   return at < names.size() ? names[at] : "notice";
 }

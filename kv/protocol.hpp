@@ -4,6 +4,7 @@
 #include <towpath/kv/block_space.hpp>
 #include <towpath/kv/kv_call.hpp>
 #include <towpath/messages/location.hpp>
+#include <towpath/messages/miss_reason.hpp>
 #include <towpath/messages/purge_record.hpp>
 
 #include <variant>
@@ -26,10 +27,14 @@ enum class wire_verb : std::uint8_t {
   join = 9,
   acknowledge = 10,
   locate = 11,
+  watch = 12,
+  find_places = 13,
   // The rest are notices.
   release = 32,
   report_damage = 33,
   heartbeat = 34,
+  report_shortfall = 35,
+  report_stop = 36,
 };
 
 std::string_view to_string(wire_verb verb);
@@ -106,9 +111,10 @@ enum class block_state : std::uint8_t {
   absent = 0,
   being_stored = 1,
   whole = 2,
-  // Only the answer to a lookup has these, in which `whole` means memory.
+  // Only the answers that name a block's tier have these, and in them `whole` means memory.
   on_disk = 3,
   in_s3 = 4,
+  in_another_tier = 5,
 };
 
 struct lookup_reply {
@@ -124,6 +130,8 @@ struct lookup_request {
   std::vector<block_key> keys;
   std::uint8_t chained = 0;
   std::string request_id;
+  /// Only for the node's figures.
+  block_space space;
 };
 
 struct probe_reply {
@@ -174,6 +182,8 @@ struct pin_reply {
   location_list locations;
   /// After `reads_files`, this may stand in for `locations`. There is no lease then.
   file_locations files;
+  /// How many leading blocks the node's figures take the whole load to find.
+  std::uint32_t promised = 0;
 };
 
 /// Leases the leading cached blocks for reading. A lease's id is the call that asked for it.
@@ -187,6 +197,8 @@ struct pin_request : block_request {
   std::uint8_t streaming = 0;
   /// Whether the client would read from the disk tier's files into its GPU itself.
   std::uint8_t reads_files = 0;
+  /// With `other`, another rank's load stands for this one in the node's figures.
+  locate_purpose purpose{};
 };
 
 struct allocate_reply {
@@ -298,6 +310,36 @@ struct locate_request {
   locate_purpose purpose{};
   std::uint32_t timeout_ms = 0;
   std::string request_id;
+  /// Only for the node's figures.
+  block_space space;
+};
+
+struct watch_reply {
+  /// For the next request.
+  std::uint64_t cursor = 0;
+  /// Whether changes are missing, so that the client has to ask for the places of its keys.
+  std::uint8_t has_gap = 0;
+  /// The tags of keys, each with where the node then had the block.
+  std::vector<std::uint64_t> tags;
+  std::vector<block_state> states;
+};
+
+/// Asks which blocks the node has got, lost or moved since an earlier reply.
+struct watch_request {
+  static constexpr auto verb = wire_verb::watch;
+  using reply_type = watch_reply;
+  std::uint64_t cursor = 0;
+};
+
+struct places_reply {
+  std::vector<block_state> states;
+};
+
+/// Asks for the fastest tier of the node itself that has each block.
+struct places_request {
+  static constexpr auto verb = wire_verb::find_places;
+  using reply_type = places_reply;
+  std::vector<block_key> keys;
 };
 
 /// Ends a lease, or withdraws the request that still waits under its id.
@@ -318,21 +360,43 @@ struct heartbeat_notice {
   static constexpr auto verb = wire_verb::heartbeat;
 };
 
+/// A load has got fewer blocks than the node had counted as found.
+struct shortfall_notice {
+  static constexpr auto verb = wire_verb::report_shortfall;
+  block_space space;
+  /// The first block that it did not get.
+  std::vector<block_key> keys;
+  std::uint32_t missed = 0;
+  /// A `miss_reason`. With `never_seen`, the node finds out why.
+  std::uint32_t reason = 0;
+};
+
+/// The answer to the request with these keys has ended.
+struct stop_notice {
+  static constexpr auto verb = wire_verb::report_stop;
+  std::vector<block_key> keys;
+  /// A `stop_reason`.
+  std::uint32_t reason = 0;
+};
+
 /// The node's first frame to a client, and one after each change of the cluster.
 struct members_notice {
   /// A node of the first release leaves this zero.
   incarnation node{};
   std::vector<incarnation> others;
+  /// Whether it takes the last two notices. A node of the first release would drop the client.
+  std::uint8_t takes_reports = 0;
 };
 
 using request =
     std::variant<lookup_request, probe_request, remove_request, pin_request, allocate_request,
                  commit_request, place_request, flush_request, join_request, acknowledge_request,
-                 locate_request, release_notice, damage_notice, heartbeat_notice>;
+                 locate_request, watch_request, places_request, release_notice, damage_notice,
+                 heartbeat_notice, shortfall_notice, stop_notice>;
 
-using reply =
-    std::variant<lookup_reply, probe_reply, remove_reply, pin_reply, allocate_reply, commit_reply,
-                 place_reply, flush_reply, join_reply, acknowledge_reply, locate_reply>;
+using reply = std::variant<lookup_reply, probe_reply, remove_reply, pin_reply, allocate_reply,
+                           commit_reply, place_reply, flush_reply, join_reply, acknowledge_reply,
+                           locate_reply, watch_reply, places_reply>;
 
 wire_verb verb_of(const request& message);
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <towpath/messages/miss_reason.hpp>
 #include <towpath/messages/traffic_stats.hpp>
 
 #include <cstdint>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
@@ -34,6 +36,64 @@ struct tier_stats {
   /// Blocks that loads got from it.
   std::uint64_t hit_blocks = 0;
   histogram age_at_eviction;
+  /// Equal on the nodes that share the tier. Empty if it is the node's alone.
+  std::string shared_as;
+};
+
+struct quota_stats {
+  std::string tier;
+  std::string tenant;
+  std::uint64_t used_bytes = 0;
+  std::uint64_t quota_bytes = 0;
+};
+
+/// What became of the blocks that lookups asked for. Both only rise, so the blocks found may fall,
+/// as when a load meets damage after its lookup.
+struct lookup_counts {
+  std::uint64_t asked = 0;
+  /// By `miss_reason`.
+  std::array<std::uint64_t, miss_reason_names.size()> missed{};
+
+  std::uint64_t found() const {
+    return asked - std::accumulate(missed.begin(), missed.end(), std::uint64_t{0});
+  }
+};
+
+struct usage_stats {
+  std::string model;
+  std::string tenant;
+  lookup_counts counts;
+  /// Whether it stands for the models and tenants that have no row of their own.
+  bool is_others = false;
+};
+
+struct sizing_point {
+  double factor = 0;
+  std::uint64_t capacity_bytes = 0;
+  double hit_rate = 0;
+};
+
+struct placement_counters {
+  /// Blocks that members have taken: hot ones, those that it had no room for, and at a stop.
+  std::uint64_t copied_blocks = 0;
+  std::uint64_t passed_blocks = 0;
+  std::uint64_t handed_over_blocks = 0;
+  std::uint64_t received_blocks = 0;
+  std::uint64_t received_bytes = 0;
+  /// Its copies of other members' prefixes that have cooled.
+  std::uint64_t dropped_copies = 0;
+  std::uint64_t failures = 0;
+};
+
+/// What happened in one step of the history, or since the start.
+struct activity {
+  static constexpr std::chrono::seconds step{10};
+
+  std::uint64_t asked_blocks = 0;
+  std::uint64_t missed_blocks = 0;
+  std::uint64_t evicted_blocks = 0;
+  std::uint64_t loaded_bytes = 0;
+  std::uint64_t stored_bytes = 0;
 };
 
 struct group_stats {
@@ -68,6 +128,8 @@ struct cache_counters {
   std::uint64_t expired_leases = 0;
   /// Loads that gave up on a slow tier, and missed.
   std::uint64_t read_timeouts = 0;
+  /// Blocks that any tier evicted because their tenant had reached its quota.
+  std::uint64_t quota_evictions = 0;
 };
 
 struct cache_stats {
@@ -88,6 +150,14 @@ struct cache_stats {
   std::uint64_t directory_entries = 0;
   /// With this node.
   std::uint64_t members = 1;
+  lookup_counts lookups;
+  std::vector<usage_stats> usage;
+  std::vector<sizing_point> sizing;
+  /// Each tier's fullest.
+  std::vector<quota_stats> quotas;
+  placement_counters placement;
+  /// The oldest step comes first, and the one under way last.
+  std::vector<activity> history;
 };
 
 } // namespace towpath

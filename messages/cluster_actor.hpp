@@ -17,6 +17,7 @@ namespace msg {
 
 /// From the KV leader, for its peer's.
 struct send_to_leader {
+  leader_topic topic{};
   peer_message content;
 };
 

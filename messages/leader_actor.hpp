@@ -29,8 +29,16 @@ struct members_changed {
 };
 
 struct from_leader {
+  leader_topic topic{};
   peer_message content;
 };
+
+/// Has the members take the node's most valuable blocks. The node serves on meanwhile.
+struct hand_over {
+  duration timeout{};
+};
+
+struct handed_over {};
 
 /// Refuses new calls, and lets those under way end.
 struct drain {};
@@ -38,11 +46,10 @@ struct drain {};
 } // namespace msg
 
 /// The KV leader. Clients' calls reach it as frames.
-using leader_actor =
-    transport_user::extend<msg::call<msg::get_cache_stats, cache_stats>,
-                           msg::call<msg::purge, msg::purged>, msg::event<msg::catch_up>,
-                           msg::event<msg::members_changed>, msg::event<msg::from_leader>,
-                           msg::event<msg::drain>, msg::event<msg::wakeup>>;
+using leader_actor = transport_user::extend<
+    msg::call<msg::get_cache_stats, cache_stats>, msg::call<msg::purge, msg::purged>,
+    msg::event<msg::catch_up>, msg::event<msg::members_changed>, msg::event<msg::from_leader>,
+    msg::call<msg::hand_over, msg::handed_over>, msg::event<msg::drain>, msg::event<msg::wakeup>>;
 
 } // namespace towpath
 
@@ -53,4 +60,6 @@ TOWPATH_LOCAL_MESSAGE(msg::purged)
 TOWPATH_LOCAL_MESSAGE(msg::catch_up)
 TOWPATH_LOCAL_MESSAGE(msg::members_changed)
 TOWPATH_LOCAL_MESSAGE(msg::from_leader)
+TOWPATH_LOCAL_MESSAGE(msg::hand_over)
+TOWPATH_LOCAL_MESSAGE(msg::handed_over)
 TOWPATH_LOCAL_MESSAGE(msg::drain)

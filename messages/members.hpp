@@ -22,4 +22,7 @@ struct peer_message {
   byte_buffer payload;
 };
 
+/// Which part of a member's KV leader a message is for.
+enum class leader_topic : std::uint8_t { directory, placement };
+
 } // namespace towpath

@@ -11,6 +11,7 @@ towpath_add_layer(node
           config/config_file.cpp config/node_config.cpp config/plugins.cpp config/settings.cpp
           config/tier_list.cpp
           status/http_server.cpp status/metrics.cpp status/routes.cpp status/status_document.cpp
+          status/status_totals.cpp status/tenant_digests.cpp
   API expert_router.hpp local_node.hpp node_config.hpp relay_options.hpp
   USES towpath::relay towpath::kv towpath::experts
   PRIVATE sodium::sodium prometheus::prometheus $<BUILD_INTERFACE:Boost::headers>

@@ -38,7 +38,7 @@ result<prepared_experts> prepared_experts::create(const node_config& config,
   }
   TOWPATH_TRY(experts, model.load(ids));
   prepared_experts made{std::move(model), std::move(experts)};
-  TOWPATH_TRY(remote, world.listen_on_network(config, nullptr));
+  TOWPATH_TRY(remote, world.listen_on_network(config, data_service::experts, nullptr));
   made.paths = std::move(remote);
   made.paths.emplace("shm", std::move(local));
   if (grpc)

@@ -6,6 +6,7 @@
 #include <towpath/core/text.hpp>
 #include <towpath/core/warnings.hpp>
 #include <towpath/node/cluster/membership.hpp>
+#include <towpath/node/status/tenant_digests.hpp>
 
 namespace towpath {
 namespace {
@@ -151,10 +152,14 @@ private:
 
   void answer(const control::get_status& asked, const responder& done) {
     if (asked.reach == scope::cluster)
-      return ask_all(asked, longest_survey, done,
-                     [](const result<std::string>& own, const member_answers& others) {
-                       return own ? encode_cluster_status(*own, others) : own;
-                     });
+      return ask_all(
+          asked, longest_survey, done,
+          [digest = node_.tenant_digest](const result<std::string>& own,
+                                         const member_answers& others) -> result<std::string> {
+            TOWPATH_CHECK(own);
+            auto document = encode_cluster_status(*own, others);
+            return digest ? add_tenant_digests(document, digest) : document;
+          });
     ask(node_.leader, msg::get_cache_stats{}, [this, done](const cache_stats& cache) {
       if (!node_.experts.host)
         return done(encode_node_status(node_.identity, node_.life->name(), cache, nullptr));

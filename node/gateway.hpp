@@ -20,6 +20,8 @@ struct node_services {
   cluster_service cluster;
   std::shared_ptr<const life_cycle> life;
   std::function<wall_time()> wall_clock;
+  /// As in `network_identity`.
+  std::function<std::string(std::string_view)> tenant_digest;
 };
 
 /// Starts the actor that answers the control port. It has no state, so it can be restarted.

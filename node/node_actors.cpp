@@ -77,7 +77,8 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
   TOWPATH_TRY(slow, open_slow_tiers(config, environment.open_medium));
   warn_of_unused(config.experts);
   // All that can fail comes before the I/O actors, which only a supervisor would end.
-  TOWPATH_TRY(network_paths, environment.listen_on_network(config, tier.exported));
+  TOWPATH_TRY(network_paths,
+              environment.listen_on_network(config, data_service::kv, tier.exported));
   std::vector<std::shared_ptr<executor>> tier_threads;
   tier_threads.reserve(slow.size());
   for (const auto& [store, description] : slow)
@@ -100,10 +101,12 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
   const auto write_limit = config.client_write_limit != 0
                                ? config.client_write_limit
                                : std::max(config.memory / 2, min_default_write_limit);
+  const auto quotas = config.quotas.find(tier.name);
   auto state = std::make_shared<kv::leader_state>(
-      kv::leader_config{tier.name, config.memory, write_limit, config.lease_timeout,
-                        environment.wall_clock, config.ttl, environment.id, address,
-                        std::move(path_names)},
+      kv::leader_config{
+          tier.name, config.memory, write_limit, config.lease_timeout, environment.wall_clock,
+          config.ttl, environment.id, address, std::move(path_names),
+          quotas != config.quotas.end() ? quotas->second : tier_quotas{}, environment.slice},
       std::move(policy));
   for (auto& [store, description] : slow) {
     node->slow_tiers.push_back(kv::spawn_storage_tier(
@@ -111,8 +114,13 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
     state->add_tier(std::move(description), *kv::make_policy(config.policy));
   }
   node->leader_state = state;
-  node->leader =
-      kv::spawn_leader(system, std::move(state), node->tier, node->slow_tiers, std::move(paths));
+  // With tcp turned off in the registry, members can still join, but no block can reach them.
+  const auto reader =
+      cluster && !network_paths.empty()
+          ? kv::spawn_block_reader(system, environment.as_client(config), tier.exported)
+          : kv::reader_actor{};
+  node->leader = kv::spawn_leader(system, std::move(state), node->tier, node->slow_tiers,
+                                  std::move(paths), reader);
 
   if (cluster)
     node->cluster =
@@ -124,6 +132,7 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
   services.experts = node->experts;
   services.experts_are_placed = config.experts.memory != 0;
   services.cluster = node->cluster;
+  services.tenant_digest = network ? network->tenant_digest : nullptr;
   services.life = environment.life;
   services.wall_clock = environment.wall_clock;
   const auto start_gateway = [&system, mailbox = node->gateway, services] {
@@ -140,6 +149,8 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
     children.insert(children.end(), {{"membership", untyped(node->cluster.actor)},
                                      {"members' I/O actor", untyped(node->cluster.io)}});
   children.push_back({"KV leader", untyped(node->leader)});
+  if (reader)
+    children.push_back({"block reader", untyped(reader)});
   for (const auto& [name, io] : services.paths)
     children.push_back({name + " I/O actor", untyped(io)});
   children.push_back({tier.name + " tier", untyped(node->tier)});

@@ -4,6 +4,7 @@
 #include <towpath/core/time.hpp>
 #include <towpath/experts/expert_settings.hpp>
 #include <towpath/kv/storage_settings.hpp>
+#include <towpath/kv/tier_quotas.hpp>
 
 #include <cstdint>
 #include <map>
@@ -62,6 +63,12 @@ struct node_config {
   std::map<std::string, std::string> transport_settings;
   /// Shared libraries that register tiers or transports. `validate` loads them.
   std::vector<std::string> plugins;
+  /// By the tier's name, such as "memory" or "disk".
+  std::map<std::string, tier_quotas> quotas{};
+  /// The first of five TCP ports for the data paths. Zero picks free ones.
+  std::uint32_t data_port = 0;
+  /// Whether the HTTP port shows only a digest of each tenant.
+  bool http_hide_tenants = false;
 
   status validate() const;
 };

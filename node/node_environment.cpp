@@ -24,21 +24,22 @@ node_environment node_environment::real() {
 }
 
 result<std::map<std::string, std::shared_ptr<transport>>>
-node_environment::listen_on_network(const node_config& config,
+node_environment::listen_on_network(const node_config& config, data_service service,
                                     const std::shared_ptr<arena>& exported) const {
   std::map<std::string, std::shared_ptr<transport>> paths;
   if (!network)
     return paths;
-  const transport_config listening{.listen = true,
-                                   .exported = exported,
-                                   .max_peers = config.max_clients,
-                                   .listen_host = network->listen_host,
-                                   .credentials = network->credentials,
-                                   .require_tls = config.tls,
-                                   .settings = config.transport_settings};
+  transport_config listening{.listen = true,
+                             .exported = exported,
+                             .max_peers = config.max_clients,
+                             .listen_host = network->listen_host,
+                             .credentials = network->credentials,
+                             .require_tls = config.tls,
+                             .settings = config.transport_settings};
   for (const auto& name : transports(config.tls)) {
     if (name == "shm")
       continue;
+    listening.listen_port = data_port_of(config, service, name);
     if (auto path = make_transport(name, listening))
       paths.emplace(name, std::move(*path));
     else if (name == "tcp")
@@ -48,6 +49,21 @@ node_environment::listen_on_network(const node_config& config,
                    fmt::format("not serving over {}: {}", name, path.error().message));
   }
   return paths;
+}
+
+client_environment node_environment::as_client(const node_config& config) const {
+  const auto& self = network.value();
+  const transport_config dialing{.credentials = self.credentials,
+                                 .require_tls = config.tls,
+                                 .settings = config.transport_settings};
+  auto names = transports(config.tls);
+  // It would map all of a member's memory for a few blocks, and members rarely share a machine.
+  std::erase(names, "shm");
+  return {.control = self.control,
+          .make_transport = [make = make_transport,
+                             dialing](const std::string& name) { return make(name, dialing); },
+          .make_executor = make_executor,
+          .transports = std::move(names)};
 }
 
 } // namespace towpath

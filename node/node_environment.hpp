@@ -1,10 +1,11 @@
 #pragma once
 
 #include <towpath/actors/event_delivery.hpp>
-#include <towpath/control/control_client.hpp>
+#include <towpath/control/client_environment.hpp>
 #include <towpath/experts/checkpoint/checkpoint.hpp>
 #include <towpath/node/cluster/join_target.hpp>
 #include <towpath/node/cluster/purge_keeper.hpp>
+#include <towpath/node/config/data_ports.hpp>
 #include <towpath/node/life_cycle.hpp>
 #include <towpath/node/slow_tiers.hpp>
 #include <towpath/transports/transport.hpp>
@@ -20,6 +21,8 @@ struct network_identity {
   std::shared_ptr<control_client> control;
   /// Empty with no HTTP port.
   std::string http_address;
+  /// Set if the HTTP port hides tenants.
+  std::function<std::string(std::string_view tenant)> tenant_digest;
 };
 
 /// What a node takes from the world. The simulator replaces all of it.
@@ -45,12 +48,17 @@ struct node_environment {
   /// Nothing for a node with no control port, which has shm alone and joins no cluster.
   std::optional<network_identity> network;
   std::shared_ptr<life_cycle> life = std::make_shared<life_cycle>();
+  std::size_t slice = kv::blocks_per_slice;
 
   static node_environment real();
 
   /// Listens on every transport but shm that works here, or on none without a `network`.
   result<std::map<std::string, std::shared_ptr<transport>>>
-  listen_on_network(const node_config& config, const std::shared_ptr<arena>& exported) const;
+  listen_on_network(const node_config& config, data_service service,
+                    const std::shared_ptr<arena>& exported) const;
+
+  /// For reading the members' blocks, over those same transports. It needs a `network`.
+  client_environment as_client(const node_config& config) const;
 };
 
 } // namespace towpath

@@ -9,6 +9,7 @@
 #include <towpath/node/cluster/advertised_address.hpp>
 #include <towpath/node/node_actors.hpp>
 #include <towpath/node/status/routes.hpp>
+#include <towpath/node/status/tenant_digests.hpp>
 #include <towpath/transports/net/spare_descriptor.hpp>
 
 #include <caf/scoped_actor.hpp>
@@ -66,10 +67,17 @@ public:
     }
     if (config.http.empty())
       return {};
-    const auto ask = [this](control::scope whose) -> result<std::string> {
+    if (config.http_hide_tenants) {
+      TOWPATH_TRY(digest, make_tenant_digest(files));
+      world_.network->tenant_digest = std::move(digest);
+    }
+    const auto ask = [this, digest = world_.network->tenant_digest](
+                         control::scope whose) -> result<std::string> {
       if (!has_actors_)
         return fail(errc::unreachable, "the node is starting");
-      return own_client_->ask(control_client::local_address, control::get_status{whose}, 5s);
+      TOWPATH_TRY(document,
+                  own_client_->ask(control_client::local_address, control::get_status{whose}, 5s));
+      return digest ? hide_tenants(document, digest) : document;
     };
     TOWPATH_TRY(http, http::server::start(*parse_address(config.http),
                                           http::node_routes(world_.life, ask)));
@@ -117,8 +125,10 @@ public:
   void drain(duration timeout) override {
     world_.life->reach(stage::draining);
     if (node_->cluster.actor) {
+      const auto deadline = deadline_after(steady_clock::now(), timeout);
       node_->cluster.begin_drain();
-      if (!world_.life->wait_for(stage::handed_over, timeout))
+      hand_over_blocks(timeout);
+      if (!world_.life->wait_for(stage::handed_over, deadline - steady_clock::now()))
         log(log_level::warning, "no other host has taken over some of the experts");
     }
     world_.life->reach(stage::stopping);
@@ -137,6 +147,14 @@ public:
   const node_actors& actors() const override { return *node_; }
 
 private:
+  /// The leader keeps the deadline, and a leader that has ended fails the request.
+  void hand_over_blocks(duration timeout) {
+    const leaves_no_hold scope;
+    const caf::scoped_actor self{system_};
+    self->request(node_->leader, caf::infinite, msg::hand_over{timeout})
+        .receive([](msg::handed_over) {}, [](const caf::error&) {});
+  }
+
   bool is_busy() {
     bool busy = false;
     const leaves_no_hold scope;

@@ -52,6 +52,8 @@ result<std::vector<opened_tier>> open_slow_tiers(const node_config& config,
     if (std::ranges::any_of(tiers,
                             [&](const auto& other) { return other.config.traits.name == name; }))
       return fail(errc::invalid_argument, "two tiers call themselves {}; leave one out", name);
+    if (const auto limits = config.quotas.find(each->name); limits != config.quotas.end())
+      tier->config.quotas = limits->second;
     tiers.insert(tiers.begin(), std::move(*tier));
   }
   return tiers;

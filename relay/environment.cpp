@@ -22,8 +22,13 @@ result<host_port> advertised(const relay_options& options, const host_port& boun
 }
 
 status add_paths(environment& world, const std::vector<path_choice>& choices,
-                 const transport_config& config) {
+                 transport_config config) {
+  const auto first_port = config.listen_port;
   for (const auto& [name, required, make] : choices) {
+    // Beside tcp, or a library's relay that uses its channels, only these two listen on the
+    // network.
+    const auto offset = name == "rdma" ? 1 : name == "nccl" ? 2 : 0;
+    config.listen_port = first_port == 0 ? 0 : static_cast<std::uint16_t>(first_port + offset);
     auto carrier = make ? make(config) : make_transport(name, config);
     if (carrier) {
       world.paths.push_back({name, std::move(*carrier)});
@@ -58,6 +63,9 @@ result<environment> open_environment(const relay_options& options,
   if (options.world_size != 0 && options.rank >= options.world_size)
     return fail(errc::invalid_argument, "rank {} is not in a world of {}", options.rank,
                 options.world_size);
+  if (options.data_port > UINT16_MAX - 2)
+    return fail(errc::invalid_argument, "data_port is {}; as the first of three, it is at most {}",
+                options.data_port, UINT16_MAX - 2);
   TOWPATH_TRY(size, pool_bytes(options));
   environment world{.make_executor = make_thread_executor,
                     .new_secret = [] { return static_cast<std::uint64_t>(new_incarnation()); },
@@ -91,7 +99,8 @@ result<environment> open_environment(const relay_options& options,
                            .rdma_port = options.rdma_port,
                            .rdma_gid_index = options.rdma_gid_index,
                            .gpu = world.gpu,
-                           .settings = options.extra}));
+                           .settings = options.extra,
+                           .listen_port = static_cast<std::uint16_t>(options.data_port)}));
   world.memory = memory;
   world.address = address.to_string();
   world.control = make_control_client({files.folder, context});

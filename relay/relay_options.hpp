@@ -38,6 +38,9 @@ struct relay_options {
 
   /// For relay types of one's own.
   std::map<std::string, std::string> extra;
+
+  /// The first of three TCP ports for the data paths. Zero picks free ones.
+  std::uint32_t data_port = 0;
 };
 
 struct put_options {

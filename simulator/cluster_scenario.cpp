@@ -26,6 +26,7 @@ enum class fault {
   freeze,
   crash,
   restart,
+  stop,
   partition,
   heal,
   join,
@@ -86,6 +87,9 @@ public:
     counts_.loads_after_a_purge = history_->loads_after_a_purge();
     counts_.calls_beside_a_fault = bystanders_->calls_beside_a_fault();
     counts_.kv = clients_->counts;
+    for (std::size_t at = 0; at < cluster_.size(); ++at)
+      if (const auto leader = cluster_.node(at).internals().leader())
+        counts_.placed_blocks += leader->stats().placement.received_blocks;
     TOWPATH_CHECK(eventually([this] { return check_leases(); }));
     TOWPATH_CHECK(eventually([this] { return check_directory(); }));
     if (experts_)
@@ -132,6 +136,7 @@ private:
         TOWPATH_CHECK(run_.run_for(run_.random_time(longest_pause)));
     }
     rogue_.reset();
+    *has_faults_ = false;
     return {};
   }
 
@@ -147,6 +152,9 @@ private:
       break;
     case fault::restart:
       return restart(at);
+    case fault::stop:
+      stop(node);
+      break;
     case fault::partition:
       partition();
       break;
@@ -177,6 +185,17 @@ private:
       return send_garbage(node);
     }
     return {};
+  }
+
+  /// A node that is still handing over when the faults end stays up.
+  void stop(simulated_node node) {
+    node.hand_over(run_.random_time(longest_freeze),
+                   [&run = run_, process = node.process(), active = has_faults_] {
+                     run.after({}, [&run, process, active] {
+                       if (*active)
+                         run.kill(process);
+                     });
+                   });
   }
 
   /// The last rogue stays, with all that it holds, until the next one comes.
@@ -362,6 +381,7 @@ private:
   /// The purges under way that every node has been there for so far.
   std::shared_ptr<std::set<std::size_t>> purges_of_all_ = std::make_shared<std::set<std::size_t>>();
   std::optional<rogue_client> rogue_;
+  std::shared_ptr<bool> has_faults_ = std::make_shared<bool>(true);
   std::map<std::string, std::vector<kv_keys>> all_keys_;
   cluster_scenario_counts counts_;
 };

@@ -21,11 +21,14 @@ struct cluster_scenario_counts {
   std::size_t durable_blocks = 0;
   std::size_t reported_losses = 0;
   std::size_t clock_jumps = 0;
+  /// Blocks that nodes took over from each other.
+  std::size_t placed_blocks = 0;
 };
 
 /// Runs the shipped KV clients, and often an expert router, against a cluster of two to six nodes.
-/// Messages are late or lost, the network splits, and nodes join, freeze, crash and restart, and
-/// their clocks jump, all at rates that the seed draws. Every promise is checked after every step.
+/// Messages are late or lost, the network splits, and nodes join, freeze, stop, crash and restart,
+/// and their clocks jump, all at rates that the seed draws. Every promise is checked after every
+/// step.
 ///
 /// Then the faults end, and the cluster must converge: all nodes are members again, no lease is
 /// left, every node finds exactly the blocks that any holds, every expert is served, and a purge

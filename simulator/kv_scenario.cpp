@@ -40,6 +40,8 @@ node_config kv_scenario_config(simulation& run) {
                      .lease_timeout = 400ms,
                      .client_write_limit = memory / (1 + run.random(4)),
                      .ttl = run.chance(0.2) ? run.random_time(4s) : 0s};
+  if (run.chance(0.2))
+    config.quotas["memory"].each = std::max<std::uint64_t>(memory * (2 + run.random(2)) / 4, 1024);
   if (run.chance(0.3))
     return config;
   config.disk = {{"first"}, (64 + run.random(256)) * kib, run.chance(0.2)};

@@ -2,6 +2,7 @@
 
 #include <towpath/experts/protocol.hpp>
 #include <towpath/kv/directory/directory_protocol.hpp>
+#include <towpath/kv/leader/placement/placement_protocol.hpp>
 #include <towpath/kv/protocol.hpp>
 #include <towpath/node/cluster/membership.hpp>
 #include <towpath/simulator/node_parts.hpp>
@@ -40,7 +41,12 @@ kv::request rogue_request(simulation& run) {
       kv::acknowledge_request{"", rank, blocks.timeout_ms},
       kv::release_notice{lease},
       kv::damage_notice{lease, small(3)},
-      kv::heartbeat_notice{}};
+      kv::heartbeat_notice{},
+      kv::locate_request{blocks.keys, static_cast<kv::locate_purpose>(small(5)), blocks.timeout_ms},
+      kv::watch_request{small(4)},
+      kv::places_request{blocks.keys},
+      kv::shortfall_notice{blocks.space, blocks.keys, small(100), small(9)},
+      kv::stop_notice{blocks.keys, small(7)}};
   return all[run.random(all.size())];
 }
 
@@ -55,6 +61,34 @@ frame damaged(simulation& run, frame made) {
 /// Mostly in range, and otherwise far outside it.
 std::uint32_t index_below(simulation& run, std::uint32_t bound) {
   return static_cast<std::uint32_t>(run.random(run.chance(0.85) ? bound : UINT32_MAX));
+}
+
+kv::peers::message rogue_placement(simulation& run) {
+  namespace peers = kv::peers;
+  const auto number = run.random(4);
+  peers::offer offer{number,
+                     static_cast<peers::motive>(run.random(4)),
+                     index_below(run, 9),
+                     {"rogue", "", "", run.random(300), 1}};
+  for (auto count = run.random(4); count > 0; --count) {
+    offer.keys.push_back({{static_cast<std::uint8_t>(run.random(4))}});
+    offer.parents.push_back({{static_cast<std::uint8_t>(run.random(4))}});
+    offer.idle_ms.push_back(index_below(run, 9));
+    offer.checksums.push_back(number);
+    offer.locations.locations.push_back({0, index_below(run, 4), 1});
+    offer.locations.extents.push_back({0, index_below(run, 512), index_below(run, 512)});
+  }
+  const std::vector<peers::message> all{
+      peers::report{index_below(run, 9999), index_below(run, 9999), run.random(UINT64_MAX),
+                    index_below(run, 9), index_below(run, 2)},
+      offer,
+      peers::copied{number},
+      peers::confirm{number, offer.checksums},
+      peers::kept{number, std::vector(run.random(4), static_cast<peers::taken>(run.random(4)))},
+      peers::drop{static_cast<std::uint8_t>(run.random(2)), offer.keys},
+      peers::branch{number, run.random(9), {}, index_below(run, 4)},
+      peers::stopped{index_below(run, 7), offer.keys}};
+  return all[run.random(all.size())];
 }
 
 } // namespace
@@ -88,6 +122,9 @@ frame rogue_hello(simulation& run, channel_id channel) {
 }
 
 frame rogue_member_frame(simulation& run) {
+  constexpr auto placement_topic = membership::first_service_topic + 5;
+  if (run.chance(0.4))
+    return damaged(run, {frame_kind::notice, placement_topic, encode(rogue_placement(run))});
   kv::directory_message message{.verb = static_cast<kv::directory_verb>(run.random(6)),
                                 .number = run.random(64),
                                 .view = run.random(3),

@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/kv/client/client_actor.hpp>
+#include <towpath/simulator/scripted_actor.hpp>
 #include <towpath/testing/random_checkpoint.hpp>
 
 #include <caf/send.hpp>
@@ -138,6 +139,7 @@ node_environment simulated_node::parts::environment() {
                    *kept = list;
                    return status{};
                  }}};
+  world.slice = run.chance(0.5) ? 1 + run.random(16) : world.slice;
   if (is_member)
     world.network = {.address = config.listen, .control = control->make_client(process)};
   return world;
@@ -226,6 +228,13 @@ void simulated_node::stall_a_tier(duration time) {
   const auto device = parts_->devices[run.random(parts_->devices.size())];
   run.freeze(device);
   run.after(time, [&run, device] { run.thaw(device); });
+}
+
+void simulated_node::hand_over(duration timeout, std::function<void()> done) {
+  parts_->run.note(fmt::format("{} hands its blocks over", parts_->config.listen));
+  scripted_actor{parts_->run, parts_->process}.ask<msg::handed_over>(
+      parts_->actors->leader, msg::hand_over{timeout},
+      [done = std::move(done)](const result<msg::handed_over>&) { done(); });
 }
 
 result<simulated_node> simulated_node::restart(bool power_lost) {

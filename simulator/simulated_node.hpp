@@ -51,6 +51,10 @@ public:
   /// Has one of its slow tiers answer nothing for `time`.
   void stall_a_tier(duration time);
 
+  /// Has the members take its blocks, as a SIGTERM does first, and then calls `done` unless the
+  /// node has died. It serves on, but takes no blocks from them any more.
+  void hand_over(duration timeout, std::function<void()> done);
+
   /// Kills the node, and starts another on what its slow tiers hold. A loss of power also undoes
   /// some of the writes that were not flushed.
   result<simulated_node> restart(bool power_lost);

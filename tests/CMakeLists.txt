@@ -42,8 +42,9 @@ towpath_add_tests(actors
           actors/credit_ledger_test.cpp actors/runtime_test.cpp
   USES towpath::simulator)
 towpath_add_tests(kv
-  SOURCES kv/directory_test.cpp kv/disk_test.cpp kv/keys_test.cpp kv/leader_test.cpp
-          kv/policy_test.cpp kv/protocol_test.cpp kv/s3_settings_test.cpp kv/tiers_test.cpp)
+  SOURCES kv/directory_test.cpp kv/disk_test.cpp kv/figures_test.cpp kv/keys_test.cpp
+          kv/leader_test.cpp kv/policy_test.cpp kv/protocol_test.cpp kv/s3_settings_test.cpp
+          kv/sizing_test.cpp kv/tenants_test.cpp kv/tiers_test.cpp)
 towpath_add_tests(experts
   SOURCES experts/host_test.cpp experts/kernel_test.cpp experts/placement_test.cpp
   USES towpath::testing)
@@ -58,8 +59,11 @@ add_executable(credit_peer client/credit_peer.cpp)
 target_link_libraries(credit_peer PRIVATE towpath::client)
 add_dependencies(client_tests credit_peer)
 towpath_add_tests(simulator
-  SOURCES simulator/simulated_cluster_test.cpp simulator/simulation_test.cpp
+  SOURCES simulator/placement_test.cpp simulator/simulated_cluster_test.cpp
+          simulator/simulation_test.cpp
   USES towpath::simulator)
+set_source_files_properties(simulator/placement_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS TOWPATH_TRACES="${PROJECT_SOURCE_DIR}/../shared/traces")
 # These start no actor system, so that TSan can run them.
 add_executable(client_thread_tests client/kv_threads_test.cpp client/router_threads_test.cpp)
 target_link_libraries(client_thread_tests PRIVATE test_support towpath::client)
@@ -98,8 +102,8 @@ if(NOT TOWPATH_SANITIZE)
   towpath_plant_bug(bug_in_failover kv/client/cluster_session.cpp
     "if (has_gap) {" "if (has_gap && each.run.holder == 0) {" "right bytes or none")
   # A directory that does not hand its entries to their new shard when the members change.
-  towpath_plant_bug(bug_in_directory kv/directory/directory.cpp
-    "if (owner != former)" "if (owner != former && old_shards.empty())" "the cluster converges")
+  towpath_plant_bug(bug_in_directory kv/directory/directory_announcements.cpp
+    "if (!is_known[at])" "if (!is_known[at] && former_shards_[0].empty())" "the cluster converges")
   # A directory that waits for a silent member for as long as the call allows.
   towpath_plant_bug(bug_in_isolation kv/directory/directory.cpp
     "std::min<duration>(answer_timeout," "std::max<duration>(answer_timeout," "harm stays local")
@@ -190,7 +194,8 @@ if(NOT TOWPATH_SANITIZE)
   # gRPC's threads stay in a process, so its tests have one of their own.
   list(APPEND process_tests ${CMAKE_CURRENT_SOURCE_DIR}/python
                             ${CMAKE_CURRENT_SOURCE_DIR}/expert_kit
-                            ${CMAKE_CURRENT_SOURCE_DIR}/exhaustion)
+                            ${CMAKE_CURRENT_SOURCE_DIR}/exhaustion
+                            ${CMAKE_CURRENT_SOURCE_DIR}/deploy)
 endif()
 foreach(source IN LISTS process_tests)
   file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${source})
@@ -221,7 +226,8 @@ endfunction()
 towpath_add_fuzzer(parsers
   core/copy/overlap.cpp core/dtype.cpp core/tensor_view.cpp experts/protocol.cpp
   experts/weights/floats.cpp kv/codec.cpp
-  kv/directory/directory_protocol.cpp transports/frame_stream.cpp transports/net/address.cpp
+  kv/directory/directory_protocol.cpp kv/leader/placement/placement_protocol.cpp
+  transports/frame_stream.cpp transports/net/address.cpp
   relay/protocol.cpp transports/relay_metadata.cpp transports/shm/frame_pipe.cpp)
 towpath_add_fuzzer(recovery
   actors/range_allocator.cpp kv/tiers/disk/disk_format.cpp kv/tiers/disk/block_file.cpp kv/tiers/object_format.cpp)

@@ -41,7 +41,7 @@ struct transport_config {
   unsigned socket_mode = 0600;
   /// For shm: whether to read a peer's ordinary memory, where the kernel allows it.
   bool read_peer_memory = true;
-  /// For tcp and rdma: where to listen, and the name that tickets give. Ports are picked freely.
+  /// For tcp and rdma: where to listen, and the name that tickets give.
   std::string listen_host = "127.0.0.1";
   std::string advertise_host;
   /// With these, tcp can use TLS. With `require_tls`, it uses nothing else.
@@ -56,6 +56,8 @@ struct transport_config {
   /// For transports from outside the tree: a relay's `extra`, or a node's `transport_settings`.
   /// All transports get the same ones, so each ignores the keys that it does not know.
   std::map<std::string, std::string> settings;
+  /// The TCP port to listen on, for tcp and for rdma's side channel. Zero picks a free one.
+  std::uint16_t listen_port = 0;
 };
 
 struct invitation {

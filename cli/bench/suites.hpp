@@ -12,6 +12,9 @@ result<bench_rows> measure_kv_speed(const bench_options& options);
 /// What a million blocks cost in time and memory, and what an idle node costs.
 result<bench_rows> measure_kv_scale(const bench_options& options);
 
+/// The longest that a lookup takes while nodes with four million blocks join, leave and purge.
+result<bench_rows> measure_cluster_stalls(const bench_options& options);
+
 result<bench_rows> measure_disk(const bench_options& options);
 result<bench_rows> measure_s3(const bench_options& options);
 

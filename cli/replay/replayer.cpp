@@ -17,7 +17,8 @@ public:
   replayer(std::uint64_t block_bytes, mapping pages, kv_tensors tensors)
       : block_bytes_(block_bytes), pages_(std::move(pages)), tensors_(std::move(tensors)) {}
 
-  status run(kv_cache& cache, const trace_request& ids, replay_totals& totals) {
+  status run(kv_cache& cache, const trace_request& request, replay_totals& totals) {
+    const auto& ids = request.ids;
     std::vector<std::string> names;
     names.reserve(ids.size());
     for (const auto id : ids)
@@ -35,6 +36,8 @@ public:
       expected.fill(page(at));
     }
     TOWPATH_TRY(counts, cache.store(keys, tensors_));
+    if (request.stop)
+      cache.note_stop(keys, *request.stop);
 
     ++totals.requests;
     totals.blocks += ids.size();
@@ -52,7 +55,7 @@ private:
   }
 
   /// A page that still has the right bytes from an earlier request would pass without being loaded.
-  void spoil_leftovers(const trace_request& ids) {
+  void spoil_leftovers(const trace_ids& ids) {
     for (std::size_t at = 0; at < std::min(ids.size(), in_pages_.size()); ++at)
       if (in_pages_[at] == ids[at])
         pattern{~ids[at]}.fill(page(at));
@@ -63,7 +66,7 @@ private:
   std::uint64_t block_bytes_;
   mapping pages_;
   kv_tensors tensors_;
-  trace_request in_pages_;
+  trace_ids in_pages_;
 };
 
 } // namespace
@@ -77,7 +80,7 @@ result<replay_totals> run_requests(const std::vector<kv_cache*>& caches,
   const auto model = caches[0]->model();
   std::size_t longest = 0;
   for (const auto& request : requests)
-    longest = std::max(longest, request.size());
+    longest = std::max(longest, request.ids.size());
   TOWPATH_CHECK(check_memory(longest * model.block_bytes(), "the longest request"));
   TOWPATH_TRY(pages, mapping::anonymous(longest * model.block_bytes()));
   const std::vector layers{tensor_view::contiguous(

@@ -5,6 +5,14 @@
 
 namespace towpath::cli {
 
+/// The hit rate that the nodes would have had with room for this many tokens.
+struct replay_sizing {
+  double factor = 0;
+  std::uint64_t capacity_bytes = 0;
+  std::uint64_t capacity_tokens = 0;
+  double hit_rate = 0;
+};
+
 struct replay_totals {
   std::uint64_t requests = 0;
   std::uint64_t blocks = 0;
@@ -15,6 +23,8 @@ struct replay_totals {
   /// The most that any one request waited for.
   std::uint64_t max_round_trips = 0;
   double seconds = 0;
+  /// Empty unless it was asked for.
+  std::vector<replay_sizing> sizing;
 };
 
 kv_model replay_model(std::uint32_t bytes_per_token);

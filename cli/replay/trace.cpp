@@ -31,6 +31,17 @@ std::string cause_of(const nlohmann::json::exception& problem) {
   return std::string{text.substr(0, std::min<std::size_t>(text.find("; last read"), 200))};
 }
 
+/// It knows the words of Anthropic's and OpenAI's APIs.
+std::optional<stop_reason> stop_of(const nlohmann::json& request) {
+  if (!request.contains("stop"))
+    return std::nullopt;
+  const auto& word = request["stop"];
+  return word == "end_turn" || word == "stop"         ? stop_reason::end_of_turn
+         : word == "tool_use" || word == "tool_calls" ? stop_reason::tool_call
+         : word == "max_tokens" || word == "length"   ? stop_reason::length
+                                                      : stop_reason::unknown;
+}
+
 result<trace_request> parse_request(std::string_view line) {
   if (line.size() > max_line_bytes)
     return fail(errc::invalid_argument, "the line is longer than the limit of {}",
@@ -59,11 +70,11 @@ result<trace_request> parse_request(std::string_view line) {
   if (ids->size() > kv::max_blocks_per_call)
     return fail(errc::invalid_argument, "\"hash_ids\" has {} ids; the limit is {}", ids->size(),
                 kv::max_blocks_per_call);
-  trace_request request;
+  trace_request request{.stop = stop_of(object)};
   for (const auto& id : *ids) {
     if (!id.is_number_integer())
       return refuse(id);
-    request.push_back(id.get<std::uint64_t>());
+    request.ids.push_back(id.get<std::uint64_t>());
   }
   return request;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/core/result.hpp>
+#include <towpath/kv/stop_reason.hpp>
 
 #include <cstdint>
 #include <string>
@@ -12,7 +13,13 @@ namespace towpath::cli {
 inline constexpr std::uint32_t trace_block_tokens = 512;
 
 /// The ids of one request's blocks. Equal ids mean equal prefixes.
-using trace_request = std::vector<std::uint64_t>;
+using trace_ids = std::vector<std::uint64_t>;
+
+struct trace_request {
+  trace_ids ids;
+  /// Nothing if the trace does not say why answers stopped.
+  std::optional<stop_reason> stop{};
+};
 
 /// Reads JSON lines, each with a list `hash_ids`. An error names the file, the line and the cause.
 result<std::vector<trace_request>> read_trace(const std::string& path);

@@ -7,6 +7,7 @@
 #include <towpath/kv/client/page_copy.hpp>
 #include <towpath/kv/key_contents.hpp>
 #include <towpath/kv/limits.hpp>
+#include <towpath/kv/node_places.hpp>
 
 #include <algorithm>
 
@@ -64,6 +65,12 @@ status client_session::start(operation_id id, operation& work, time_point now) {
     start_flushes();
     return {};
   }
+  if (work.verb == kv_verb::note_stop) {
+    if (node_takes_reports_ && work.keys.size() != 0)
+      send_notice(stop_notice{work.keys.internals().blocks, static_cast<std::uint32_t>(work.stop)});
+    succeed(id);
+    return {};
+  }
   const auto direction = work.direction();
   TOWPATH_CHECK(check_call_size(work.keys.size(), geometry_of(work).part(direction).size()));
   if (work.moves_bytes()) {
@@ -96,6 +103,7 @@ status client_session::take_lease(operation& work) {
   work.keys = work.granted->keys;
   work.offset = work.granted->offset;
   work.owns_lease = work.writes();
+  work.promise.blocks = work.writes() ? 0 : work.offset + work.granted->blocks;
   if (work.owns_lease)
     leases_.take_over(work.lease);
   return {};
@@ -178,6 +186,8 @@ struct client_session::reply_handler {
 
   void operator()(pin_reply& answer) {
     work.another_round = answer.onward != 0;
+    if (work.round == call_round::first)
+      work.promise.blocks = answer.promised;
     self.on_grant(id, work,
                   {.blocks = answer.blocks,
                    .onward = answer.onward,
@@ -234,6 +244,16 @@ struct client_session::reply_handler {
     succeed_with(0);
   }
 
+  void operator()(watch_reply& answer) {
+    work.outcome.places = std::make_shared<node_places>(node_places{std::move(answer), self.node_});
+    succeed_with(0);
+  }
+
+  void operator()(places_reply& answer) {
+    watch_reply places{.states = std::move(answer.states)};
+    (*this)(places);
+  }
+
   /// The node has answered, and keeps nothing for the operation.
   void succeed_with(std::size_t blocks) {
     work.outcome.blocks = blocks;
@@ -248,11 +268,29 @@ void client_session::on_frame(const frame& received, time_point now) {
     return;
   const auto id = awaited.mapped();
   auto& work = operations_.at(id);
+  if (!node_takes_reports_ && (work.verb == kv_verb::watch || work.verb == kv_verb::find_places))
+    return end(id, fail(errc::not_implemented,
+                        "the node is of an earlier release, which cannot say what it holds"));
   auto answer = decode_reply(work.asked, received.payload);
   if (const auto fits = answer ? check_reply(*answer, work, geometry_of(work)) : answer.error();
       !fits)
     return end(id, fits.error());
   std::visit(reply_handler{*this, id, work, now}, *answer);
+}
+
+void client_session::on_members(const members_notice& notice) {
+  node_ = notice.node;
+  node_takes_reports_ = notice.takes_reports != 0;
+}
+
+void client_session::report_shortfall(const kv_keys& keys, std::size_t loaded,
+                                      load_promise promise) {
+  if (!node_takes_reports_ || loaded >= std::min(promise.blocks, keys.size()))
+    return;
+  send_notice(shortfall_notice{space_of(keys, *geometry_.of_group(keys.internals().group)),
+                               {keys.blocks()[loaded]},
+                               static_cast<std::uint32_t>(promise.blocks - loaded),
+                               static_cast<std::uint32_t>(promise.broken_by)});
 }
 
 void client_session::on_refused(std::uint64_t call, const error& reason) {
@@ -340,6 +378,8 @@ void client_session::on_transferred(operation_id id, result<transfer_report> rep
   for (const auto block : wrong)
     send_notice(damage_notice{work.lease, block});
   const std::size_t right = wrong.empty() ? report->current : wrong.front();
+  if (!wrong.empty())
+    work.promise.broken_by = miss_reason::damaged;
   work.outcome.blocks += right;
   work.another_round = work.another_round && right == work.granted->onward;
   end_round(id, work, now);
@@ -415,7 +455,14 @@ void client_session::end(operation_id id, result<kv_outcome> outcome) {
   calls_.erase(work.call);
   deadlines_.erase({work.deadline, id});
   give_back(work);
-  effects_.endings.push_back({id, std::move(outcome), std::move(work.located)});
+  // A lease may start after the first key. The count of onward rounds covers the earlier ones.
+  if (work.promise.blocks != 0 && (outcome || work.promise.blame(outcome.error())))
+    report_shortfall(work.keys,
+                     (work.round == call_round::onward ? 0 : work.offset) +
+                         (outcome ? outcome->blocks : 0),
+                     work.promise);
+  effects_.endings.push_back(
+      {id, std::move(outcome), std::move(work.located), work.promise.broken_by});
   flushes_.erase(id);
   start_flushes();
 }

@@ -30,6 +30,8 @@ public:
     result<kv_outcome> outcome;
     /// For a `locate`.
     locate_reply located;
+    /// Why a load got fewer blocks than it was granted, if the client knows.
+    miss_reason shortfall{};
   };
 
   /// For the owner to carry out. Frames are sent in order.
@@ -54,6 +56,11 @@ public:
   bool holds(lease_id id) const;
 
   void on_frame(const frame& received, time_point now);
+
+  void on_members(const members_notice& notice);
+
+  /// Corrects the node's figures, if a load of `keys` got fewer than the promised blocks.
+  void report_shortfall(const kv_keys& keys, std::size_t loaded, load_promise promise);
 
   /// The transport did not send the request with this call number.
   void on_refused(std::uint64_t call, const error& reason);
@@ -102,6 +109,8 @@ private:
   block_geometry geometry_;
   block_key shape_;
   std::optional<error> lost_;
+  incarnation node_{};
+  bool node_takes_reports_ = false;
   bool files_have_failed_ = false;
   std::uint64_t last_number_ = 0;
   std::uint64_t round_trips_ = 0;

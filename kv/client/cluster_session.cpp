@@ -94,6 +94,7 @@ void cluster_session::start(operation_id id, operation& work, time_point now) {
   const auto verb = work.call.verb;
   ++work.starts;
   work.in_runs = false;
+  work.promise = {};
   work.home = verb == kv_verb::copy ? link_table::no_node : links_.home(now);
   const auto purpose =
       links_.may_have_members(work.home) ? purpose_of(work.call, is_first_rank_) : std::nullopt;
@@ -155,10 +156,14 @@ void cluster_session::on_located(operation_id id, operation& work, time_point no
       add_part(id, work, {link_to(work, holder), {holder}}, {}, now);
     return;
   }
-  std::erase_if(located.runs, [&](const holder_run& run) {
-    return !links_.is_usable(located.holders[run.holder], now);
-  });
-  const auto leading = cover(located.runs, 0);
+  auto leading = cover(located.runs, 0);
+  const auto purpose = purpose_of(work.call, is_first_rank_);
+  if (!leading.empty() && (purpose == locate_purpose::lookup || purpose == locate_purpose::load))
+    work.promise = {leading.back().end, miss_reason::holder_lost};
+  if (std::erase_if(located.runs, [&](const holder_run& run) {
+        return !links_.is_usable(located.holders[run.holder], now);
+      }) != 0)
+    leading = cover(located.runs, 0);
   const std::size_t cached = leading.empty() ? 0 : leading.back().end;
   if (verb == kv_verb::contains) {
     auto flags = held_flags(located.runs, work.call.keys.size());
@@ -221,6 +226,7 @@ void cluster_session::on_part_ended(link_id link, client_session::ending ended, 
   if (done.lease != lease_id{})
     done.node = links_.name_of(link);
   done.outcome = std::move(ended.outcome);
+  done.shortfall = ended.shortfall;
   if (work.phase == stage::locating)
     work.located = std::move(ended.located);
   if (std::ranges::all_of(work.parts, [](const part& each) { return each.outcome.has_value(); }))
@@ -266,10 +272,14 @@ void cluster_session::end_runs(operation_id id, operation& work, time_point now)
       work.leases.back().run.end = work.blocks;
     }
     has_gap = work.blocks < each.run.end;
-    if (has_gap)
-      std::erase_if(work.located.runs, [&](const holder_run& run) {
-        return run.holder == each.run.holder && run.first <= work.blocks;
-      });
+    if (!has_gap)
+      continue;
+    work.promise.broken_by = each.shortfall;
+    if (!*each.outcome)
+      work.promise.blame(each.outcome->error());
+    std::erase_if(work.located.runs, [&](const holder_run& run) {
+      return run.holder == each.run.holder && run.first <= work.blocks;
+    });
   }
   const bool home_is_there = links_.session(work.home) != nullptr;
   if (!work.cancelled && home_is_there && now < work.deadline && start_runs(id, work, now))
@@ -319,6 +329,10 @@ void cluster_session::cancel(operation_id id) {
 }
 
 void cluster_session::end(operation_id id, result<kv_outcome> outcome) {
+  auto& work = operations_.at(id);
+  if (auto* home = work.promise.blocks != 0 ? links_.session(work.home) : nullptr;
+      home != nullptr && !work.cancelled && (outcome || work.promise.blame(outcome.error())))
+    home->report_shortfall(work.call.keys, outcome ? outcome->blocks : 0, work.promise);
   operations_.erase(id);
   flushes_.erase(id);
   endings_.push_back({id, std::move(outcome)});

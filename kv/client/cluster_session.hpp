@@ -56,6 +56,7 @@ private:
     operation_id number{};
     /// The node that gave the lease, as errors name it. The link is gone once that node is lost.
     std::string node;
+    miss_reason shortfall{};
   };
 
   enum class stage { waiting, locating, running };
@@ -81,6 +82,8 @@ private:
     /// What earlier rounds have loaded or pinned.
     std::uint32_t blocks = 0;
     std::vector<part> leases;
+    /// What the client's own node has counted as found, when it named the holders.
+    load_promise promise;
     /// For a flush. A part's `run.holder` is zero for the client's own node, and otherwise one more
     /// than a position in this list.
     std::vector<std::pair<incarnation, unflushed_node>> flushed;

@@ -197,9 +197,9 @@ void kv_driver::settle(guard lock) {
     for (const auto link : effects.closes)
       if (const auto ended = connections_.extract(link))
         dialer_->hang_up(ended.mapped().dial);
-    for (auto& [id, outcome, located] : effects.endings) {
-      const auto work = std::move(pending_.extract(id).mapped());
-      work->outcome = std::move(outcome);
+    for (auto& ended : effects.endings) {
+      const auto work = std::move(pending_.extract(ended.operation).mapped());
+      work->outcome = std::move(ended.outcome);
       std::ranges::move(std::exchange(work->callbacks, {}), std::back_inserter(callbacks));
       work->done = true;
       work->needs_caller = true;

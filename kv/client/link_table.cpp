@@ -138,6 +138,7 @@ void link_table::on_frame(link_id id, const frame& received, time_point now) {
   if (!notice)
     return lose(id, notice.error(), now);
   found->second.node = notice->node;
+  found->second.session.on_members(*notice);
   on_members(id, std::move(notice->others), now);
 }
 

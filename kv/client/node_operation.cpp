@@ -13,7 +13,7 @@ struct verb_facts {
   wire_verb first_request;
 };
 
-constexpr std::array<verb_facts, 13> verbs{{{"lookup", wire_verb::lookup},
+constexpr std::array<verb_facts, 16> verbs{{{"lookup", wire_verb::lookup},
                                             {"contains", wire_verb::probe},
                                             {"is_being_stored", wire_verb::probe},
                                             {"remove", wire_verb::remove},
@@ -25,9 +25,19 @@ constexpr std::array<verb_facts, 13> verbs{{{"lookup", wire_verb::lookup},
                                             {"the transfer", wire_verb::place},
                                             {"the copy", wire_verb::heartbeat},
                                             {"joining the group", wire_verb::join},
-                                            {"holders", wire_verb::locate}}};
+                                            {"holders", wire_verb::locate},
+                                            {"note_stop", wire_verb::report_stop},
+                                            {"watching", wire_verb::watch},
+                                            {"finding places", wire_verb::find_places}}};
 
 } // namespace
+
+bool load_promise::blame(const error& failure) {
+  if (failure.code != errc::timeout && failure.code != errc::peer_lost)
+    return false;
+  broken_by = failure.code == errc::timeout ? miss_reason::timed_out : miss_reason::holder_lost;
+  return true;
+}
 
 std::string_view node_operation::name() const {
   return verbs.at(static_cast<std::size_t>(verb)).name;

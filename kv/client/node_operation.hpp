@@ -18,6 +18,16 @@ struct call_share {
   std::string request_id;
 };
 
+/// For the report of a load that gets fewer blocks than a node has counted as found.
+struct load_promise {
+  std::size_t blocks = 0;
+  /// `never_seen` if the client cannot tell.
+  miss_reason broken_by{};
+
+  /// Takes the reason from the error that ended the load. False if that was the caller's doing.
+  bool blame(const error& failure);
+};
+
 /// One call on one node, from `client_session::submit` until it ends. Its `lease` is the caller's
 /// at first, and then that of each round.
 struct node_operation : kv_call {
@@ -46,6 +56,7 @@ struct node_operation : kv_call {
   std::size_t lost = 0;
   call_share share;
   locate_reply located;
+  load_promise promise;
 
   std::size_t end() const { return share.keys ? share.keys->second : keys.size(); }
 

@@ -22,17 +22,12 @@ std::uint8_t flag(bool value) {
   return value ? 1 : 0;
 }
 
-block_space space_of(const node_operation& work, const block_geometry& geometry) {
-  const auto& keys = work.keys.internals();
-  return {keys.model, keys.revision, keys.tenant, geometry.block_bytes(), geometry.cells()};
-}
-
 block_request blocks_left(const node_operation& work, const block_geometry& geometry,
                           time_point now) {
   const auto& keys = work.keys.internals();
   block_request blocks{.keys = keys_left(work),
                        .chained = flag(keys.chained),
-                       .space = space_of(work, geometry),
+                       .space = space_of(work.keys, geometry),
                        .part = geometry.part(work.direction()),
                        .timeout_ms = milliseconds_left(work, now),
                        .request_id = work.share.request_id};
@@ -50,11 +45,15 @@ struct reply_check {
 
   bool operator()(const lookup_reply& answer) const { return answer.blocks <= asked; }
   bool operator()(const probe_reply& answer) const { return answer.states.size() == asked; }
+  bool operator()(const places_reply& answer) const { return answer.states.size() == asked; }
+  bool operator()(const watch_reply& answer) const {
+    return answer.states.size() == answer.tags.size();
+  }
   bool operator()(const remove_reply& answer) const { return answer.blocks <= asked; }
 
   bool operator()(const pin_reply& answer) const {
     const auto& in_files = answer.files.blocks;
-    return std::max(answer.blocks, answer.onward) <= asked &&
+    return std::max({answer.blocks, answer.onward, answer.promised}) <= asked &&
            (in_files.empty() ? answer.locations.locations.size() == answer.blocks
                              : work.reads_files && in_files.size() == answer.blocks) &&
            answer.checksums.size() == answer.blocks * geometry.part(work.direction()).size();
@@ -91,12 +90,18 @@ struct reply_check {
 
 } // namespace
 
+block_space space_of(const kv_keys& keys, const block_geometry& geometry) {
+  const auto& own = keys.internals();
+  return {own.model, own.revision, own.tenant, geometry.block_bytes(), geometry.cells()};
+}
+
 request make_request(wire_verb verb, const node_operation& work, const block_geometry& geometry,
                      time_point now) {
   const auto& share = work.share;
   switch (verb) {
   case wire_verb::lookup:
-    return lookup_request{keys_left(work), flag(work.keys.internals().chained), share.request_id};
+    return lookup_request{keys_left(work), flag(work.keys.internals().chained), share.request_id,
+                          space_of(work.keys, geometry)};
   case wire_verb::probe:
     return probe_request{keys_left(work), share.request_id};
   case wire_verb::remove:
@@ -104,8 +109,13 @@ request make_request(wire_verb verb, const node_operation& work, const block_geo
   case wire_verb::pin:
     // Layer by layer, nothing is ready until all blocks have been read, so that takes no early
     // answer.
-    return pin_request{blocks_left(work, geometry, now), work.round, work.from_tier,
-                       flag(work.verb == kv_verb::load && !work.on_layer), flag(work.reads_files)};
+    return pin_request{blocks_left(work, geometry, now),
+                       work.round,
+                       work.from_tier,
+                       flag(work.verb == kv_verb::load && !work.on_layer),
+                       flag(work.reads_files),
+                       geometry.rank().rank == 0 && geometry.stage() == 0 ? locate_purpose::load
+                                                                          : locate_purpose::other};
   case wire_verb::allocate:
     return allocate_request{
         blocks_left(work, geometry, now), work.round, work.purges,
@@ -116,14 +126,19 @@ request make_request(wire_verb verb, const node_operation& work, const block_geo
   case wire_verb::flush:
     return flush_request{share.request_id};
   case wire_verb::join:
-    return join_request{work.group, geometry.rank(), space_of(work, geometry),
+    return join_request{work.group, geometry.rank(), space_of(work.keys, geometry),
                         milliseconds_left(work, now), share.request_id};
   case wire_verb::acknowledge:
     return acknowledge_request{work.group, geometry.rank(), milliseconds_left(work, now),
                                share.request_id};
   case wire_verb::locate:
     return locate_request{keys_left(work), share.locate.value_or(locate_purpose::survey),
-                          milliseconds_left(work, now), share.request_id};
+                          milliseconds_left(work, now), share.request_id,
+                          space_of(work.keys, geometry)};
+  case wire_verb::watch:
+    return watch_request{work.cursor};
+  case wire_verb::find_places:
+    return places_request{keys_left(work)};
   default:
     return heartbeat_notice{};
   }

@@ -6,6 +6,8 @@
 // group that the operation's keys are for.
 namespace towpath::kv {
 
+block_space space_of(const kv_keys& keys, const block_geometry& geometry);
+
 /// The operation's request for the keys that are left. `verb` is neither `commit` nor a notice.
 request make_request(wire_verb verb, const node_operation& work, const block_geometry& geometry,
                      time_point now);

@@ -1,23 +1,18 @@
+// Who holds which block. directory_announcements.cpp has how the shards come to know it.
+
 #include <towpath/kv/directory/directory.hpp>
 
 #include <towpath/core/log.hpp>
 #include <towpath/core/rendezvous.hpp>
 #include <towpath/core/request_id.hpp>
-
-#include <tsl/robin_set.h>
+#include <towpath/kv/directory/holder_map.hpp>
 
 #include <algorithm>
 
 namespace towpath::kv {
 namespace {
 
-constexpr channel_id own_link{};
-constexpr std::size_t tags_per_message = std::size_t{1} << 18U;
 constexpr std::size_t max_searches = 4096;
-
-// A policy learns from whole conversations, whose turns may come to any node. Up to this size all
-// nodes are told of each load; beyond it, only those that hold some of it.
-constexpr std::size_t max_observers = 8;
 
 void add_runs(std::uint32_t holder, std::vector<std::uint32_t>& positions,
               std::vector<holder_run>& runs) {
@@ -30,78 +25,6 @@ void add_runs(std::uint32_t holder, std::vector<std::uint32_t>& positions,
 }
 
 } // namespace
-
-struct directory::shard_part : tsl::robin_set<std::uint64_t> {};
-
-directory::directory(incarnation self, std::string address, holdings own)
-    : self_(self), address_(std::move(address)), own_(std::move(own)) {}
-directory::~directory() = default;
-
-channel_id directory::owner_of(std::uint64_t tag, const shard_list& shards) {
-  const auto score = [tag](const auto& each) {
-    return rendezvous_score(static_cast<std::uint64_t>(each.first), tag);
-  };
-  return std::ranges::max(shards, {}, score).second;
-}
-
-void directory::set_members(const std::vector<member>& others, time_point now) {
-  auto all = others;
-  if (!others.empty())
-    all.push_back({own_link, self_});
-  auto earlier = std::exchange(peers_, {});
-  const auto old_shards = std::exchange(shards_, {});
-  view_ = 0;
-  announcements batches;
-  for (const auto& each : all) {
-    if (!peers_.insert(earlier.extract(each.link)).inserted)
-      peers_.emplace(each.link, peer{each, std::make_unique<shard_part>()});
-    shards_.emplace_back(each.id, each.link);
-    view_ += rendezvous_score(static_cast<std::uint64_t>(each.id), 0);
-    batches[each.link];
-  }
-  view_ |= 1U;
-  trusts_shards_ = false;
-  if (is_in_cluster())
-    own_.each([&](const block_key& key) {
-      const auto tag = tag_of(key);
-      const auto owner = owner_of(tag, shards_);
-      const auto former = old_shards.empty() ? channel_id{UINT64_MAX} : owner_of(tag, old_shards);
-      if (owner != former)
-        batches[owner].tags.push_back(tag);
-      if (owner != former && peers_.contains(former))
-        batches[former].lost_tags.push_back(tag);
-    });
-  send_all(batches, now);
-  for (auto& [number, work] : searches_) {
-    std::erase_if(work.asked, [this](const auto& each) { return !peers_.contains(each.first); });
-    work.complete = false;
-    work.outdated = true;
-  }
-}
-
-void directory::announce(std::span<const block_key> changed, time_point now) {
-  announcements batches;
-  for (const auto& key : is_in_cluster() ? changed : changed.first(0)) {
-    auto& batch = batches[owner_of(tag_of(key), shards_)];
-    (own_.has(key) ? batch.tags : batch.lost_tags).push_back(tag_of(key));
-  }
-  send_all(batches, now);
-}
-
-void directory::send_all(announcements& batches, time_point now) {
-  const auto take_some = [](std::vector<std::uint64_t>& tags) {
-    const auto first = tags.end() - std::min<std::ptrdiff_t>(std::ssize(tags), tags_per_message);
-    std::vector some(first, tags.end());
-    tags.erase(first, tags.end());
-    return some;
-  };
-  for (auto& [link, batch] : batches)
-    for (directory_message part; part.view == 0; send(link, part, now)) {
-      part.tags = take_some(batch.tags);
-      part.lost_tags = take_some(batch.lost_tags);
-      part.view = batch.tags.empty() && batch.lost_tags.empty() ? view_ : 0;
-    }
-}
 
 void directory::send(channel_id link, const directory_message& message, time_point now) {
   auto& to = peers_.at(link);
@@ -124,9 +47,9 @@ void directory::when_announced(std::function<void()> done, time_point now) {
     waiters_.push_back(std::move(fresh));
 }
 
-void directory::locate(locate_request wanted, std::function<void(locate_reply)> done,
-                       time_point now) {
+void directory::locate(locate_request wanted, callback done, time_point now) {
   search work{std::move(wanted), std::move(done)};
+  work.losses.resize(work.wanted.keys.size());
   auto& own = work.found[self_];
   for (std::uint32_t at = 0; at < work.wanted.keys.size(); ++at)
     if (own_.has(work.wanted.keys[at]))
@@ -150,7 +73,7 @@ void directory::ask(std::uint64_t number, search& work, time_point now) {
   work.deadline = now + std::min<duration>(answer_timeout,
                                            std::chrono::milliseconds{work.wanted.timeout_ms} / 4);
   for (std::uint32_t at = 0; !work.asks_holders && at < keys.size(); ++at)
-    work.asked[owner_of(tag_of(keys[at]), shards_)].push_back(at);
+    work.asked[shards_for(tag_of(keys[at]), shards_)[0]].push_back(at);
   for (const auto& [link, each] : peers_) {
     work.complete = work.complete && !each.is_late(now);
     if (work.asks_holders && !each.is_late(now) && !silent.contains(link))
@@ -161,7 +84,7 @@ void directory::ask(std::uint64_t number, search& work, time_point now) {
     directory_message question{directory_verb::find, number, view_, {}, work.wanted.request_id};
     for (const auto position : positions->second)
       question.tags.push_back(tag_of(keys[position]));
-    if (work.asks_holders && link != own_link)
+    if (work.asks_holders)
       question.keys = keys;
     send(link, question, now);
   }
@@ -186,24 +109,43 @@ void directory::on_message(const peer_message& received, time_point now) {
 directory_message directory::answer(peer& from, const directory_message& question) {
   directory_message reply{directory_verb::answer, question.number, view_};
   if (question.verb == directory_verb::announce) {
-    for (const auto tag : question.lost_tags)
-      from.part->erase(tag);
+    for (const auto tag : question.lost_tags) {
+      from.part.erase(tag);
+      if (from.who.link != own_link)
+        lost_.add(tag, question.loss());
+    }
     for (const auto tag : question.tags)
-      from.part->insert(tag);
+      from.part.insert(tag);
     from.view = question.view;
     return reply;
   }
   log(log_level::debug, "finding {} blocks for {}", question.tags.size() + question.keys.size(),
       from.who.link == own_link ? "a client" : from.who.address);
-  for (const auto& [link, each] : peers_) {
+  for (const auto& [link, each] : peers_)
     reply.view = each.view == view_ ? reply.view : 0;
-    for (std::size_t at = 0; at < question.tags.size(); ++at)
-      if (each.part->contains(question.tags[at]))
+  const auto explain = [&](std::uint64_t tag, std::size_t at) {
+    if (const auto why = loss_of(tag); why != miss_reason::never_seen)
+      reply.sightings.push_back({as_holder(why), at});
+  };
+  for (std::size_t at = 0; at < question.tags.size(); ++at) {
+    const auto before = reply.sightings.size();
+    for (const auto& [link, each] : peers_)
+      if (each.part.contains(question.tags[at]))
         reply.sightings.push_back({each.who.id, at});
+    if (reply.sightings.size() == before)
+      explain(question.tags[at], at);
   }
-  for (std::size_t at = 0; at < question.keys.size(); ++at)
+  for (std::size_t at = 0; at < question.keys.size(); ++at) {
+    const auto tag = tag_of(question.keys[at]);
+    const auto has_announced = [tag](const auto& each) { return each.second.part.contains(tag); };
     if (own_.has(question.keys[at]))
       reply.sightings.push_back({self_, at});
+    else if (std::ranges::any_of(peers_, has_announced))
+      // This counts only if that member does not say itself that it has the key.
+      reply.sightings.push_back({as_holder(miss_reason::holder_lost), at});
+    else
+      explain(tag, at);
+  }
   return reply;
 }
 
@@ -221,10 +163,18 @@ void directory::on_answer(peer& from, const directory_message& message) {
     return;
   work.complete = work.complete && message.view == view_;
   const auto count = work.asks_holders ? work.wanted.keys.size() : asked.mapped().size();
-  for (const auto& [holder, position] : message.sightings)
-    if (holder != self_ && position < count)
-      work.found[holder].push_back(work.asks_holders ? static_cast<std::uint32_t>(position)
-                                                     : asked.mapped()[position]);
+  for (const auto& seen : message.sightings) {
+    if (seen.holder == self_ || seen.position >= count)
+      continue;
+    const auto at = work.asks_holders ? static_cast<std::uint32_t>(seen.position)
+                                      : asked.mapped()[seen.position];
+    const auto why = reason_in(seen);
+    if (why == miss_reason::never_seen)
+      work.found[seen.holder].push_back(at);
+    // A holder that the answer leaves out has fallen silent, or has left meanwhile.
+    work.losses[at] =
+        std::max(work.losses[at], why == miss_reason::never_seen ? miss_reason::holder_lost : why);
+  }
 }
 
 void directory::advance(time_point now) {
@@ -256,26 +206,40 @@ void directory::advance(time_point now) {
 
 void directory::finish(search& work, time_point now) {
   const auto purpose = work.wanted.purpose;
+  const auto& keys = work.wanted.keys;
   locate_reply content{.holders = {self_}, .addresses = {address_}};
-  add_runs(0, work.found[self_], content.runs);
+  std::vector<holder_run> others;
   directory_message use{
       .verb = directory_verb::share, .purpose = purpose, .request_id = work.wanted.request_id};
   if (is_in_cluster() && (purpose == locate_purpose::load || purpose == locate_purpose::lookup))
-    use.keys = std::move(work.wanted.keys);
+    use.keys = keys;
   for (const auto& [link, each] : peers_) {
     if (link == own_link || each.is_late(now))
       continue;
     const auto held = work.found.find(each.who.id);
     if (held != work.found.end()) {
-      add_runs(static_cast<std::uint32_t>(content.holders.size()), held->second, content.runs);
+      add_runs(static_cast<std::uint32_t>(content.holders.size()), held->second, others);
       content.holders.push_back(each.who.id);
       content.addresses.push_back(each.who.address);
     }
-    if (!use.keys.empty() && (held != work.found.end() ||
-                              (purpose == locate_purpose::load && peers_.size() <= max_observers)))
+    if (!use.keys.empty() && (held != work.found.end() || peers_.size() <= max_observers))
       send(link, use, now);
   }
-  work.done(std::move(content));
+  auto& own = work.found[self_];
+  auto is_held = held_flags(others, keys.size());
+  for (const auto at : own)
+    is_held[at] = true;
+  for (std::uint32_t at = 0; at < keys.size(); ++at) {
+    if (is_held[at])
+      continue;
+    if (own_.can_fetch && own_.can_fetch(keys[at]))
+      own.push_back(at);
+    else if (work.losses[at] == miss_reason::never_seen)
+      work.losses[at] = loss_of(tag_of(keys[at]));
+  }
+  add_runs(0, own, content.runs);
+  content.runs.insert(content.runs.end(), others.begin(), others.end());
+  work.done(work.wanted, std::move(content), work.losses);
 }
 
 time_point directory::next_wakeup() const {
@@ -293,7 +257,7 @@ time_point directory::next_wakeup() const {
 std::uint64_t directory::entries() const {
   std::uint64_t count = 0;
   for (const auto& [link, each] : peers_)
-    count += each.part->size();
+    count += each.part.size();
   return count;
 }
 

@@ -25,6 +25,17 @@ struct sighting {
   std::uint64_t position = 0;
 };
 
+/// A sighting with one of the seven highest numbers as its holder says why nobody may have the key.
+/// The first release takes it for a holder that is no member.
+constexpr incarnation as_holder(miss_reason why) {
+  return incarnation{~static_cast<std::uint64_t>(why)};
+}
+
+/// `never_seen` for a real holder.
+constexpr miss_reason reason_in(const sighting& seen) {
+  return miss_reason_from(~static_cast<std::uint64_t>(seen.holder));
+}
+
 struct directory_message {
   directory_verb verb = directory_verb::announce;
   /// Chosen for a `find`, and repeated in its answer.
@@ -38,6 +49,10 @@ struct directory_message {
   std::vector<std::uint64_t> lost_tags;
   std::vector<block_key> keys;
   std::vector<sighting> sightings;
+
+  /// In an announcement, the place of the `purpose` says why the `lost_tags` were lost.
+  miss_reason loss() const { return miss_reason_from(static_cast<std::uint8_t>(purpose)); }
+  void set_loss(miss_reason why) { purpose = static_cast<locate_purpose>(why); }
 };
 
 byte_buffer encode(const directory_message& message);

@@ -15,42 +15,46 @@ wall_time expiry::cutoff() const {
 void expiry::check(std::span<const block_key> keys) {
   if (config_.ttl == duration{})
     return;
-  const auto has_expired = [until = cutoff()](const prefix_index& index, const block_key& key) {
-    const auto block = index.find(key);
-    return block != no_block && index.written_at(block) <= until;
-  };
-  auto& memory = tiers_.memory();
-  for (const auto& key : keys) {
-    for (auto& tier : tiers_.slow())
-      if (has_expired(tier.index(), key))
-        tier.remove(key);
-    if (has_expired(memory, key))
-      memory.remove(memory.find(key));
+  const auto until = cutoff();
+  for (std::size_t tier = 0; tier < tiers_.count(); ++tier) {
+    const auto& index = tiers_.index_of(tier);
+    for (const auto block : index.find_all(keys))
+      if (block != no_block && index.written_at(block) <= until)
+        tiers_.remove_block(tier, block, miss_reason::expired);
   }
 }
 
-void expiry::sweep(time_point now) {
+void expiry::sweep_soon() {
   if (config_.ttl == duration{})
     return;
-  auto& memory = tiers_.memory();
-  if (sweep_at_ == never && memory.indexed_blocks() != 0)
+  if (cursor_ == 0)
+    sweep_at_ = {};
+  else
+    sweeps_again_ = true;
+}
+
+void expiry::plan(time_point now) {
+  if (config_.ttl != duration{} && sweep_at_ == never && tiers_.memory().indexed_blocks() != 0)
     sweep_at_ = deadline_after(now, config_.ttl);
+}
+
+void expiry::sweep(time_point now) {
   if (now < sweep_at_)
     return;
   const auto until = cutoff();
-  auto oldest = wall_time::max();
-  const auto expire = [&](const prefix_index& index, const auto& remove) {
-    index.each_block([&](block_id block) {
-      if (const auto written_at = index.written_at(block); written_at <= until)
-        remove(block);
-      else
-        oldest = std::min(oldest, written_at);
-    });
-  };
-  expire(memory, [&memory](block_id block) { memory.remove(block); });
-  for (auto& tier : tiers_.slow())
-    expire(tier.index(), [&tier](block_id block) { tier.remove_block(block); });
-  tiers_.signal_room();
+  const bool has_ended = tiers_.scan(cursor_, config_.slice, [&](std::size_t tier, block_id block) {
+    if (const auto written_at = tiers_.index_of(tier).written_at(block); written_at <= until)
+      tiers_.remove_block(tier, block, miss_reason::expired);
+    else
+      oldest_ = std::min(oldest_, written_at);
+  });
+  sweep_at_ = now;
+  if (!has_ended)
+    return;
+  cursor_ = 0;
+  const auto oldest = std::exchange(oldest_, wall_time::max());
+  if (std::exchange(sweeps_again_, false))
+    return;
   if (oldest == wall_time::max()) {
     sweep_at_ = never;
     return;

@@ -13,9 +13,12 @@ public:
   void check(std::span<const block_key> keys);
 
   /// A tier has listed blocks of unknown age.
-  void sweep_soon() { sweep_at_ = config_.ttl != duration{} ? time_point{} : never; }
+  void sweep_soon();
 
-  /// Frees the space of expired blocks, if a sweep is due.
+  /// Sets the time of the next sweep, once there are blocks.
+  void plan(time_point now);
+
+  /// Frees the space of expired blocks in one slice of the tiers, if that is due.
   void sweep(time_point now);
   time_point next_wakeup() const { return sweep_at_; }
 
@@ -25,6 +28,10 @@ private:
   const leader_config& config_;
   tier_stack& tiers_;
   time_point sweep_at_ = never;
+  /// Where the sweep under way is, and the oldest block that it has left.
+  std::uint64_t cursor_ = 0;
+  wall_time oldest_ = wall_time::max();
+  bool sweeps_again_ = false;
 };
 
 } // namespace towpath::kv

@@ -3,24 +3,43 @@
 namespace towpath::kv {
 
 void key_table::insert(const block_key& key, block_id block) {
-  if (flat_table<slot> larger; ++size_ * 3 > slots_.size() * 2) {
-    // A fuller table is only slower, until it is nearly full.
-    if (size_ * 16 > slots_.size() * 15)
-      larger.ensure(slots_.size() * 2);
-    else if (!larger.try_ensure(slots_.size() * 2))
-      return place({tag_of(key), block});
-    const auto old = std::exchange(slots_, std::move(larger));
-    for (std::size_t at = 0; at < old.size(); ++at)
-      if (old[at].block != no_block)
-        place(old[at]);
-  }
+  if (++size_ * 3 > slots_.size() * 2 && old_.size() == 0)
+    grow();
+  if (old_.size() != 0)
+    move_some();
   place({tag_of(key), block});
 }
 
+void key_table::grow() {
+  flat_table<slot> larger;
+  // A fuller table is only slower, until it is nearly full.
+  if (size_ * 16 > slots_.size() * 15)
+    larger.ensure(slots_.size() * 2);
+  else if (!larger.try_ensure(slots_.size() * 2))
+    return;
+  old_ = std::exchange(slots_, std::move(larger));
+  moved_ = 0;
+}
+
+void key_table::move_some() {
+  constexpr std::size_t slots_per_insertion = 64;
+  for (const auto end = moved_ + slots_per_insertion; moved_ < end; ++moved_)
+    if (auto& each = old_[moved_]; each.block != no_block && each.block != vacated) {
+      place(each);
+      each.block = vacated;
+    }
+  if (moved_ == old_.size())
+    old_ = {};
+}
+
 void key_table::erase(const block_key& key, block_id block) {
-  auto hole = tag_of(key) & mask();
-  while (slots_[hole].block != block)
-    hole = (hole + 1) & mask();
+  --size_;
+  const auto is_wanted = [block](block_id other) { return other == block; };
+  auto hole = probe(slots_, tag_of(key), is_wanted);
+  if (slots_[hole].block == no_block) {
+    old_[probe(old_, tag_of(key), is_wanted)].block = vacated;
+    return;
+  }
   // Pulls later entries back over the hole, so that no tombstones pile up.
   for (auto at = (hole + 1) & mask(); slots_[at].block != no_block; at = (at + 1) & mask()) {
     if (((at - slots_[at].tag) & mask()) >= ((at - hole) & mask())) {
@@ -29,7 +48,6 @@ void key_table::erase(const block_key& key, block_id block) {
     }
   }
   slots_[hole] = {};
-  --size_;
 }
 
 void key_table::place(slot entry) {

@@ -11,9 +11,9 @@ namespace {
 class leader final : public service_actor<leader_actor> {
 public:
   leader(caf::actor_config& config, std::shared_ptr<leader_state> state, tier_actor memory,
-         std::vector<storage_actor> slow, std::vector<transport_actor> paths)
+         std::vector<storage_actor> slow, std::vector<transport_actor> paths, reader_actor reader)
       : service_actor(config, "KV leader"), state_(std::move(state)), memory_(std::move(memory)),
-        slow_(std::move(slow)), paths_(std::move(paths)) {}
+        slow_(std::move(slow)), paths_(std::move(paths)), reader_(std::move(reader)) {}
 
   behavior_type make_behavior() override {
     set_exit_handler([this](const caf::exit_msg& exit) {
@@ -22,6 +22,8 @@ public:
       state_->begin_stop(now());
       settle();
     });
+    if (!reader_)
+      state_->refuse_blocks();
     wake_by(state_->next_wakeup() == never ? never : now());
     return {
         [this](const msg::channel_opened& event) {
@@ -44,7 +46,7 @@ public:
           state_->on_closed(client_of(event.channel), now());
           settle();
         },
-        [this](msg::get_cache_stats) { return state_->stats(); },
+        [this](msg::get_cache_stats) { return state_->stats(now()); },
         [this](const msg::purge& wanted) {
           auto reply = make_response_promise<caf::typed_response_promise<msg::purged>>();
           const auto done = [reply](result<purge_counts> counts) mutable {
@@ -69,12 +71,24 @@ public:
           settle();
         },
         [this](const msg::from_leader& event) {
-          state_->on_peer_message(event.content, now());
+          state_->on_peer_message(event.topic, event.content, now());
           settle();
         },
-        [this](msg::drain) { state_->begin_drain(); },
+        [this](const msg::hand_over& wanted) {
+          auto reply = make_response_promise<caf::typed_response_promise<msg::handed_over>>();
+          state_->hand_over(
+              deadline_after(now(), wanted.timeout),
+              [reply]() mutable { reply.deliver(msg::handed_over{}); }, now());
+          settle();
+          return reply;
+        },
+        [this](msg::drain) {
+          state_->begin_drain();
+          settle();
+        },
         [this](msg::wakeup) {
           state_->advance(now());
+          state_->do_slices([this] { return now(); });
           settle();
         },
     };
@@ -85,6 +99,7 @@ public:
     memory_ = nullptr;
     slow_.clear();
     paths_.clear();
+    reader_ = nullptr;
     cluster_ = nullptr;
   }
 
@@ -99,15 +114,19 @@ private:
   }
 
   void send_members(channel_id client) {
-    send_frame(client, {frame_kind::notice, 0, encode(members_notice{state_->self(), members_})});
+    send_frame(client,
+               {frame_kind::notice, 0, encode(members_notice{state_->self(), members_, 1})});
   }
 
   void settle() {
     if (const auto step = cluster_ ? state_->take_clock_steps() : std::chrono::milliseconds{};
         step.count() != 0)
       send(cluster_, msg::clock_set_back{step});
-    for (auto& next : state_->take_peer_messages())
-      send(cluster_, msg::send_to_leader{std::move(next)});
+    for (const auto topic : {leader_topic::directory, leader_topic::placement})
+      for (auto& next : state_->take_peer_messages(topic))
+        send(cluster_, msg::send_to_leader{topic, std::move(next)});
+    for (auto& next : state_->take_reads())
+      send_read(std::move(next));
     for (auto& next : state_->take_outgoing()) {
       if (!next.order) {
         send_reply(next);
@@ -118,6 +137,10 @@ private:
       request(memory_, caf::infinite, std::move(order))
           .then(
               [this, waiting](location_list& locations) {
+                if (waiting->is_for_leader) {
+                  state_->on_located(waiting->call, std::move(locations), now());
+                  return settle();
+                }
                 waiting->set_locations(std::move(locations));
                 if (waiting->storage)
                   return send_order(*waiting);
@@ -141,6 +164,17 @@ private:
             [](const caf::error&) {});
   }
 
+  void send_read(block_read order) {
+    const auto number = order.number;
+    request(reader_, caf::infinite, std::move(order))
+        .then(
+            [this, number](const blocks_read& report) {
+              state_->on_read(number, report.current, now());
+              settle();
+            },
+            [](const caf::error&) {});
+  }
+
   void send_reply(const outgoing& next) {
     auto payload = encode_reply(next.content);
     if (payload.size() > max_frame_bytes)
@@ -153,6 +187,7 @@ private:
   tier_actor memory_;
   std::vector<storage_actor> slow_;
   std::vector<transport_actor> paths_;
+  reader_actor reader_;
   std::set<channel_id> clients_;
   cluster_actor cluster_;
   std::vector<incarnation> members_;
@@ -162,9 +197,9 @@ private:
 
 leader_actor spawn_leader(caf::actor_system& system, std::shared_ptr<leader_state> state,
                           tier_actor memory, std::vector<storage_actor> slow,
-                          std::vector<transport_actor> paths) {
+                          std::vector<transport_actor> paths, reader_actor reader) {
   return system.spawn<leader>(std::move(state), std::move(memory), std::move(slow),
-                              std::move(paths));
+                              std::move(paths), std::move(reader));
 }
 
 } // namespace towpath::kv

@@ -2,6 +2,8 @@
 
 #include <towpath/core/ids.hpp>
 #include <towpath/core/time.hpp>
+#include <towpath/kv/limits.hpp>
+#include <towpath/kv/tier_quotas.hpp>
 
 #include <functional>
 #include <string>
@@ -24,6 +26,9 @@ struct leader_config {
   std::string address;
   /// The transports that clients come by.
   std::vector<std::string> paths{"shm"};
+  tier_quotas quotas{};
+  /// Only the simulator has another, so that its small tiers take several slices too.
+  std::size_t slice = blocks_per_slice;
 };
 
 /// The leader tells its transports' channels apart by the top byte.

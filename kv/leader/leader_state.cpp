@@ -52,7 +52,10 @@ struct leader_state::dispatcher {
       if (!wanted.keys.empty())
         log(log_level::debug, "{} of {} blocks over {}", to_string(Request::verb),
             wanted.keys.size(), self.config_.paths[path_and_channel_of(call.client).first]);
+      self.purges_.check(wanted.keys);
       self.expiry_.check(wanted.keys);
+      // A miss is explained by what has been announced.
+      self.announce_changes(now);
     }
     return {};
   }
@@ -68,7 +71,23 @@ struct leader_state::dispatcher {
     return {};
   }
 
-  status handle(lookup_request& wanted) { return answer(self.loads_.lookup(std::move(wanted))); }
+  status handle(const lookup_request& wanted) {
+    if (wanted.keys.empty())
+      return answer(lookup_reply{});
+    const auto begun = self.figures_.begin_lookup(wanted.space, wanted.keys, wanted.request_id);
+    auto content = self.loads_.lookup(wanted);
+    self.figures_.end(begun, wanted.space, wanted.keys, content.blocks, now);
+    return answer(std::move(content));
+  }
+
+  status handle(const places_request& wanted) {
+    places_reply content;
+    for (const auto& key : wanted.keys)
+      content.states.push_back(self.tiers_.fastest_place(key));
+    return answer(std::move(content));
+  }
+
+  status handle(const watch_request& wanted) { return answer(self.feed_.since(wanted.cursor)); }
 
   status handle(const probe_request& wanted) {
     probe_reply content;
@@ -83,14 +102,22 @@ struct leader_state::dispatcher {
     for (std::size_t at = 0; at < blocks.size(); ++at) {
       const auto& key = wanted.keys[at];
       content.blocks += self.tiers_.state_of(key, blocks[at]) == block_state::absent ? 0 : 1;
-      self.tiers_.remove(key);
+      self.tiers_.remove(key, miss_reason::purged);
     }
+    self.placement_.on_removed(wanted.keys, now);
     return answer(content);
   }
 
   status handle(pin_request& wanted) {
     const auto deadline = answer_by(wanted.timeout_ms, duration::max());
-    return self.loads_.pin(call, std::move(wanted), deadline, now);
+    std::size_t promised = 0;
+    if (kind_of_use(wanted) == use_kind::load && wanted.purpose != locate_purpose::other &&
+        !wanted.keys.empty())
+      promised =
+          self.figures_.end(self.figures_.begin_load(wanted.space, wanted.keys, now), wanted.space,
+                            wanted.keys, self.loads_.count_leading(wanted.keys), now);
+    return self.loads_.pin(call, std::move(wanted), static_cast<std::uint32_t>(promised), deadline,
+                           now);
   }
 
   status handle(place_request& wanted) {
@@ -140,15 +167,25 @@ struct leader_state::dispatcher {
   status handle(locate_request& wanted) {
     if (wanted.purpose == locate_purpose::load)
       self.counters_.requested_blocks += wanted.keys.size();
+    std::optional<hit_figures::entry> begun;
+    if (!wanted.keys.empty() && wanted.purpose == locate_purpose::lookup)
+      begun = self.figures_.begin_lookup(wanted.space, wanted.keys, wanted.request_id);
+    else if (!wanted.keys.empty() && wanted.purpose == locate_purpose::load)
+      begun = self.figures_.begin_load(wanted.space, wanted.keys, now);
     self.observe(wanted.purpose, wanted.keys);
     std::vector<block_state> places;
     if (wanted.purpose == locate_purpose::lookup)
       for (const auto block : self.index().find_all(wanted.keys))
         places.push_back(self.tiers_.place_of(wanted.keys[places.size()], block));
-    auto done = [out = &self.out_, to = call,
-                 places = std::move(places)](locate_reply content) mutable {
+    auto done = [leader = &self, to = call, begun, asked_at = now,
+                 places = std::move(places)](const locate_request& asked, locate_reply content,
+                                             std::span<const miss_reason> losses) mutable {
+      if (begun)
+        leader->figures_.end(*begun, asked, content, losses, asked_at);
+      if (asked.purpose != locate_purpose::survey)
+        leader->placement_.on_holders_found(asked.keys, content, asked_at);
       content.states = std::move(places);
-      out->answer(to, std::move(content));
+      leader->out_.answer(to, std::move(content));
     };
     self.directory_.locate(std::move(wanted), std::move(done), now);
     return {};
@@ -165,15 +202,29 @@ struct leader_state::dispatcher {
     return {};
   }
 
+  status handle(const shortfall_notice& report) {
+    self.figures_.on_shortfall(report, now);
+    return {};
+  }
+
+  status handle(const stop_notice& report) {
+    self.tiers_.note_stop(report.keys, report.reason);
+    self.placement_.on_stop(report);
+    return {};
+  }
+
   /// Every frame is a sign of life, so this one has nothing more to do.
   static status handle(const heartbeat_notice&) { return {}; }
 };
 
 leader_state::leader_state(leader_config config, std::unique_ptr<eviction_policy> policy)
-    : config_(std::move(config)), tiers_(config_, std::move(policy), counters_) {}
+    : config_(std::move(config)), tiers_(config_, std::move(policy), counters_) {
+  tiers_.keep_journal(&journal_);
+}
 
 void leader_state::add_tier(slow_tier_config config, std::unique_ptr<eviction_policy> policy) {
   tiers_.add(std::move(config), std::move(policy));
+  tiers_.keep_journal(&journal_);
   expiry_.sweep_soon();
 }
 
@@ -181,6 +232,7 @@ status leader_state::on_frame(channel_id client, const frame& received, time_poi
   if (!leases_.is_open(client))
     return {};
   leases_.heard_from(client);
+  begin_event(now);
   if (config_.ttl != duration{})
     look_at_clock(now);
   const call_id call{client, received.call};
@@ -199,6 +251,19 @@ status leader_state::on_frame(channel_id client, const frame& received, time_poi
     return {};
   }
   return std::visit(dispatcher{*this, call, now}, *wanted);
+}
+
+void leader_state::begin_event(time_point now) {
+  tiers_.idle().set_time(now);
+  placement_.spill().set_time(now);
+  if (history_.has_step_ended(now))
+    history_.close_steps(total_activity(), now);
+}
+
+activity leader_state::total_activity() const {
+  const auto& lookups = figures_.total();
+  const auto [loaded, stored] = leases_.moved_bytes();
+  return {lookups.asked, lookups.asked - lookups.found(), counters_.evicted_blocks, loaded, stored};
 }
 
 void leader_state::cancel(call_filter calls) {
@@ -232,21 +297,36 @@ void leader_state::on_report(std::size_t tier, std::uint64_t order, storage_repo
 }
 
 void leader_state::purge(const purge_filter& filter, purges::callback done, time_point now) {
-  purges_.begin(filter, std::move(done));
+  purges_.begin(filter, std::move(done), now);
   stores_.on_purge(filter);
+  purges_.sweep();
   settle(now);
 }
 
 void leader_state::catch_up(const missed_purges& missed, time_point now) {
   look_at_clock(now);
-  purges_.catch_up(missed);
+  purges_.catch_up(missed, now);
+  purges_.sweep();
   settle(now);
 }
 
 directory::holdings leader_state::own_holdings() {
-  return {[this](const block_key& key) { return tiers_.holds(key); },
-          [this](const auto& visit) { tiers_.each_key(visit); },
-          [this](const directory_message& use) { observe(use.purpose, use.keys); }};
+  const auto scan = [this](std::uint64_t& cursor, std::size_t rows,
+                           const std::function<void(const block_key&)>& visit) {
+    return tiers_.scan(cursor, rows, [&](std::size_t tier, block_id block) {
+      if (tiers_.offers(tier, block))
+        visit(tiers_.index_of(tier).key_of(block));
+    });
+  };
+  const auto on_shared = [this](const directory_message& use) {
+    purges_.check(use.keys);
+    figures_.on_shared(use.keys);
+    observe(use.purpose, use.keys);
+  };
+  const auto can_fetch = [this](const block_key& key) {
+    return !tiers_.slow().empty() && tiers_.holds(key);
+  };
+  return {[this](const block_key& key) { return tiers_.offers(key); }, scan, on_shared, can_fetch};
 }
 
 /// A client of some node of the cluster has asked who holds these keys.
@@ -256,27 +336,65 @@ void leader_state::observe(locate_purpose purpose, std::span<const block_key> ke
     loads_.prefetch({std::ranges::find_if(keys, is_held), keys.end()}, false);
   else if (purpose == locate_purpose::load)
     tiers_.note_cluster_load(keys);
+  if (purpose == locate_purpose::load)
+    placement_.on_activity();
 }
 
 void leader_state::set_members(const std::vector<member>& others, time_point now) {
+  begin_event(now);
+  placement_.set_members(others, now);
   directory_.set_members(others, now);
-  tiers_.keep_journal(directory_.is_in_cluster() ? &journal_ : nullptr);
   settle(now);
 }
 
-void leader_state::on_peer_message(const peer_message& received, time_point now) {
-  directory_.on_message(received, now);
+void leader_state::on_peer_message(leader_topic topic, const peer_message& received,
+                                   time_point now) {
+  begin_event(now);
+  if (topic == leader_topic::directory) {
+    directory_.on_message(received, now);
+  } else {
+    look_at_clock(now);
+    placement_.on_message(received, now);
+  }
   settle(now);
+}
+
+void leader_state::on_located(std::uint64_t number, location_list locations, time_point now) {
+  placement_.on_located(number, std::move(locations), now);
+}
+
+void leader_state::on_read(std::uint64_t number, const result<std::size_t>& current,
+                           time_point now) {
+  placement_.on_read(number, current, now);
+  settle(now);
+}
+
+void leader_state::hand_over(time_point deadline, std::function<void()> done, time_point now) {
+  placement_.begin_evacuation(deadline, std::move(done), now);
+  settle(now);
+}
+
+void leader_state::begin_drain() {
+  draining_ = true;
+  placement_.refuse_blocks();
 }
 
 void leader_state::announce_changes(time_point now) {
-  if (!journal_.empty())
-    directory_.announce(std::exchange(journal_, {}), now);
+  if (journal_.empty())
+    return;
+  const auto changes = std::exchange(journal_, {});
+  directory_.announce(changes, now);
+  figures_.on_changes(changes);
+  feed_.add(changes);
+  placement_.on_activity();
 }
 
 void leader_state::begin_stop(time_point now) {
   if (std::exchange(stopping_, true))
     return;
+  placement_.refuse_blocks();
+  while (purges_.is_sweeping())
+    purges_.sweep();
   stores_.refuse_all(node_is_stopping());
   loads_.stop_waiting(now);
   for (auto& tier : tiers_.slow()) {
@@ -300,29 +418,59 @@ void leader_state::advance(time_point now) {
   settle(now);
 }
 
-void leader_state::settle(time_point now) {
+void leader_state::do_slices(const std::function<time_point()>& clock) {
+  const auto now = clock();
+  if (now < next_slice())
+    return;
+  begin_event(now);
   look_at_clock(now);
+  purges_.sweep();
   expiry_.sweep(now);
+  for (auto& tier : tiers_.slow())
+    tier.merge_slice(now);
+  placement_.do_slice(now);
+  directory_.do_slice(now);
+  settle(now);
+  rest_until_ = clock() + slice_pause;
+}
+
+time_point leader_state::next_slice() const {
+  const bool is_due =
+      purges_.is_sweeping() || std::ranges::any_of(tiers_.slow(), &slow_tier::is_merging);
+  return std::max(rest_until_, is_due ? time_point{}
+                                      : std::min({expiry_.next_wakeup(), placement_.next_slice(),
+                                                  directory_.next_slice()}));
+}
+
+void leader_state::settle(time_point now) {
+  begin_event(now);
+  look_at_clock(now);
+  expiry_.plan(now);
   tiers_.pass_time(now);
+  placement_.advance(now);
   loads_.serve(now);
   stores_.serve(now);
   tiers_.send_orders(stores_.waits_for_writes() || loads_.waits_for_writes(), out_, now);
   flushes_.settle();
   announce_changes(now);
+  placement_.send_answers(now);
   directory_.advance(now);
 }
 
 time_point leader_state::next_wakeup() const {
-  return std::min({tiers_.next_wakeup(), leases_.next_wakeup(), expiry_.next_wakeup(),
-                   stores_.next_wakeup(), loads_.next_wakeup(), groups_.next_wakeup(),
-                   directory_.next_wakeup()});
+  return std::min({tiers_.next_wakeup(), leases_.next_wakeup(), stores_.next_wakeup(),
+                   loads_.next_wakeup(), groups_.next_wakeup(), directory_.next_wakeup(),
+                   next_slice(), placement_.next_wakeup()});
 }
 
-cache_stats leader_state::stats() const {
+cache_stats leader_state::stats(time_point now) const {
   cache_stats totals{.groups = groups_.stats(),
                      .counters = counters_,
                      .directory_entries = directory_.entries(),
-                     .members = directory_.members()};
+                     .members = directory_.members(),
+                     .placement = placement_.counters(),
+                     .history = history_.steps(total_activity(), now)};
+  figures_.add_stats(totals);
   tiers_.add_stats(totals);
   leases_.add_stats(totals);
   stores_.add_stats(totals);
@@ -334,6 +482,7 @@ status leader_state::audit() const {
   TOWPATH_CHECK(leases_.audit(holds));
   TOWPATH_CHECK(stores_.audit());
   TOWPATH_CHECK(loads_.audit(holds));
+  placement_.audit(holds);
   for (const auto& tier : tiers_.slow())
     TOWPATH_CHECK(tier.audit(holds));
   return index().audit(holds);

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <towpath/kv/directory/directory.hpp>
+#include <towpath/kv/leader/change_feed.hpp>
 #include <towpath/kv/leader/clock_watch.hpp>
 #include <towpath/kv/leader/expiry.hpp>
+#include <towpath/kv/leader/figures/activity_history.hpp>
 #include <towpath/kv/leader/flush_accounts.hpp>
 #include <towpath/kv/leader/load_queue.hpp>
+#include <towpath/kv/leader/placement/placement.hpp>
 #include <towpath/kv/leader/store_queue.hpp>
 #include <towpath/kv/leader/worker_groups.hpp>
 #include <towpath/messages/frame.hpp>
@@ -42,12 +45,28 @@ public:
   std::chrono::milliseconds take_clock_steps() { return clock_.take_steps(); }
 
   void set_members(const std::vector<member>& others, time_point now);
-  void on_peer_message(const peer_message& received, time_point now);
+  void on_peer_message(leader_topic topic, const peer_message& received, time_point now);
   incarnation self() const { return config_.self; }
-  std::vector<peer_message> take_peer_messages() { return directory_.take_outgoing(); }
+  std::vector<peer_message> take_peer_messages(leader_topic topic) {
+    return topic == leader_topic::directory ? directory_.take_outgoing()
+                                            : placement_.take_outgoing();
+  }
+
+  /// The answer to an `outgoing` that `is_for_leader`.
+  void on_located(std::uint64_t number, location_list locations, time_point now);
+
+  /// Each read is answered with `on_read`.
+  std::vector<block_read> take_reads() { return placement_.take_reads(); }
+  void on_read(std::uint64_t number, const result<std::size_t>& current, time_point now);
+
+  /// For a node that has no way to read from its members.
+  void refuse_blocks() { placement_.refuse_blocks(); }
+
+  /// Has the members take its blocks, and calls `done` when they have, or at `deadline`.
+  void hand_over(time_point deadline, std::function<void()> done, time_point now);
 
   /// Refuses new calls but `flush`, and lets those under way end.
-  void begin_drain() { draining_ = true; }
+  void begin_drain();
 
   /// Refuses new work, and writes out what is only in memory.
   void begin_stop(time_point now);
@@ -56,11 +75,16 @@ public:
   /// Applies deadlines, and deals with hung clients.
   void advance(time_point now);
 
+  /// Does a slice of each piece of work that grows with the index, if any is due. Calls then have
+  /// the leader to themselves for a moment, which `clock` tells the start of.
+  void do_slices(const std::function<time_point()>& clock);
+
   time_point next_wakeup() const;
 
   std::vector<outgoing> take_outgoing() { return out_.take(); }
 
-  cache_stats stats() const;
+  /// The history ends at `now`.
+  cache_stats stats(time_point now = {}) const;
 
   /// Recounts everything, and describes the first inconsistency. For tests and the simulator.
   status audit() const;
@@ -74,6 +98,9 @@ private:
 
   directory::holdings own_holdings();
   void observe(locate_purpose purpose, std::span<const block_key> keys);
+  time_point next_slice() const;
+  void begin_event(time_point now);
+  activity total_activity() const;
   void announce_changes(time_point now);
   void cancel(call_filter calls);
   void look_at_clock(time_point now);
@@ -89,14 +116,19 @@ private:
   flush_queue flushes_{tiers_};
   flush_accounts accounts_{tiers_};
   clock_watch clock_{config_, tiers_};
-  purges purges_{tiers_, flushes_};
+  purges purges_{config_, tiers_, flushes_};
   expiry expiry_{config_, tiers_};
-  store_queue stores_{config_, tiers_, leases_, purges_, out_};
+  directory directory_{config_.self, config_.address, own_holdings(), config_.slice};
+  hit_figures figures_{tiers_, directory_};
+  placement placement_{config_, tiers_, purges_, out_, directory_, figures_};
+  store_queue stores_{config_, tiers_, leases_, purges_, placement_.spill(), out_};
   load_queue loads_{config_, tiers_, leases_, out_, counters_};
   worker_groups groups_{out_};
-  directory directory_{config_.self, config_.address, own_holdings()};
-  /// The keys that may have to be announced.
-  std::vector<block_key> journal_;
+  change_feed feed_{tiers_};
+  activity_history history_;
+  /// The keys that have come or gone, and have yet to be announced.
+  std::vector<key_change> journal_;
+  time_point rest_until_;
   bool draining_ = false;
   bool stopping_ = false;
 };

@@ -154,7 +154,7 @@ void lease_table::report_damage(channel_id client, const damage_notice& report) 
       config_.tier_name);
   ++counters_.checksum_failures;
   // The other tiers may have copied the damage.
-  tiers_.remove(tiers_.memory().key_of(block));
+  tiers_.remove(tiers_.memory().key_of(block), miss_reason::damaged);
 }
 
 void lease_table::advance(time_point now) {
@@ -171,6 +171,13 @@ void lease_table::advance(time_point now) {
     log(log_level::warning, "client {} hangs: {} pins came back, and {} are quarantined",
         static_cast<std::uint64_t>(client), hung.revoked.size(), format_size(write_bytes(client)));
   }
+}
+
+std::pair<std::uint64_t, std::uint64_t> lease_table::moved_bytes() const {
+  std::pair<std::uint64_t, std::uint64_t> total;
+  for (std::size_t at = 0; at < traffic_.size(); ++at)
+    (at % 2 == 0 ? total.first : total.second) += traffic_[at].bytes;
+  return total;
 }
 
 lease_table::holdings lease_table::held_by(channel_id client) const {

@@ -55,6 +55,9 @@ public:
   void advance(time_point now);
   time_point next_wakeup() const { return ledger_.next_wakeup(); }
 
+  /// What loads have moved, and what stores have.
+  std::pair<std::uint64_t, std::uint64_t> moved_bytes() const;
+
   holdings held_by(channel_id client) const;
   void add_stats(cache_stats& totals) const;
 

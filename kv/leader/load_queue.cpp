@@ -13,7 +13,7 @@ constexpr auto wait_for_leases = std::chrono::milliseconds{500};
 
 } // namespace
 
-lookup_reply load_queue::lookup(lookup_request wanted) {
+lookup_reply load_queue::lookup(const lookup_request& wanted) {
   lookup_reply content;
   bool worth_reading = false;
   for (const auto block : tiers_.memory().find_all(wanted.keys)) {
@@ -29,8 +29,18 @@ lookup_reply load_queue::lookup(lookup_request wanted) {
     content.states.push_back(tiers_.place_of(key, block));
   }
   if (worth_reading)
-    prefetch(std::move(wanted.keys), wanted.chained != 0);
+    prefetch(wanted.keys, wanted.chained != 0);
   return content;
+}
+
+std::size_t load_queue::count_leading(std::span<const block_key> keys) const {
+  std::size_t count = 0;
+  for (const auto block : tiers_.memory().find_all(keys)) {
+    if (tiers_.state_of(keys[count], block) != block_state::whole)
+      break;
+    ++count;
+  }
+  return count;
 }
 
 void load_queue::prefetch(std::vector<block_key> keys, bool chained) {
@@ -43,7 +53,8 @@ void load_queue::prefetch(std::vector<block_key> keys, bool chained) {
   shorten(load, 0);
 }
 
-status load_queue::pin(call_id call, pin_request wanted, time_point deadline, time_point now) {
+status load_queue::pin(call_id call, pin_request wanted, std::uint32_t promised,
+                       time_point deadline, time_point now) {
   TOWPATH_CHECK(tiers_.check_name(wanted.from_tier));
   TOWPATH_CHECK(leases_.admit(call.client, wanted.keys.size()));
   if (wanted.round == call_round::first)
@@ -55,7 +66,8 @@ status load_queue::pin(call_id call, pin_request wanted, time_point deadline, ti
                     .wanted = std::move(blocks),
                     .from_tier = std::move(wanted.from_tier),
                     .streaming = wanted.streaming != 0,
-                    .deadline = deadline};
+                    .deadline = deadline,
+                    .promised = promised};
   if (wanted.reads_files == 0 || !answer_with_files(load, kind))
     start(std::move(load), kind, now);
   return {};
@@ -148,7 +160,7 @@ bool load_queue::answer_with_files(pending_load& load, use_kind kind) {
     wanted.keys.erase(first, wanted.keys.end());
     return false;
   }
-  pin_reply content;
+  pin_reply content{.promised = load.promised};
   for (const auto& key : wanted.keys) {
     const auto* tier = direct_source(load, key);
     if (tier == nullptr || !tier->locate(key, content))
@@ -167,7 +179,7 @@ bool load_queue::answer_with_files(pending_load& load, use_kind kind) {
 void load_queue::note_use(const pending_load& load, use_kind kind) {
   auto blocks = load.blocks;
   blocks.resize(load.wanted.keys.size());
-  tiers_.memory().use({kind, load.wanted.keys, blocks});
+  tiers_.use({kind, load.wanted.keys, blocks});
   if (tiers_.slow().empty() || load.aim != goal::pin)
     return;
   for (const auto block : load.blocks)
@@ -208,7 +220,8 @@ void load_queue::extend(pending_load& load, std::uint64_t max_bytes) {
       // What some ranks have stored of it is no use.
       memory.remove(block);
       evicted = true;
-      if (load.stopped_by = tiers_.make_room(bytes, true); load.stopped_by != room::made)
+      if (load.stopped_by = tiers_.make_room(tier.index().space_of(own), bytes, true);
+          load.stopped_by != room::made)
         return;
       block = tiers_.promote(keys[at], source, own);
       max_bytes -= bytes;
@@ -277,7 +290,8 @@ bool load_queue::advance(pending_load& load, time_point now) {
 }
 
 void load_queue::answer_pin(pending_load& load, time_point now) {
-  pin_reply content{.onward = load.more ? static_cast<std::uint32_t>(load.blocks.size()) : 0};
+  pin_reply content{.onward = load.more ? static_cast<std::uint32_t>(load.blocks.size()) : 0,
+                    .promised = load.promised};
   content.checksums.reserve(load.blocks.size() * load.wanted.part.size());
   for (const auto block : load.blocks) {
     tiers_.count_hit(block);

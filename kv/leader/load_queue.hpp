@@ -14,13 +14,17 @@ public:
              cache_counters& counters)
       : config_(config), tiers_(tiers), leases_(leases), out_(out), counters_(counters) {}
 
-  lookup_reply lookup(lookup_request wanted);
+  lookup_reply lookup(const lookup_request& wanted);
+
+  /// How many leading blocks a load would get, if all went well.
+  std::size_t count_leading(std::span<const block_key> keys) const;
 
   /// Starts to read the leading blocks into memory, up to half of it.
   void prefetch(std::vector<block_key> keys, bool chained);
 
-  /// These answer now or later, unless they fail.
-  status pin(call_id call, pin_request wanted, time_point deadline, time_point now);
+  /// These answer now or later, unless they fail. A pin's reply repeats `promised`.
+  status pin(call_id call, pin_request wanted, std::uint32_t promised, time_point deadline,
+             time_point now);
   status place(call_id call, place_request wanted, time_point deadline, time_point now);
 
   bool contains(call_id call) const;
@@ -64,6 +68,7 @@ private:
     std::uint32_t placed = 0;
     bool writing = false;
     time_point room_deadline;
+    std::uint32_t promised = 0;
   };
 
   void start(pending_load load, use_kind kind, time_point now);

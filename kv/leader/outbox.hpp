@@ -17,6 +17,8 @@ struct outgoing {
   /// If set, the locations go with this to slow tier `tier` instead, as its order `call`.
   std::optional<storage_order> storage;
   std::size_t tier = 0;
+  /// If set, the locations go back to the leader instead, for its handover `call`. Zero is none.
+  bool is_for_leader = false;
 
   void set_locations(location_list locations) {
     if (storage)
@@ -37,10 +39,18 @@ public:
     waiting_.push_back({call.client, call.number, std::move(content)});
   }
 
+  /// Asks for the locations of a handover's blocks. Returns the number that they will come under.
+  std::uint64_t locate(tier_order order) {
+    waiting_.push_back(
+        {.call = ++last_handover_, .order = std::move(order), .is_for_leader = true});
+    return last_handover_;
+  }
+
   std::vector<outgoing> take() { return std::exchange(waiting_, {}); }
 
 private:
   std::vector<outgoing> waiting_;
+  std::uint64_t last_handover_ = 0;
 };
 
 } // namespace towpath::kv

@@ -18,8 +18,9 @@ constexpr std::size_t prefetch_batch = 16;
 } // namespace
 
 prefix_index::prefix_index(std::uint64_t capacity, std::unique_ptr<eviction_policy> policy,
-                           index_costs costs)
-    : capacity_(capacity), costs_(costs), policy_(std::move(policy)), namespaces_(costs.max_cells) {
+                           index_costs costs, tier_quotas quotas)
+    : capacity_(capacity), costs_(costs), policy_(std::move(policy)),
+      namespaces_(costs.max_cells, std::move(quotas)) {
   rows_.ensure(1);
 }
 
@@ -89,7 +90,18 @@ block_id prefix_index::insert(const block_key& key, namespace_id space, wall_tim
   used_bytes_ += bytes_of(block);
   held_bytes_ += bytes_of(block);
   ++blocks_;
+  if (auto* account = namespaces_.account(space))
+    account->used_bytes += bytes_of(block);
+  // Another tier may still have had it.
+  if (is_doomed(block))
+    sweep_at_ = std::min(sweep_at_, block);
   return block;
+}
+
+std::optional<block_id> prefix_index::victim_of(const block_space& space) {
+  if (stranded_ != no_block && space_of(stranded_).tenant == space.tenant)
+    return stranded_;
+  return namespaces_.tenants().victim(space.tenant, *policy_);
 }
 
 void prefix_index::adopt(block_id child, block_id parent) {
@@ -105,12 +117,12 @@ void prefix_index::adopt(block_id child, block_id parent) {
   settle(parent);
 }
 
-void prefix_index::remove(block_id block) {
+void prefix_index::remove(block_id block, miss_reason why) {
   auto& self = rows_[block];
   if (self.stage != life::indexed)
     return;
   keys_.erase(self.key, block);
-  count_whole(self, -1);
+  count_whole(self, -1, why);
   self.stage = life::removed;
   orphan(block);
   settle(block);
@@ -134,6 +146,8 @@ bool prefix_index::claim(block_id block, std::span<const std::uint32_t> part) {
 
 bool prefix_index::commit(block_id block, std::span<const std::uint32_t> part,
                           std::span<const std::uint64_t> checksums, wall_time now) {
+  if (is_doomed(block))
+    remove(block);
   auto& self = rows_[block];
   if (self.stage != life::indexed)
     return false;
@@ -158,26 +172,30 @@ std::uint64_t prefix_index::bytes_of(block_id block) const {
   return costs_.footprint(space_of(block));
 }
 
-void prefix_index::count_whole(const row& self, int change) {
+void prefix_index::count_whole(const row& self, int change, miss_reason why) {
   if (self.missing_cells != 0)
     return;
   whole_blocks_ += change;
+  namespaces_.count_whole(self.space, change);
   if (journal_ != nullptr)
-    journal_->push_back(self.key);
+    journal_->push_back({self.key, why});
 }
 
-std::vector<block_id> prefix_index::find_purged(std::span<const purge_record> purges) const {
-  std::map<namespace_id, wall_time> cutoffs;
-  std::vector<block_id> blocks;
-  each_block([&](block_id block) {
-    const auto [cutoff, is_new] = cutoffs.try_emplace(rows_[block].space, wall_time::min());
-    for (const auto& each : is_new ? purges : purges.first(0))
-      if (matches(each.filter, space_of(block)))
-        cutoff->second = std::max(cutoff->second, each.made_at);
-    if (written_at(block) <= cutoff->second)
-      blocks.push_back(block);
-  });
-  return blocks;
+std::uint64_t prefix_index::begin_purges(std::span<const purge_record> purges) {
+  sweep_at_ = 1;
+  return namespaces_.begin_purges(purges);
+}
+
+void prefix_index::end_purges() {
+  sweep_at_ = no_block;
+  namespaces_.end_purges();
+}
+
+block_id prefix_index::next_doomed(std::size_t& rows) {
+  for (; rows != 0 && !has_swept(); --rows, ++sweep_at_)
+    if (is_doomed(sweep_at_))
+      return sweep_at_++;
+  return no_block;
 }
 
 void prefix_index::orphan(block_id block) {
@@ -193,8 +211,11 @@ void prefix_index::orphan(block_id block) {
 void prefix_index::settle(block_id block) {
   auto& self = rows_[block];
   const bool evictable = self.stage == life::indexed && self.holds == 0 && self.children == 0;
-  if (std::exchange(self.evictable, evictable) != evictable)
+  if (std::exchange(self.evictable, evictable) != evictable) {
     policy_->set_evictable(block, evictable);
+    if (auto* account = namespaces_.account(self.space))
+      namespaces_.tenants().set_evictable(*account, block, evictable);
+  }
   if (!evictable && stranded_ == block)
     stranded_ = no_block;
   // Eviction follows a chain upwards, so these are the next rows that it needs.
@@ -205,6 +226,8 @@ void prefix_index::settle(block_id block) {
   if (self.stage == life::removed && self.holds == 0) {
     used_bytes_ -= bytes_of(block);
     --blocks_;
+    if (auto* account = namespaces_.account(self.space))
+      account->used_bytes -= bytes_of(block);
     namespaces_.remove_block(self.space, self.cell_row);
     changes_.push_back({block});
     self.stage = life::tombstone;
@@ -221,6 +244,7 @@ status prefix_index::audit(const std::map<block_id, std::uint32_t>& holds) const
   std::uint64_t held = 0;
   std::uint64_t whole = 0;
   std::size_t indexed = 0;
+  std::map<const tenant_account*, std::pair<std::uint64_t, std::size_t>> tenants;
   for (block_id block = 1; block < rows_.size(); ++block) {
     const auto& self = rows_[block];
     const auto expected = holds.find(block);
@@ -231,6 +255,10 @@ status prefix_index::audit(const std::map<block_id, std::uint32_t>& holds) const
       continue;
     used += bytes_of(block);
     held += self.holds != 0 ? bytes_of(block) : 0;
+    if (const auto* account = namespaces_.account(self.space)) {
+      tenants[account].first += bytes_of(block);
+      tenants[account].second += self.evictable ? 1 : 0;
+    }
     if (self.stage == life::removed)
       continue;
     ++indexed;
@@ -246,6 +274,10 @@ status prefix_index::audit(const std::map<block_id, std::uint32_t>& holds) const
   for (block_id block = 1; block < rows_.size(); ++block)
     if (rows_[block].children != children[block])
       return fail(errc::internal, "block {} miscounts its children", block);
+  for (const auto& [account, counted] : tenants)
+    if (counted != std::pair{account->used_bytes, account->evictable.size()} ||
+        account->used_bytes > account->quota)
+      return fail(errc::internal, "a tenant is miscounted, or over its quota");
   if (used != used_bytes_ || held != held_bytes_ || whole != whole_blocks_ ||
       indexed != keys_.size())
     return fail(errc::internal, "the index's totals do not match its blocks");

@@ -2,6 +2,7 @@
 
 #include <towpath/core/time.hpp>
 #include <towpath/kv/footprint.hpp>
+#include <towpath/kv/key_change.hpp>
 #include <towpath/kv/leader/key_table.hpp>
 #include <towpath/kv/leader/namespace_table.hpp>
 #include <towpath/kv/leader/policy/eviction_policy.hpp>
@@ -25,7 +26,7 @@ struct index_costs {
 class prefix_index {
 public:
   prefix_index(std::uint64_t capacity, std::unique_ptr<eviction_policy> policy,
-               index_costs costs = {});
+               index_costs costs = {}, tier_quotas quotas = {});
 
   block_id find(const block_key& key) const;
 
@@ -44,6 +45,8 @@ public:
     return namespaces_.space(rows_[block].space);
   }
   bool is_held(block_id block) const { return rows_[block].holds != 0; }
+  std::uint32_t children_of(block_id block) const { return rows_[block].children; }
+  std::uint64_t bytes_of(block_id block) const;
 
   /// `no_block` for an orphan.
   block_id parent_of(block_id block) const {
@@ -71,6 +74,14 @@ public:
     return used_bytes_ + bytes <= capacity_ && blocks_ < max_blocks(capacity_);
   }
 
+  /// How many more bytes the tenant of `space` may take.
+  std::uint64_t allowance(const block_space& space) const {
+    return namespaces_.tenants().allowance(space.tenant);
+  }
+
+  /// The block that the tenant of `space` should evict to stay within its quota.
+  std::optional<block_id> victim_of(const block_space& space);
+
   /// The block to evict next: one that the last eviction has made useless, or else the policy's.
   std::optional<block_id> victim() { return stranded_ != no_block ? stranded_ : policy_->victim(); }
 
@@ -80,8 +91,9 @@ public:
   /// Gives a block without a parent this one, unless that would close a cycle.
   void adopt(block_id child, block_id parent);
 
-  /// Hides the block at once. Its children become orphans.
-  void remove(block_id block);
+  /// Hides the block at once. Its children become orphans. `why` explains later misses of a block
+  /// that was whole.
+  void remove(block_id block, miss_reason why = {});
 
   /// Reserves some cells of a held block for one writer. False if they need no writing, or have
   /// one.
@@ -99,10 +111,10 @@ public:
 
   /// The blocks that have got or lost their bytes since the last call, in order.
   std::vector<block_change> take_changes() { return std::exchange(changes_, {}); }
+  std::size_t pending_changes() const { return changes_.size(); }
 
   /// From now on, adds the key of each block that becomes whole, or ceases to be, to `journal`.
-  /// Null ends that.
-  void keep_journal(std::vector<block_key>* journal) { journal_ = journal; }
+  void keep_journal(std::vector<key_change>* journal) { journal_ = journal; }
 
   /// Gives each block the time that `corrected` makes of its own.
   void correct_times(const std::function<wall_time(wall_time)>& corrected) {
@@ -110,12 +122,26 @@ public:
       rows_[block].written_at = corrected(rows_[block].written_at);
   }
 
-  /// The blocks that the purges take.
-  std::vector<block_id> find_purged(std::span<const purge_record> purges) const;
+  /// From now until `end_purges`, the blocks that these take are doomed. They stay until the owner
+  /// removes them. Returns what `namespace_table::begin_purges` does.
+  std::uint64_t begin_purges(std::span<const purge_record> purges);
+  void end_purges();
+  bool is_purging() const { return sweep_at_ != no_block; }
+
+  /// `block` may be `no_block`.
+  bool is_doomed(block_id block) const {
+    return is_purging() && rows_[block].stage == life::indexed &&
+           rows_[block].written_at <= namespaces_.cutoff(rows_[block].space);
+  }
+
+  /// The next doomed block, if it is among the next `rows`, which it counts down.
+  block_id next_doomed(std::size_t& rows);
+  bool has_swept() const { return !namespaces_.has_purged() || sweep_at_ >= rows_.size(); }
 
   namespace_table& namespaces() { return namespaces_; }
   const namespace_table& namespaces() const { return namespaces_; }
-  std::string_view policy_name() const { return policy_->name(); }
+  eviction_policy& policy() { return *policy_; }
+  const eviction_policy& policy() const { return *policy_; }
   std::uint64_t capacity() const { return capacity_; }
   std::uint64_t used_bytes() const { return used_bytes_; }
   std::uint64_t held_bytes() const { return held_bytes_; }
@@ -154,8 +180,7 @@ private:
     return namespaces_.cells(rows_[block].space, rows_[block].cell_row);
   }
 
-  std::uint64_t bytes_of(block_id block) const;
-  void count_whole(const row& self, int change);
+  void count_whole(const row& self, int change, miss_reason why = {});
   void orphan(block_id block);
   void settle(block_id block);
 
@@ -169,7 +194,9 @@ private:
   key_table keys_;
   namespace_table namespaces_;
   std::vector<block_change> changes_;
-  std::vector<block_key>* journal_ = nullptr;
+  std::vector<key_change>* journal_ = nullptr;
+  /// While it purges: no block below this one is doomed.
+  block_id sweep_at_ = no_block;
   std::uint64_t used_bytes_ = 0;
   std::uint64_t held_bytes_ = 0;
   std::uint64_t blocks_ = 0;

@@ -7,66 +7,135 @@
 #include <array>
 
 namespace towpath::kv {
+namespace {
 
 constexpr std::size_t remembered_purges = 64;
 
-void purges::begin(const purge_filter& filter, callback done) {
+// By then every member has applied a purge too, or is no member any more.
+constexpr duration longest_spread = std::chrono::minutes{1};
+
+// Removing a block costs about as much as looking at this many rows.
+constexpr std::size_t rows_per_removal = 16;
+
+} // namespace
+
+void purges::begin(const purge_filter& filter, callback done, time_point now) {
   ++count_;
   recent_.push_front(filter);
   recent_.resize(std::min(recent_.size(), remembered_purges));
-  auto counts = remove(std::array{purge_record{filter}});
-  flushes_.begin(filter, [done = std::move(done), counts](
-                             const status& outcome, std::span<const std::uint64_t> others) mutable {
-    if (!outcome)
-      return done(fail(outcome.error().code,
-                       "{}; the blocks are hidden, but purge again once it is back",
-                       outcome.error().message));
-    for (std::size_t at = 0; at < others.size(); ++at)
-      counts[at + 1].blocks += others[at];
-    done(counts);
-  });
+  sweeping_.push_back({filter, doom(std::array{purge_record{filter}}, now), std::move(done)});
 }
 
-void purges::catch_up(const missed_purges& missed) {
+void purges::catch_up(const missed_purges& missed, time_point now) {
+  if (missed.empty())
+    return;
   auto records = missed.repeated;
   records.insert(records.end(), missed.fresh.begin(), missed.fresh.end());
-  auto counts = remove(records);
+  auto names = doom(records, now);
+  if (missed_.empty())
+    for (auto& each : names)
+      missed_.push_back({std::move(each.name)});
   auto& memory = tiers_.memory();
+  const std::array unknown{purge_record{{}, missed.unknown_until.value_or(wall_time::min())}};
+  if (missed.unknown_until)
+    memory.begin_purges(unknown);
   for (std::size_t at = 0; at < tiers_.slow().size(); ++at) {
     auto& tier = tiers_.slow()[at];
     for (const auto& key : tier.purge_undated(missed.fresh)) {
-      memory.remove(memory.find(key));
-      ++counts[at + 1].blocks;
+      tiers_.remove_block(0, memory.find(key), miss_reason::purged);
+      ++missed_[at + 1].blocks;
     }
     if (missed.unknown_until && tier.source() == kv_source::disk)
-      counts[at + 1].blocks += tier.purge(std::array{purge_record{{}, *missed.unknown_until}});
+      tier.purge(unknown);
   }
-  if (missed.unknown_until)
-    for (const auto block : memory.find_purged(std::array{purge_record{{}, *missed.unknown_until}}))
-      memory.remove(block);
-  for (const auto& [name, blocks] : counts)
-    if (blocks != 0)
-      log(log_level::info, "a purge that this node missed took {} blocks from {}", blocks, name);
 }
 
-purge_counts purges::remove(std::span<const purge_record> records) {
-  auto& memory = tiers_.memory();
-  purge_counts counts{{tiers_.memory_name()}};
-  for (const auto block : memory.find_purged(records)) {
-    counts[0].blocks += memory.state(block) == block_state::whole ? 1 : 0;
-    memory.remove(block);
+purge_counts purges::doom(std::span<const purge_record> records, time_point now) {
+  const auto wall_now = config_.wall_clock();
+  for (const auto& [filter, made_at] : records) {
+    const auto age = wall_now - std::clamp(made_at, wall_now - std::chrono::days{365}, wall_now);
+    applied_.push_front({filter, now - age, now});
   }
+  applied_.resize(std::min(applied_.size(), remembered_purges));
+  is_sweeping_ = true;
+  purge_counts counts{{tiers_.memory_name(), tiers_.memory().begin_purges(records)}};
   for (auto& tier : tiers_.slow())
     counts.push_back({tier.name(), tier.purge(records)});
-  tiers_.signal_room();
   return counts;
+}
+
+void purges::remove(std::size_t tier, block_id block) {
+  if (!missed_.empty() && tiers_.index_of(tier).state(block) == block_state::whole)
+    ++missed_[tier].blocks;
+  tiers_.remove_block(tier, block, miss_reason::purged);
+}
+
+void purges::check(std::span<const block_key> keys) {
+  for (std::size_t tier = 0; is_sweeping_ && tier < tiers_.count(); ++tier)
+    for (const auto block : tiers_.index_of(tier).find_all(keys))
+      if (tiers_.index_of(tier).is_doomed(block))
+        remove(tier, block);
+}
+
+void purges::sweep() {
+  if (is_sweeping_ && sweep_slice())
+    end_sweep();
+}
+
+/// Returns whether no doomed block is left.
+bool purges::sweep_slice() {
+  auto rows = config_.slice * rows_per_removal;
+  for (std::size_t tier = 0; tier < tiers_.count(); ++tier) {
+    auto& index = tiers_.index_of(tier);
+    for (auto block = index.next_doomed(rows); block != no_block; block = index.next_doomed(rows)) {
+      remove(tier, block);
+      rows -= std::min(rows, rows_per_removal);
+    }
+    if (!index.has_swept())
+      return false;
+  }
+  return true;
+}
+
+void purges::end_sweep() {
+  is_sweeping_ = false;
+  for (std::size_t tier = 0; tier < tiers_.count(); ++tier)
+    tiers_.index_of(tier).end_purges();
+  for (const auto& [name, blocks] : std::exchange(missed_, {}))
+    if (blocks != 0)
+      log(log_level::info, "a purge that this node missed took {} blocks from {}", blocks, name);
+  for (auto& each : std::exchange(sweeping_, {}))
+    flushes_.begin(
+        each.filter, [done = std::move(each.done), counts = std::move(each.counts)](
+                         const status& outcome, std::span<const std::uint64_t> others) mutable {
+          if (!outcome)
+            return done(fail(outcome.error().code,
+                             "{}; the blocks are hidden, but purge again once it is back",
+                             outcome.error().message));
+          for (std::size_t at = 0; at < others.size(); ++at)
+            counts[at + 1].blocks += others[at];
+          done(counts);
+        });
 }
 
 bool purges::has_hit(const allocate_request& wanted) const {
   const auto since = wanted.round == call_round::first ? 0 : count_ - wanted.purges;
+  const auto takes = [&wanted](const purge_filter& filter) {
+    return matches(filter, wanted.space);
+  };
   return since > recent_.size() ||
          std::any_of(recent_.begin(), recent_.begin() + static_cast<std::ptrdiff_t>(since),
-                     [&wanted](const auto& filter) { return matches(filter, wanted.space); });
+                     takes) ||
+         std::ranges::any_of(sweeping_, takes, &waiting_purge::filter);
+}
+
+bool purges::may_take(const block_space& space, time_point written, time_point now) const {
+  if (applied_.size() == remembered_purges && now < applied_.back().applied + longest_spread &&
+      written <= applied_.back().applied)
+    return true;
+  return std::ranges::any_of(applied_, [&](const dated_purge& each) {
+    return written <= each.made && matches(each.filter, space);
+  });
 }
 
 } // namespace towpath::kv

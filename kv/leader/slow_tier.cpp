@@ -1,5 +1,6 @@
-// What a slow tier holds. slow_tier_orders.cpp has the traffic with it, and
-// slow_tier_flushes.cpp the flushes and what they report.
+// What a slow tier holds. slow_tier_orders.cpp has the traffic with it,
+// slow_tier_flushes.cpp the flushes and what they report, and slow_tier_sharing.cpp what other
+// nodes write to it.
 
 #include <towpath/kv/leader/slow_tier.hpp>
 
@@ -7,6 +8,7 @@
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/core/warnings.hpp>
+#include <towpath/kv/tiers/inventory_fit.hpp>
 
 #include <algorithm>
 #include <array>
@@ -28,52 +30,17 @@ constexpr duration min_stall = std::chrono::seconds{1};
 // Nodes that share a tier may have clocks that are this far apart.
 constexpr std::chrono::seconds clock_tolerance{5};
 
-/// Which blocks to keep of more than fit: the newest, each with its ancestors. Those are older, but
-/// no load finds a block without them.
-std::vector<bool> newest_that_fit(const inventory& found, const medium_traits& traits,
-                                  std::uint64_t room) {
-  const auto& blocks = found.blocks;
-  const auto bytes_of = [&](std::size_t at) {
-    return traits.footprint(found.spaces[blocks[at].space]);
-  };
-  std::uint64_t total = 0;
-  for (std::size_t at = 0; at < blocks.size(); ++at)
-    total += bytes_of(at);
-  std::vector<bool> kept(blocks.size(), total <= room);
-  if (total <= room)
-    return kept;
-  std::map<block_key, std::size_t> positions;
-  for (std::size_t at = 0; at < blocks.size(); ++at)
-    positions[blocks[at].key] = at;
-  std::vector<bool> seen(blocks.size());
-  for (auto last = blocks.size(); last-- > 0;) {
-    std::vector<std::size_t> chain;
-    auto next = positions.find(blocks[last].key);
-    for (; next != positions.end() && !seen[next->second];
-         next = positions.find(blocks[next->second].parent)) {
-      seen[next->second] = true;
-      chain.push_back(next->second);
-    }
-    if (next != positions.end() && !kept[next->second])
-      continue;
-    for (auto at = chain.rbegin(); at != chain.rend() && bytes_of(*at) <= room; ++at) {
-      room -= bytes_of(*at);
-      kept[*at] = true;
-    }
-  }
-  return kept;
-}
-
 } // namespace
 
 slow_tier::slow_tier(slow_tier_config config, std::unique_ptr<eviction_policy> policy,
                      prefix_index& memory)
     : traits_(std::move(config.traits)), size_(config.size), only_reused_(config.only_reused),
-      memory_(memory), index_(size_, std::move(policy), {traits_.footprint, 1}),
+      memory_(memory),
+      index_(size_, std::move(policy), {traits_.footprint, 1}, std::move(config.quotas)),
       health_(traits_.name, config.max_wait), capacity_(config.capacity),
       working_capacity_(capacity_), flushed_at_(config.wall_clock()),
       longest_stall_(std::max(config.max_wait, min_stall)),
-      wall_clock_(std::move(config.wall_clock)) {
+      wall_clock_(std::move(config.wall_clock)), slice_(config.slice) {
   if (config.found) {
     restore(*config.found);
     return;
@@ -85,7 +52,7 @@ slow_tier::slow_tier(slow_tier_config config, std::unique_ptr<eviction_policy> p
 void slow_tier::restore(const inventory& found) {
   listed_ = true;
   const auto now = wall_clock_();
-  const auto kept = newest_that_fit(found, traits_, working_capacity_);
+  const auto kept = newest_that_fit(found, traits_, working_capacity_, quotas());
   std::uint64_t undated = 0;
   for (std::size_t at = 0; at < found.blocks.size(); ++at) {
     const auto& each = found.blocks[at];
@@ -121,7 +88,8 @@ void slow_tier::restore(const inventory& found) {
   if (const std::uint64_t dropped = std::count(kept.begin(), kept.end(), false); dropped != 0) {
     counters_.evicted_blocks += dropped;
     note_warning("tier_over_its_size", name(),
-                 fmt::format("the {} tier held more than its {}, so its {} oldest blocks were "
+                 fmt::format("the {} tier held more than its {} or a tenant's quota, so {} of its "
+                             "oldest blocks were "
                              "evicted; nodes that share a tier each need a size for all of it",
                              name(), format_size(working_capacity_), dropped),
                  dropped);
@@ -135,22 +103,44 @@ void slow_tier::restore(const inventory& found) {
 }
 
 void slow_tier::mark_written(block_id block, record_id record) {
-  if (!index_.claim(block, whole_block))
-    return erasures_.push_back(record);
-  index_.commit(block, whole_block, no_checksum, index_.written_at(block));
+  if (!index_.claim(block, whole_block) ||
+      !index_.commit(block, whole_block, no_checksum, index_.written_at(block)))
+    return erase(record);
   records_[block] = record;
+  if (is_shared())
+    sharing_.blocks[block].seen_in = sharing_.listings;
+}
+
+void slow_tier::erase(record_id record) {
+  erasures_.push_back(record);
+  if (is_refreshing())
+    sharing_.erased.insert(record);
 }
 
 /// Returns the block, held once, or none if nothing can make room.
 block_id slow_tier::insert(const block_key& key, const block_space& space, wall_time written_at) {
-  if (!evict_for(traits_.footprint(space)))
+  if (!evict_for_quota(space) || !evict_for(traits_.footprint(space)))
     return no_block;
   const auto name = index_.namespaces().enter(space);
   const auto block = index_.insert(key, name, written_at);
   index_.namespaces().leave(name);
   records_.ensure(block + std::size_t{1});
   tickets_.ensure(block + std::size_t{1});
+  if (is_shared()) {
+    sharing_.blocks.ensure(block + std::size_t{1});
+    sharing_.blocks[block] = {};
+  }
   return block;
+}
+
+bool slow_tier::evict_for_quota(const block_space& space) {
+  for (; traits_.footprint(space) > index_.allowance(space); ++quota_evictions_) {
+    const auto victim = index_.victim_of(space);
+    if (!victim)
+      return false;
+    evict(*victim);
+  }
+  return true;
 }
 
 bool slow_tier::evict_for(std::uint64_t bytes) {
@@ -160,21 +150,25 @@ bool slow_tier::evict_for(std::uint64_t bytes) {
     const auto victim = index_.victim();
     if (!victim)
       return false;
-    age_at_eviction_.add(wall_clock_() - index_.written_at(*victim));
-    evicted_since_flush_ += index_.written_at(*victim) > flushed_at_ ? 1 : 0;
-    remove_block(*victim);
-    ++counters_.evicted_blocks;
+    evict(*victim);
   }
   return true;
 }
 
-void slow_tier::remove_block(block_id block) {
+void slow_tier::evict(block_id block) {
+  age_at_eviction_.add(wall_clock_() - index_.written_at(block));
+  evicted_since_flush_ += index_.written_at(block) > flushed_at_ && !is_foreign(block) ? 1 : 0;
+  remove_block(block, index_.is_doomed(block) ? miss_reason::purged : miss_reason::evicted);
+  ++counters_.evicted_blocks;
+}
+
+void slow_tier::remove_block(block_id block, miss_reason why) {
   if (index_.state(block) == block_state::absent)
     return;
   if (const auto record = std::exchange(records_[block], {}); record != record_id{})
-    erasures_.push_back(record);
+    erase(record);
   queued_writes_ -= std::exchange(tickets_[block], 0) != 0 ? 1 : 0;
-  index_.remove(block);
+  index_.remove(block, why);
 }
 
 void slow_tier::enqueue(block_id block) {
@@ -292,14 +286,9 @@ void slow_tier::read(block_id own, block_id into) {
 
 std::size_t slow_tier::purge(std::span<const purge_record> purges) {
   for (const auto& each : purges)
-    if (!listed_ && std::ranges::count(early_purges_, each) == 0)
+    if ((!listed_ || is_refreshing()) && std::ranges::count(early_purges_, each) == 0)
       early_purges_.push_back(each);
-  std::size_t count = 0;
-  for (const auto block : index_.find_purged(purges)) {
-    count += index_.state(block) == block_state::whole ? 1 : 0;
-    remove_block(block);
-  }
-  return count;
+  return index_.begin_purges(purges);
 }
 
 std::vector<block_key> slow_tier::purge_undated(std::span<const purge_record> purges) {
@@ -313,7 +302,7 @@ std::vector<block_key> slow_tier::purge_undated(std::span<const purge_record> pu
     if (index_.written_at(block) == *undated_ &&
         matches(purges, index_.space_of(block), wall_time::min())) {
       keys.push_back(index_.key_of(block));
-      remove_block(block);
+      remove_block(block, miss_reason::purged);
     }
   });
   return keys;
@@ -337,7 +326,8 @@ tier_stats slow_tier::stats() const {
           .unwritten_blocks = index_.indexed_blocks() - index_.whole_blocks(),
           .problem = problem,
           .counters = counters_,
-          .age_at_eviction = age_at_eviction_};
+          .age_at_eviction = age_at_eviction_,
+          .shared_as = traits_.shared_as};
 }
 
 status slow_tier::audit(std::map<block_id, std::uint32_t>& memory_holds) const {

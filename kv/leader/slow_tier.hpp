@@ -2,9 +2,11 @@
 
 #include <towpath/kv/leader/prefix_index.hpp>
 #include <towpath/kv/leader/tier_health.hpp>
+#include <towpath/kv/limits.hpp>
 #include <towpath/kv/tiers/storage_order.hpp>
 
 #include <deque>
+#include <set>
 
 namespace towpath::kv {
 
@@ -18,8 +20,10 @@ struct slow_tier_config {
   /// How long stores may wait for its writes.
   duration max_wait{};
   bool only_reused = false;
-  /// The leader sets it.
+  tier_quotas quotas{};
+  /// The leader sets these.
   std::function<wall_time()> wall_clock;
+  std::size_t slice = blocks_per_slice;
 };
 
 /// The blocks of one request, as the slow tiers are told of them.
@@ -55,6 +59,8 @@ public:
   const std::string& name() const { return traits_.name; }
   kv_source source() const { return traits_.source; }
   const prefix_index& index() const { return index_; }
+  /// Not for inserting or removing blocks.
+  prefix_index& index() { return index_; }
   tier_health& health() { return health_; }
   const tier_health& health() const { return health_; }
   bool only_reused() const { return only_reused_; }
@@ -63,6 +69,18 @@ public:
   bool can_read(const block_key& key) const {
     return health_.readable() && state(key) == block_state::whole;
   }
+
+  bool is_shared() const { return !traits_.shared_as.empty(); }
+
+  /// Whether another node has written the block while this one ran.
+  bool is_foreign(block_id block) const { return is_shared() && sharing_.blocks[block].is_foreign; }
+
+  /// Lists a shared tier again as soon as it may.
+  void refresh_soon() { sharing_.due = std::min(sharing_.due, sharing_.earliest); }
+
+  /// Takes a slice of the last listing of a shared tier into the index.
+  void merge_slice(time_point now);
+  bool is_merging() const { return sharing_.merging.has_value(); }
 
   bool is_read_directly() const { return traits_.locate != nullptr; }
 
@@ -97,10 +115,10 @@ public:
   }
   std::uint64_t bytes_to_read() const { return bytes_to_read_; }
 
-  void remove_block(block_id block);
-  void remove(const block_key& key) { remove_block(index_.find(key)); }
+  void remove_block(block_id block, miss_reason why = {});
 
-  /// Also applies to what a tier that is not listed yet turns out to hold.
+  /// As `prefix_index::begin_purges`. It also applies to what a listing under way turns out to
+  /// hold.
   std::size_t purge(std::span<const purge_record> purges);
 
   /// For purges that the node has missed. A block that the tier had with a time in the future may
@@ -108,8 +126,6 @@ public:
   std::vector<block_key> purge_undated(std::span<const purge_record> purges);
 
   void correct_times(const std::function<wall_time(wall_time)>& corrected);
-
-  void keep_journal(std::vector<block_key>* journal) { index_.keep_journal(journal); }
 
   /// Begins to make the erasures so far durable, and all that is queued. For a purge it leaves the
   /// writes out, and goes on to remove what other nodes have written, whose number is the outcome.
@@ -139,6 +155,7 @@ public:
   time_point next_wakeup() const;
 
   tier_stats stats() const;
+  std::uint64_t quota_evictions() const { return quota_evictions_; }
 
   /// Recounts everything, and adds its holds on the memory tier to `memory_holds`.
   status audit(std::map<block_id, std::uint32_t>& memory_holds) const;
@@ -168,10 +185,46 @@ private:
     std::optional<result<std::uint64_t>> outcome;
   };
 
+  /// A listing of a shared tier, on its way into the index. The stages follow each other.
+  struct merge {
+    enum class stage { match, drop, add, link, done };
+
+    inventory found;
+    std::vector<bool> kept;
+    stage at = stage::match;
+    std::size_t cursor = 0;
+  };
+
+  struct sharing_state {
+    struct block {
+      /// The last listing that had it, or that was under way when it was written.
+      std::uint32_t seen_in;
+      bool is_foreign;
+    };
+
+    flat_table<block> blocks;
+    std::uint32_t listings = 0;
+    /// Like a purge's, the order is not in `in_flight_`.
+    std::uint64_t order = 0;
+    std::optional<merge> merging;
+    /// What the node has erased since the listing began, which that may still have.
+    std::set<record_id> erased;
+    time_point began;
+    time_point earliest;
+    /// For the next listing. `never` until the first is scheduled.
+    time_point due = never;
+    std::uint64_t written_bytes = 0;
+    bool has_other_writers = false;
+  };
+
+  const tier_quotas& quotas() const { return index_.namespaces().tenants().quotas(); }
   void restore(const inventory& found);
   block_id insert(const block_key& key, const block_space& space, wall_time written_at);
   void mark_written(block_id block, record_id record);
+  void erase(record_id record);
+  bool evict_for_quota(const block_space& space);
   bool evict_for(std::uint64_t bytes);
+  void evict(block_id block);
   void enqueue(block_id block);
   void admit_with_ancestors(std::span<const block_id> blocks, bool may_evict);
   void leave_out(const block_key& key);
@@ -193,6 +246,14 @@ private:
   void end_writes(const order_in_flight& ended, const storage_report& report, time_point now);
   void end_reads(const order_in_flight& ended, const storage_report& report);
   void end_read(const job& read, std::span<const std::uint64_t> checksums);
+
+  bool is_refreshing() const { return sharing_.order != 0 || sharing_.merging; }
+  bool may_refresh() const;
+  void refresh(std::vector<dispatch>& orders, time_point now);
+  void end_listing(storage_report report, time_point now);
+  void end_refresh(time_point now);
+  void merge_one(merge& work);
+  void add_foreign(const stored_block& entry, const block_space& space);
 
   void adopt_early_children(const block_key& key, block_id block);
   void abandon_reads();
@@ -252,7 +313,10 @@ private:
   std::uint64_t last_flush_ = 0;
   tier_counters counters_;
   std::function<wall_time()> wall_clock_;
+  std::size_t slice_;
   histogram age_at_eviction_;
+  std::uint64_t quota_evictions_ = 0;
+  sharing_state sharing_;
 };
 
 } // namespace towpath::kv

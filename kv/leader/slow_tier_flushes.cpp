@@ -35,7 +35,9 @@ void slow_tier::send_flushes(std::vector<dispatch>& orders) {
   if (flushes_.empty() || count_in_flight(storage_verb::flush).first != 0)
     return;
   const auto is_due = [this](const flush_state& flush) {
-    return (writes_.empty() || writes_.front().ticket > flush.last_ticket) &&
+    // A listing under way may bring more that the purge has to erase.
+    return !(flush.purge && is_refreshing()) &&
+           (writes_.empty() || writes_.front().ticket > flush.last_ticket) &&
            std::ranges::none_of(in_flight_, [&flush](const auto& each) {
              return each.second.verb == storage_verb::write &&
                     (each.first <= flush.last_order ||

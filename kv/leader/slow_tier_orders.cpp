@@ -32,6 +32,7 @@ constexpr std::uint64_t min_bytes_per_write = 16 * kib;
 
 std::vector<slow_tier::dispatch> slow_tier::take_orders(time_point now) {
   std::vector<dispatch> orders;
+  refresh(orders, now);
   index_.take_changes();
   drop_void_writes();
   if (unlogged_losses_ != 0)
@@ -156,6 +157,8 @@ void slow_tier::send(dispatch next, order_in_flight sent, std::vector<dispatch>&
 void slow_tier::on_report(std::uint64_t number, storage_report report, time_point now) {
   if (number == purge_order_)
     return end_purge(report);
+  if (number == sharing_.order)
+    return end_listing(std::move(report), now);
   const auto ended = std::move(in_flight_.extract(number).mapped());
   last_heard_ = now;
   silent_ = stalled_ = false;
@@ -204,6 +207,9 @@ void slow_tier::end_writes(const order_in_flight& ended, const storage_report& r
     if (outcome == block_outcome::done) {
       mark_written(work.own, report.records[at]);
       ++counters_.written_blocks;
+      // Until the next listing, the nodes that share a tier can together overfill it.
+      if (is_shared() && (sharing_.written_bytes += traits_.footprint(space)) > size_ / 8)
+        refresh_soon();
       no_room_.clear();
       unsynced_ = true;
       health_.on_written(std::max(space.block_bytes, min_bytes_per_write));
@@ -247,13 +253,18 @@ void slow_tier::end_reads(const order_in_flight& ended, const storage_report& re
     const std::size_t cells = index_.space_of(work.own).cells;
     const bool done = report.blocks[at] == block_outcome::done;
     counters_.read_blocks += done ? 1 : 0;
-    if (report.blocks[at] == block_outcome::damaged &&
-        index_.state(work.own) == block_state::whole) {
+    const bool is_gone = report.blocks[at] == block_outcome::gone;
+    if (is_gone && is_shared())
+      refresh_soon();
+    if (is_gone && sharing_.has_other_writers) {
+      remove_block(work.own, miss_reason::evicted);
+    } else if ((is_gone || report.blocks[at] == block_outcome::damaged) &&
+               index_.state(work.own) == block_state::whole) {
       const auto count = ++counters_.checksum_failures;
       log(std::has_single_bit(count) ? log_level::warning : log_level::debug,
           "a block in the {} tier is damaged or gone, and was dropped; that makes {}", name(),
           count);
-      remove_block(work.own);
+      remove_block(work.own, miss_reason::damaged);
     }
     end_read(work, done ? std::span{report.checksums}.subspan(at * cells, cells)
                         : std::span<const std::uint64_t>{});
@@ -303,6 +314,8 @@ void slow_tier::pass_time(time_point now) {
 
 time_point slow_tier::next_wakeup() const {
   auto next = health_.wait_ends();
+  if (may_refresh())
+    next = std::min(next, sharing_.due == never ? time_point{} : sharing_.due);
   if (!in_flight_.empty() && !stalled_)
     next = std::min(next, last_heard_ + longest_stall_);
   if (!in_flight_.empty() && !silent_)

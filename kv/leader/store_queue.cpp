@@ -24,12 +24,20 @@ status store_queue::allocate(call_id call, allocate_request wanted, bool patient
                 "block_tokens",
                 format_size(wanted.space.block_bytes), config_.tier_name,
                 format_size(config_.capacity));
+  if (const auto quota = config_.quotas.of(wanted.space.tenant);
+      quota != 0 && footprint(wanted.space.block_bytes) > quota)
+    return fail(errc::out_of_memory,
+                "a block of {} does not fit the tenant's quota of {} in the {} tier; raise "
+                "--tenant-quota or lower block_tokens",
+                format_size(wanted.space.block_bytes), format_size(quota), config_.tier_name);
   const duration timeout = std::chrono::milliseconds{wanted.timeout_ms};
   pending_store store{call,
                       std::move(wanted),
                       now,
                       now + timeout,
                       tiers_.slow().empty() ? never : now + timeout / 2,
+                      overflow_.has_members() ? now + std::min(timeout / 2, overflow::longest_wait)
+                                              : never,
                       patient};
   const auto outcome = try_allocate(store, !waits_for_room_, now);
   if (outcome == attempt::answered)
@@ -40,6 +48,10 @@ status store_queue::allocate(call_id call, allocate_request wanted, bool patient
   waits_for_writes_ = waits_for_writes_ || outcome == attempt::waits_for_writes;
   waiting_.push_back(std::move(store));
   return {};
+}
+
+bool store_queue::waits_for_writes() const {
+  return waits_for_writes_ || std::ranges::any_of(waiting_, &pending_store::waits_at_quota);
 }
 
 bool store_queue::contains(call_id call) const {
@@ -88,10 +100,11 @@ void store_queue::apply_deadlines(time_point now) {
 
 void store_queue::serve(time_point now) {
   for (auto& store : waiting_)
-    if (store.spare_until <= now) {
-      store.spare_until = never;
-      tiers_.signal_room();
-    }
+    for (auto* until : {&store.spare_until, &store.pass_until})
+      if (*until <= now) {
+        *until = never;
+        tiers_.signal_room();
+      }
   if (!tiers_.take_room_signal())
     return;
   waits_for_room_ = waits_for_writes_ = false;
@@ -114,9 +127,14 @@ store_queue::attempt store_queue::try_allocate(pending_store& store, bool may_ta
     return attempt::answered;
   }
   auto made = claim_blocks(store, may_take_room);
+  store.waits_at_quota = made.waits_for_writes && made.at_quota && !store.patient;
   if (made.waits_for_writes)
-    return store.patient ? attempt::waits_alone : attempt::waits_for_writes;
-  if (made.blocks.empty() && made.content.refused != 0) {
+    return store.patient || made.at_quota ? attempt::waits_alone : attempt::waits_for_writes;
+  if (made.waits_for_members)
+    return attempt::waits_for_room;
+  // No lease of another tenant is in the way of a quota, so that is not waited for.
+  if (made.blocks.empty() && made.content.refused != 0 &&
+      (!made.at_quota || made.content.limited != 0)) {
     if (made.content.limited != 0)
       return attempt::waits_alone;
     // Waiting helps only if someone's lease is in the way.
@@ -154,6 +172,15 @@ bool store_queue::may_overflow(const pending_store& store) const {
          });
 }
 
+void store_queue::make_room(const pending_store& store, std::uint64_t bytes, claims& made) {
+  const auto& space = store.wanted.space;
+  made.at_quota = bytes > tiers_.memory().allowance(space);
+  made.waits_for_members = !made.at_quota && store.pass_until != never && overflow_.frees(bytes);
+  made.waits_for_writes =
+      !made.waits_for_members &&
+      tiers_.make_room(space, bytes, store.spare_until != never, store.patient) == room::unwritten;
+}
+
 store_queue::claims store_queue::claim_blocks(const pending_store& store, bool may_take_room) {
   auto& memory = tiers_.memory();
   const auto& wanted = store.wanted;
@@ -185,14 +212,13 @@ store_queue::claims store_queue::claim_blocks(const pending_store& store, bool m
     const auto most = std::min(memory.capacity() - memory.held_bytes(),
                                leases_.write_allowance(write_bytes, bytes));
     const std::uint64_t missing = std::ranges::count(std::span{blocks}.subspan(cached), no_block);
-    const auto needed = std::min(missing, most / bytes) * bytes;
-    made.waits_for_writes =
-        needed != 0 && tiers_.make_room(needed, spare_unwritten, store.patient) == room::unwritten;
+    if (const auto needed = std::min(missing, most / bytes) * bytes; needed != 0)
+      make_room(store, needed, made);
   }
   const auto kind = kind_of_use(wanted);
   const auto space = memory.namespaces().enter(wanted.space);
   const auto written_at = config_.wall_clock();
-  for (std::size_t at = 0; at < blocks.size() && !made.waits_for_writes; ++at) {
+  for (std::size_t at = 0; at < blocks.size() && !made.waits(); ++at) {
     auto& block = blocks[at];
     if (kind != use_kind::repeat && memory.state(block) == block_state::whole)
       tiers_.mark_reused(block);
@@ -200,7 +226,9 @@ store_queue::claims store_queue::claim_blocks(const pending_store& store, bool m
     block = block != no_block ? block : memory.find(wanted.keys[at]);
     const bool over_limit = bytes > leases_.write_allowance(write_bytes, bytes);
     if (block == no_block && at >= cached && !over_limit && may_take_room) {
-      may_take_room = tiers_.make_room(bytes, spare_unwritten, store.patient) == room::made;
+      may_take_room =
+          tiers_.make_room(wanted.space, bytes, spare_unwritten, store.patient) == room::made;
+      made.at_quota = !may_take_room && bytes > memory.allowance(wanted.space);
       if (may_take_room) {
         block = tiers_.insert(wanted.keys[at], space, written_at);
         held.push_back(block);
@@ -225,18 +253,20 @@ store_queue::claims store_queue::claim_blocks(const pending_store& store, bool m
     }
   }
   // A store that has to wait comes by again, and must not count twice.
-  if (!made.waits_for_writes && (!made.blocks.empty() || made.content.refused == 0))
-    memory.use({kind, wanted.keys, blocks});
+  if (!made.waits() && (!made.blocks.empty() || made.content.refused == 0))
+    tiers_.use({kind, wanted.keys, blocks});
   for (const auto block : held)
     memory.drop(block);
   memory.namespaces().leave(space);
+  if (!made.blocks.empty())
+    overflow_.keep_headroom();
   return made;
 }
 
 time_point store_queue::next_wakeup() const {
   auto next = never;
   for (const auto& store : waiting_)
-    next = std::min({next, store.deadline, store.spare_until});
+    next = std::min({next, store.deadline, store.spare_until, store.pass_until});
   return next;
 }
 

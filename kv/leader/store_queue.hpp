@@ -1,18 +1,20 @@
 #pragma once
 
 #include <towpath/kv/leader/lease_table.hpp>
+#include <towpath/kv/leader/placement/overflow.hpp>
 #include <towpath/kv/leader/purges.hpp>
 
 namespace towpath::kv {
 
 /// Finds room in memory for stores. Those that must wait get it in order of arrival, so a large
-/// one cannot starve. One that waits only for its own client's limit, or out of its own
-/// patience, holds nobody else up.
+/// one cannot starve. One that waits only for its own client's limit or tenant's quota, or out of
+/// its own patience, holds nobody else up.
 class store_queue {
 public:
   store_queue(const leader_config& config, tier_stack& tiers, lease_table& leases,
-              const purges& purged, outbox& out)
-      : config_(config), tiers_(tiers), leases_(leases), purges_(purged), out_(out) {}
+              const purges& purged, overflow& members, outbox& out)
+      : config_(config), tiers_(tiers), leases_(leases), purges_(purged), overflow_(members),
+        out_(out) {}
 
   /// Answers now or later, unless it fails. A `patient` store waits for every slow tier that works.
   status allocate(call_id call, allocate_request wanted, bool patient, time_point now);
@@ -28,8 +30,8 @@ public:
   /// Answers those that can now have room.
   void serve(time_point now);
 
-  /// Whether the first in line waits for a slow tier to write.
-  bool waits_for_writes() const { return waits_for_writes_; }
+  /// Whether the first in line waits for a slow tier to write, or one does at its tenant's quota.
+  bool waits_for_writes() const;
 
   time_point next_wakeup() const;
   void add_stats(cache_stats& totals) const;
@@ -44,7 +46,10 @@ private:
     /// Until then it waits for blocks to be written, and does not evict them unwritten. `never`
     /// once that time has passed.
     time_point spare_until;
+    /// The same for members to take the blocks that it would evict.
+    time_point pass_until;
     bool patient = false;
+    bool waits_at_quota = false;
   };
 
   enum class attempt { answered, waits_for_room, waits_for_writes, waits_alone };
@@ -56,10 +61,15 @@ private:
     /// The size of the request's blocks that exist, which its own store cannot evict.
     std::uint64_t present_bytes = 0;
     bool waits_for_writes = false;
+    bool waits_for_members = false;
+    bool at_quota = false;
+
+    bool waits() const { return waits_for_writes || waits_for_members; }
   };
 
   attempt try_allocate(pending_store& store, bool may_take_room, time_point now);
   claims claim_blocks(const pending_store& store, bool may_take_room);
+  void make_room(const pending_store& store, std::uint64_t bytes, claims& made);
   std::size_t count_cached(const allocate_request& wanted, std::span<const block_id> found) const;
   bool may_overflow(const pending_store& store) const;
   void answer_purged(const pending_store& store);
@@ -68,6 +78,7 @@ private:
   tier_stack& tiers_;
   lease_table& leases_;
   const purges& purges_;
+  overflow& overflow_;
   outbox& out_;
   std::list<pending_store> waiting_;
   bool waits_for_room_ = false;

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <towpath/kv/leader/idle_times.hpp>
 #include <towpath/kv/leader/leader_config.hpp>
 #include <towpath/kv/leader/lone_parts.hpp>
 #include <towpath/kv/leader/outbox.hpp>
+#include <towpath/kv/leader/sizing/hit_curve.hpp>
 #include <towpath/kv/leader/slow_tier.hpp>
 
 namespace towpath::kv {
@@ -10,7 +12,7 @@ namespace towpath::kv {
 /// How a search for room in memory ended.
 enum class room {
   made,
-  /// Leases and reads hold what would have to go.
+  /// Leases and reads hold what would have to go, of the tier or of the tenant's quota.
   held,
   /// What would have to go has yet to be written to a slow tier.
   unwritten,
@@ -33,6 +35,24 @@ public:
   std::deque<slow_tier>& slow() { return slow_; }
   const std::deque<slow_tier>& slow() const { return slow_; }
 
+  /// These number the tiers from memory, which is zero.
+  std::size_t count() const { return 1 + slow_.size(); }
+  prefix_index& index_of(std::size_t tier) { return tier == 0 ? memory_ : slow_[tier - 1].index(); }
+  const prefix_index& index_of(std::size_t tier) const {
+    return tier == 0 ? memory_ : slow_[tier - 1].index();
+  }
+  void remove_block(std::size_t tier, block_id block, miss_reason why);
+
+  /// Visits the whole or incomplete blocks among the next `rows` of all tiers, with each one's
+  /// tier. A scan starts with a `cursor` of zero. Returns whether it has ended.
+  bool scan(std::uint64_t& cursor, std::size_t rows,
+            const std::function<void(std::size_t tier, block_id)>& visit) const;
+
+  idle_times& idle() { return idle_; }
+  const idle_times& idle() const { return idle_; }
+  hit_curve& curve() { return curve_; }
+  const hit_curve& curve() const { return curve_; }
+
   /// Null unless it names a slow tier.
   slow_tier* named(std::string_view name);
 
@@ -41,7 +61,14 @@ public:
 
   /// Whether any tier has the whole block.
   bool holds(const block_key& key) const;
-  void each_key(const std::function<void(const block_key&)>& visit) const;
+
+  /// The same, but for the blocks that other nodes have written to a shared tier. Those are the
+  /// writer's to offer, which may have them in memory too.
+  bool offers(const block_key& key) const;
+  bool offers(std::size_t tier, block_id block) const;
+
+  /// The fastest tier that has the whole block.
+  block_state fastest_place(const block_key& key) const;
 
   /// Whether this tier has the whole block. An empty name asks for nothing, and is always true.
   bool is_in(const std::string& tier, const block_key& key);
@@ -55,9 +82,11 @@ public:
   /// The tier that a lookup reports for the block.
   block_state place_of(const block_key& key, block_id block) const;
 
-  /// Evicts until `bytes` fit. With `spare_unwritten` it keeps what a slow tier will soon write,
-  /// or what it will write at all if the caller is `patient`.
-  room make_room(std::uint64_t bytes, bool spare_unwritten, bool patient = false);
+  /// Evicts until `bytes` of `space` fit the tier and their tenant's quota. With `spare_unwritten`
+  /// it keeps what a slow tier will soon write, or what it will write at all if the caller is
+  /// `patient`.
+  room make_room(const block_space& space, std::uint64_t bytes, bool spare_unwritten,
+                 bool patient = false);
 
   /// Adds a block to memory for a client to write, held once. There must be room.
   block_id insert(const block_key& key, namespace_id space, wall_time now);
@@ -66,7 +95,16 @@ public:
   block_id promote(const block_key& key, std::size_t source, block_id own);
   bool is_filling(block_id block) const;
 
-  void remove(const block_key& key);
+  void remove(const block_key& key, miss_reason why);
+
+  /// Removes a block that another node has taken over.
+  void give_away(block_id block);
+
+  /// Tells the policy of a request, whose blocks are held.
+  void use(const block_use& request);
+
+  /// `reason` is a client's number for a `stop_reason`.
+  void note_stop(std::span<const block_key> keys, std::uint32_t reason);
 
   /// A client has stored its part of this block, and left the rest to other ranks.
   void await_other_parts(block_id block, time_point now) { lone_parts_.watch(block, now); }
@@ -100,7 +138,7 @@ public:
   void send_orders(bool awaited, outbox& out, time_point now);
   time_point next_wakeup() const;
 
-  void keep_journal(std::vector<block_key>* journal);
+  void keep_journal(std::vector<key_change>* journal);
   void add_stats(cache_stats& totals) const;
 
 private:
@@ -109,6 +147,8 @@ private:
   const leader_config& config_;
   cache_counters& counters_;
   prefix_index memory_;
+  idle_times idle_{memory_};
+  hit_curve curve_{memory_.policy()};
   std::deque<slow_tier> slow_;
   lone_parts lone_parts_{memory_};
   bool room_signalled_ = false;

@@ -102,6 +102,8 @@ status run(medium& store, const storage_order& order, const arena& memory, stora
     return read(store, order, memory, report);
   case storage_verb::list: {
     TOWPATH_TRY(found, store.list(never));
+    if (order.choose)
+      report.kept = order.choose(found);
     report.found = std::move(found);
     return {};
   }

@@ -51,19 +51,18 @@ public:
   explicit catalog(object_medium& objects) : objects_(objects) {}
 
   result<kv::inventory> list(time_point deadline) {
-    TOWPATH_TRY(groups, survey(deadline));
+    auto known = begin_listing();
+    const auto groups = guarded([&] { return survey(deadline); });
     kv::inventory all;
-    const std::lock_guard lock{mutex_};
-    for (const auto& [names, space] : groups) {
-      if (!space) {
-        to_remove_.insert(names.begin(), names.end());
-        continue;
-      }
-      for (const auto& name : names)
-        all.blocks.push_back({name.key, name.parent, name.written_at, remember(name),
-                              static_cast<std::uint32_t>(all.spaces.size())});
-      all.spaces.push_back(*space);
-    }
+    for (std::size_t at = 0; groups && at < groups->size(); ++at)
+      add_group((*groups)[at], known, all);
+    std::unique_lock lock{mutex_};
+    touched_.reset();
+    TOWPATH_CHECK(groups);
+    // The rest are gone, and so need no removal.
+    for (const auto& [name, record] : known)
+      names_.erase(record);
+    lock.unlock();
     std::ranges::stable_sort(all.blocks, {}, &kv::stored_block::written_at);
     return all;
   }
@@ -93,8 +92,10 @@ public:
   void erase(std::span<const record_id> records) {
     const std::lock_guard lock{mutex_};
     for (const auto record : records)
-      if (const auto known = names_.extract(record))
+      if (const auto known = names_.extract(record)) {
         to_remove_.insert(known.mapped());
+        touch(known.mapped());
+      }
   }
 
   status write(const block_space& space, block_io& io) {
@@ -119,6 +120,7 @@ public:
     TOWPATH_CHECK(remove_erased());
     std::unique_lock lock{mutex_};
     const auto under_way = being_put_.insert(name);
+    touch(name);
     lock.unlock();
     auto sent = attempt([&] { return objects_.put(name.to_string(), {body.get(), size}); });
     lock.lock();
@@ -143,7 +145,8 @@ public:
     whole.insert(whole.begin(), {start.data(), start.size()});
     TOWPATH_TRY(size, name ? fetch(*name, whole) : std::uint64_t{0});
     const auto header = kv::decode_object_header(start);
-    io.outcome = block_outcome::damaged;
+    io.outcome = size == 0 && !objects_.traits().shared_as.empty() ? block_outcome::gone
+                                                                   : block_outcome::damaged;
     if (size == start.size() + space.block_bytes && header && header->space == space) {
       io.outcome = block_outcome::done;
       io.checksums.key = header->key;
@@ -168,7 +171,46 @@ private:
     std::optional<block_space> space;
   };
 
-  /// One call at a time: the node purges only once it has listed, and one purge after another.
+  using record_map = std::map<object_name, record_id>;
+
+  /// Returns the objects that have a record now.
+  record_map begin_listing() {
+    std::unique_lock lock{mutex_};
+    touched_ = to_remove_;
+    touched_->insert(being_put_.begin(), being_put_.end());
+    const std::vector<std::pair<record_id, object_name>> copy(names_.begin(), names_.end());
+    lock.unlock();
+    record_map known;
+    for (const auto& [record, name] : copy)
+      known.emplace(name, record);
+    return known;
+  }
+
+  /// Takes the objects that it finds out of `known`.
+  void add_group(const group& found, record_map& known, kv::inventory& all) {
+    for (const auto& name : found.names) {
+      const auto had = known.extract(name);
+      const std::lock_guard lock{mutex_};
+      if (touched_ && touched_->contains(name))
+        continue;
+      if (found.space)
+        all.blocks.push_back({name.key, name.parent, name.written_at,
+                              had ? had.mapped() : remember(name),
+                              static_cast<std::uint32_t>(all.spaces.size())});
+      else
+        to_remove_.insert(name);
+    }
+    if (found.space)
+      all.spaces.push_back(*found.space);
+  }
+
+  /// The caller holds the mutex.
+  void touch(const object_name& name) {
+    if (touched_)
+      touched_->insert(name);
+  }
+
+  /// One call at a time: the node sends a listing or a purge only once the last has ended.
   result<std::vector<group>> survey(time_point deadline) {
     TOWPATH_TRY(texts, objects_.names(deadline));
     std::map<std::uint64_t, std::vector<object_name>> by_space;
@@ -279,6 +321,8 @@ private:
   std::uint64_t last_record_ = 0;
   std::set<object_name> to_remove_;
   std::multiset<object_name> being_put_;
+  /// During a listing: the objects that the node puts or removes, of which that says nothing sure.
+  std::optional<std::set<object_name>> touched_;
   /// By digest, what the last survey found, so that the next reads no header again.
   std::map<std::uint64_t, block_space> spaces_;
 };

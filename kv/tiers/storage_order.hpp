@@ -31,6 +31,8 @@ struct storage_order {
   location_list memory;
   /// For `purge`.
   purge_filter filter;
+  /// For `list`, if set. It says which blocks are to stay, and runs on the tier's thread.
+  std::function<std::vector<bool>(const inventory&)> choose{};
 };
 
 struct storage_report {
@@ -42,6 +44,7 @@ struct storage_report {
   std::vector<std::uint64_t> checksums;
   /// For `list`.
   inventory found;
+  std::vector<bool> kept;
   /// For `purge`.
   std::uint64_t purged = 0;
   /// What the tier can hold now, in the units of its `footprint`.

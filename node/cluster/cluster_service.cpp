@@ -63,6 +63,7 @@ enum class topic : std::uint64_t {
   answer,
   purges,
   host_report,
+  placement,
 };
 
 constexpr duration longest_joining = 5s;
@@ -111,7 +112,10 @@ public:
           members_.on_closed(event.channel, event.reason, now());
           settle();
         },
-        [this](msg::send_to_leader& order) { tell(topic::directory, std::move(order.content)); },
+        [this](msg::send_to_leader& order) {
+          tell(order.topic == leader_topic::directory ? topic::directory : topic::placement,
+               std::move(order.content));
+        },
         [this](const msg::stamp_purge& asked) {
           return msg::purge_stamped{parts_->purges.stamp(asked.filter)};
         },
@@ -263,7 +267,7 @@ private:
     const auto members = members_.members();
     send(node_.leader, msg::members_changed{caf::actor_cast<cluster_actor>(this), members});
     for (auto& message : std::exchange(for_leader_, {}))
-      send(node_.leader, msg::from_leader{std::move(message)});
+      send(node_.leader, std::move(message));
     calls_.set_members(members);
     if (!experts_)
       return;
@@ -282,11 +286,18 @@ private:
       tell(about, {each.link, payload});
   }
 
-  void deliver(topic about, peer_message message) {
-    if (about == topic::directory && has_changes_)
+  void pass_to_leader(msg::from_leader message) {
+    if (has_changes_)
       for_leader_.push_back(std::move(message));
-    else if (about == topic::directory)
-      send(node_.leader, msg::from_leader{std::move(message)});
+    else
+      send(node_.leader, std::move(message));
+  }
+
+  void deliver(topic about, peer_message message) {
+    if (about == topic::directory)
+      pass_to_leader({leader_topic::directory, std::move(message)});
+    else if (about == topic::placement)
+      pass_to_leader({leader_topic::placement, std::move(message)});
     else if (about == topic::call)
       serve_call(message);
     else if (about == topic::answer)
@@ -399,7 +410,7 @@ private:
   bool has_changes_ = false;
   time_point next_change_at_;
   /// What members' leaders have said since a change that ours has yet to hear of.
-  std::vector<peer_message> for_leader_;
+  std::vector<msg::from_leader> for_leader_;
   std::shared_ptr<actor_mailbox> mailbox_ = std::make_shared<actor_mailbox>();
   std::unique_ptr<etcd_registry> etcd_;
   bool awaits_etcd_ = false;
@@ -430,11 +441,13 @@ result<prepared_cluster> prepared_cluster::create(const node_config& config,
     each += "/towpath.purges";
   TOWPATH_TRY(purges, purge_keeper::open(std::move(purge_files), world.purges,
                                          world.make_executor(1), world.wall_clock));
-  TOWPATH_TRY(path, world.make_member_transport({.listen = true,
-                                                 .max_peers = max_members,
-                                                 .listen_host = world.network->listen_host,
-                                                 .credentials = world.network->credentials,
-                                                 .require_tls = true}));
+  TOWPATH_TRY(path, world.make_member_transport(
+                        {.listen = true,
+                         .max_peers = max_members,
+                         .listen_host = world.network->listen_host,
+                         .credentials = world.network->credentials,
+                         .require_tls = true,
+                         .listen_port = data_port_of(config, data_service::members, "tcp")}));
   return prepared_cluster{config.experts, world, std::move(target), path, std::move(purges)};
 }
 

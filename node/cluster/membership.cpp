@@ -221,7 +221,9 @@ void membership::advance(time_point now) {
   for (auto next = channels_.begin(); next != channels_.end();)
     if (const auto each = next++; now >= each->second.heard + longest_silence)
       drop(each->first,
-           fail(errc::timeout, "it has been silent for {}", format_duration(longest_silence)), now);
+           fail(errc::timeout, "it has been silent for {}{}", format_duration(longest_silence),
+                each->second.peer ? "" : "; is a firewall in front of its data_port?"),
+           now);
   if (now >= next_heartbeat_) {
     next_heartbeat_ = now + heartbeat_interval;
     wire_writer write;

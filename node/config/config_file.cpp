@@ -32,16 +32,18 @@ result<std::string> text_of(const toml::node& value, bool is_switch) {
 }
 
 /// Adds KEY=VALUE for each value in `node`. The keys of tables and lists are joined with dots.
-status flatten(const toml::node& node, const std::string& path, std::vector<std::string>& into) {
+status flatten(const toml::node& node, const std::string& path, const setting& target,
+               std::vector<std::string>& into) {
   const auto before = into.size();
-  if (path.find('=') != std::string::npos)
+  // The keys of quotas are tenants, which may be any text.
+  if (path.find('=') != std::string::npos && target.key != "quota")
     return fail(errc::invalid_argument, "the key {} has an = in it", quote(path));
   if (const auto* table = node.as_table()) {
     for (const auto& [key, value] : *table)
-      TOWPATH_CHECK(flatten(value, fmt::format("{}.{}", path, key.str()), into));
+      TOWPATH_CHECK(flatten(value, fmt::format("{}.{}", path, key.str()), target, into));
   } else if (const auto* list = node.as_array()) {
     for (std::size_t at = 0; at < list->size(); ++at)
-      TOWPATH_CHECK(flatten((*list)[at], fmt::format("{}.{}", path, at), into));
+      TOWPATH_CHECK(flatten((*list)[at], fmt::format("{}.{}", path, at), target, into));
   } else if (const auto text = text_of(node, true)) {
     into.push_back(path + '=' + *text);
   } else {
@@ -51,21 +53,21 @@ status flatten(const toml::node& node, const std::string& path, std::vector<std:
                                : fail(errc::invalid_argument, "{} is empty", quote(path));
 }
 
-result<std::vector<std::string>> assignments_in(const toml::table& table) {
+result<std::vector<std::string>> assignments_in(const toml::table& table, const setting& target) {
   std::vector<std::string> items;
   for (const auto& [key, value] : table) {
     // TOML puts every line after a table's header into that table.
     if (!value.is_table() && find_setting(key.str()))
       return fail(errc::invalid_argument, "{} is a setting of the node; put it above all tables",
                   quote(key.str()));
-    TOWPATH_CHECK(flatten(value, std::string{key.str()}, items));
+    TOWPATH_CHECK(flatten(value, std::string{key.str()}, target, items));
   }
   return items;
 }
 
 result<std::vector<std::string>> texts_of(const toml::node& value, const setting& target) {
   if (target.is_table && value.is_table())
-    return assignments_in(*value.as_table());
+    return assignments_in(*value.as_table(), target);
   if (target.is_table && value.is_array_of_tables())
     return fail(errc::invalid_argument, "must be a table like [{}.NAME], not a list of tables",
                 target.key);

@@ -9,6 +9,7 @@
 #include <towpath/kv/leader/policy/eviction_policy.hpp>
 #include <towpath/node/builtin_backends.hpp>
 #include <towpath/node/cluster/join_target.hpp>
+#include <towpath/node/config/data_ports.hpp>
 #include <towpath/node/config/plugins.hpp>
 #include <towpath/node/config/tier_list.hpp>
 #include <towpath/transports/net/address.hpp>
@@ -27,6 +28,32 @@ status check_grpc(const node_config& config) {
       address.host != "localhost")
     return fail(errc::invalid_argument,
                 "grpc is not encrypted, so with tls it must be on 127.0.0.1, ::1 or localhost");
+  return {};
+}
+
+status check_quotas(const node_config& config, std::span<const tier_settings> slow) {
+  std::vector<std::string> names{"memory"};
+  for (const auto& tier : slow)
+    names.push_back(tier.name);
+  for (const auto& [name, limits] : config.quotas)
+    if (std::ranges::count(names, name) == 0)
+      return fail(errc::invalid_argument,
+                  "there is a quota for the tier {}, but the node has only: {}", quote(name),
+                  join(names));
+  return {};
+}
+
+status check_data_port(const node_config& config) {
+  const auto first = config.data_port;
+  if (first > UINT16_MAX + 1 - data_port_count)
+    return fail(errc::invalid_argument, "data_port is {}; as the first of {}, it is at most {}",
+                first, data_port_count, UINT16_MAX + 1 - data_port_count);
+  for (const auto& other : {config.listen, config.http, config.grpc})
+    if (const auto address = parse_address(other);
+        address && first != 0 && address->port >= first && address->port < first + data_port_count)
+      return fail(errc::invalid_argument,
+                  "data_port takes the ports {} to {}, and {} is among them", first,
+                  first + data_port_count - 1, quote(other));
   return {};
 }
 
@@ -66,7 +93,9 @@ status node_config::validate() const {
   if (!cluster.advertise.empty())
     TOWPATH_CHECK(parse_advertised(cluster.advertise, 0));
   TOWPATH_CHECK(parse_join(cluster));
-  TOWPATH_CHECK(tiers_of(*this));
+  TOWPATH_TRY(slow, tiers_of(*this));
+  TOWPATH_CHECK(check_quotas(*this, slow));
+  TOWPATH_CHECK(check_data_port(*this));
   return detail::experts::check_settings(experts);
 }
 

@@ -5,6 +5,7 @@
 #include <towpath/core/setting_values.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/kv/footprint.hpp>
 #include <towpath/node/builtin_backends.hpp>
 
 #include <algorithm>
@@ -142,10 +143,56 @@ status set_transport_settings(serve_settings& into, const std::vector<std::strin
   return {};
 }
 
+result<std::uint32_t> parse_port(std::string_view text) {
+  TOWPATH_TRY(port, parse_count(text, 0, UINT16_MAX));
+  return static_cast<std::uint32_t>(port);
+}
+
+result<std::uint64_t> parse_quota(std::string_view text) {
+  if (lower_case(text) == "none")
+    return std::uint64_t{0};
+  TOWPATH_TRY(size, parse_size(text));
+  if (size < kv::footprint(1))
+    return fail(
+        errc::invalid_argument,
+        "a quota of {} holds no block; give it a unit, like 4GiB, or write none for no limit",
+        format_size(size));
+  return size;
+}
+
+status set_tenant_quota(serve_settings& into, const std::string& text) {
+  TOWPATH_TRY(size, parse_quota(text));
+  into.node.quotas["memory"].each = size;
+  return {};
+}
+
+status set_quotas(serve_settings& into, const std::vector<std::string>& items) {
+  constexpr std::string_view named = "tenants.";
+  for (const auto& item : items) {
+    // A salt may have an = in it, as base64 does, and a size has none.
+    const auto path = item.substr(0, item.rfind('='));
+    const auto dot = path.find('.');
+    const auto key = dot == std::string::npos ? "" : path.substr(dot + 1);
+    if (path == item || (key != "default" && !key.starts_with(named)))
+      return fail(errc::invalid_argument,
+                  "{} is not like TIER.default=SIZE or TIER.tenants.NAME=SIZE, nor a key of the "
+                  "tables [quota.TIER] and [quota.TIER.tenants]",
+                  quote(path));
+    const auto size = parse_quota(item.substr(path.size() + 1));
+    if (!size)
+      return about(printable(path), size.error());
+    auto& limits = into.node.quotas[path.substr(0, dot)];
+    (key == "default" ? limits.each : limits.tenants[key.substr(named.size())]) = *size;
+  }
+  return {};
+}
+
 std::vector<setting> node_settings() {
   return {
       {"listen", "HOST:PORT", "The control port; port 0 picks a free one (127.0.0.1:7411)",
        set<&node_config::listen, parse_text>},
+      {"data_port", "PORT", "The first of five TCP ports for data between machines (free ones)",
+       set<&node_config::data_port, parse_port>},
       {"join", "ADDRESSES",
        "Nodes to join, as HOST:PORT,..., or etcd as etcd://HOST:PORT,.../PREFIX", nullptr,
        set_join},
@@ -162,6 +209,8 @@ std::vector<setting> node_settings() {
        set_cluster<&cluster_settings::etcd_password_file>},
       {"http", "HOST:PORT", "Serve a status page, /metrics, /livez and /readyz to anyone there",
        set<&node_config::http, parse_url>},
+      {"http_hide_tenants", "BOOL", "Show only a digest of each tenant there (false)",
+       set<&node_config::http_hide_tenants, parse_switch>},
       {"grpc", "HOST:PORT", "Serve the experts to anyone there, with Expert Kit's gRPC call",
        set<&node_config::grpc, parse_url>},
       {"memory", "SIZE", "The size of the memory tier (1GiB, or 4MiB with --experts)", set_memory},
@@ -171,6 +220,11 @@ std::vector<setting> node_settings() {
        set<&node_config::ttl, parse_duration>},
       {"tier", "NAME.KEY=VALUE", "A setting of any registered tier, such as its size; repeat it",
        nullptr, set_tiers, true},
+      {"tenant_quota", "SIZE", "The most that each tenant may have in memory (none)",
+       set_tenant_quota},
+      {"quota", "TIER.KEY=SIZE",
+       "A quota in any tier, as TIER.default or TIER.tenants.NAME; repeat it", nullptr, set_quotas,
+       true},
       {"transport_settings", "KEY=VALUE",
        "A setting that is passed on to the transports; repeat it", nullptr, set_transport_settings,
        true},
@@ -208,7 +262,8 @@ std::vector<setting> node_settings() {
       {"client_write_limit", "SIZE",
        "The most that one client may be writing (half the memory, at least 256MiB)",
        set<&node_config::client_write_limit, parse_size>},
-      {"drain_timeout", "TIME", "How long a stop waits for other hosts to take its experts (30s)",
+      {"drain_timeout", "TIME",
+       "How long a stop waits for other nodes to take its blocks and experts (30s)",
        set_member<parse_duration, &serve_settings::drain_timeout>},
       {"log_format", "FORMAT", "text or json (text)", set_log_format},
       {"log_level", "LEVEL", "debug, info, warning, error or off (info)", set_logging},
@@ -251,6 +306,9 @@ status apply_setting(serve_settings& into, const setting& which,
   // A tier's plugin or its other keys may follow, and a flag may replace the file's plugins.
   so_far.tiers.clear();
   so_far.plugins.clear();
+  // So may the tier that a quota is for, and the ports that the data's must keep clear of.
+  so_far.quotas.clear();
+  so_far.data_port = 0;
   for_each_short_form([&so_far](auto member, const auto& form) {
     if (form.assume_the_rest != nullptr)
       form.assume_the_rest(so_far.*member);

@@ -2,6 +2,7 @@
 
 #include <towpath/core/histogram.hpp>
 
+#include <fmt/core.h>
 #include <nlohmann/json.hpp>
 #include <prometheus/counter.h>
 #include <prometheus/gauge.h>
@@ -86,6 +87,44 @@ void add_tiers(const json& node, exposition& out) {
              {"blocks", "kv_namespace_blocks", "The blocks of those namespaces"}});
 }
 
+void add_figures(const json& node, exposition& out) {
+  for (const auto& row : node["usage"]) {
+    auto labels = labels_of(row, {"model", "tenant"});
+    if (row.contains("others"))
+      labels["model"] = "(others)";
+    out.add(row["lookups"], labels,
+            {{"asked_blocks", "kv_lookup_blocks_total",
+              "Blocks that its clients asked for; a lookup and its load count once"}});
+    for (const auto& [reason, blocks] : row["misses"].items()) {
+      labels["reason"] = reason;
+      out.add({{"missed", blocks}}, labels,
+              {{"missed", "kv_missed_blocks_total", "Those of them that they did not get"}});
+    }
+  }
+  for (const auto& point : node["sizing"])
+    out.add(
+        point, {{"factor", fmt::format("{}", point["factor"].get<double>())}},
+        {{"hit_rate", "kv_sizing_hit_ratio",
+          "Its clients' hit rate since its start, had every member this multiple of its capacity"},
+         {"capacity_bytes", "kv_sizing_capacity_bytes", "That multiple of its own capacity"}});
+  for (const auto& each : node["quotas"])
+    out.add(each, labels_of(each, {"tier", "tenant"}),
+            {{"used_bytes", "kv_tenant_used_bytes",
+              "What a tenant takes, for a tier's 100 fullest quotas"},
+             {"quota_bytes", "kv_tenant_quota_bytes", "The quotas of those tenants"}});
+  const auto& moved = node["placement"];
+  for (const auto& [field, reason] : {std::pair{"copied_blocks", "hot"},
+                                      {"passed_blocks", "full"},
+                                      {"handed_over_blocks", "drain"}})
+    out.add(moved, {{"reason", reason}},
+            {{field, "kv_placed_blocks_total", "Blocks that members have taken from it"}});
+  out.add(moved, {},
+          {{"received_blocks", "kv_received_blocks_total", "Blocks that it has taken from members"},
+           {"received_bytes", "kv_received_bytes_total", "The size of those blocks"},
+           {"dropped_copies", "kv_dropped_copies_total", "Its copies of prefixes that have cooled"},
+           {"failures", "kv_placement_failures_total", "Its offers that a member could not take"}});
+}
+
 void add_experts(const json& experts, exposition& out) {
   auto labels = labels_of(experts, {"model"});
   out.add(experts, labels,
@@ -133,10 +172,12 @@ std::string metrics_of(const std::string& node_status) {
        {"stored_blocks", "kv_stored_blocks_total", "Blocks, or ranks' parts, that were stored"},
        {"expired_leases", "kv_expired_leases_total", "Leases of clients that hung"},
        {"read_timeouts", "kv_read_timeouts_total", "Loads that gave up on a slow tier"},
+       {"quota_evictions", "kv_quota_evictions_total", "Blocks evicted for their tenant's quota"},
        {"checksum_failures", "checksum_failures_total", "Damaged blocks, in any tier"},
        {"waiting_stores", "credit_waiters", "Stores that wait for room or for their write limit"},
        {"credit_waits", "credit_wait_seconds", "How long such stores waited"}});
   add_tiers(node, out);
+  add_figures(node, out);
   for (const auto& each : node["warnings"])
     out.add(
         each, labels_of(each, {"kind"}),

@@ -1,7 +1,9 @@
 #include <towpath/node/status/status_document.hpp>
 
+#include <towpath/core/checksum.hpp>
 #include <towpath/core/warnings.hpp>
 #include <towpath/experts/numerics.hpp>
+#include <towpath/node/status/status_totals.hpp>
 
 #include <fmt/core.h>
 #include <nlohmann/json.hpp>
@@ -42,7 +44,62 @@ json describe(const tier_stats& tier) {
                 {"problem", tier.problem}});
   else
     row["incomplete_blocks"] = tier.unwritten_blocks;
+  // The name may be a bucket's, which is not for an open port.
+  if (!tier.shared_as.empty())
+    row["shared_id"] =
+        fmt::format("{:016x}", checksum_of(std::as_bytes(std::span{tier.shared_as})));
   return row;
+}
+
+json describe(const lookup_counts& counts) {
+  json row{{"lookups", {{"asked_blocks", counts.asked}, {"found_blocks", counts.found()}}}};
+  for (std::size_t at = 0; at < miss_reason_names.size(); ++at)
+    row["misses"][std::string{miss_reason_names[at]}] = counts.missed[at];
+  return row;
+}
+
+json describe(const placement_counters& moved) {
+  return {{"copied_blocks", moved.copied_blocks},
+          {"passed_blocks", moved.passed_blocks},
+          {"handed_over_blocks", moved.handed_over_blocks},
+          {"received_blocks", moved.received_blocks},
+          {"received_bytes", moved.received_bytes},
+          {"dropped_copies", moved.dropped_copies},
+          {"failures", moved.failures}};
+}
+
+json describe(std::span<const activity> history) {
+  json columns{{"step_seconds", activity::step.count()}};
+  for (const auto& step : history) {
+    columns["asked_blocks"].push_back(step.asked_blocks);
+    columns["found_blocks"].push_back(step.asked_blocks -
+                                      std::min(step.asked_blocks, step.missed_blocks));
+    columns["evicted_blocks"].push_back(step.evicted_blocks);
+    columns["loaded_bytes"].push_back(step.loaded_bytes);
+    columns["stored_bytes"].push_back(step.stored_bytes);
+  }
+  return columns;
+}
+
+json figures_of(const cache_stats& cache) {
+  auto all = describe(cache.lookups);
+  for (const auto* key : {"sizing", "usage", "quotas"})
+    all[key] = json::array();
+  for (const auto& [factor, bytes, rate] : cache.sizing)
+    all["sizing"].push_back({{"factor", factor}, {"capacity_bytes", bytes}, {"hit_rate", rate}});
+  for (const auto& each : cache.usage) {
+    json row{{"model", each.model}, {"tenant", each.tenant}};
+    if (each.is_others)
+      row["others"] = true;
+    row.update(describe(each.counts));
+    all["usage"].push_back(std::move(row));
+  }
+  for (const auto& [tier, tenant, used, quota] : cache.quotas)
+    all["quotas"].push_back(
+        {{"tier", tier}, {"tenant", tenant}, {"used_bytes", used}, {"quota_bytes", quota}});
+  all["placement"] = describe(cache.placement);
+  all["history"] = describe(cache.history);
+  return all;
 }
 
 json describe(const expert_stats& experts) {
@@ -67,7 +124,8 @@ json describe(const expert_stats& experts) {
 /// A node's own entry among the members, with the main figures of its document.
 json summarise(const json& node) {
   auto entry = node.at("members").at(0);
-  for (const auto* key : {"clients", "leases", "tiers", "counters", "experts", "warnings"})
+  for (const auto* key : {"clients", "leases", "tiers", "counters", "experts", "warnings",
+                          "lookups", "misses", "sizing", "placement", "quotas"})
     if (node.contains(key))
       entry[key] = node[key];
   for (auto& tier : entry.at("tiers"))
@@ -75,12 +133,17 @@ json summarise(const json& node) {
   return entry;
 }
 
-json describe(const member& who, const result<control::reply>& reply) {
+/// Adds the member's figures to `total`.
+json describe(const member& who, const result<control::reply>& reply, status_totals& total) {
   const auto answer = control::reply_to<control::get_status>(reply);
   std::string problem = answer.error().message;
   try {
-    if (answer)
-      return summarise(json::parse(*answer));
+    if (answer) {
+      const auto theirs = json::parse(*answer);
+      auto entry = summarise(theirs);
+      total.add_node(theirs);
+      return entry;
+    }
   } catch (const json::exception&) {
     problem = "its status is malformed";
   }
@@ -88,31 +151,6 @@ json describe(const member& who, const result<control::reply>& reply) {
           {"incarnation", name_of(who.id)},
           {"state", "silent"},
           {"problem", problem}};
-}
-
-void add_to(json& total, const json& part, const char* key) {
-  total[key] = total.value(key, std::uint64_t{}) + part.value(key, std::uint64_t{});
-}
-
-json total_of(const json& members) {
-  json total{{"clients", 0}, {"leases", 0}, {"tiers", json::array()}, {"counters", json::object()}};
-  for (const auto& member : members) {
-    if (!member.contains("counters"))
-      continue;
-    add_to(total, member, "clients");
-    add_to(total, member, "leases");
-    for (const auto& [key, value] : member["counters"].items())
-      add_to(total["counters"], member["counters"], key.c_str());
-    auto& tiers = total["tiers"];
-    for (const auto& tier : member["tiers"]) {
-      auto sum = std::find_if(tiers.begin(), tiers.end(),
-                              [&](const json& each) { return each.at("name") == tier.at("name"); });
-      sum = sum != tiers.end() ? sum : tiers.insert(sum, json{{"name", tier.at("name")}});
-      for (const auto* key : {"capacity_bytes", "used_bytes", "blocks", "hit_blocks"})
-        add_to(*sum, tier, key);
-    }
-  }
-  return total;
 }
 
 bool share_an_expert(const json& left, const json& right) {
@@ -177,7 +215,9 @@ std::string encode_node_status(const node_identity& node, std::string_view state
                   {"evicted_blocks", counters.evicted_blocks},
                   {"checksum_failures", counters.checksum_failures},
                   {"expired_leases", counters.expired_leases},
-                  {"read_timeouts", counters.read_timeouts}}}};
+                  {"read_timeouts", counters.read_timeouts},
+                  {"quota_evictions", counters.quota_evictions}}}};
+  document.update(figures_of(cache));
   auto traffic = cache.traffic;
   if (experts != nullptr) {
     document["experts"] = describe(*experts);
@@ -215,8 +255,10 @@ std::string encode_node_status(const node_identity& node, std::string_view state
 std::string encode_cluster_status(const std::string& own, const member_answers& others) {
   auto document = json::parse(own);
   auto members = json::array({summarise(document)});
+  status_totals total;
+  total.add_node(document);
   for (const auto& [who, answer] : others.answers)
-    members.push_back(describe(who, answer));
+    members.push_back(describe(who, answer, total));
   std::sort(members.begin() + 1, members.end(), [](const json& left, const json& right) {
     return left.at("address") < right.at("address");
   });
@@ -225,7 +267,7 @@ std::string encode_cluster_status(const std::string& own, const member_answers& 
       member["experts"]["standby"] = why_standby(member["experts"], members);
   if (document.contains("experts"))
     document["experts"] = members[0]["experts"];
-  document["cluster"] = total_of(members);
+  document["cluster"] = std::move(total).finish();
   document["members"] = std::move(members);
   document["absent"] = json::array();
   for (const auto& [address, problem] : others.absent)

@@ -1,5 +1,8 @@
 #include <towpath/python/bindings/kv_common.hpp>
 
+#include <towpath/kv/directory/directory_protocol.hpp>
+#include <towpath/kv/node_places.hpp>
+
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
@@ -143,6 +146,52 @@ nb::tuple find_sources(const bound_cache& self, const kv_keys& wanted, double ti
       });
 }
 
+/// Python numbers the tiers from 1, as for a lookup's sources.
+nb::bytes places_of(const kv::node_places& found) {
+  std::string places;
+  for (const auto state : found.states)
+    places += static_cast<char>(std::max(static_cast<int>(state) - 1, 0));
+  return nb::bytes{places.data(), places.size()};
+}
+
+nb::bytes packed(std::span<const std::uint64_t> tags) {
+  return nb::bytes{tags.data(), tags.size_bytes()};
+}
+
+nb::bytes tags_of(const kv_keys& keys) {
+  std::vector<std::uint64_t> tags(keys.size());
+  std::ranges::transform(keys.blocks(), tags.begin(), kv::tag_of);
+  return packed(tags);
+}
+
+nb::tuple find_changes(const bound_cache& self, std::uint64_t cursor, double timeout) {
+  return call_with_outcome(
+      self,
+      [&](kv_cache& cache) {
+        return cache.call_async(
+            {.verb = kv_verb::watch, .timeout = seconds(timeout), .cursor = cursor});
+      },
+      [](const kv_outcome& outcome) {
+        const auto& found = *outcome.places;
+        return nb::make_tuple(static_cast<std::uint64_t>(found.node), found.cursor,
+                              found.has_gap == 0, packed(found.tags), places_of(found));
+      });
+}
+
+nb::tuple find_places(const bound_cache& self, const kv_keys& wanted, double timeout) {
+  return call_with_outcome(
+      self,
+      [&](kv_cache& cache) {
+        return cache.call_async(
+            {.verb = kv_verb::find_places, .keys = wanted, .timeout = seconds(timeout)});
+      },
+      [](const kv_outcome& outcome) { return places_of(*outcome.places); });
+}
+
+void note_stop(const bound_cache& self, const kv_keys& keys, std::uint8_t reason) {
+  without_gil([&, cache = self.get()] { cache->note_stop(keys, stop_reason{reason}); });
+}
+
 nb::tuple contains(const bound_cache& self, const kv_keys& wanted, double timeout) {
   return call_with_outcome(
       self, [&](kv_cache& cache) { return cache.contains_async(wanted, seconds(timeout)); },
@@ -179,6 +228,7 @@ void bind_kv_cache(nb::module_& module) {
       .def("__len__", &kv_keys::size)
       .def("of_group", [](const kv_keys& self, std::uint32_t group, std::size_t first,
                           std::size_t end) { return unwrap(self.of_group(group, first, end)); })
+      .def("tags", tags_of)
       .def("after", &kv_keys::after)
       .def("unchained", &kv_keys::unchained);
   nb::class_<bound_lease>{module, "Lease"}
@@ -215,6 +265,9 @@ void bind_kv_cache(nb::module_& module) {
            })
       .def("sources", find_sources)
       .def("holders", find_holders)
+      .def("changes", find_changes)
+      .def("places", find_places)
+      .def("note_stop", note_stop)
       .def("contains", contains)
       .def("pin", pin)
       .def("store_all", store_all)

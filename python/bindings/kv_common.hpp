@@ -20,6 +20,10 @@ inline std::size_t count_of(const kv_lease& lease) {
   return lease.blocks();
 }
 
+inline std::size_t count_of(const kv_outcome& outcome) {
+  return outcome.blocks;
+}
+
 template <class T>
 std::size_t count_of(const std::vector<T>& answers) {
   return answers.size();

@@ -71,6 +71,7 @@ void bind_options(nb::module_& module) {
       .def_rw("tls", &relay_options::tls)
       .def_rw("rdma_device", &relay_options::rdma_device)
       .def_rw("rdma_port", &relay_options::rdma_port)
+      .def_rw("data_port", &relay_options::data_port)
       .def_rw("rdma_gid_index", &relay_options::rdma_gid_index)
       .def_rw("transport_settings", &relay_options::extra);
 }

@@ -19,6 +19,7 @@ _NATIVE_OPTIONS: dict[str, Callable[[str, Any], object]] = {
     "world_size": _arguments.whole,
     "listen": _arguments.text,
     "advertise": _arguments.text,
+    "data_port": _arguments.whole,
     "credentials": _arguments.path,
     "socket": _arguments.path,
     "read_peer_memory": _arguments.flag,

@@ -201,7 +201,7 @@ def test_etcd_over_mutual_tls(tmp_path, cleanup, start_node):
 
 @pytest.mark.skipif(SANITIZED, reason="it takes minutes with sanitizers")
 @pytest.mark.skipif(not TRACES.exists(), reason="the traces are not in ../shared")
-def test_three_nodes_get_nine_tenths_of_the_hits_of_one_as_large(start_node):
+def test_three_nodes_get_nearly_the_hits_of_one_as_large(start_node):
     replay = ("replay", TRACES / "conversation_trace.jsonl", "--bytes-per-token", 1)
     first = start_node(memory=1_000_000)
     nodes = [first, *(start_node("--join", first.address, memory=1_000_000) for _ in range(2))]
@@ -209,5 +209,5 @@ def test_three_nodes_get_nine_tenths_of_the_hits_of_one_as_large(start_node):
     pooled = towpath_json(*replay, "--node", ",".join(node.address for node in nodes))
     assert (
         pooled["hit_blocks"]
-        >= 0.9 * towpath_json(*replay, "--capacity-tokens", 3_000_000)["hit_blocks"]
+        >= 0.95 * towpath_json(*replay, "--capacity-tokens", 3_000_000)["hit_blocks"]
     )

@@ -41,6 +41,10 @@ def test_the_default_is_loopback(tmp_path):
         ("listen = 7411", "is not HOST:PORT"),
         ("socket_mode = 999", "not an octal mode"),
         ('lease_timeout = "1ms"', "from 100ms"),
+        ("tenant_quota = 0", "write none for no limit"),
+        ('quota.memory.team = "1g"', "is not like TIER.default=SIZE or TIER.tenants.NAME=SIZE"),
+        ('quota.memory.tenants.team = "lots"', 'memory.tenants.team: "lots" is not a size'),
+        ("data_port = 70000", "data_port: "),
         ('"\\u001b[2J" = 1', 'unknown key "\\x1b[2J"'),
         pytest.param("a." * 100_000 + "a = 1", "dots", id="deep keys"),
         pytest.param("memory = " + "[" * 100_000, "not valid TOML", id="deep lists"),
@@ -48,6 +52,18 @@ def test_the_default_is_loopback(tmp_path):
 )
 def test_a_bad_line_is_an_error_with_file_line_and_cause(tmp_path, line, message):
     assert_refused(check(tmp_path, f"\n{line}\n".encode()), "error: node.toml:2: ", message)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('quota.disk.default = "1g"', 'a quota for the tier "disk", but the node has only: memory'),
+        ("data_port = 7410", 'the ports 7410 to 7414, and "127.0.0.1:7411" is among them'),
+        ("data_port = 65533", "as the first of 5, it is at most 65531"),
+    ],
+)
+def test_settings_that_do_not_go_together_are_refused(tmp_path, line, message):
+    assert_refused(check(tmp_path, line.encode()), message)
 
 
 def test_a_file_that_cannot_be_read_is_named(tmp_path):

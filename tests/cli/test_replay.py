@@ -66,6 +66,7 @@ def test_lru_gets_exactly_the_reference_hits(trace, tokens, hits):
     [
         ("conversation", 1_000_000, 1.3 * 15_370),
         ("conversation", 3_000_000, 1.15 * 39_258),
+        ("agent", 1_000_000, 1.15 * 641_163),
         ("synthetic", 1_000_000, 0.98 * 17_351),
         ("synthetic", 3_000_000, 0.98 * 37_703),
         ("synthetic", 10_000_000, 0.98 * 69_059),
@@ -77,6 +78,21 @@ def test_the_default_policy_beats_lru(trace, tokens, least_hits):
         pytest.skip(f"it needs {path}, and a build with no sanitizer")
     totals = towpath_json("replay", path, "--capacity-tokens", tokens, "--bytes-per-token", 2)
     assert totals["hit_blocks"] >= least_hits and totals["mismatches"] == 0
+
+
+@pytest.mark.skipif(SANITIZED, reason="the whole traces take minutes with sanitizers")
+@pytest.mark.parametrize("policy", ["learned", "lru"])
+@pytest.mark.parametrize("trace", ["conversation", "synthetic", "agent"])
+def test_the_hit_rates_of_half_and_twice_the_capacity_are_foreseen(trace, policy):
+    path = TRACES / f"{trace}_trace.jsonl"
+    if not path.exists():
+        pytest.skip(f"{path} is absent")
+    command = ("replay", path, "--bytes-per-token", 1, "--policy", policy, "--capacity-tokens")
+    curve = towpath_json(*command, 1_000_000, "--sizing")["sizing"]
+    assert [point["factor"] for point in curve] == [0.25, 0.5, 1, 2, 4, 8]
+    for point in (curve[1], curve[3]):
+        totals = towpath_json(*command, point["capacity_tokens"])
+        assert point["hit_rate"] == pytest.approx(totals["hit_blocks"] / totals["blocks"], abs=0.03)
 
 
 @pytest.mark.parametrize(("capacity", "bytes_per_token"), [(1, 1), (7, 3), (50, 129), (3, 4096)])

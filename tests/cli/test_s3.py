@@ -53,6 +53,44 @@ def test_blocks_are_found_by_a_later_node_through_a_paged_listing(start, server,
     assert list(server.objects().values()) == [4]
 
 
+@pytest.mark.parametrize("joined", [False, True])
+def test_nodes_that_share_a_prefix_see_each_others_objects(start, server, connect, joined):
+    writer = start()
+    other = start(*(("--join", writer.address) if joined else ()))
+    peer, reader = connect(writer), connect(other)
+    assert (peer("store", 1), peer("flush")) == (8, 0)
+    wait_until(lambda: tier(other)["blocks"] == 8)
+    assert other.status()["cluster"]["tiers"][-1]["blocks"] == 8
+    if joined:
+        # The writer's memory is faster than the object.
+        assert (reader("load", 1), tier(other)["read_blocks"]) == (8, 0)
+    writer.kill()
+    wait_until(lambda: len(other.members()) == 1)
+    assert (reader("load", 1), reader("store", 1), reader("flush")) == (8, 0, 0)
+    assert len(server.objects()) == 8
+
+
+def test_nodes_that_share_a_prefix_keep_to_one_size_and_one_object_a_block(start, server, connect):
+    nodes = [start("--s3-size", 400_000) for _ in range(2)]
+    peers = [connect(node) for node in nodes]
+    for prompt in range(1, 31):
+        assert (peers[prompt % 2]("store", prompt), peers[prompt % 2]("flush")) == (8, 0)
+    for peer in peers:
+        peer("store", 100)
+        assert peer("flush") == 0
+
+    def has_settled():
+        objects = server.objects()
+        keys = {name.rsplit("/", 1)[1].split("-")[0] for name in objects}
+        counts = [len(keys), *(tier(node)["blocks"] for node in nodes)]
+        return sum(objects.values()) <= 400_000 and counts == [len(objects)] * 3
+
+    wait_until(has_settled)
+    assert sum(server.objects().values()) > 300_000
+    assert connect(start("--s3-size", 400_000))("load", 100) == 8
+    assert [tier(node)["checksum_failures"] for node in nodes] == [0, 0]
+
+
 def test_the_size_limit_holds_across_restarts(start, server, connect):
     for life, size in enumerate((200_000, 200_000, 100_000)):
         node = start("--s3-size", size, "--policy", "lru")

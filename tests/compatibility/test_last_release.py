@@ -50,6 +50,21 @@ def test_nodes_form_one_cluster_and_pool_their_blocks(both):
     wait_until(lambda: first.status()["cluster"]["tiers"][0]["blocks"] == 0)
 
 
+def test_a_node_counts_the_old_clients_and_hands_no_blocks_to_an_old_member(old, new):
+    first = old.node()
+    leaving, staying = (new.node("--join", first.address) for _ in range(2))
+    everyone = sorted(node.address for node in (first, leaving, staying))
+    wait_until(lambda: first.members() == leaving.members() == staying.members() == everyone)
+    old.ask("store", leaving.address, "shm")
+    leaving.stop()
+    wait_until(lambda: len(first.members()) == len(staying.members()) == 2)
+    assert [old.ask("load", node.address, "shm") for node in (first, staying)] == [WHOLE, WHOLE]
+    status = staying.status()
+    blocks = status["placement"]["received_blocks"]
+    assert status["cluster"]["lookups"] == {"asked_blocks": blocks, "found_blocks": blocks}
+    assert first.blocks() == 0 and "from a member" not in first.log()
+
+
 def test_the_last_releases_disk_opens_whole(old, new, tmp_path):
     disk = ["--disk", tmp_path / "disk", "--disk-size", "64MiB"]
     node = old.node(*disk)

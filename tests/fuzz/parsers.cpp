@@ -4,6 +4,7 @@
 #include <towpath/core/checksum.hpp>
 #include <towpath/experts/protocol.hpp>
 #include <towpath/kv/directory/directory_protocol.hpp>
+#include <towpath/kv/leader/placement/placement_protocol.hpp>
 #include <towpath/relay/protocol.hpp>
 #include <towpath/transports/frame_stream.hpp>
 #include <towpath/transports/relay_metadata.hpp>
@@ -32,7 +33,7 @@ void parse_kv_frame(input bytes) {
     if (blanked.size() > bytes.size() || encode(*kv::decode_request(blanked)) != blanked)
       std::abort();
   }
-  for (auto number = 1; number <= static_cast<int>(kv::wire_verb::locate); ++number) {
+  for (auto number = 1; number <= static_cast<int>(kv::wire_verb::find_places); ++number) {
     const auto verb = static_cast<kv::wire_verb>(number);
     const auto blanked = kv::encode_reply(kv::decode_reply(verb, bytes));
     if (kv::encode_reply(kv::decode_reply(verb, blanked)) != blanked)
@@ -87,6 +88,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   const auto bytes = std::as_bytes(std::span{data, size});
   parse_kv_frame(bytes);
   expect_same(kv::decode_directory_message(bytes), bytes);
+  if (const auto message = kv::peers::decode_message(bytes);
+      message && !std::ranges::equal(kv::peers::encode(*message), bytes))
+    std::abort();
   expect_same(detail::relay::decode_request(bytes), bytes);
   expect_same(detail::relay::decode_reply(bytes), bytes);
   expect_same(detail::experts::decode_catalogue(bytes), bytes);

@@ -21,16 +21,24 @@ struct cluster {
     bool frozen = false;
   };
 
-  cluster(std::size_t count, std::uint64_t seed) : nodes(count), random(seed), keys(200) {
+  cluster(std::size_t count, std::uint64_t seed, std::size_t slice = blocks_per_slice)
+      : nodes(count), random(seed), keys(200) {
     for (auto& key : keys)
       std::ranges::generate(key.bytes, [this] { return static_cast<std::uint8_t>(random()); });
     for (std::size_t at = 0; at < count; ++at) {
       const auto& held = nodes[at].held;
       nodes[at].state = std::make_unique<directory>(
           incarnation{at + 1}, std::to_string(at),
-          directory::holdings{[&held](const block_key& key) { return held.contains(key); },
-                              [&held](const auto& visit) { std::ranges::for_each(held, visit); },
-                              [](const directory_message&) {}});
+          directory::holdings{
+              [&held](const block_key& key) { return held.contains(key); },
+              [this, &held](std::uint64_t& cursor, std::size_t rows, const auto& visit) {
+                for (; rows != 0 && cursor < keys.size(); --rows, ++cursor)
+                  if (held.contains(keys[cursor]))
+                    visit(keys[cursor]);
+                return cursor == keys.size();
+              },
+              [](const directory_message&) {}},
+          slice);
       for (std::size_t other = 0; other < at; ++other)
         set_link(at, other, true);
     }
@@ -51,15 +59,19 @@ struct cluster {
     }
   }
 
-  void toggle(std::size_t at, const block_key& key) {
-    if (nodes[at].held.erase(key) == 0)
+  void toggle(std::size_t at, const block_key& key, miss_reason why = miss_reason::evicted) {
+    const bool is_lost = nodes[at].held.erase(key) != 0;
+    if (!is_lost)
       nodes[at].held.insert(key);
-    nodes[at].state->announce({&key, 1}, now);
+    const key_change change{key, is_lost ? why : miss_reason{}};
+    nodes[at].state->announce({&change, 1}, now);
   }
 
   /// Returns whether there was a message to deliver.
   bool deliver_one() {
     for (auto& each : nodes) {
+      if (!each.frozen && random() % 4 == 0)
+        each.state->do_slice(now);
       each.state->advance(now);
       for (auto& message : each.state->take_outgoing())
         for (const auto& [peer, link] : each.links)
@@ -90,7 +102,11 @@ struct cluster {
     std::optional<locate_reply> found;
     nodes[at].state->locate(
         {.keys = keys, .timeout_ms = 30'000},
-        [&found](locate_reply content) { found = std::move(content); }, now);
+        [&](const locate_request&, locate_reply content, std::span<const miss_reason> why) {
+          found = std::move(content);
+          losses.assign(why.begin(), why.end());
+        },
+        now);
     meanwhile();
     for (settle(); !found; settle())
       now = nodes[at].state->next_wakeup();
@@ -112,6 +128,8 @@ struct cluster {
   std::map<std::pair<std::size_t, channel_id>, std::deque<peer_message>> wires;
   std::uint64_t last_link = 0;
   std::size_t messages = 0;
+  /// Of the last `locates_rightly`.
+  std::vector<miss_reason> losses;
   time_point now;
 };
 
@@ -133,7 +151,8 @@ BOOST_AUTO_TEST_CASE(each_key_has_one_shard_and_a_lookup_takes_one_round) {
     BOOST_TEST(each.state->entries() > 25);
     entries += each.state->entries();
   }
-  BOOST_TEST(entries == 200);
+  // What the holder has of its own shard is also with the next in line.
+  BOOST_TEST(entries == 200 + all.nodes[0].state->entries());
   all.messages = 0;
   BOOST_CHECK(all.locates_rightly(1));
   BOOST_TEST(all.messages == 2 * 3);
@@ -158,7 +177,7 @@ BOOST_AUTO_TEST_CASE(a_link_that_is_replaced_during_a_lookup_costs_nothing) {
 
 BOOST_AUTO_TEST_CASE(answers_are_right_while_links_come_and_go) {
   for (std::uint64_t seed = 0; seed < 40; ++seed) {
-    cluster all{4, seed};
+    cluster all{4, seed, seed % 2 == 0 ? blocks_per_slice : 1 + seed};
     for (int step = 0; step < 60; ++step) {
       const auto at = all.random() % 4;
       for (int change = 0; change < 8; ++change)
@@ -172,6 +191,40 @@ BOOST_AUTO_TEST_CASE(answers_are_right_while_links_come_and_go) {
                             "seed " << seed << ", step " << step);
     }
   }
+}
+
+BOOST_AUTO_TEST_CASE(every_node_learns_why_each_key_was_lost_also_with_its_holder) {
+  for (const std::size_t count : {2, 3, 5}) {
+    cluster all{count, count};
+    for (const auto& key : all.keys)
+      all.toggle(count - 1, key);
+    std::vector expected(all.keys.size(), miss_reason::holder_lost);
+    for (std::size_t at = 0; at < 100; ++at)
+      all.toggle(count - 1, all.keys[at], expected[at] = miss_reason_from(1 + all.random() % 3));
+    all.settle();
+    for (std::size_t other = 0; other + 1 < count; ++other)
+      all.set_link(other, count - 1, false);
+    // Once from the holders themselves, and once from the shards.
+    for (int round = 0; round < 2; ++round, all.now += std::chrono::seconds{1}, all.settle())
+      BOOST_CHECK(all.locates_rightly(0) && all.losses == expected);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(the_reasons_of_half_a_million_lost_keys_are_kept_as_their_table_grows) {
+  constexpr int count = 500'000;
+  lost_keys lost;
+  std::mt19937_64 random{1};
+  for (int at = 0; at < count; ++at)
+    lost.add(random(), miss_reason_from(1 + at % 6));
+  random.seed(1);
+  int right = 0;
+  for (int at = 0; at < count; ++at)
+    right += lost.find(random()) == miss_reason_from(1 + at % 6) ? 1 : 0;
+  int imagined = 0;
+  for (int at = 0; at < count; ++at)
+    imagined += lost.find(random()) != miss_reason::never_seen ? 1 : 0;
+  BOOST_TEST(right > count * 0.99);
+  BOOST_TEST(imagined < 10);
 }
 
 BOOST_AUTO_TEST_CASE(a_cover_is_the_whole_leading_run_and_prefers_the_own_node) {

@@ -1,7 +1,9 @@
-// The bytes here were written by the encoder of the first release, and never change.
+// The bytes here were written by the encoder of the release that brought each message, and never
+// change.
 
 #include <support/checks.hpp>
 
+#include <towpath/kv/leader/placement/placement_protocol.hpp>
 #include <towpath/kv/limits.hpp>
 #include <towpath/kv/protocol.hpp>
 
@@ -113,7 +115,32 @@ BOOST_AUTO_TEST_CASE(slots_that_a_released_client_fills_for_no_use_are_ignored) 
       bytes_of("01000b0105 (11) 01 (3) 6d01 (3) 7201 (3) 7440 (7) 04 (3) 02 (3) 01 (3) 03 (3) 01 "
                "(3) a1 (31) 01 (3) b2 (40) 06 (20) 01 (3) 02 (3) 02 (4) 01 (3) 6900");
   BOOST_CHECK(encode(must(decode_request(with_space_part_and_rank))) ==
-              encode(locate_request{keys, locate_purpose::load, 5, "i"}));
+              encode(locate_request{keys, locate_purpose::load, 5, "i", space}));
+}
+
+BOOST_AUTO_TEST_CASE(placement_messages_keep_their_bytes_and_name_another_version) {
+  const auto check = [](const peers::message& message, const std::string& text) {
+    BOOST_CHECK_MESSAGE(encode(message) == bytes_of(text), "writing " << text);
+    BOOST_CHECK_MESSAGE(encode(must(peers::decode_message(bytes_of(text)))) == bytes_of(text),
+                        "reading " << text);
+  };
+  check(peers::report{1, 2, 3, 4, 1}, "010000 01 (7) 02 (7) 03 (7) 04 (3) 01 (3)");
+  peers::offer offer{
+      1, peers::motive::drain, 2, {"m", "r", "t", 64, 1}, keys, {block_key{}}, {3}, {4}, places};
+  check(
+      offer,
+      "010001 01 (7) 02 02 (3) 01 (3) 6d 01 (3) 72 01 (3) 74 40 (7) 01 (3) 01 (3) a1 (31) 01 (35) "
+      "01 (3) 03 (3) 01 (3) 04 (7) 07 (7) 01 (3) 08 (7) 09 (3) 01 (3) 01 (3) 0a (3) 0b (3) 0c (3)");
+  check(peers::copied{1}, "010002 01 (7)");
+  check(peers::confirm{1, {2}}, "010003 01 (7) 01 (3) 02 (7)");
+  check(peers::kept{1, {peers::taken::stored}, "p"}, "010004 01 (7) 01 (3) 02 01 (3) 70");
+  check(peers::drop{1, keys}, "010005 01 01 (3) a1 (31)");
+  check(peers::branch{1, 2, keys[0], 3}, "010006 01 (7) 02 (7) a1 (31) 03 (7)");
+  check(peers::stopped{2, keys}, "010007 02 (3) 01 (3) a1 (31)");
+  offer.checksums.clear();
+  BOOST_CHECK(fails(peers::decode_message(encode(offer)), errc::protocol, "malformed"));
+  BOOST_CHECK(
+      fails(peers::decode_message(bytes_of("020002 01 (7)")), errc::protocol, "versions 2 and 1"));
 }
 
 BOOST_AUTO_TEST_CASE(a_field_out_of_range_is_refused) {
@@ -131,7 +158,7 @@ BOOST_AUTO_TEST_CASE(a_field_out_of_range_is_refused) {
                             acknowledge_request{too_long}, probe_request{keys, too_long}})
     BOOST_CHECK(fails(decode_request(encode(message)), errc::protocol, "out of range"));
   auto unknown_verb = encode(flush_request{});
-  unknown_verb[2] = std::byte{12};
+  unknown_verb[2] = std::byte{31};
   BOOST_CHECK(fails(decode_request(unknown_verb), errc::protocol, "out of range"));
 }
 

@@ -1,18 +1,11 @@
 #include <support/leader_harness.hpp>
 
-#include <numeric>
 #include <random>
 
 namespace towpath::test {
 namespace {
 
 const kv::flush_request flush;
-
-ids range_of(std::uint32_t first, std::size_t count) {
-  ids all(count);
-  std::iota(all.begin(), all.end(), first);
-  return all;
-}
 
 /// Memory for four blocks over a disk for about 64.
 struct tiered : node {

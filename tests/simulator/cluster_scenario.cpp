@@ -29,6 +29,7 @@ status run_seeds(duration time, std::uint64_t first) {
     met["shared blocks"] += counts.shared_blocks;
     met["purged blocks"] += counts.purged_blocks;
     met["durable blocks"] += counts.durable_blocks;
+    met["placed blocks"] += counts.placed_blocks;
     met["clock jumps"] += counts.clock_jumps;
     met["losses that a flush reported"] += counts.reported_losses;
     return {};

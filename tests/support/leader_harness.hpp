@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 namespace towpath::test {
 
@@ -20,10 +21,18 @@ inline constexpr channel_id ann{1};
 inline constexpr channel_id bob{2};
 inline constexpr std::uint64_t block = 64;
 
+inline ids range_of(std::uint32_t first, std::size_t count) {
+  ids all(count);
+  std::iota(all.begin(), all.end(), first);
+  return all;
+}
+
 inline block_key key_of(std::uint32_t id) {
   block_key key;
   // Few distinct tags, so that the key table has to probe.
   key.bytes[0] = static_cast<std::uint8_t>(id * 7);
+  const auto mixed = id * 0x9e3779b1U;
+  std::memcpy(&key.bytes[4], &mixed, sizeof mixed);
   std::memcpy(&key.bytes[8], &id, sizeof id);
   return key;
 }
@@ -35,8 +44,9 @@ Request ask(const ids& blocks, std::uint64_t bytes = block) {
     made.keys.push_back(key_of(id));
   if constexpr (requires { made.chained; })
     made.chained = 1;
-  if constexpr (std::is_base_of_v<kv::block_request, Request>) {
+  if constexpr (requires { made.space; })
     made.space = {"m", "r", "t", bytes, 1};
+  if constexpr (std::is_base_of_v<kv::block_request, Request>) {
     made.part = {0};
     made.timeout_ms = 10'000;
   }
@@ -49,22 +59,45 @@ struct sent {
   lease_id id;
 };
 
+template <class Request>
+Request as_tenant(const std::string& tenant, const ids& blocks) {
+  auto made = ask<Request>(blocks);
+  made.space.tenant = tenant;
+  return made;
+}
+
+struct node_options {
+  tier_quotas quotas;
+  bool learns = false;
+  std::size_t slice = kv::blocks_per_slice;
+};
+
 /// The leader and its tiers with no actors between them. It audits after every frame.
 class node {
 public:
-  explicit node(std::uint64_t capacity, std::uint64_t write_limit = UINT64_MAX, duration ttl = {})
+  explicit node(std::uint64_t capacity, std::uint64_t write_limit = UINT64_MAX, duration ttl = {},
+                const node_options& options = {})
       : state(
-            {"memory", capacity, write_limit, 3s,
+            {"memory",
+             capacity,
+             write_limit,
+             3s,
              [this] { return wall_time{1234ms + clock_error + (now_ - time_point{}) / 1ms * 1ms}; },
-             ttl},
-            kv::make_lru_policy()),
+             ttl,
+             {},
+             {},
+             {"shm"},
+             options.quotas,
+             options.slice},
+            options.learns ? kv::make_learned_policy() : kv::make_lru_policy()),
         memory_(must(arena::create(capacity, kv::block_id_limit(capacity), {}))), tier_(memory_) {
     state.on_opened(ann);
     state.on_opened(bob);
   }
 
   /// A disk in `file`, with room for about `blocks`.
-  void add_disk(std::uint64_t blocks, duration max_wait = 500ms, bool only_reused = false) {
+  void add_disk(std::uint64_t blocks, duration max_wait = 500ms, bool only_reused = false,
+                tier_quotas quotas = {}) {
     const auto size = (blocks + blocks / 16 + 5) * page_size;
     std::vector<std::unique_ptr<kv::disk::block_file>> files;
     files.push_back(std::make_unique<kv::disk::block_file>(
@@ -73,9 +106,9 @@ public:
         size));
     disk_ = kv::disk::make_disk_medium(std::move(files));
     auto found = disk_->list(never);
-    state.add_tier(
-        {disk_->traits(), size, disk_->capacity(), std::move(found), max_wait, only_reused},
-        kv::make_lru_policy());
+    state.add_tier({disk_->traits(), size, disk_->capacity(), std::move(found), max_wait,
+                    only_reused, std::move(quotas)},
+                   kv::make_lru_policy());
   }
 
   tier_stats disk() const { return state.stats().tiers.at(1); }
@@ -141,6 +174,7 @@ public:
     for (const auto end = now_ + time; now_ < end; collect()) {
       now_ = std::clamp(state.next_wakeup(), now_, end);
       state.advance(now_);
+      state.do_slices([this] { return now_; });
     }
   }
 
@@ -161,6 +195,10 @@ private:
 
   void deliver() {
     for (auto& each : state.take_outgoing()) {
+      if (each.is_for_leader) {
+        tier_.apply(each.order.value());
+        continue;
+      }
       if (each.order)
         each.set_locations(tier_.apply(*each.order));
       if (each.storage) {

@@ -20,7 +20,9 @@ std::string list_of(const std::vector<error>& reasons) {
 
 std::optional<link_attempt> peer_link::advance(time_point now) {
   if (stage_ == stage::opening && now >= due_)
-    on_failed(fail(errc::timeout, "the channel did not open in time"), now);
+    on_failed(fail(errc::timeout,
+                   "the channel did not open in time; is a firewall in front of its data ports?"),
+              now);
   if (stage_ != stage::waiting || now < due_)
     return std::nullopt;
   stage_ = stage::asking;

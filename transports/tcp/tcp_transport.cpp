@@ -52,7 +52,7 @@ public:
   ~tcp_transport() override { tcp_transport::stop(); }
 
   status listen(const transport_config& config) {
-    TOWPATH_TRY(listener, tcp_listen({config.listen_host, 0}));
+    TOWPATH_TRY(listener, tcp_listen({config.listen_host, config.listen_port}));
     auto address = local_address(listener.get());
     if (!config.advertise_host.empty())
       address.host = config.advertise_host;

@@ -49,12 +49,14 @@ status turn_page(const pugi::xml_node& page, s3_request& request) {
 
 class s3_medium final : public object_medium {
 public:
-  s3_medium(std::unique_ptr<s3_client> client, const std::string& prefix)
-      : client_(std::move(client)), folder_(prefix + std::string{format_folder}) {}
+  s3_medium(std::unique_ptr<s3_client> client, const target& where)
+      : client_(std::move(client)), folder_(where.prefix + std::string{format_folder}),
+        bucket_(where.bucket) {}
 
   medium_traits traits() const override {
     auto made = object_medium::traits();
     made.source = kv_source::s3;
+    made.shared_as = bucket_ + '/' + folder_;
     made.orders_in_flight = parallel_requests;
     made.erasures_per_order = std::size_t{16} * parallel_requests;
     return made;
@@ -132,6 +134,7 @@ private:
 
   std::unique_ptr<s3_client> client_;
   std::string folder_;
+  std::string bucket_;
 };
 
 result<s3_settings> settings_of(const tier_settings& tier) {
@@ -160,7 +163,7 @@ result<std::shared_ptr<medium>> open(const tier_settings& tier) {
   TOWPATH_TRY(settings, settings_of(tier));
   TOWPATH_TRY(where, find_target(settings));
   TOWPATH_TRY(client, s3_client::create(where));
-  return std::make_shared<s3_medium>(std::move(client), where.prefix);
+  return std::make_shared<s3_medium>(std::move(client), where);
 }
 
 } // namespace
