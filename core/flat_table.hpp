@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 namespace towpath {
@@ -27,6 +28,8 @@ public:
 
   /// The same for growth that can wait.
   bool try_ensure(std::size_t rows) {
+    if (rows <= size_)
+      return true;
     if (const auto bytes = bytes_for(rows); bytes > capacity()) {
       if (!memory_.grow(std::max(bytes, capacity() * 2)) && !memory_.grow(bytes))
         return false;
@@ -34,7 +37,8 @@ public:
       heap_ = std::vector<std::byte>{};
       rows_ = reinterpret_cast<Row*>(memory_.data());
     }
-    size_ = std::max(size_, rows);
+    if (std::exchange(size_, rows) == rows - 1)
+      page_in_ahead();
     return true;
   }
 
@@ -46,6 +50,19 @@ public:
 private:
   static std::size_t bytes_for(std::size_t rows) { return round_up(rows * sizeof(Row), page_size); }
   std::size_t capacity() const { return std::max(memory_.size(), heap_.size()); }
+
+  /// Clearing a huge page can take milliseconds. The tables of one index would all reach their next
+  /// with the same row, so each touches it at a distance of its own.
+  void page_in_ahead() {
+    const auto used = size_ * sizeof(Row);
+    if (used < huge_page_size || !heap_.empty())
+      return;
+    const auto at = used + (reinterpret_cast<std::uintptr_t>(this) * 0x9e3779b97f4a7c15U >> 43U);
+    if (at >= memory_.size() && !memory_.grow(memory_.size() * 2))
+      return;
+    rows_ = reinterpret_cast<Row*>(memory_.data());
+    memory_.data()[at] = {};
+  }
 
   /// A process that is over its limit on address space or on mappings gets no new one, whatever it
   /// frees. Its heap may still have room.

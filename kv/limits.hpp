@@ -19,7 +19,7 @@ inline constexpr std::size_t max_operations_per_client = 4096;
 
 /// Work that grows with a whole index is done in slices of about this many blocks, with a pause
 /// after each in which calls are served.
-inline constexpr std::size_t blocks_per_slice = 2048;
+inline constexpr std::size_t blocks_per_slice = 1024;
 inline constexpr duration slice_pause = std::chrono::microseconds{500};
 
 } // namespace towpath::kv

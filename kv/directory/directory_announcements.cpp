@@ -14,7 +14,7 @@ constexpr std::size_t tags_per_message = std::size_t{1} << 18U;
 constexpr std::size_t prefetch_distance = 8;
 
 // A slice of a move takes about as long as one of a purge, if it scores this many shards a block.
-constexpr std::size_t scores_per_block = 16;
+constexpr std::size_t scores_per_block = 8;
 
 } // namespace
 

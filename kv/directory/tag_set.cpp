@@ -7,7 +7,7 @@
 namespace towpath::kv {
 namespace {
 
-constexpr unsigned table_bits = 6;
+constexpr unsigned table_bits = 7;
 constexpr std::size_t table_count = std::size_t{1} << table_bits;
 
 /// A table goes by the low bits.

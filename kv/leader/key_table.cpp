@@ -11,18 +11,16 @@ void key_table::insert(const block_key& key, block_id block) {
 }
 
 void key_table::grow() {
-  flat_table<slot> larger;
+  constexpr std::size_t bytes_per_insertion = 512;
   // A fuller table is only slower, until it is nearly full.
-  if (size_ * 16 > slots_.size() * 15)
-    larger.ensure(slots_.size() * 2);
-  else if (!larger.try_ensure(slots_.size() * 2))
+  if (!larger_.prepare(slots_.size() * 2, bytes_per_insertion) && size_ * 16 <= slots_.size() * 15)
     return;
-  old_ = std::exchange(slots_, std::move(larger));
+  old_ = std::exchange(slots_, larger_.take(slots_.size() * 2));
   moved_ = 0;
 }
 
 void key_table::move_some() {
-  constexpr std::size_t slots_per_insertion = 64;
+  constexpr std::size_t slots_per_insertion = 16;
   for (const auto end = moved_ + slots_per_insertion; moved_ < end; ++moved_)
     if (auto& each = old_[moved_]; each.block != no_block && each.block != vacated) {
       place(each);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <towpath/core/flat_table.hpp>
 #include <towpath/kv/kv_keys.hpp>
+#include <towpath/kv/leader/next_table.hpp>
 #include <towpath/messages/tier_order.hpp>
 
 namespace towpath::kv {
@@ -59,6 +59,7 @@ private:
   void move_some();
 
   flat_table<slot> slots_;
+  next_table<slot> larger_;
   /// The smaller table from before, and how many of its slots have been emptied.
   flat_table<slot> old_;
   std::size_t moved_ = 0;

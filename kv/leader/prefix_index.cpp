@@ -15,6 +15,10 @@ constexpr std::uint64_t claimed_cell = 1;
 // As many cache misses as a core can have in flight.
 constexpr std::size_t prefetch_batch = 16;
 
+// Without these limits, the blocks of tenants that have gone would keep the others out for ever.
+constexpr std::uint64_t large_share = 4;
+constexpr duration protected_for = std::chrono::minutes{10};
+
 } // namespace
 
 prefix_index::prefix_index(std::uint64_t capacity, std::unique_ptr<eviction_policy> policy,
@@ -96,6 +100,18 @@ block_id prefix_index::insert(const block_key& key, namespace_id space, wall_tim
   if (is_doomed(block))
     sweep_at_ = std::min(sweep_at_, block);
   return block;
+}
+
+std::optional<block_id>
+prefix_index::victim_for(const block_space& space,
+                         const std::function<duration(block_id)>& idle_time) {
+  const auto chosen = victim();
+  if (!chosen || namespaces_.account(rows_[*chosen].space) == nullptr ||
+      space_of(*chosen).tenant == space.tenant ||
+      namespaces_.tenants().used_bytes(space.tenant) < capacity_ / large_share ||
+      idle_time(*chosen) >= protected_for)
+    return chosen;
+  return victim_of(space).value_or(*chosen);
 }
 
 std::optional<block_id> prefix_index::victim_of(const block_space& space) {

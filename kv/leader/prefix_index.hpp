@@ -85,6 +85,12 @@ public:
   /// The block to evict next: one that the last eviction has made useless, or else the policy's.
   std::optional<block_id> victim() { return stranded_ != no_block ? stranded_ : policy_->victim(); }
 
+  /// The same, to make room for `space`. Quotas may add up to more than the tier. So that a burst
+  /// still spares the others, a tenant with a large share evicts its own blocks before any that
+  /// another tenant has lately used.
+  std::optional<block_id> victim_for(const block_space& space,
+                                     const std::function<duration(block_id)>& idle_time);
+
   /// Adds an empty block, held once. There must be room.
   block_id insert(const block_key& key, namespace_id space, wall_time now);
 

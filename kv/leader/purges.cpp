@@ -12,7 +12,9 @@ namespace {
 constexpr std::size_t remembered_purges = 64;
 
 // By then every member has applied a purge too, or is no member any more.
-constexpr duration longest_spread = std::chrono::minutes{1};
+constexpr duration longest_spread = std::chrono::minutes{10};
+// Twice what the cluster's list keeps, all of which a new node applies at once.
+constexpr std::size_t max_applied = 8000;
 
 // Removing a block costs about as much as looking at this many rows.
 constexpr std::size_t rows_per_removal = 16;
@@ -56,7 +58,9 @@ purge_counts purges::doom(std::span<const purge_record> records, time_point now)
     const auto age = wall_now - std::clamp(made_at, wall_now - std::chrono::days{365}, wall_now);
     applied_.push_front({filter, now - age, now});
   }
-  applied_.resize(std::min(applied_.size(), remembered_purges));
+  while (applied_.size() > max_applied ||
+         (!applied_.empty() && now > applied_.back().applied + longest_spread))
+    applied_.pop_back();
   is_sweeping_ = true;
   purge_counts counts{{tiers_.memory_name(), tiers_.memory().begin_purges(records)}};
   for (auto& tier : tiers_.slow())
@@ -129,13 +133,11 @@ bool purges::has_hit(const allocate_request& wanted) const {
          std::ranges::any_of(sweeping_, takes, &waiting_purge::filter);
 }
 
-bool purges::may_take(const block_space& space, time_point written, time_point now) const {
-  if (applied_.size() == remembered_purges && now < applied_.back().applied + longest_spread &&
-      written <= applied_.back().applied)
-    return true;
-  return std::ranges::any_of(applied_, [&](const dated_purge& each) {
-    return written <= each.made && matches(each.filter, space);
-  });
+time_point purges::last_purge_of(const block_space& space) const {
+  auto last = time_point::min();
+  for (const auto& each : applied_)
+    last = matches(each.filter, space) ? std::max(last, each.made) : last;
+  return last;
 }
 
 } // namespace towpath::kv

@@ -36,9 +36,9 @@ public:
   /// Whether a purge has hit this store since its first round, or is sweeping its namespace.
   bool has_hit(const allocate_request& wanted) const;
 
-  /// Whether a purge may have taken a block that another node wrote then. That node may have yet to
-  /// hear of the purge.
-  bool may_take(const block_space& space, time_point written, time_point now) const;
+  /// The time of the latest recent purge of this namespace. A member that offers an older block may
+  /// have yet to hear of it.
+  time_point last_purge_of(const block_space& space) const;
 
 private:
   struct waiting_purge {

@@ -119,7 +119,7 @@ void slow_tier::erase(record_id record) {
 
 /// Returns the block, held once, or none if nothing can make room.
 block_id slow_tier::insert(const block_key& key, const block_space& space, wall_time written_at) {
-  if (!evict_for_quota(space) || !evict_for(traits_.footprint(space)))
+  if (!evict_for_quota(space) || !evict_for(traits_.footprint(space), &space))
     return no_block;
   const auto name = index_.namespaces().enter(space);
   const auto block = index_.insert(key, name, written_at);
@@ -143,11 +143,12 @@ bool slow_tier::evict_for_quota(const block_space& space) {
   return true;
 }
 
-bool slow_tier::evict_for(std::uint64_t bytes) {
+bool slow_tier::evict_for(std::uint64_t bytes, const block_space* space) {
   if (index_.held_bytes() + bytes > working_capacity_)
     return false;
   while (index_.used_bytes() + bytes > working_capacity_ || !index_.has_room(bytes)) {
-    const auto victim = index_.victim();
+    const auto age = [this](block_id block) { return wall_clock_() - index_.written_at(block); };
+    const auto victim = space != nullptr ? index_.victim_for(*space, age) : index_.victim();
     if (!victim)
       return false;
     evict(*victim);

@@ -223,7 +223,7 @@ private:
   void mark_written(block_id block, record_id record);
   void erase(record_id record);
   bool evict_for_quota(const block_space& space);
-  bool evict_for(std::uint64_t bytes);
+  bool evict_for(std::uint64_t bytes, const block_space* space = nullptr);
   void evict(block_id block);
   void enqueue(block_id block);
   void admit_with_ancestors(std::span<const block_id> blocks, bool may_evict);

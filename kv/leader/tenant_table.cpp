@@ -22,10 +22,12 @@ void tenant_table::leave(const std::string& tenant) {
 
 std::uint64_t tenant_table::allowance(const std::string& tenant) const {
   const auto quota = quotas_.of(tenant);
-  if (quota == 0)
-    return UINT64_MAX;
+  return quota == 0 ? UINT64_MAX : quota - std::min(quota, used_bytes(tenant));
+}
+
+std::uint64_t tenant_table::used_bytes(const std::string& tenant) const {
   const auto found = accounts_.find(tenant);
-  return found == accounts_.end() ? quota : quota - std::min(quota, found->second.used_bytes);
+  return found == accounts_.end() ? 0 : found->second.used_bytes;
 }
 
 void tenant_table::set_evictable(tenant_account& owner, block_id block, bool evictable) {

@@ -31,6 +31,9 @@ public:
   /// How many more bytes the tenant may take.
   std::uint64_t allowance(const std::string& tenant) const;
 
+  /// Zero for a tenant with no quota.
+  std::uint64_t used_bytes(const std::string& tenant) const;
+
   void set_evictable(tenant_account& owner, block_id block, bool evictable);
 
   /// Of a sample of the tenant's evictable blocks, the one that the policy values least.

@@ -142,12 +142,16 @@ room tier_stack::make_room(const block_space& space, std::uint64_t bytes, bool s
   if (memory_.held_bytes() + bytes > memory_.capacity())
     return room::held;
   std::vector<block_id> spared;
+  const std::function<duration(block_id)> idle_time = [this](block_id block) {
+    return std::chrono::milliseconds{idle_.of(block)};
+  };
   bool fits = false;
   while (spared.size() < max_spared) {
     const bool over_quota = bytes > memory_.allowance(space);
     if (fits = !over_quota && memory_.has_room(bytes); fits)
       break;
-    const auto victim = over_quota ? memory_.victim_of(space) : memory_.victim();
+    const auto victim =
+        over_quota ? memory_.victim_of(space) : memory_.victim_for(space, idle_time);
     if (!victim)
       break;
     const auto& key = memory_.key_of(*victim);

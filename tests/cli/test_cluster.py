@@ -70,6 +70,8 @@ def test_watch_prints_a_document_a_line_and_outlasts_the_node(start_node):
 @pytest.mark.parametrize("absence", ["freeze", "stop"])
 def test_a_purge_reaches_a_node_that_was_away(tmp_path, start_node, connect, absence):
     def start(name, *flags, **options):
+        # A node that stops must take its blocks with it, and hand none over.
+        flags = ("--drain-timeout", 0, *flags)
         return start_node("--disk", tmp_path / name, "--disk-size", "2MiB", *flags, **options)
 
     first = start("first")

@@ -234,7 +234,8 @@ def test_a_list_of_purges_that_overflows_costs_only_a_node_that_was_away(
     start_node, connect, tmp_path
 ):
     def start(name, *flags):
-        return start_node(*disk(tmp_path / name), *flags)
+        # A node that stops must take its blocks with it, and hand none over.
+        return start_node(*disk(tmp_path / name), "--drain-timeout", 0, *flags)
 
     asked = start("asked")
     member, away = (start(name, "--join", asked.address) for name in ("member", "away"))

@@ -36,6 +36,23 @@ BOOST_AUTO_TEST_CASE(a_tenant_within_its_quota_keeps_its_blocks_through_a_burst)
   }
 }
 
+BOOST_AUTO_TEST_CASE(quotas_that_exceed_the_tier_spare_a_tenant_until_it_has_gone) {
+  for (const bool learns : {false, true}) {
+    node cache{64 * block, UINT64_MAX, {}, {{48 * block}, learns}};
+    store(cache, "quiet", range_of(1, 40));
+    std::uint32_t first = 0;
+    const auto burst = [&] {
+      for (int prompt = 0; prompt < 100; ++prompt)
+        BOOST_REQUIRE(store(cache, "loud", range_of(first += 100, 4)) == 4);
+    };
+    burst();
+    BOOST_TEST(blocks_of(cache, "quiet", "memory") == 40U);
+    cache.pass(11min);
+    burst();
+    BOOST_TEST(blocks_of(cache, "loud", "memory") == 48U);
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_store_past_the_quota_keeps_its_head_and_holds_nobody_up) {
   node cache{64 * block, UINT64_MAX, {}, {{8 * block}}};
   BOOST_TEST(store(cache, "a", range_of(1, 20)) == 8U);

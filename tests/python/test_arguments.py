@@ -138,6 +138,7 @@ def test_the_calls_of_a_relay():
 @pytest.mark.parametrize("states", [{}, {"state_sizes": [8], "states": [bytearray(8)]}])
 def test_a_kv_cache(states):
     good = {**MODEL, "memory": "1MiB", "tokens": TOKENS, "kv": kv(), "revision": "2", **states}
+    good["reason"] = "tool_call"
     assert not list(faults_of(towpath.KVCache, good))
     sizes = states.get("state_sizes")
     with towpath.KVCache(None, memory="1MiB", state_sizes=sizes, **MODEL) as cache:

@@ -2,6 +2,7 @@
 
 import time
 
+import processes
 import pytest
 from chats import BLOCK_BYTES, Chats, prompts, wait_for_members
 from processes import wait_until
@@ -56,6 +57,16 @@ def test_a_rolling_restart_of_a_half_full_cluster_keeps_its_hits(
         nodes[at] = start_node(*join, *flags, memory="32MiB", listen=node.address)
         wait_for_members(*nodes)
     assert client(nodes[0]).hits(chats) == 1
+
+
+def test_a_new_node_that_has_caught_up_on_many_purges_takes_blocks(start_node, client):
+    first, chats = start_node(memory="32MiB"), prompts(4, 8)
+    deal([client(first)], chats)
+    for number in range(80):
+        processes.towpath_json("purge", "--node", first.address, "--salt", number)
+    second = start_node("--join", first.address, memory="32MiB")
+    first.stop()
+    assert client(second).hits(chats) == 1
 
 
 def test_blocks_that_are_handed_over_keep_their_age(start_cluster, client):

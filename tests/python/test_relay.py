@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -14,7 +15,7 @@ import msgpack
 import numpy as np
 import pytest
 import towpath
-from processes import ROOT, wait_until
+from processes import ROOT, free_port, wait_until
 
 MIB = 1 << 20
 
@@ -264,3 +265,19 @@ def test_the_registry_can_be_read_and_steered():
 def test_the_example_runs():
     output = subprocess.check_output([sys.executable, ROOT / "examples/relay_stages.py"], text=True)
     assert output == "sum of the features: 1.048576e+06\ntokens reused: 32\n"
+
+
+def test_a_relay_serves_its_data_on_the_port_that_it_is_given():
+    port = free_port()
+    with (
+        towpath.create_relay("tcp", data_port=port) as sender,
+        towpath.create_relay("tcp") as other,
+    ):
+        socket.create_connection(("127.0.0.1", port)).close()
+        put, got = sender.put(b"bytes"), bytearray(5)
+        other.get(put.metadata, got)
+        assert got == b"bytes"
+        with pytest.raises(towpath.Error, match=f"cannot listen on 127.0.0.1:{port}"):
+            towpath.create_relay("tcp", data_port=port)
+    with pytest.raises(towpath.InvalidArgument, match="at most 65533"):
+        towpath.create_relay("tcp", data_port=65535)

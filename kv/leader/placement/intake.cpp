@@ -119,7 +119,7 @@ void intake::on_read(std::uint64_t number, const result<std::size_t>& current, t
   members_.send(work.from.link, peers::copied{work.content.number});
 }
 
-void intake::on_confirm(channel_id link, const peers::confirm& message, time_point now) {
+void intake::on_confirm(channel_id link, const peers::confirm& message) {
   const auto found = std::ranges::find_if(jobs_, [&](const auto& each) {
     const auto& work = each.second;
     return work.from.link == link && work.content.number == message.number &&
@@ -128,13 +128,14 @@ void intake::on_confirm(channel_id link, const peers::confirm& message, time_poi
   if (found == jobs_.end())
     return;
   if (message.ages_ms.size() == found->second.blocks.size())
-    commit(found->second, message.ages_ms, now);
+    commit(found->second, message.ages_ms);
   end(found->first, {});
 }
 
-void intake::commit(job& work, std::span<const std::uint64_t> ages_ms, time_point now) {
+void intake::commit(job& work, std::span<const std::uint64_t> ages_ms) {
   const auto& content = work.content;
   const std::size_t cells = content.space.cells;
+  const auto purged_at = purges_.last_purge_of(content.space);
   std::size_t read = 0;
   for (std::size_t at = 0; at < work.blocks.size(); ++at) {
     if (work.blocks[at] == no_block || read++ >= work.current ||
@@ -143,7 +144,7 @@ void intake::commit(job& work, std::span<const std::uint64_t> ages_ms, time_poin
     // The age is from after the job began, so this makes the block older if anything. Both clocks
     // count in milliseconds, and so one more.
     const std::chrono::milliseconds age{std::min(ages_ms[at], max_age_ms) + 1};
-    if (purges_.may_take(content.space, work.began - age, now) ||
+    if (work.began - age <= purged_at ||
         !tiers_.memory().commit(work.blocks[at], all_cells(content.space),
                                 std::span{content.checksums}.subspan(at * cells, cells),
                                 std::min(work.began_at, config_.wall_clock()) - age))

@@ -22,7 +22,7 @@ public:
 
   /// The read touches the arena no more. The first `current` blocks were still the sender's.
   void on_read(std::uint64_t number, const result<std::size_t>& current, time_point now);
-  void on_confirm(channel_id link, const peers::confirm& message, time_point now);
+  void on_confirm(channel_id link, const peers::confirm& message);
   void on_member_lost(channel_id link);
 
   void advance(time_point now);
@@ -50,7 +50,7 @@ private:
   bool make_room(const peers::offer& content, bool may_evict);
   void claim_blocks(job& work);
   void link(const block_key& key, block_id block, const block_key& parent);
-  void commit(job& work, std::span<const std::uint64_t> ages_ms, time_point now);
+  void commit(job& work, std::span<const std::uint64_t> ages_ms);
   void show_to_policies(const job& work);
   void end(std::uint64_t number, std::string problem);
 

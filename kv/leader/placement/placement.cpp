@@ -34,7 +34,7 @@ struct placement::handler {
     self.offers_.on_copied(from.who.link, content, now);
   }
   void operator()(const peers::confirm& content) const {
-    self.intake_.on_confirm(from.who.link, content, now);
+    self.intake_.on_confirm(from.who.link, content);
   }
   void operator()(const peers::kept& content) const {
     self.offers_.on_kept(from.who.link, content, now);

@@ -1,6 +1,6 @@
 #include <towpath/kv/leader/policy/eviction_policy.hpp>
 
-#include <towpath/core/flat_table.hpp>
+#include <towpath/kv/leader/next_table.hpp>
 #include <towpath/kv/leader/policy/reuse_model.hpp>
 
 #include <cmath>
@@ -14,6 +14,7 @@ namespace {
 constexpr std::size_t watched_keys_per_block = 16;
 constexpr std::size_t min_watched_keys = std::size_t{1} << 13U;
 constexpr std::size_t max_watched_keys = std::size_t{1} << 20U;
+constexpr std::size_t bytes_paged_in_per_fit = 2 * mib;
 constexpr std::size_t ways = 8;
 constexpr std::size_t fits_per_turnover = 64;
 constexpr std::size_t min_keys_per_fit_and_class = 16;
@@ -231,15 +232,15 @@ private:
     const auto keys = static_cast<float>(std::exchange(watched_since_fit_, 0));
     const auto requests = static_cast<float>(std::exchange(requests_since_fit_, 0));
     const auto wanted = std::bit_ceil(visits_.size() * watched_keys_per_block);
-    const auto factor = std::max<std::size_t>(wanted / max_watched_keys, 1);
+    if (const auto slots = std::min(wanted, max_watched_keys);
+        watched_.size() < slots && larger_.prepare(slots, bytes_paged_in_per_fit))
+      grow(slots);
+    const auto factor = watched_.size() == max_watched_keys ? wanted / max_watched_keys : 1;
     // Keys that fall out of the sample would pass for ones that are never reused.
     if (std::exchange(unwatched_factor_, factor) != factor) {
-      watched_ = {};
-      watched_.ensure(max_watched_keys);
+      std::fill_n(&watched_[0], watched_.size(), watched_key{});
       model_.forget();
     }
-    if (watched_.size() < std::min(wanted, max_watched_keys))
-      grow(std::min(wanted, max_watched_keys));
     for (std::size_t at = 0; at < watched_.size(); ++at)
       if (const auto& last = watched_[at].last; last.uses != 0)
         model_.count_open(last.kind, clock_ - last.time);
@@ -248,8 +249,7 @@ private:
   }
 
   void grow(std::size_t slots) {
-    const auto old = std::exchange(watched_, {});
-    watched_.ensure(slots);
+    const auto old = std::exchange(watched_, larger_.take(slots));
     for (std::size_t at = 0; at < old.size(); ++at)
       if (old[at].last.uses != 0)
         slot_for(old[at].hash) = old[at];
@@ -259,6 +259,7 @@ private:
   std::uint32_t clock_ = 0;
   reuse_model model_;
   flat_table<watched_key> watched_;
+  next_table<watched_key> larger_;
   std::size_t unwatched_factor_ = 1;
   std::size_t watched_since_fit_ = 0;
   std::size_t requests_since_fit_ = 0;
