@@ -86,6 +86,9 @@ void placement::set_members(const std::vector<member>& others, time_point now) {
         tier.refresh_soon();
   }
   add_up_capacities();
+  if (others.size() <= directory::max_observers)
+    for (std::size_t tier = 0; tier < tiers_.count(); ++tier)
+      tiers_.index_of(tier).policy().on_cluster_size(others.size() + 1);
 }
 
 void placement::add_up_capacities() {

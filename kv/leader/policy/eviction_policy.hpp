@@ -65,6 +65,9 @@ public:
 
   /// Never negative.
   virtual float worth(std::uint16_t /*kind*/, std::uint32_t /*age*/) const { return 0; }
+
+  /// `on_use` now shows the loads of this many nodes, which share the storing between them.
+  virtual void on_cluster_size(std::size_t /*nodes*/) {}
 };
 
 /// What a backend of the kind "policy" holds.

@@ -86,6 +86,9 @@ public:
     return model_.worth(kind, age);
   }
 
+  /// It never shrinks, since a restart of a member would otherwise cost what has been learned.
+  void on_cluster_size(std::size_t nodes) override { nodes_ = std::max(nodes_, nodes); }
+
 private:
   struct watched_key {
     std::uint32_t hash;
@@ -231,7 +234,7 @@ private:
   void refit() {
     const auto keys = static_cast<float>(std::exchange(watched_since_fit_, 0));
     const auto requests = static_cast<float>(std::exchange(requests_since_fit_, 0));
-    const auto wanted = std::bit_ceil(visits_.size() * watched_keys_per_block);
+    const auto wanted = std::bit_ceil(visits_.size() * nodes_ * watched_keys_per_block);
     if (const auto slots = std::min(wanted, max_watched_keys);
         watched_.size() < slots && larger_.prepare(slots, bytes_paged_in_per_fit))
       grow(slots);
@@ -260,6 +263,8 @@ private:
   reuse_model model_;
   flat_table<watched_key> watched_;
   next_table<watched_key> larger_;
+  /// A block stays while the keys of all these nodes go by, so as many times more are watched.
+  std::size_t nodes_ = 1;
   std::size_t unwatched_factor_ = 1;
   std::size_t watched_since_fit_ = 0;
   std::size_t requests_since_fit_ = 0;
