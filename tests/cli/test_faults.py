@@ -111,14 +111,19 @@ def test_calls_to_a_frozen_node_end_by_their_deadline_and_leak_nothing(start_nod
 
 
 def test_a_killed_node_ends_waiting_calls_and_leaves_no_shared_memory(start_node, connect):
-    before = set(os.listdir("/dev/shm"))
     node = start_node()
     client = connect(node)
+    assert client("store") == 8
+    # Memory that has no name ends with its last user. Other programs write to /dev/shm too, so a
+    # listing of it proves nothing.
+    mappings = Path(f"/proc/{node.pid}/maps").read_text().splitlines()
+    shared = [line for line in mappings if line.split()[1].endswith("s")]
+    assert any("/memfd:" in line for line in shared)
+    assert [line for line in shared if " /dev/shm/" in line and "(deleted)" not in line] == []
     node.freeze()
     client.begin("load", timeout_ms=3_600_000)
     node.kill()
     assert client.answer().startswith(f"peer_lost: lost node {node.address}")
-    assert set(os.listdir("/dev/shm")) <= before
 
 
 def test_random_kills_and_freezes_give_no_wrong_byte_and_leave_no_lease(start_node, connect):

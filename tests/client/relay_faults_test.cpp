@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstring>
+#include <fstream>
 
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -36,6 +37,17 @@ relay_operation put_to_a_stopped_peer(relay& sender, const peer_process& peer, n
     peer.thaw();
     peer.hear();
   }
+}
+
+/// Shared memory that has a name outlives a killed process. A listing of /dev/shm would not tell
+/// whose it is.
+bool maps_named_memory(pid_t process) {
+  std::ifstream maps{"/proc/" + std::to_string(process) + "/maps"};
+  BOOST_REQUIRE(maps.is_open());
+  for (std::string line; std::getline(maps, line);)
+    if (line.find(" /dev/shm/") != std::string::npos && !line.ends_with("(deleted)"))
+      return true;
+  return false;
 }
 
 void overwrite_the_pool(relay& sender) {
@@ -116,15 +128,15 @@ BOOST_AUTO_TEST_CASE(a_cancel_that_races_with_completion_has_one_outcome_and_no_
 }
 
 BOOST_AUTO_TEST_CASE(a_killed_receiver_fails_the_put_and_a_frozen_one_holds_only_its_own) {
-  const auto shared_files = count_entries("/dev/shm");
   sender = stage(true, {.credits = 80});
   numbers source{long_transfer(), 1};
   peer_process peer{long_transfer()};
   auto put = put_to_a_stopped_peer(*sender, peer, source);
   BOOST_CHECK(hands_over(one_mib));
+  BOOST_CHECK(!maps_named_memory(peer.pid()) && !maps_named_memory(::getpid()));
   peer.kill();
   BOOST_CHECK(fails(put.wait_for_completion(), errc::peer_lost));
-  BOOST_CHECK(all_credit_is_back() && count_entries("/dev/shm") <= shared_files);
+  BOOST_CHECK(all_credit_is_back());
 }
 
 BOOST_AUTO_TEST_CASE(a_receiver_that_resumes_after_its_put_has_ended_fails) {

@@ -43,6 +43,8 @@ public:
 
   ~peer_process() { kill(); }
 
+  pid_t pid() const { return pid_; }
+
   void tell(const std::string& line) const {
     ::send(line_.get(), (line + '\n').data(), line.size() + 1, MSG_NOSIGNAL);
   }
