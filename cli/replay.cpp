@@ -41,9 +41,8 @@ result<node_config> own_node(const replay_options& options, const kv_model& mode
   TOWPATH_TRY(tokens, parse_flag("--capacity-tokens",
                                  options.capacity_tokens.value_or(default_capacity_tokens),
                                  trace_block_tokens, max_capacity_tokens));
-  const node_config config{.memory =
-                               tokens / trace_block_tokens * kv::footprint(model.block_bytes()),
-                           .policy = options.policy.value_or("")};
+  node_config config{.memory = tokens / trace_block_tokens * kv::footprint(model.block_bytes()),
+                     .policy = options.policy.value_or("")};
   TOWPATH_CHECK(config.validate());
   return config;
 }

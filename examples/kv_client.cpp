@@ -23,6 +23,7 @@ struct engine_memory {
     const auto all = towpath::tensor_view::contiguous(values.data(), towpath::dtype::f32,
                                                       {layers * 2, heads, max_tokens, head_size});
     std::vector<towpath::kv_layer> pairs;
+    pairs.reserve(layers);
     for (std::int64_t layer = 0; layer < layers; ++layer)
       pairs.push_back({*all.select(0, 2 * layer), *all.select(0, 2 * layer + 1)});
     return *towpath::kv_tensors::dense(pairs);

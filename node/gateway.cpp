@@ -96,7 +96,7 @@ private:
 
   /// Asks all members and this node at once.
   template <class Request, class Combine>
-  void ask_all(Request question, duration timeout, const responder& done, Combine combine) {
+  void ask_all(Request question, duration timeout, const responder& done, const Combine& combine) {
     struct halves {
       std::optional<result<control::reply>> own;
       std::optional<member_answers> others;

@@ -135,7 +135,7 @@ private:
   /// into the requester's mailbox directly. That works on any thread, saves a turn of this actor,
   /// and leaves it to the scheduler to run the requester.
   template <class Make, class Reply = std::invoke_result_t<Make, relay_completion&>>
-  promise<Reply> reply_when(const submitter::completion_ptr& completion, Make make,
+  promise<Reply> reply_when(const submitter::completion_ptr& completion, const Make& make,
                             relay_step step = relay_step::ended) {
     completion->when(step, [completion, make, self = caf::strong_actor_ptr{ctrl()},
                             to = current_sender(), id = current_message_id().response_id()] {

@@ -33,7 +33,7 @@ public:
 
   /// `then` takes a `result<Reply>`, which is an error if the target has ended.
   template <class Reply, class Handle, class Message, class Then>
-  void ask(Handle target, Message message, Then then) const {
+  void ask(const Handle& target, const Message& message, const Then& then) const {
     caf::anon_send(actor_, script_step{[=](auto* self) {
                      self->request(target, caf::infinite, message)
                          .then([then](Reply& reply) { then(result<Reply>{std::move(reply)}); },
@@ -45,7 +45,7 @@ public:
 
   /// Runs the simulation until the reply has come.
   template <class Reply, class Handle, class Message>
-  result<Reply> wait_for(simulation& run, Handle target, Message message) const {
+  result<Reply> wait_for(simulation& run, const Handle& target, const Message& message) const {
     const auto got = std::make_shared<std::optional<result<Reply>>>();
     ask<Reply>(target, message, [got](result<Reply> reply) { *got = std::move(reply); });
     TOWPATH_CHECK(run.run_until([&got] { return got->has_value(); }, std::chrono::minutes{1}));

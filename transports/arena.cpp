@@ -85,7 +85,7 @@ std::optional<std::uint64_t> arena::offset_of(const tensor_view& tensor) const {
 }
 
 result<tensor_view> arena::view_of(const remote_tensor& tensor) const {
-  const auto view =
+  auto view =
       tensor.view_at(bytes_.data() + std::min<std::uint64_t>(tensor.address, bytes_.size()));
   if (!view.validate() || view.elements() == 0 || !offset_of(view))
     return fail(errc::protocol, "a tensor lies outside the peer's arena");

@@ -126,6 +126,7 @@ private:
 
   static result<kv_tensors> pages_in(const gpu::memory& memory) {
     std::vector<tensor_view> views;
+    views.reserve(layers);
     for (std::int64_t layer = 0; layer < layers; ++layer)
       views.push_back(
           tensor_view::contiguous(gpu::pointer_to(memory.start + layer * (working_set / layers)),

@@ -43,6 +43,7 @@ std::vector<tensor_view> views_of(const mapping& memory, paged_layout layout) {
           : std::vector<std::int64_t>{2, pages, tokens_first ? block_tokens : heads,
                                       tokens_first ? heads : block_tokens, head_size};
   std::vector<tensor_view> views;
+  views.reserve(layers);
   for (std::int64_t layer = 0; layer < layers; ++layer)
     views.push_back(tensor_view::contiguous(memory.data() + layer * (working_set / layers),
                                             dtype::bf16, shape));

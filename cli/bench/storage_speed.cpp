@@ -105,6 +105,7 @@ private:
     std::swap(sets_[0], sets_[1]);
     return time_each(1, [&]() -> status {
       std::vector<decltype(start(0))> started;
+      started.reserve(prompts);
       for (std::size_t prompt = 0; prompt < prompts; ++prompt)
         started.push_back(start(prompt));
       for (auto& each : started) {

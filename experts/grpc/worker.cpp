@@ -76,7 +76,7 @@ result<sample> take_sample(const route_table& table, expert_id id, time_point de
   const auto& way = *table.find(id);
   auto& host = *host_of(way);
   TOWPATH_TRY(offer, host.offer());
-  auto row = await_row(table.model.hidden, deadline, [&](auto done) {
+  auto row = await_row(table.model.hidden, deadline, [&](const auto& done) {
     return host.send(test_request(table.model.hidden, id, way.fingerprint), cost_of(1, 1), done);
   });
   if (!row)
@@ -121,7 +121,7 @@ public:
     const auto deadline = steady_clock::now() + longest_step;
     TOWPATH_TRY(channel, worker_channel::connect(named, deadline));
     const auto try_out = [&](expert_id id) -> result<std::vector<float>> {
-      auto row = await_row(table.model.hidden, deadline, [&](auto done) {
+      auto row = await_row(table.model.hidden, deadline, [&](const auto& done) {
         return channel->compute(test_request(table.model.hidden, id, 0), done);
       });
       if (row)

@@ -78,7 +78,8 @@ double peak_operations(std::size_t rounds) {
 
 std::uint32_t read_memory(const std::byte* bytes, std::size_t size) {
   const auto* words = reinterpret_cast<const std::uint32_t*>(bytes);
-  return std::accumulate(words, words + size / sizeof *words, 0U, std::bit_xor{});
+  const auto count = size / sizeof *words;
+  return std::accumulate(words, words + count, 0U, std::bit_xor{});
 }
 
 } // namespace

@@ -77,6 +77,7 @@ void namespace_table::end_purges() {
 
 std::vector<namespace_stats> namespace_table::largest(std::size_t count) const {
   std::vector<std::pair<std::uint64_t, namespace_id>> sizes;
+  sizes.reserve(ids_.size());
   for (const auto& [name, id] : ids_)
     sizes.emplace_back(entries_[id].users * name.block_bytes, id);
   std::ranges::sort(sizes, std::greater{});

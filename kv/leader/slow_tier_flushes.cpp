@@ -22,6 +22,7 @@ std::uint64_t slow_tier::begin_flush(const std::optional<purge_filter>& purge) {
   // There may be room by now for what had none.
   if (!purge && !left_out_.empty()) {
     std::vector<block_id> blocks;
+    blocks.reserve(left_out_.size());
     for (const auto& [key, is_counted] : left_out_)
       blocks.push_back(memory_.find(key));
     admit_with_ancestors(blocks, false);

@@ -56,7 +56,7 @@ template <class Call>
 }
 
 template <class Work>
-auto without_gil(Work work) {
+auto without_gil(const Work& work) {
   struct release {
     ~release() {
       park_if_ended([this] {

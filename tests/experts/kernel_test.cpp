@@ -126,6 +126,7 @@ std::vector<float> run(const random_expert& weights, const expert_kernel& kernel
   const auto row_bytes = weights.shape.hidden * size_of(row_type(type));
   byte_buffer out(tokens.size() * row_bytes);
   std::vector<row_order> orders;
+  orders.reserve(tokens.size());
   for (std::uint32_t token = 0; token < tokens.size(); ++token)
     orders.push_back({weights.packed.get(), token, &out[token * row_bytes]});
   must(engine{weights.shape, kernel, threads}.run(type, tokens, orders));

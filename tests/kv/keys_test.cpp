@@ -10,8 +10,9 @@ namespace {
 
 std::string last_key(const result<kv_keys>& keys) {
   const auto made = must(keys);
+  const auto blocks = made.blocks();
   std::string digits;
-  for (const auto byte : made.blocks().back().bytes)
+  for (const auto byte : blocks.back().bytes)
     digits += fmt::format("{:02x}", byte);
   return digits;
 }

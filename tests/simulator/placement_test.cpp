@@ -120,6 +120,7 @@ private:
 std::vector<prompt> prompts_after(const prompt& shared, std::uint32_t count, std::size_t blocks,
                                   std::uint32_t first = 1000) {
   std::vector<prompt> all;
+  all.reserve(count);
   for (std::uint32_t at = 0; at < count; ++at)
     all.push_back(continued(shared, first + at * 100, blocks));
   return all;

@@ -103,13 +103,13 @@ result<registration> device::cover(void* data, std::size_t size, int access, gpu
     return fail_errno(errc::out_of_memory, "cannot register {} with {}; see ulimit -l",
                       format_size(size), name);
   const std::pair key{access, begin};
-  const registration made{region, [self = shared_from_this(), key](ibv_mr* ended) {
-                            self->api->dereg_mr(ended);
-                            const std::lock_guard leaving{self->mutex_};
-                            if (const auto entry = self->live_.find(key);
-                                entry != self->live_.end() && entry->second.expired())
-                              self->live_.erase(entry);
-                          }};
+  registration made{region, [self = shared_from_this(), key](ibv_mr* ended) {
+                      self->api->dereg_mr(ended);
+                      const std::lock_guard leaving{self->mutex_};
+                      if (const auto entry = self->live_.find(key);
+                          entry != self->live_.end() && entry->second.expired())
+                        self->live_.erase(entry);
+                    }};
   lock.lock();
   live_[key] = made;
   return made;
