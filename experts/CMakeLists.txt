@@ -1,12 +1,12 @@
-set(kernels kernels/backends.cpp kernels/reference.cpp)
+set(kernels kernels/activation.cpp kernels/backends.cpp kernels/reference.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND kernels kernels/avx2.cpp kernels/avx512.cpp)
 endif()
 # What loops over weights or activations stays optimised in debug builds. The compiler may fuse no
 # operations of its own accord, so that results do not depend on it.
 set(arithmetic "-O3;-ffp-contract=off")
-set_source_files_properties(kernels/reference.cpp router/batch.cpp weights/floats.cpp
-                            weights/packing.cpp PROPERTIES COMPILE_OPTIONS "${arithmetic}")
+set_source_files_properties(kernels/activation.cpp kernels/reference.cpp router/batch.cpp
+                            weights/floats.cpp weights/packing.cpp PROPERTIES COMPILE_OPTIONS "${arithmetic}")
 # Sanitizers take minutes over the unrolled loops, and would keep their sums out of registers.
 set(unrolled "${arithmetic};-fno-sanitize=all")
 set_source_files_properties(kernels/avx2.cpp PROPERTIES
@@ -17,7 +17,8 @@ set_source_files_properties(kernels/avx512.cpp PROPERTIES
 towpath_add_layer(experts
   SOURCES numerics.cpp protocol.cpp trace_context.cpp
           checkpoint/checkpoint.cpp checkpoint/digest.cpp checkpoint/folder.cpp
-          checkpoint/matrix_source.cpp checkpoint/model_config.cpp checkpoint/safetensors.cpp
+          checkpoint/matrix_source.cpp checkpoint/quantisation.cpp checkpoint/safetensors.cpp
+          checkpoint/layout.cpp checkpoint/model_config.cpp
           grpc/channel.cpp
           host/engine.cpp host/gpu_engine.cpp host/host_actor.cpp host/host_state.cpp
           host/loader.cpp

@@ -235,5 +235,6 @@ towpath_add_fuzzer(checkpoint
   core/copy/overlap.cpp core/dtype.cpp core/os/cgroups.cpp core/os/mapping.cpp core/os/resources.cpp
   core/paths.cpp core/tensor_view.cpp core/text_file.cpp
   experts/checkpoint/checkpoint.cpp experts/checkpoint/matrix_source.cpp
-  experts/checkpoint/model_config.cpp experts/checkpoint/safetensors.cpp experts/weights/expert.cpp
+  experts/checkpoint/layout.cpp experts/checkpoint/model_config.cpp
+  experts/checkpoint/quantisation.cpp experts/checkpoint/safetensors.cpp experts/weights/expert.cpp
   experts/weights/floats.cpp experts/weights/packing.cpp)

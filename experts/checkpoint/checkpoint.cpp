@@ -20,7 +20,7 @@ result<std::uint64_t> read_expert(const expert_source& source, std::uint32_t ind
   std::uint64_t digest = 0;
   std::vector<float> values;
   for (const auto& matrix : source) {
-    const bool down = &matrix == &source[2];
+    const bool down = &matrix == &source.back();
     values.resize(matrix.inputs);
     const auto take = [&](std::size_t at, const source_row& row, float bias) {
       row.widen(values);
@@ -29,7 +29,8 @@ result<std::uint64_t> read_expert(const expert_source& source, std::uint32_t ind
       if (into == nullptr)
         return;
       const auto& packed = down ? into->down : into->gate_up;
-      const auto output = down ? at : expert::output_of(at, &matrix == &source[1]);
+      const auto output =
+          down || !into->gate.gated ? at : expert::output_of(at, &matrix == &source[1]);
       const source_row widened{weight_format::f32, row.inputs,
                                std::as_bytes(std::span{values}).data()};
       pack_row(packed, output, packed.format == row.format ? row : widened);
@@ -84,7 +85,7 @@ result<std::shared_ptr<checkpoint>> checkpoint::open(const file_opener& open_fil
   if (surveyed)
     return made;
   // Another method is no fault in itself, since many leave the experts as they were.
-  const auto& method = made->config_.quantisation;
+  const auto& method = made->config_.quantisation.name;
   if (method.empty() || method == "fp8" || method == "mxfp8" || method == "mxfp4")
     return surveyed.error();
   return fail(
@@ -94,36 +95,37 @@ result<std::shared_ptr<checkpoint>> checkpoint::open(const file_opener& open_fil
       quote(method), surveyed.error().message);
 }
 
-expert_shape checkpoint::shape_of(const expert_source& source) const {
+expert_shape checkpoint::shape_of(const expert_source& source, std::uint32_t layer) const {
   // The gate and up matrices are packed as one. FP32 holds the values of any two formats exactly.
   const auto gate = source[0].in_memory();
-  const auto first = quantised_                      ? matrix_format{*quantised_}
-                     : gate == source[1].in_memory() ? gate
-                                                     : matrix_format{};
+  const auto first = quantised_                                      ? matrix_format{*quantised_}
+                     : gate == source[source.size() - 2].in_memory() ? gate
+                                                                     : matrix_format{};
   return {config_.hidden,
           config_.intermediate,
-          config_.gate,
+          config_.activation_of(layer),
           first.format,
           first.groups_per_scale,
-          config_.is_gpt_oss(),
-          quantised_ ? first : source[2].in_memory()};
+          source.back().bias.has_value(),
+          quantised_ ? first : source.back().in_memory()};
 }
 
 status checkpoint::survey() {
   const std::array sizes{config_.hidden, config_.intermediate, config_.experts_per_layer};
   mix(fingerprint_, std::span{sizes});
   mix(fingerprint_, std::span{config_.layers});
-  mix(fingerprint_, std::span{&config_.gate, 1});
+  const auto terms = config_.activation_terms();
+  mix(fingerprint_, std::span{terms});
   for (const auto layer : config_.layers)
     for (std::uint32_t index = 0; index < config_.experts_per_layer; ++index) {
       TOWPATH_TRY(source, locate(tensors_, config_, {layer, index}));
-      const auto shape = shape_of(source);
+      const auto shape = shape_of(source, layer);
       formats_.insert({shape.format, shape.down.value_or(matrix_format{}).format});
       bytes_[{layer, index}] = shape.bytes();
       shape_ = shape.bytes() > shape_.bytes() ? shape : shape_;
-      std::vector<float> sample(std::min(sampled_values, source[2].inputs));
-      TOWPATH_CHECK(source[2].read(index, 1, sample.size(),
-                                   [&](auto, const source_row& row, float) { row.widen(sample); }));
+      std::vector<float> sample(std::min(sampled_values, source.back().inputs));
+      TOWPATH_CHECK(source.back().read(
+          index, 1, sample.size(), [&](auto, const source_row& row, float) { row.widen(sample); }));
       mix(fingerprint_, std::span{sample});
     }
   shape_.mixed = formats_.size() > 1;
@@ -145,7 +147,7 @@ result<expert_ptr> checkpoint::load(expert_id id) const {
     return fail(errc::invalid_argument, "the model has no expert {} of layer {}", id.index,
                 id.layer);
   TOWPATH_TRY(source, locate(tensors_, config_, id));
-  TOWPATH_TRY(made, expert::create(shape_of(source)));
+  TOWPATH_TRY(made, expert::create(shape_of(source, id.layer)));
   TOWPATH_TRY(digest, read_expert(source, id.index, made.get()));
   made->fingerprint = digest;
   return expert_ptr{made};

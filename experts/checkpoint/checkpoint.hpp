@@ -43,7 +43,7 @@ public:
 
 private:
   status survey();
-  expert_shape shape_of(const expert_source& source) const;
+  expert_shape shape_of(const expert_source& source, std::uint32_t layer) const;
 
   model_config config_;
   std::optional<weight_format> quantised_;

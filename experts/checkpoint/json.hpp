@@ -27,4 +27,10 @@ inline result<json> parse_object(std::string_view text, std::string_view file) {
   }
 }
 
+/// Empty if there is no such text.
+inline std::string text_in(const json& object, const char* key) {
+  const auto found = object.find(key);
+  return found != object.end() && found->is_string() ? found->get<std::string>() : "";
+}
+
 } // namespace towpath::detail::experts

@@ -66,7 +66,7 @@ status find_fp8_scales(matrix_source& matrix, const tensor_directory& tensors,
     return sizes{static_cast<std::int64_t>(divide_up(matrix.stored_rows, matrix.fp8_block[0])),
                  static_cast<std::int64_t>(divide_up(matrix.inputs, matrix.fp8_block[1]))};
   };
-  sizes shape(matrix.stacked ? 1 : 0, model.experts_per_layer);
+  sizes shape(matrix.stacked == stacking::axis ? 1 : 0, model.experts_per_layer);
   auto found = stored.shape;
   found.erase(found.begin(), found.begin() + std::min(std::ssize(shape), std::ssize(found)));
   const bool is_scalar = found.empty() || found == sizes{1};
@@ -90,7 +90,7 @@ status check_is_plain(const stored_tensor& values, const tensor_directory& tenso
                       const model_config& model) {
   const auto& name = values.name;
   auto beside = tensors.first_under(name + "_scale");
-  if (beside.empty() && !model.quantisation.empty() && model.quantisation != "fp8" &&
+  if (beside.empty() && !model.quantisation.name.empty() && model.quantisation.name != "fp8" &&
       name.ends_with(".weight"))
     beside = tensors.first_under(name.substr(0, name.rfind('.') + 1), name);
   if (beside.empty())
@@ -103,63 +103,39 @@ status check_is_plain(const stored_tensor& values, const tensor_directory& tenso
 result<matrix_source> complete(matrix_source matrix, const tensor_directory& tensors,
                                const model_config& model, const std::string& name) {
   const std::vector<std::string> floats{"F32", "F16", "BF16"};
-  const auto find = [&](const char* suffix, std::initializer_list<std::size_t> axes,
+  const auto find = [&](const std::string& full, std::initializer_list<std::size_t> axes,
                         const std::vector<std::string>& types) {
-    sizes shape(matrix.stacked ? 1 : 0, model.experts_per_layer);
+    sizes shape(matrix.stacked == stacking::axis ? 1 : 0, model.experts_per_layer);
     shape.insert(shape.end(), axes.begin(), axes.end());
-    return find_checked(tensors, name + suffix, shape, types);
+    shape[0] *= matrix.stacked == stacking::flat ? model.experts_per_layer : 1;
+    return find_checked(tensors, full, shape, types);
   };
   const auto rows = matrix.stored_rows;
   const auto groups = divide_up(matrix.inputs, group_inputs);
   const bool in_blocks = tensors.contains(name + "_blocks");
-  matrix.transposed = model.is_gpt_oss() && !in_blocks;
-  TOWPATH_TRY(values, in_blocks ? find("_blocks", {rows, groups, group_inputs / 2}, {"U8"})
+  matrix.transposed = matrix.transposed && !in_blocks;
+  TOWPATH_TRY(values, in_blocks ? find(name + "_blocks", {rows, groups, group_inputs / 2}, {"U8"})
                       : matrix.transposed
-                          ? find("", {matrix.inputs, rows}, floats)
-                          : find("", {rows, matrix.inputs}, {"F32", "F16", "BF16", "F8_E4M3"}));
+                          ? find(name, {matrix.inputs, rows}, floats)
+                          : find(name, {rows, matrix.inputs}, {"F32", "F16", "BF16", "F8_E4M3"}));
   if (in_blocks && matrix.inputs % group_inputs != 0)
     return values.blame("MXFP4 needs rows that are a multiple of 32");
   matrix.format = type_of(values)->format;
   matrix.values = std::move(values);
-  matrix.fp8_block = model.fp8_block;
+  matrix.fp8_block = model.quantisation.fp8_block;
   if (in_blocks) {
-    TOWPATH_TRY(scales, find("_scales", {rows, groups}, {"U8"}));
+    TOWPATH_TRY(scales, find(name + "_scales", {rows, groups}, {"U8"}));
     matrix.scales = std::move(scales);
   } else {
     TOWPATH_CHECK(matrix.format == weight_format::fp8
                       ? find_fp8_scales(matrix, tensors, model, name)
                       : check_is_plain(matrix.values, tensors, model));
   }
-  if (model.is_gpt_oss()) {
-    TOWPATH_TRY(bias, find("_bias", {rows}, floats));
+  if (!matrix.bias_name.empty()) {
+    TOWPATH_TRY(bias, find(matrix.bias_name, {rows}, floats));
     matrix.bias = std::move(bias);
   }
   return matrix;
-}
-
-/// The names of the gate, up and down tensors. The first two are the same if they are stacked.
-result<std::array<std::string, 3>> names_of(const tensor_directory& tensors, expert_id id) {
-  const auto own = fmt::format("experts.{}.", id.index);
-  const std::array<std::array<std::string, 3>, 4> spellings{
-      {{own + "gate_proj.weight", own + "up_proj.weight", own + "down_proj.weight"},
-       {own + "w1.weight", own + "w3.weight", own + "w2.weight"},
-       {"experts.gate_up_proj", "experts.gate_up_proj", "experts.down_proj"},
-       {"input_linear.weight", "input_linear.weight", "output_linear.weight"}}};
-  for (const auto* model : {"model.", ""})
-    for (const auto* block : {"mlp", "block_sparse_moe"})
-      for (auto names : spellings) {
-        for (auto& name : names)
-          name.insert(0, fmt::format("{}layers.{}.{}.", model, id.layer, block));
-        if (std::ranges::any_of(names, [&](const auto& name) {
-              return tensors.contains(name) || tensors.contains(name + "_blocks");
-            }))
-          return names;
-      }
-  const auto other = tensors.first_under(fmt::format("model.layers.{}.", id.layer));
-  return fail(
-      errc::invalid_argument,
-      "the safetensors have no tensor like model.layers.{}.mlp.{}, which config.json calls for{}{}",
-      id.layer, spellings[0][0], other.empty() ? "" : "; that layer has ", printable(other));
 }
 
 status read_floats(const stored_tensor& tensor, std::size_t first, std::vector<float>& into) {
@@ -193,27 +169,18 @@ status read_transposed(const matrix_source& matrix, std::size_t expert, std::siz
 
 result<expert_source> locate(const tensor_directory& tensors, const model_config& model,
                              expert_id id) {
-  TOWPATH_TRY(names, names_of(tensors, id));
-  const bool stacked = names[0] == names[1];
-  const bool interleaved = stacked && model.is_gpt_oss();
+  TOWPATH_TRY(layouts, layout_of(tensors, model, id));
   expert_source found;
-  for (std::size_t at = 0; at < found.size(); ++at) {
-    const bool down = at == 2;
-    matrix_source matrix{.outputs = down ? model.hidden : model.intermediate,
-                         .inputs = down ? model.intermediate : model.hidden,
-                         .stacked = stacked};
-    matrix.stored_rows = matrix.outputs * (stacked && !down ? 2 : 1);
-    matrix.first = stacked && at == 1 ? (interleaved ? 1 : matrix.outputs) : 0;
-    matrix.step = interleaved && !down ? 2 : 1;
-    TOWPATH_TRY(whole, complete(std::move(matrix), tensors, model, names[at]));
-    found[at] = std::move(whole);
+  for (const auto& layout : layouts) {
+    TOWPATH_TRY(whole, complete({layout}, tensors, model, layout.name));
+    found.push_back(std::move(whole));
   }
   return found;
 }
 
 status matrix_source::read(std::size_t expert, std::size_t rows, std::size_t columns,
                            const row_visitor& visit) const {
-  expert = stacked ? expert : 0;
+  expert = stacked == stacking::none ? 0 : expert;
   const bool in_blocks = format == weight_format::mxfp4;
   const auto element = size_of(type_of(values)->element);
   const auto row_bytes = in_blocks ? inputs / 2 : inputs * element;

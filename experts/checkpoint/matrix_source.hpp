@@ -1,26 +1,16 @@
 #pragma once
 
-#include <towpath/experts/checkpoint/model_config.hpp>
-#include <towpath/experts/checkpoint/safetensors.hpp>
-#include <towpath/experts/weights/expert.hpp>
+#include <towpath/experts/checkpoint/layout.hpp>
 #include <towpath/experts/weights/packing.hpp>
 
 namespace towpath::detail::experts {
 
 /// Where one matrix of each of some experts lies in a checkpoint. Its shapes have been checked.
-struct matrix_source {
+struct matrix_source : matrix_layout {
   stored_tensor values;
   std::optional<stored_tensor> scales;
   std::optional<stored_tensor> bias;
   weight_format format = weight_format::f32;
-  std::size_t outputs = 0;
-  std::size_t inputs = 0;
-  /// The tensor has this many rows for each of its experts, and ours are every `step` from `first`.
-  std::size_t stored_rows = 0;
-  std::size_t first = 0;
-  std::size_t step = 1;
-  bool stacked = false;
-  bool transposed = false;
   /// The rows and inputs that share a scale. The second is a multiple of `group_inputs`.
   std::array<std::uint32_t, 2> fp8_block{};
 
@@ -35,8 +25,8 @@ struct matrix_source {
               const row_visitor& visit) const;
 };
 
-/// The gate, up and down matrices.
-using expert_source = std::array<matrix_source, 3>;
+/// The gate matrix if there is one, and then the up and down matrices.
+using expert_source = std::vector<matrix_source>;
 
 result<expert_source> locate(const tensor_directory& tensors, const model_config& model,
                              expert_id id);

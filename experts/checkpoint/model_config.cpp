@@ -30,11 +30,6 @@ std::string with_floats_tagged(std::string_view text) {
   return tagged;
 }
 
-std::string text_in(const json& object, const char* key) {
-  const auto found = object.find(key);
-  return found != object.end() && found->is_string() ? found->get<std::string>() : "";
-}
-
 /// The first of `keys` that is there, or else `absent`.
 result<std::uint32_t> count_in(const json& config, std::initializer_list<const char*> keys,
                                std::uint32_t least, std::uint32_t most,
@@ -99,33 +94,6 @@ status read_activation(json& config, model_config& model) {
   return {};
 }
 
-status read_quantisation(json& config, model_config& model) {
-  auto& quantisation = config["quantization_config"];
-  model.quantisation = text_in(quantisation, "quant_method");
-  if (model.quantisation.empty() &&
-      (quantisation.contains("load_in_4bit") || quantisation.contains("load_in_8bit")))
-    model.quantisation = "bitsandbytes";
-  if (model.quantisation.empty() && config["quantization"].contains("group_size"))
-    model.quantisation = "mlx";
-  // Toolkits that write several formats name it apart.
-  for (const auto* key : {"quant_algo", "format"})
-    if (const auto kind = text_in(quantisation, key); !kind.empty())
-      model.quantisation += (model.quantisation.empty() ? "" : " ") + kind;
-  if (!quantisation.is_object() || quantisation["weight_block_size"].is_null())
-    return {};
-  const auto& block = quantisation["weight_block_size"];
-  const auto is_size = [](const json& each) {
-    return each.is_number_unsigned() && each > 0 && each <= max_width;
-  };
-  if (!block.is_array() || block.size() != 2 || !std::all_of(block.begin(), block.end(), is_size) ||
-      block[1].get<std::uint32_t>() % group_inputs != 0)
-    return fail(errc::invalid_argument,
-                "\"weight_block_size\" must be two sizes, the second a multiple of {}",
-                group_inputs);
-  model.fp8_block = {block[0], block[1]};
-  return {};
-}
-
 result<model_config> read_config(json& config) {
   const std::vector<std::string> families{"deepseek_v3", "gpt_oss",   "granitemoe", "mixtral",
                                           "olmoe",       "qwen2_moe", "qwen3_moe"};
@@ -148,7 +116,8 @@ result<model_config> read_config(json& config) {
   model.experts_per_layer = experts;
   TOWPATH_CHECK(read_layers(config, model));
   TOWPATH_CHECK(read_activation(config, model));
-  TOWPATH_CHECK(read_quantisation(config, model));
+  TOWPATH_TRY(quantisation, quantisation_config::parse(config.dump()));
+  model.quantisation = std::move(quantisation);
   return model;
 }
 

@@ -4,6 +4,7 @@
 #include <towpath/core/text_file.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/experts/checkpoint/json.hpp>
+#include <towpath/experts/checkpoint/layout.hpp>
 
 #include <algorithm>
 
@@ -22,11 +23,6 @@ std::string_view kind_of(std::string_view start) {
   if (start.starts_with("PK\3\4") || start.starts_with("\x80\x02"))
     return "a PyTorch pickle, which is not supported; save the model again with save_pretrained";
   return start.starts_with('<') ? "a web page; download it again" : "";
-}
-
-bool may_be_of_an_expert(std::string_view name) {
-  return name.find(".experts.") != std::string_view::npos ||
-         name.find("put_linear.") != std::string_view::npos;
 }
 
 bool stays_in_folder(const std::string& name) {
@@ -164,6 +160,10 @@ result<stored_tensor> tensor_directory::find(const std::string& name) const {
   if (found == tensors_.end())
     return fail(errc::invalid_argument, "{} has no tensor {}", printable(name_), name);
   return found->second;
+}
+
+bool tensor_directory::has_matrix(const std::string& name) const {
+  return contains(name) || contains(name + "_blocks");
 }
 
 std::string tensor_directory::first_under(const std::string& start,

@@ -59,6 +59,9 @@ public:
 
   bool contains(const std::string& name) const { return tensors_.contains(name); }
 
+  /// Whether it has the matrix that would have this name as floats, in any quantised form too.
+  bool has_matrix(const std::string& name) const;
+
   /// It lies within its file.
   result<stored_tensor> find(const std::string& name) const;
 

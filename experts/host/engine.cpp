@@ -159,14 +159,19 @@ void engine::run_wave(wave& work) {
 
 void engine::run_gate_up(const wave& work, const chunk& rows, std::size_t band) const {
   alignas(64) band_values values;
-  multiply(kernel_, rows.rows[0].weights->gate_up, band, work.operand, rows.inputs, values);
-  const auto real = std::min(group_inputs, shape_.intermediate - band * group_inputs);
-  for (std::size_t row = 0; row < rows.rows.size(); ++row) {
-    alignas(64) std::array<float, group_inputs> group;
-    kernel_.activate(&values[row * band_outputs], shape_.gate, group.data());
-    std::fill(group.begin() + real, group.end(), 0.0F);
-    kernel_.encode(group.data(), 1, work.operand,
-                   rows.middles[row] + band * group_bytes(work.operand));
+  const auto& weights = *rows.rows[0].weights;
+  multiply(kernel_, weights.gate_up, band, work.operand, rows.inputs, values);
+  const std::size_t groups = weights.gate.gated ? 1 : band_outputs / group_inputs;
+  for (auto at = band * groups; at < std::min((band + 1) * groups, weights.down.groups); ++at) {
+    const auto real = std::min(group_inputs, shape_.intermediate - at * group_inputs);
+    for (std::size_t row = 0; row < rows.rows.size(); ++row) {
+      alignas(64) std::array<float, group_inputs> group;
+      kernel_.activate(&values[row * band_outputs + at % groups * group_inputs], weights.gate,
+                       group.data());
+      std::fill(group.begin() + real, group.end(), 0.0F);
+      kernel_.encode(group.data(), 1, work.operand,
+                     rows.middles[row] + at * group_bytes(work.operand));
+    }
   }
 }
 

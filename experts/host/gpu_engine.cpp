@@ -196,7 +196,8 @@ result<expert_ptr> move_to_gpu(const expert_shape& shape, const expert& packed) 
   moved.way = way;
   moved.memory = memory;
   return std::make_shared<const expert>(
-      expert{.fingerprint = packed.fingerprint,
+      expert{.gate = packed.gate,
+             .fingerprint = packed.fingerprint,
              .on_gpu = std::make_shared<gpu_expert>(std::move(moved)),
              .bytes = packed.bytes});
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <towpath/experts/kernels/activation.hpp>
+
 #include <cstddef>
 #include <cstdint>
 
@@ -68,13 +70,6 @@ struct band_job {
   float* out;
 };
 
-/// `(clamp(up) + up_offset) * g * sigmoid(alpha * g)`, where `g` is the gate, at most `limit`.
-struct activation {
-  float alpha = 1;
-  float limit = __builtin_inff();
-  float up_offset = 0;
-};
-
 /// What a backend of the kind "experts" holds.
 struct expert_kernel {
   /// Changes whenever a result could.
@@ -82,8 +77,8 @@ struct expert_kernel {
   /// Whether it multiplies bfloat16 weights by bfloat16 activations as they are.
   bool has_bf16_products;
   void (*multiply)(const band_job& job);
-  /// Takes a band of 32 gates and then 32 ups, and gives one group.
-  void (*activate)(const float* band, const activation& how, float* group);
+  /// Gives one group from 32 gates and then 32 ups, or from 32 ups if there is no gate.
+  void (*activate)(const float* values, const activation& how, float* group);
   void (*encode)(const float* values, std::size_t groups, operand_format format, std::byte* out);
   /// For the benchmark's limits: the operations that it did in `rounds` at its best rate for
   /// bfloat16 weights, and a sum of the bytes.

@@ -40,14 +40,6 @@ void multiply(const band_job& job) {
   }
 }
 
-void activate(const float* band, const activation& how, float* group) {
-  for (std::size_t at = 0; at < group_inputs; ++at) {
-    const auto gate = std::min(band[at], how.limit);
-    const auto up = std::clamp(band[group_inputs + at], -how.limit, how.limit);
-    group[at] = (up + how.up_offset) * (gate / (1 + std::exp(gate * -how.alpha)));
-  }
-}
-
 void encode(const float* values, std::size_t groups, operand_format format, std::byte* out) {
   if (format == operand_format::f32) {
     std::memcpy(out, values, groups * group_inputs * sizeof(float));
@@ -84,7 +76,7 @@ std::uint32_t read_memory(const std::byte* bytes, std::size_t size) {
 
 } // namespace
 
-constinit const expert_kernel reference_kernel{1,      false,           multiply,   activate,
-                                               encode, peak_operations, read_memory};
+constinit const expert_kernel reference_kernel{
+    1, false, multiply, activate_plainly, encode, peak_operations, read_memory};
 
 } // namespace towpath::detail::experts

@@ -1,10 +1,6 @@
 #pragma once
 
-// Compiled once per instruction set. Everything here depends on an `Isa` type with internal
-// linkage, and calls no inline library function, so that the linker cannot hand wide code to a
-// caller that checked for less.
-
-#include <towpath/experts/kernels/kernel.hpp>
+#include <towpath/experts/kernels/vector_activation.hpp>
 
 namespace towpath::detail::experts {
 
@@ -20,7 +16,7 @@ struct vector_loops {
   static constexpr std::size_t stream_ahead = 512;
 
   static constexpr expert_kernel kernel(unsigned version) {
-    return {version, Isa::has_bf16_products, multiply,   activate,
+    return {version, Isa::has_bf16_products, multiply,   vector_activation<Isa>::activate,
             encode,  peak_operations,        read_memory};
   }
 
@@ -45,24 +41,6 @@ struct vector_loops {
       return first + v * lanes / panel_outputs * apart;
     }
   };
-
-  template <class T>
-  static T load(const void* from) {
-    T value;
-    __builtin_memcpy(&value, from, sizeof value);
-    return value;
-  }
-
-  template <class T>
-  static void store(void* to, T value) {
-    __builtin_memcpy(to, &value, sizeof value);
-  }
-
-  /// By integer, since the address may lie outside any object.
-  static void prefetch(const std::byte* start, std::size_t offset) {
-    const auto address = reinterpret_cast<std::uintptr_t>(start) + offset;
-    __builtin_prefetch(reinterpret_cast<const void*>(address)); // NOLINT(performance-no-int-to-ptr)
-  }
 
   /// The weights of one input, for the outputs of a panel from `lane` on.
   template <weight_format Format>
@@ -287,36 +265,6 @@ struct vector_loops {
       return multiply_as<int8, operand_format::int8>(job);
     case int4:
       return multiply_as<int4, operand_format::int8>(job);
-    }
-  }
-
-  /// A NaN stays one.
-  static floats clamp(floats value, float least, float most) {
-    value = value < least ? least - floats{} : value;
-    return value > most ? most - floats{} : value;
-  }
-
-  /// Adding this leaves the nearest integer in a float's low bits.
-  static constexpr float rounder = 0x1.8p23F;
-
-  /// A power of two, times a Taylor series of the remainder.
-  static floats exponential(floats x) {
-    x = clamp(x, -87, 88);
-    const auto shifted = x * 1.44269504F + rounder;
-    const auto power = shifted - rounder;
-    const auto rest = x - power * 0.693359375F + power * 2.12194440e-4F;
-    auto series = 1.0F / 5040 - floats{};
-    constexpr float factors[] = {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1, 1};
-    for (const float factor : factors)
-      series = Isa::multiply_add(series, rest, factor - floats{});
-    return series * reinterpret_cast<floats>((reinterpret_cast<words>(shifted) + 127) << 23);
-  }
-
-  static void activate(const float* band, const activation& how, float* group) {
-    for (std::size_t at = 0; at < group_inputs; at += lanes) {
-      const auto gate = clamp(load<floats>(band + at), -__builtin_inff(), how.limit);
-      const auto up = clamp(load<floats>(band + group_inputs + at), -how.limit, how.limit);
-      store(group + at, (up + how.up_offset) * (gate / (1 + exponential(gate * -how.alpha))));
     }
   }
 

@@ -13,8 +13,8 @@ namespace {
 std::array<packed_matrix, 2> matrices_of(const expert_shape& shape) {
   const auto middle = divide_up(shape.intermediate, group_inputs);
   const auto down = shape.down.value_or(matrix_format{shape.format, shape.groups_per_scale});
-  return {{{shape.format, middle, divide_up(shape.hidden, group_inputs), nullptr, nullptr,
-            shape.groups_per_scale},
+  return {{{shape.format, shape.gate.gated ? middle : divide_up(middle, 2),
+            divide_up(shape.hidden, group_inputs), nullptr, nullptr, shape.groups_per_scale},
            {down.format, divide_up(shape.hidden, band_outputs), middle, nullptr, nullptr,
             down.groups_per_scale}}};
 }
@@ -43,7 +43,7 @@ result<std::shared_ptr<expert>> expert::create(const expert_shape& shape) {
     matrix.bias = shape.has_bias ? matrix.scales + scale_count(matrix) : nullptr;
   }
   return std::make_shared<expert>(
-      expert{matrices[0], matrices[1], 0, std::move(memory), nullptr, shape.bytes()});
+      expert{matrices[0], matrices[1], shape.gate, 0, std::move(memory), nullptr, shape.bytes()});
 }
 
 } // namespace towpath::detail::experts

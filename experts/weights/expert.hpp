@@ -26,7 +26,8 @@ struct matrix_format {
   bool operator==(const matrix_format&) const = default;
 };
 
-/// An expert's sizes and formats. A model's experts differ only in their formats.
+/// An expert's sizes and formats. A model's experts differ only in their formats and in the
+/// constants of their activation.
 struct expert_shape {
   std::uint32_t hidden = 0;
   std::uint32_t intermediate = 0;
@@ -48,13 +49,15 @@ struct expert {
   /// All zeros, in huge pages where there are any, and spread over the NUMA nodes that we run on.
   static result<std::shared_ptr<expert>> create(const expert_shape& shape);
 
-  /// The output of `gate_up` that holds a row of the gate matrix, or of the up matrix.
+  /// The output of `gate_up` that holds a row of the gate matrix, or of the up matrix. With no
+  /// gate, each row is the output of its own number.
   static std::size_t output_of(std::size_t row, bool up) {
     return row / group_inputs * band_outputs + row % group_inputs + (up ? group_inputs : 0);
   }
 
   packed_matrix gate_up;
   packed_matrix down;
+  activation gate;
   /// Of its values in the checkpoint, before any quantising.
   std::uint64_t fingerprint = 0;
   mapping memory;
