@@ -56,9 +56,12 @@ class Contest:
     entrants: list[Entrant]
     #: Whether each row has rounds of its own, in which the workers are told the part to do.
     row_by_row: bool = False
+    #: Whether a peer's settings race each other first, so that only the fastest keeps its memory.
+    heats: bool = False
 
 
 TORCH_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
+MALLOC_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 MOONCAKE_TCP = {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
 
 
@@ -98,11 +101,21 @@ def _relay(name: str, size: int, count: int, unit: str, target: float) -> Contes
     )
 
 
-def _moe(name: str, tokens: int, calls: int) -> Contest:
+def _llama_cpp(settings: str, **options: Any) -> Entrant:
+    worker = "llama_cpp.layer.LlamaCpp"
+    return Entrant("llama.cpp", settings, worker, options, MALLOC_HUGE_PAGES, "llama_cpp")
+
+
+def _zentorch(settings: str, dtype: str) -> Entrant:
+    variables = TORCH_HUGE_PAGES | MALLOC_HUGE_PAGES
+    return Entrant("zentorch", settings, "moe.Zentorch", {"dtype": dtype}, variables, "zentorch")
+
+
+def _moe(name: str, tokens: int, calls: int, target: float) -> Contest:
     intel_openmp = {"LD_PRELOAD": str(ROOT / "build/engines/vllm/lib/libiomp5.so")}
     return Contest(
-        [Row(name, "forward", "ms", {"PyTorch": 1.5, "": 1.0})],
-        {"tokens": tokens, "calls": calls},
+        [Row(name, "forward", "ms", {"PyTorch": max(1.5, target), "": target})],
+        {"tokens": tokens, "calls": calls, "stored": "BF16"},
         [
             Entrant(TOWPATH, "BF16, in process", "moe.Towpath"),
             Entrant("PyTorch", "BF16", "moe.PyTorch", {"dtype": "bfloat16"}, TORCH_HUGE_PAGES),
@@ -116,6 +129,23 @@ def _moe(name: str, tokens: int, calls: int) -> Contest:
             ),
             Entrant("vLLM", "BF16", "moe.Vllm", {}, TORCH_HUGE_PAGES | intel_openmp, "vllm"),
             Entrant("kt-kernel", "BF16", "moe.KtKernel"),
+            _llama_cpp("BF16", type="BF16"),
+            _llama_cpp("F16", type="F16"),
+            _zentorch("BF16", "bfloat16"),
+            _zentorch("FP32", "float32"),
+        ],
+        heats=True,
+    )
+
+
+def _moe_q4(name: str, tokens: int, calls: int, target: float) -> Contest:
+    return Contest(
+        [Row(name, "forward", "ms", {"": target})],
+        {"tokens": tokens, "calls": calls, "stored": "Q4_K"},
+        [
+            Entrant(TOWPATH, "Q4_K, in process", "moe.Towpath"),
+            _llama_cpp("Q4_K, repacked", type="Q4_K", repack=True),
+            _llama_cpp("Q4_K, as stored", type="Q4_K"),
         ],
     )
 
@@ -168,6 +198,9 @@ CONTESTS = [
             Entrant("LMCache fs_native", "direct I/O", "disk.NativeFiles", environment="lmcache"),
         ],
     ),
-    _moe("moe.decode", 1, 16),
-    _moe("moe.prefill", 512, 1),
+    _moe("moe.decode", 1, 16, 1.05),
+    _moe("moe.batch", 16, 2, 1.2),
+    _moe("moe.prefill", 512, 1, 2.2),
+    _moe_q4("moe.decode.q4", 1, 64, 1.1),
+    _moe_q4("moe.prefill.q4", 512, 1, 1.3),
 ]

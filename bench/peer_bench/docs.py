@@ -1,11 +1,11 @@
-"""Writes the results into docs/performance.md, and draws them."""
+"""Writes the results into docs/performance.md and the README, and draws them."""
 
 import re
 import subprocess
 import textwrap
 from pathlib import Path
 
-from peer_bench import chart, table
+from peer_bench import chart, readme, table
 from peer_bench.catalog import CONTESTS
 from peer_bench.contests import THREADS
 from peer_bench.report import Result
@@ -33,9 +33,19 @@ WORK = """\
   engine's tensors (`load`). The kernel's counters must show that all came from the disk; a
   hypervisor may still cache them. Towpath alone verifies checksums. `fs_native` is LMCache's
   C++ connector by itself, reading into huge pages.
-- **MoE:** a layer of Qwen3-30B-A3B's shape with random BF16 weights, at 1 and 512 tokens, with
-  a thread for each core. Each token's output must be within 2% of FP32. PyTorch runs eagerly,
-  expert by expert.
+- **MoE:** a layer of Qwen3-30B-A3B's shape with random BF16 weights and routing, at 1 (`decode`),
+  16 (`batch`) and 512 (`prefill`) tokens, with a thread for each core. Each token's output must be
+  within 2% of FP32, and the JSON has the worst error. To fit in 14 GB, only each peer's fastest
+  settings stay after a heat of five turns.
+  - In the `q4` rows both sides read the same Q4_K weights from one GGUF file. Both round the
+    activations to 8 bits, and must be within 3% of FP32 on the dequantised weights.
+  - llama.cpp is PyPI's `llama-cpp-python`, whose ggml libraries are compiled for the processor.
+    They run the graph that llama.cpp builds for this layer, from after its router, in huge pages.
+    It is tried with BF16 and F16 weights, and with Q4_K both repacked, as its loader would choose,
+    and as stored, which uses its tiled kernel.
+  - zentorch runs the op that vLLM calls on AMD processors. Its BF16 kernels need AVX-512 with
+    BF16, so elsewhere it runs only in FP32, and vLLM would not use it.
+  - PyTorch runs eagerly, expert by expert.
 - **vLLM:** each connector serves the same engine, vLLM's CPU build, with a random FP32 Llama
   that has 64 KiB of KV a token and little compute. The scheduler and the worker share a
   process, as on one GPU, and the model leaves one core free. Each connector has a cache of 384
@@ -107,4 +117,7 @@ def write(results: list[Result], folder: Path, disk: str) -> None:
         END,
     ]
     page.write_text(before + "\n\n".join(parts) + after, encoding="utf-8")
-    chart.draw([bar for each in entries if (bar := each.bar())], folder / "peers.svg")
+    bars = [bar for each in entries if (bar := each.bar())]
+    chart.draw(bars, folder / "peers.svg")
+    if any(each.name.startswith("moe.") for each in measured):
+        readme.write(bars, folder.parent / "README.md")

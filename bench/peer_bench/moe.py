@@ -1,86 +1,44 @@
-"""The MoE rows: one layer of Qwen3-30B-A3B's shape, with random BF16 weights and routing."""
+"""The MoE rows' entrants, but for llama.cpp."""
 
 import importlib
-import json
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch.nn.functional import linear, silu
 
+from peer_bench import moe_case
 from peer_bench.contests import THREADS
 from peer_bench.measuring import Versioned, require, timed
+from peer_bench.moe_case import EXPERTS, HIDDEN, INTERMEDIATE, TOP_K, stored_bf16, tensor_name
 from peer_bench.rounds import Timing
 
-EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
-TOLERANCE = 0.02
-# All entrants share these.
-CHECKPOINT, CASE = Path("../checkpoint"), Path("../case.safetensors")
-
-
-def _name(expert: int, part: str) -> str:
-    return f"model.layers.0.mlp.experts.{expert}.{part}_proj.weight"
-
-
-def _write_case(tokens: int) -> None:
-    """The checkpoint, the inputs, and the outputs in FP32."""
-    torch.manual_seed(1)
-    x = torch.randn(tokens, HIDDEN).bfloat16()
-    weights, ids = torch.randn(tokens, EXPERTS).softmax(-1).topk(TOP_K)
-    weights /= weights.sum(-1, keepdim=True)
-    expected = torch.zeros(tokens, HIDDEN)
-    size = HIDDEN * INTERMEDIATE
-    noise = (0.02 * torch.randn(2 * size)).bfloat16()
-    tensors: dict[str, Any] = {}
-    for expert in range(EXPERTS):
-        gate, up, down = (noise[at : at + size].clone() for at in torch.randint(size, [3]))
-        gate, up, down = gate.view(-1, HIDDEN), up.view(-1, HIDDEN), down.view(HIDDEN, -1)
-        tensors |= {_name(expert, "gate"): gate, _name(expert, "up"): up}
-        tensors[_name(expert, "down")] = down
-        rows, places = torch.where(ids == expert)
-        given = x[rows].float()
-        inner = silu(given @ gate.float().T) * (given @ up.float().T)
-        expected[rows] += inner @ down.float().T * weights[rows, places, None]
-    config = {
-        "model_type": "qwen3_moe",
-        "num_hidden_layers": 1,
-        "hidden_size": HIDDEN,
-        "moe_intermediate_size": INTERMEDIATE,
-        "num_experts": EXPERTS,
-        "num_experts_per_tok": TOP_K,
-        "hidden_act": "silu",
-    }
-    CHECKPOINT.mkdir()
-    (CHECKPOINT / "config.json").write_text(json.dumps(config))
-    save_file(tensors, CHECKPOINT / "model.safetensors")
-    save_file({"x": x, "ids": ids, "weights": weights, "expected": expected}, CASE)
+# With Q4_K weights, both sides round the activations to 8 bits.
+TOLERANCES = {"BF16": 0.02, "Q4_K": 0.03}
 
 
 def _stacked(dtype: Any) -> tuple[Any, Any]:
     """Gate and up as one tensor, and down as another."""
-    stored = load_file(CHECKPOINT / "model.safetensors")
+    stored = stored_bf16()
     gate_up = torch.empty(EXPERTS, 2 * INTERMEDIATE, HIDDEN, dtype=dtype)
     down = torch.empty(EXPERTS, HIDDEN, INTERMEDIATE, dtype=dtype)
     for expert in range(EXPERTS):
-        gate_up[expert, :INTERMEDIATE] = stored[_name(expert, "gate")]
-        gate_up[expert, INTERMEDIATE:] = stored[_name(expert, "up")]
-        down[expert] = stored[_name(expert, "down")]
+        gate_up[expert, :INTERMEDIATE] = stored[tensor_name(expert, "gate")]
+        gate_up[expert, INTERMEDIATE:] = stored[tensor_name(expert, "up")]
+        down[expert] = stored[tensor_name(expert, "down")]
     return gate_up, down
 
 
 class Layer(Versioned):
-    id_type = torch.int64
+    id_type, activation_type = torch.int64, torch.bfloat16
 
-    def __init__(self, tokens: int, calls: int, **options: Any) -> None:
+    def __init__(self, tokens: int, calls: int, stored: str, **options: Any) -> None:
         torch.set_num_threads(THREADS)
         torch.set_grad_enabled(False)
-        if not CASE.exists():
-            _write_case(tokens * calls)
-        case = load_file(CASE)
-        self.tokens, self.expected = tokens, case["expected"]
-        self.out = torch.empty_like(case["x"])
-        arguments = (case["x"], case["ids"].to(self.id_type), case["weights"], self.out)
+        case = moe_case.load(tokens * calls, stored)
+        self.tokens, self.stored, self.expected = tokens, stored, case["expected"]
+        x = case["x"].to(self.activation_type)
+        self.out = torch.empty_like(x)
+        arguments = (x, case["ids"].to(self.id_type), case["weights"], self.out)
         self.calls = list(zip(*(each.split(tokens) for each in arguments), strict=True))
         self.open(**options)
 
@@ -99,8 +57,9 @@ class Layer(Versioned):
         self.out.view(torch.int16).numpy().fill(0)
         timing = timed(self._forward_all, len(self.calls))
         errors = (self.out.float() - self.expected).norm(dim=1) / self.expected.norm(dim=1)
-        require(errors.max() < TOLERANCE, f"a token's output is off by {errors.max():.1%}")
-        return {"forward": timing}
+        worst = errors.nan_to_num(torch.inf).max().item()
+        require(worst < TOLERANCES[self.stored], f"a token's output is off by {worst:.1%}")
+        return {"forward": timing._replace(details={"worst_error_percent": 100 * worst})}
 
 
 class Towpath(Layer):
@@ -109,7 +68,8 @@ class Towpath(Layer):
     def open(self, **options: Any) -> None:
         import towpath
 
-        settings = {"experts": CHECKPOINT.resolve(), "experts_threads": THREADS}
+        checkpoint = moe_case.CHECKPOINTS[self.stored].resolve()
+        settings = {"experts": checkpoint, "experts_threads": THREADS}
         self.experts = towpath.Experts(None, settings=settings)
 
     def forward(self, x: Any, ids: Any, weights: Any, out: Any) -> None:
@@ -162,6 +122,28 @@ class Vllm(Layer):
         self.kernel(out, x, *self.packed, None, None, weights, ids, "silu", self.isa)
 
 
+class Zentorch(Layer):
+    """The op that vLLM calls on AMD processors that have AVX-512."""
+
+    package = "zentorch"
+    id_type = torch.int32
+
+    def __init__(self, dtype: str, **options: Any) -> None:
+        self.activation_type = getattr(torch, dtype)
+        super().__init__(**options)
+
+    def open(self, **options: Any) -> None:
+        importlib.import_module("zentorch")
+        # Without that, the op reports no error, and its output is wrong.
+        usable = self.activation_type == torch.float32 or torch.cpu._is_avx512_bf16_supported()
+        require(usable, "its BF16 kernels need AVX-512 with BF16")
+        self.kernel = torch.ops.zentorch.zentorch_fused_moe
+        self.stacked = _stacked(self.activation_type)
+
+    def forward(self, x: Any, ids: Any, weights: Any, out: Any) -> None:
+        self.kernel(out, x, *self.stacked, None, None, weights, ids, False, "silu")
+
+
 class KtKernel(Layer):
     """Through its extension module, since its wrapper pins memory, which takes a GPU."""
 
@@ -178,9 +160,9 @@ class KtKernel(Layer):
         self.batch = torch.tensor([self.tokens], dtype=torch.int32)
         config = native.moe.MOEConfig(EXPERTS, TOP_K, HIDDEN, INTERMEDIATE, self.on_gpu.data_ptr())
         config.layer_idx, config.pool, config.max_len = 0, self.pool.backend_, self.tokens
-        stored = load_file(CHECKPOINT / "model.safetensors")
+        stored = stored_bf16()
         for part in ("gate", "up", "down"):
-            addresses = [stored[_name(expert, part)].data_ptr() for expert in range(EXPERTS)]
+            addresses = [stored[tensor_name(expert, part)].data_ptr() for expert in range(EXPERTS)]
             setattr(config, f"{part}_projs", [addresses])
             setattr(config, f"{part}_scales", [[0] * EXPERTS])
         self.layer = (getattr(native.moe, "AMXBF16_MOE", None) or native.moe.AVX2BF16_MOE)(config)

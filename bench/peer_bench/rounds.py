@@ -1,6 +1,7 @@
 """Runs a contest's entrants in turns."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ from peer_bench.contests import ROOT, THREADS, TOWPATH, Contest, Entrant, Row
 TIMEOUT_SECONDS = 180
 # A peer's settings leave after the trial rounds if others of its settings are this much faster.
 HOPELESS = 2
+HEAT_ROUNDS = 5
 QUIET = {"DO_NOT_TRACK": "1", "LMCACHE_TRACK_USAGE": "false", "VLLM_NO_USAGE_STATS": "1"}
 
 
@@ -148,14 +150,32 @@ def _measure(contest: Contest, processes: list[Process], rows: list[Row]) -> Non
     _play(finalists, range(3, 3 + rows[0].rounds), arguments)
 
 
+def _heat(processes: list[Process], row: Row) -> list[Process]:
+    """Ends all of one peer's settings but the fastest, and returns that one, if any ran."""
+    running = [each for each in processes if not each.record.problem]
+    if len(running) > 1:
+        running = _play(running, range(HEAT_ROUNDS), [])
+        running.sort(key=lambda each: min(turn.seconds for turn in each.record.timings[row.part]))
+    for each in running[1:]:
+        each.end()
+    for each in running[:1]:
+        each.record.timings.clear()
+    return running[:1]
+
+
 def run(contest: Contest, scratch: Path) -> list[Record]:
     print("Starting the systems of", contest.rows[0].name, file=sys.stderr)
     with contextlib.ExitStack() as stack:
-        processes = []
-        for entrant in contest.entrants:
-            processes.append(Process(entrant, contest.work, scratch))
-            stack.callback(processes[-1].end)
-            processes[-1].start()
+        processes: list[Process] = []
+        remaining = []
+        for system, entrants in itertools.groupby(contest.entrants, lambda each: each.system):
+            own = []
+            for entrant in entrants:
+                own.append(Process(entrant, contest.work, scratch))
+                stack.callback(own[-1].end)
+                own[-1].start()
+            processes += own
+            remaining += _heat(own, contest.rows[0]) if contest.heats and system != TOWPATH else own
         for rows in [[row] for row in contest.rows] if contest.row_by_row else [contest.rows]:
-            _measure(contest, processes, rows)
+            _measure(contest, remaining, rows)
         return [each.record for each in processes]
