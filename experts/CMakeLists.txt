@@ -39,8 +39,8 @@ if(TOWPATH_GRPC)
   if(NOT grpc_name)
     message(FATAL_ERROR "TOWPATH_GRPC needs gRPC as a shared library, not ${grpc_file}")
   endif()
-  set(grpc_sources library.cpp messages.cpp port.cpp port_state.cpp rpc_client.cpp rpc_server.cpp
-                   worker.cpp worker_address.cpp worker_channel.cpp)
+  set(grpc_sources execute.cpp execute_client.cpp library.cpp messages.cpp port.cpp port_state.cpp
+                   rpc_client.cpp rpc_server.cpp worker.cpp worker_address.cpp worker_channel.cpp)
   list(TRANSFORM grpc_sources PREPEND grpc/)
   target_sources(towpath_experts PRIVATE ${grpc_sources})
   target_include_directories(towpath_experts SYSTEM PRIVATE ${GRPC_INCLUDE_DIR}

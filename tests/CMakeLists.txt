@@ -225,6 +225,7 @@ endfunction()
 
 towpath_add_fuzzer(parsers
   core/copy/overlap.cpp core/dtype.cpp core/tensor_view.cpp experts/protocol.cpp
+  experts/grpc/execute.cpp experts/grpc/messages.cpp
   experts/weights/floats.cpp kv/codec.cpp
   kv/directory/directory_protocol.cpp kv/leader/placement/placement_protocol.cpp
   transports/frame_stream.cpp transports/net/address.cpp

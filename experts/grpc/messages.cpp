@@ -1,11 +1,9 @@
 #include <towpath/experts/grpc/messages.hpp>
 
 #include <towpath/experts/checkpoint/json.hpp>
+#include <towpath/experts/grpc/protobuf.hpp>
 #include <towpath/experts/limits.hpp>
 #include <towpath/experts/weights/floats.hpp>
-
-#include <protozero/pbf_reader.hpp>
-#include <protozero/pbf_writer.hpp>
 
 #include <algorithm>
 #include <charconv>
@@ -19,7 +17,6 @@ constexpr protozero::pbf_tag_type sequence_field = 2;
 constexpr protozero::pbf_tag_type input_field = 3;
 constexpr protozero::pbf_tag_type expert_field = 2;
 constexpr protozero::pbf_tag_type output_field = 1;
-constexpr auto delimited = protozero::pbf_wire_type::length_delimited;
 
 constexpr std::size_t max_header_bytes = 4096;
 constexpr std::size_t max_axes = 3;
@@ -30,21 +27,12 @@ constexpr std::array<std::pair<dtype, std::string_view>, 3> type_names{
 /// Skips other fields, as protobuf asks.
 template <class Visit>
 status for_each_field(std::string_view message, protozero::pbf_tag_type wanted, Visit visit) {
-  if (message.empty())
+  return read_fields(message, [&](protozero::pbf_reader& field) -> status {
+    if (field.tag() == wanted && field.wire_type() == delimited)
+      return visit(read_bytes(field));
+    field.skip();
     return {};
-  try {
-    for (protozero::pbf_reader fields{message.data(), message.size()}; fields.next();) {
-      if (fields.tag() != wanted || fields.wire_type() != delimited) {
-        fields.skip();
-        continue;
-      }
-      const auto value = fields.get_view();
-      TOWPATH_CHECK(visit(std::string_view{value.data(), value.size()}));
-    }
-  } catch (const protozero::exception& problem) {
-    return fail(errc::protocol, "the message is not valid protobuf: {}", problem.what());
-  }
-  return {};
+  });
 }
 
 result<tensor> decode_safetensors(std::string_view blob) {
@@ -103,9 +91,7 @@ void append_tensor(std::string& message, protozero::pbf_tag_type field, dtype ty
                             name->second, axes, bytes);
   const std::uint64_t length = round_up(header.size(), sizeof length);
   header.resize(length, ' ');
-  // By hand, since the library's writer would copy the values in.
-  protozero::add_varint_to_buffer(&message, protozero::tag_and_type(field, delimited));
-  protozero::add_varint_to_buffer(&message, sizeof length + length + bytes);
+  start_bytes(message, field, sizeof length + length + bytes);
   message.append(reinterpret_cast<const char*>(&length), sizeof length).append(header);
   message.resize(message.size() + bytes);
 }

@@ -6,7 +6,8 @@
 #include <span>
 #include <vector>
 
-// The request and reply of Expert Kit's Forward call. docs/formats.md describes them.
+// The request and reply of Expert Kit's first protocol, the Forward call. docs/formats.md
+// describes them.
 namespace towpath::detail::experts::kit {
 
 inline constexpr const char* forward_method = "/ek.worker.v1.ComputationService/Forward";
@@ -26,8 +27,9 @@ struct tensor {
 /// Stands for the id -1, whose row of the reply is zeros.
 inline constexpr std::uint32_t skipped = UINT32_MAX;
 
+/// A call of either protocol.
 struct request {
-  /// These two are meaningful only if there are experts.
+  /// Forward has these two only if it has experts, and Execute names no model.
   std::string model;
   std::uint32_t layer = 0;
   std::size_t top_k = 0;
@@ -35,6 +37,8 @@ struct request {
   std::vector<std::uint32_t> experts;
   /// [tokens, hidden]
   tensor x;
+  /// Only Execute has them: a float for each of `experts`.
+  std::span<const std::byte> weights;
 };
 
 /// Each checks all that needs no model. Spans point into `message`.

@@ -4,6 +4,7 @@
 #include <towpath/core/log.hpp>
 #include <towpath/core/os/thread.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/experts/grpc/execute.hpp>
 #include <towpath/experts/grpc/frames_only.hpp>
 #include <towpath/experts/grpc/port_state.hpp>
 #include <towpath/transports/net/acceptor.hpp>
@@ -52,11 +53,13 @@ private:
 /// It decodes on gRPC's thread, so that requests cannot pile up faster than they are checked.
 void read_request(const std::shared_ptr<mailbox>& box, std::uint64_t number,
                   rpc::served_call& call) {
-  call.receive([box, number](result<std::string> received) {
+  const auto decode =
+      call.method == kit::execute_method ? kit::decode_execute_request : kit::decode_request;
+  call.receive([box, number, decode](result<std::string> received) {
     port_state::arrival arrived{nullptr, received.error()};
     if (received) {
       arrived.message = std::make_shared<const std::string>(std::move(*received));
-      arrived.wanted = kit::decode_request(*arrived.message);
+      arrived.wanted = decode(*arrived.message);
     }
     box->post([number, arrived = std::move(arrived)](port_state& state) mutable {
       state.on_request(number, std::move(arrived));

@@ -4,7 +4,7 @@
 
 namespace towpath::detail::experts {
 
-/// Serves Expert Kit's call. To the host it is one client, which `invite` admits.
+/// Serves Expert Kit's calls. To the host it is one client, which `invite` admits.
 result<std::shared_ptr<transport>> open_grpc_port(const std::string& address,
                                                   std::size_t max_connections);
 

@@ -4,8 +4,10 @@
 #include <towpath/core/log.hpp>
 #include <towpath/core/request_id.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/experts/grpc/execute.hpp>
 #include <towpath/experts/host/engine.hpp>
 #include <towpath/experts/limits.hpp>
+#include <towpath/experts/router/batch.hpp>
 #include <towpath/experts/trace_context.hpp>
 
 namespace towpath::detail::experts {
@@ -23,8 +25,51 @@ constexpr duration longest_call = 60s;
 constexpr std::size_t max_host_bytes = 8 * mib;
 constexpr std::size_t max_host_calls = 256;
 
-// Expert Kit's clients do not try again, so they wait for a full host.
+// The clients of Forward do not try again, so calls wait for a full host.
 constexpr duration full_host_pause = 5ms;
+
+/// For each slot of a round's tokens, its row in the host's reply, or null if it was skipped.
+std::vector<const std::byte*> rows_by_slot(const kit::request& wanted, std::size_t first_token,
+                                           std::size_t tokens, const std::byte* next) {
+  const auto row_bytes = wanted.x.shape[1] * size_of(row_type(wanted.x.type));
+  std::vector<const std::byte*> rows(tokens * wanted.top_k);
+  for (std::size_t slot = 0; slot < rows.size(); ++slot)
+    if (wanted.experts[first_token * wanted.top_k + slot] != kit::skipped)
+      rows[slot] = std::exchange(next, next + row_bytes);
+  return rows;
+}
+
+void write_rows(const kit::request& wanted, std::size_t first_token,
+                std::span<const std::byte* const> rows, std::string& reply) {
+  const auto type = wanted.x.type;
+  const auto hidden = wanted.x.shape[1];
+  auto* all = kit::tail_of(reply, wanted.x.values.size() * wanted.top_k);
+  for (std::size_t slot = 0; slot < rows.size(); ++slot)
+    if (rows[slot] != nullptr)
+      kit::convert(rows[slot], row_type(type),
+                   all + (first_token * wanted.top_k + slot) * hidden * size_of(type), type,
+                   hidden);
+}
+
+/// It sums as a router does, so the two give the same bits.
+void write_sums(const kit::request& wanted, std::size_t first_token,
+                std::span<const std::byte* const> rows, std::string& reply) {
+  const auto matrix = [&wanted](const void* values, dtype type, std::uint64_t columns) {
+    return tensor_view::contiguous(
+        const_cast<void*>(values), type,
+        {static_cast<std::int64_t>(wanted.x.shape[0]), static_cast<std::int64_t>(columns)});
+  };
+  const auto& x = wanted.x;
+  const token_batch batch{.x = matrix(x.values.data(), x.type, x.shape[1]),
+                          .expert_ids = matrix(wanted.experts.data(), dtype::i32, wanted.top_k),
+                          .weights = matrix(wanted.weights.data(), dtype::f32, wanted.top_k),
+                          .out = matrix(kit::tail_of(reply, x.values.size()), x.type, x.shape[1])};
+  batch.combine(first_token, rows.size() / wanted.top_k, rows);
+}
+
+error lacking(std::uint32_t layer, std::uint32_t index) {
+  return fail(errc::not_found, "it does not have expert {} of layer {}", index, layer);
+}
 
 } // namespace
 
@@ -46,8 +91,10 @@ bool port_state::on_call(std::uint64_t number, std::shared_ptr<rpc::served_call>
                        {{kit::traceparent_key, trace.parent}, {kit::tracestate_key, trace.state}}};
   if (!trace.parent.empty())
     log(log_level::debug, "a gRPC call with the traceparent {}", trace.parent);
-  if (fresh.call->method != kit::forward_method)
-    finish(fresh, fail(errc::not_implemented, "this port serves only {}", kit::forward_method));
+  fresh.sums = fresh.call->method == kit::execute_method;
+  if (!fresh.sums && fresh.call->method != kit::forward_method)
+    finish(fresh, fail(errc::not_implemented, "this port serves only {} and {}",
+                       kit::forward_method, kit::execute_method));
   return !fresh.finished;
 }
 
@@ -67,13 +114,15 @@ void port_state::on_request(std::uint64_t number, arrival arrived) {
 
 status port_state::admit(job& fresh) {
   const auto& wanted = fresh.wanted;
-  if (!wanted.experts.empty() && wanted.model != model_.name)
+  if (!fresh.sums && !wanted.experts.empty() && wanted.model != model_.name)
     return fail(errc::not_found, "this node serves the model {}, not {}; see experts_name",
                 quote(model_.name), quote(wanted.model));
   if (wanted.x.shape[1] != model_.hidden)
     return fail(errc::invalid_argument, "the hidden size is {}, but the model's is {}",
                 wanted.x.shape[1], model_.hidden);
-  const auto reply_bytes = wanted.x.values.size() * wanted.top_k;
+  if (fresh.sums)
+    TOWPATH_CHECK(check_experts(wanted));
+  const auto reply_bytes = wanted.x.values.size() * (fresh.sums ? 1 : wanted.top_k);
   if (reply_bytes > max_reply_bytes)
     return fail(errc::invalid_argument, "the reply would have {}, over {}; send fewer sequences",
                 format_size(reply_bytes), format_size(max_reply_bytes));
@@ -82,8 +131,38 @@ status port_state::admit(job& fresh) {
   if (held_bytes_ + bytes > max_held_bytes)
     return fail(errc::overloaded, "the port's calls hold {} already", format_size(held_bytes_));
   held_bytes_ += fresh.bytes = bytes;
-  fresh.reply = kit::encode_reply(wanted.x.type, wanted.x.shape[0], wanted.top_k, model_.hidden);
+  fresh.reply =
+      fresh.sums ? kit::encode_execute_reply(reply_bytes)
+                 : kit::encode_reply(wanted.x.type, wanted.x.shape[0], wanted.top_k, model_.hidden);
   return {};
+}
+
+/// An expert that the model lacks is the caller's mistake, while one that only this node lacks may
+/// be elsewhere.
+status port_state::check_experts(const kit::request& wanted) const {
+  if (!std::ranges::binary_search(model_.layers, wanted.layer))
+    return fail(errc::invalid_argument,
+                "layer {} has no experts; the model's are in layers {} to {}", wanted.layer,
+                model_.layers.front(), model_.layers.back());
+  for (const auto index : wanted.experts)
+    if (index != kit::skipped && index >= model_.experts_per_layer)
+      return fail(errc::invalid_argument, "the expert id {} is not from 0 to {}, or -1 for none",
+                  index, model_.experts_per_layer - 1);
+  if (const auto missing = missing_experts(wanted); !missing.empty())
+    return lacking(wanted.layer, missing.front());
+  return {};
+}
+
+std::vector<std::uint32_t> port_state::missing_experts(const kit::request& wanted) const {
+  std::vector<bool> used(model_.experts_per_layer);
+  for (const auto index : wanted.experts)
+    if (index < used.size())
+      used[index] = true;
+  std::vector<std::uint32_t> missing;
+  for (std::uint32_t index = 0; index < used.size(); ++index)
+    if (used[index] && !fingerprints_.contains({wanted.layer, index}))
+      missing.push_back(index);
+  return missing;
 }
 
 void port_state::on_ended(std::uint64_t number) {
@@ -121,19 +200,14 @@ void port_state::on_reply(std::uint64_t number, const forward_reply& reply, time
   }
   if (!reply.rows)
     return finish(each, reply.rows.error());
-  const auto type = each.wanted.x.type;
-  const auto token_values = each.wanted.top_k * model_.hidden;
+  const auto& wanted = each.wanted;
   const auto tokens = round_tokens(each);
-  const auto left = each.wanted.x.shape[0] - each.done_tokens;
-  const auto* from = reply.rows->data();
-  auto* to = kit::tail_of(each.reply, left * token_values * size_of(type));
-  for (std::size_t row = 0; row < tokens * each.wanted.top_k; ++row) {
-    if (each.wanted.experts[each.done_tokens * each.wanted.top_k + row] == kit::skipped)
-      continue;
-    kit::convert(from, row_type(type), to + row * model_.hidden * size_of(type), type,
-                 model_.hidden);
-    from += model_.hidden * size_of(row_type(type));
-  }
+  const auto left = wanted.x.shape[0] - each.done_tokens;
+  const auto rows = rows_by_slot(wanted, each.done_tokens, tokens, reply.rows->data());
+  if (each.sums)
+    write_sums(wanted, each.done_tokens, rows, each.reply);
+  else
+    write_rows(wanted, each.done_tokens, rows, each.reply);
   each.done_tokens += tokens;
   if (tokens == left)
     return finish(each, {});
@@ -165,7 +239,7 @@ result<byte_buffer> port_state::encode_round(const job& each, time_point now) co
       sent.push_back(token);
     const auto held = fingerprints_.find({wanted.layer, index});
     if (held == fingerprints_.end())
-      return fail(errc::not_found, "it does not have expert {} of layer {}", index, wanted.layer);
+      return lacking(wanted.layer, index);
     message.weights += held->second;
     message.tokens.push_back(static_cast<std::uint32_t>(sent.size() - 1));
     message.experts.push_back(index);
@@ -213,15 +287,18 @@ void port_state::refuse_all(const error& reason) {
 }
 
 /// The job stays until the reply has left, since a client that does not read holds its memory.
-void port_state::finish(job& each, const status& outcome) {
+void port_state::finish(job& each, const status& outcome) const {
   each.finished = true;
   each.message = nullptr;
-  each.wanted = {};
+  const auto wanted = std::exchange(each.wanted, {});
   if (outcome)
     return each.call->finish(std::move(each.reply), each.reply_fields);
   const scoped_request_id named{each.request_id};
   log(log_level::debug, "a gRPC call failed: {}", outcome.error().message);
   std::string{}.swap(each.reply);
+  if (each.sums && outcome.error().code == errc::not_found)
+    return each.call->finish(
+        kit::encode_not_ready(missing_experts(wanted), outcome.error().message), each.reply_fields);
   each.call->finish(outcome.error(), each.reply_fields);
 }
 

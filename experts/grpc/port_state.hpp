@@ -39,6 +39,8 @@ private:
     time_point deadline;
     std::string request_id;
     rpc::metadata reply_fields;
+    /// Whether it is an Execute call, whose reply has each token's weighted sum and not its rows.
+    bool sums = false;
     bool finished = false;
     /// Its share of `held_bytes_`.
     std::size_t bytes = 0;
@@ -49,10 +51,12 @@ private:
   };
 
   status admit(job& fresh);
+  status check_experts(const kit::request& wanted) const;
+  std::vector<std::uint32_t> missing_experts(const kit::request& wanted) const;
   std::size_t round_tokens(const job& each) const;
   result<byte_buffer> encode_round(const job& each, time_point now) const;
   void on_reply(std::uint64_t number, const forward_reply& reply, time_point now);
-  static void finish(job& each, const status& outcome);
+  void finish(job& each, const status& outcome) const;
 
   model_identity model_;
   std::map<expert_id, std::uint64_t> fingerprints_;

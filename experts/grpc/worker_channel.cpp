@@ -31,6 +31,15 @@ void keep_alive(int socket) {
     ::setsockopt(socket, level, option, &value, sizeof value);
 }
 
+/// A reply of the second protocol has only the values, in the request's type.
+result<kit::tensor> shaped(std::span<const std::byte> values, dtype type, std::size_t rows,
+                           std::size_t hidden) {
+  if (values.size() != rows * hidden * size_of(type))
+    return fail(errc::protocol, "its reply has {} bytes, which do not fit {} [{}, {}]",
+                values.size(), to_string(type), rows, hidden);
+  return kit::tensor{type, {rows, hidden}, values};
+}
+
 } // namespace
 
 /// The reply to one frame, which its calls fill in.
@@ -47,7 +56,13 @@ struct worker_channel::gathering {
   byte_buffer payload;
   std::mutex mutex;
 
-  void add(std::size_t first, std::size_t count, const result<std::string>& reply) {
+  /// Whether none of its calls has failed, and some are unanswered.
+  bool is_open() {
+    const std::lock_guard lock{mutex};
+    return done != nullptr;
+  }
+
+  void add(std::size_t first, std::size_t count, const result<kit::tensor>& reply) {
     const std::lock_guard lock{mutex};
     if (!done)
       return;
@@ -59,9 +74,9 @@ struct worker_channel::gathering {
     std::exchange(done, nullptr)(std::move(payload));
   }
 
-  status copy(std::size_t first, std::size_t count, const result<std::string>& reply) {
+  status copy(std::size_t first, std::size_t count, const result<kit::tensor>& reply) {
     TOWPATH_CHECK(reply);
-    TOWPATH_TRY(rows, kit::decode_reply(*reply));
+    const auto& rows = *reply;
     // Expert Kit's workers leave the middle axis out, and its controller has it.
     using shape = std::vector<std::uint64_t>;
     if (rows.shape != shape{count, hidden} && rows.shape != shape{count, 1, hidden})
@@ -96,10 +111,13 @@ status worker_channel::compute(std::span<const std::byte> request,
   const rpc::metadata fields{{kit::traceparent_key, trace.parent},
                              {kit::tracestate_key, trace.state},
                              {kit::request_id_key, wanted.request_id}};
-  // Expert Kit's workers run all rows of a call through its first expert.
-  const auto most = max_call_bytes / (std::max(wanted.hidden, 512U) * sizeof(float));
+  auto most = max_call_bytes / (std::max(wanted.hidden, 512U) * sizeof(float));
+  if (address_.execute)
+    most = std::min<std::size_t>(most, address_.execute->max_tokens);
   for (std::size_t first = 0, end = 0; first < rows; first = end) {
-    while (end < std::min(rows, first + most) && wanted.experts[end] == wanted.experts[first])
+    // Workers of the first protocol run all rows of a call through its first expert.
+    while (end < std::min(rows, first + most) &&
+           (address_.execute || wanted.experts[end] == wanted.experts[first]))
       ++end;
     call_for_rows(wanted, first, end - first, fields, gathered);
   }
@@ -111,26 +129,40 @@ void worker_channel::call_for_rows(const forward_request& wanted, std::size_t fi
                                    const std::shared_ptr<gathering>& gathered) {
   const auto type = address_.only_type.value_or(row_type(wanted.type));
   const auto row_bytes = wanted.hidden * size_of(type);
-  auto message = kit::encode_request(address_.model, {wanted.layer, wanted.experts[first]}, type,
-                                     count, wanted.hidden);
+  const auto experts = std::span{wanted.experts}.subspan(first, count);
+  auto message = address_.execute ? kit::encode_execute_request(*address_.execute, wanted.layer,
+                                                                experts, type, wanted.hidden)
+                                  : kit::encode_request(address_.model, {wanted.layer, experts[0]},
+                                                        type, count, wanted.hidden);
   for (std::size_t row = 0; row < count; ++row)
     kit::convert(&wanted.x[wanted.tokens[first + row] * wanted.hidden * size_of(wanted.type)],
                  wanted.type, kit::tail_of(message, (count - row) * row_bytes), type,
                  wanted.hidden);
   const auto bytes = message.size();
   unanswered_bytes_ += bytes;
-  client_->call(
-      kit::forward_method, std::move(message), fields,
-      steady_clock::now() + std::chrono::milliseconds{wanted.timeout_ms},
-      [weak = weak_from_this(), gathered, first, count, bytes](const result<std::string>& reply) {
-        gathered->add(first, count, reply);
-        const auto self = weak.lock();
-        if (!self)
-          return;
-        self->unanswered_bytes_ -= bytes;
-        if (!reply && reply.error().code == errc::unreachable)
-          ::shutdown(self->socket_.get(), SHUT_RDWR);
-      });
+  const auto deadline = steady_clock::now() + std::chrono::milliseconds{wanted.timeout_ms};
+  const auto done = [weak = weak_from_this(), gathered, first, count,
+                     bytes](const result<kit::tensor>& rows) {
+    gathered->add(first, count, rows);
+    if (const auto self = weak.lock())
+      self->on_answered(bytes, rows ? status{} : rows.error());
+  };
+  if (!executor_)
+    return client_->call(kit::forward_method, std::move(message), fields, deadline,
+                         [done](const result<std::string>& reply) {
+                           done(reply ? kit::decode_reply(*reply) : reply.error());
+                         });
+  executor_->submit({std::move(message), fields, deadline,
+                     [gathered] { return gathered->is_open(); },
+                     [done, type, count, hidden = wanted.hidden](const auto& sums) {
+                       done(sums ? shaped(*sums, type, count, hidden) : sums.error());
+                     }});
+}
+
+void worker_channel::on_answered(std::size_t request_bytes, const status& outcome) {
+  unanswered_bytes_ -= request_bytes;
+  if (!outcome && outcome.error().code == errc::unreachable)
+    ::shutdown(socket_.get(), SHUT_RDWR);
 }
 
 void worker_channel::start(std::shared_ptr<transport_events> events) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/experts/grpc/execute_client.hpp>
 #include <towpath/experts/grpc/frames_only.hpp>
 #include <towpath/experts/grpc/rpc.hpp>
 #include <towpath/experts/grpc/worker_address.hpp>
@@ -20,7 +21,9 @@ public:
                                                          time_point deadline);
 
   worker_channel(worker_address address, std::unique_ptr<rpc::client> client, unique_fd socket)
-      : address_(std::move(address)), client_(std::move(client)), socket_(std::move(socket)) {}
+      : address_(std::move(address)), client_(std::move(client)),
+        executor_(address_.execute ? std::make_shared<execute_client>(client_) : nullptr),
+        socket_(std::move(socket)) {}
 
   ~worker_channel() override { stop(); }
 
@@ -40,10 +43,13 @@ private:
 
   void call_for_rows(const forward_request& wanted, std::size_t first, std::size_t count,
                      const rpc::metadata& fields, const std::shared_ptr<gathering>& gathered);
+  void on_answered(std::size_t request_bytes, const status& outcome);
   void deliver(frame content);
 
   worker_address address_;
-  std::unique_ptr<rpc::client> client_;
+  std::shared_ptr<rpc::client> client_;
+  /// Only for the second protocol.
+  std::shared_ptr<execute_client> executor_;
   /// A second descriptor of the client's, to see it close, and to end it.
   unique_fd socket_;
   byte_buffer catalogue_;

@@ -2,6 +2,7 @@
 // accepted must encode to the same bytes again.
 
 #include <towpath/core/checksum.hpp>
+#include <towpath/experts/grpc/execute.hpp>
 #include <towpath/experts/protocol.hpp>
 #include <towpath/kv/directory/directory_protocol.hpp>
 #include <towpath/kv/leader/placement/placement_protocol.hpp>
@@ -55,6 +56,40 @@ void parse_metadata(input bytes) {
     std::abort();
 }
 
+/// The gRPC port indexes an accepted request by its shape, with no further checks.
+void expect_whole(const result<detail::experts::kit::request>& call, bool weighted) {
+  if (!call)
+    return;
+  const auto& shape = call->x.shape;
+  if (shape.size() != 2 || call->experts.size() != shape[0] * call->top_k ||
+      call->x.values.size() != shape[0] * shape[1] * size_of(call->x.type) ||
+      call->weights.size() != (weighted ? call->experts.size() * sizeof(float) : 0))
+    std::abort();
+}
+
+/// Random bytes seldom get past the lengths, so a short input also damages a valid request of each
+/// protocol.
+void parse_grpc_message(input bytes) {
+  namespace kit = detail::experts::kit;
+  const std::string_view text{reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+  static const std::array valid{
+      kit::encode_request("m", {1, 2}, dtype::bf16, 2, 3),
+      kit::encode_execute_request({.top_k = 2}, 1, std::array{0U, 3U}, dtype::bf16, 3)};
+  std::vector<std::string> messages{std::string{text}};
+  if (text.size() <= 8)
+    for (auto each : valid) {
+      for (std::size_t at = 0; at + 1 < text.size(); at += 2)
+        each[static_cast<unsigned char>(text[at]) % each.size()] = text[at + 1];
+      messages.push_back(std::move(each));
+    }
+  for (const auto& each : messages) {
+    expect_whole(kit::decode_request(each), false);
+    expect_whole(kit::decode_execute_request(each), true);
+  }
+  static_cast<void>(kit::decode_reply(text));
+  static_cast<void>(kit::decode_execute_reply(text));
+}
+
 template <class Source>
 void pop_all(Source& source) {
   for (auto next = source.pop(); next && *next;)
@@ -96,6 +131,7 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
   expect_same(detail::experts::decode_catalogue(bytes), bytes);
   static_cast<void>(detail::experts::decode_request(bytes));
   static_cast<void>(detail::experts::decode_reply(bytes));
+  parse_grpc_message(bytes);
   parse_metadata(bytes);
   parse_stream(bytes);
   parse_ring(bytes);

@@ -1,4 +1,4 @@
-"""Expert Kit's call on grpcio, protobuf and safetensors. As a program, it is a worker."""
+"""Expert Kit's first call on grpcio, protobuf and safetensors. As a program, it is a worker."""
 
 import argparse
 import json
@@ -102,10 +102,12 @@ class Client:
 
 
 class Worker(Process):
+    program = __file__
+
     def __init__(self, model, folder, *flags):
         file = folder / "weights.pickle"
         file.write_bytes(pickle.dumps(model.exact))
-        super().__init__(sys.executable, __file__, file, *map(str, flags))
+        super().__init__(sys.executable, self.program, file, *map(str, flags))
         self.port = int(self.process.stdout.readline())
         self.address = f"grpc://127.0.0.1:{self.port}"
 
