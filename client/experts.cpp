@@ -68,6 +68,21 @@ result<std::unique_ptr<detail::experts::gpu_batch>> stage(detail::experts::route
   return staged;
 }
 
+status wait_for(detail::experts::expert_call& call, event_counter& replied,
+                const forward_options& options) {
+  auto ask_at = options.interrupted ? steady_clock::now() + interrupt_interval : never;
+  for (std::uint64_t seen = 0;;) {
+    replied.wait(seen, std::min(call.next_wakeup(), ask_at));
+    if (auto outcome = call.advance())
+      return std::move(*outcome);
+    if (const auto now = steady_clock::now(); now >= ask_at) {
+      if (options.interrupted())
+        return fail(errc::cancelled, "the call was interrupted");
+      ask_at = now + interrupt_interval;
+    }
+  }
+}
+
 result<client_environment> environment_for(const experts_options& options,
                                            std::shared_ptr<control_endpoint> local) {
   backends();
@@ -153,16 +168,18 @@ status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_
                                     std::move(batch),
                                     {timeout, {options.traceparent, options.tracestate}},
                                     [replied] { replied->ring(); }};
-  auto ask_at = options.interrupted ? steady_clock::now() + interrupt_interval : never;
-  for (std::uint64_t seen = 0;; replied->wait(seen, std::min(call.next_wakeup(), ask_at))) {
-    if (auto outcome = call.advance())
-      return std::move(*outcome);
-    if (const auto now = steady_clock::now(); now >= ask_at) {
-      if (options.interrupted())
-        return fail(errc::cancelled, "the call was interrupted");
-      ask_at = now + interrupt_interval;
-    }
-  }
+  auto outcome = call.advance();
+  const auto finish = [&] {
+    if (!outcome)
+      outcome = wait_for(call, *replied, options);
+  };
+  if (options.meanwhile)
+    options.meanwhile(finish);
+  else
+    finish();
+  if (!outcome)
+    return fail(errc::cancelled, "the caller gave the call up");
+  return std::move(*outcome);
 }
 
 result<experts_proof> experts::verify(const std::string& checkpoint,

@@ -23,6 +23,9 @@ struct forward_options {
   /// W3C trace context, for gRPC workers. The first is also the id of a request that has none.
   std::string traceparent;
   std::string tracestate;
+  /// Internal. It runs on the calling thread once the requests are sent, and must not touch `out`.
+  /// It does the caller's own work, and then calls `finish`, or else the call is cancelled.
+  std::function<void(const std::function<void()>& finish)> meanwhile;
 };
 
 struct verify_options {

@@ -2,7 +2,9 @@
 
 #include <towpath/client/experts.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/python/bindings/openmp.hpp>
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
@@ -42,6 +44,16 @@ bool has_signal() {
   return interrupted;
 }
 
+/// For a thread that has released the GIL. An exception stays set, for when it has it again.
+bool succeeds(nb::handle function) {
+  const auto state = park_if_ended(PyGILState_Ensure);
+  auto* answer = park_if_ended([&] { return PyObject_CallNoArgs(function.ptr()); });
+  const bool succeeded = answer != nullptr;
+  Py_XDECREF(answer);
+  PyGILState_Release(state);
+  return succeeded;
+}
+
 experts_proof verify(const bound_experts& self, const nb::bytes& checkpoint,
                      std::uint64_t max_bytes, const std::string& config_changes) {
   auto proof = without_gil([&, router = self.get(), path = text_of(checkpoint)] {
@@ -54,9 +66,14 @@ experts_proof verify(const bound_experts& self, const nb::bytes& checkpoint,
 
 void forward(const bound_experts& self, std::uint32_t layer, const tensor& x, const tensor& ids,
              const tensor& weights, const tensor& out, double timeout, const nb::bytes& traceparent,
-             const nb::bytes& tracestate) {
-  const forward_options options{seconds(timeout), has_signal, text_of(traceparent),
-                                text_of(tracestate)};
+             const nb::bytes& tracestate, const std::optional<nb::callable>& meanwhile,
+             bool yield_cores) {
+  forward_options options{seconds(timeout), has_signal, text_of(traceparent), text_of(tracestate)};
+  if (meanwhile)
+    options.meanwhile = [&](const std::function<void()>& finish) {
+      if (succeeds(*meanwhile))
+        yield_cores ? with_openmp_asleep(finish) : finish();
+    };
   const auto outcome = without_gil([&, router = self.get()] {
     return router->forward(layer, x.view, ids.view, weights.view, out.view, options);
   });
@@ -82,7 +99,8 @@ void bind_experts(nb::module_& module) {
       .def_ro("experts", &experts_proof::experts)
       .def_ro("compared", &experts_proof::compared);
   nb::class_<bound_experts>{module, "Experts"}
-      .def("forward", forward)
+      .def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("verify", verify)
       .def("verify_again",
            [](const bound_experts& self, const experts_proof& proof) {

@@ -32,3 +32,16 @@ def wrap_before(owner: Any, method: str, action: Callable[..., None]) -> None:
         return original(*arguments, **options)
 
     setattr(owner, method, wrapped)
+
+
+def wrap_after(owner: Any, method: str, action: Callable[..., None]) -> None:
+    """Has `action` run with the same arguments, whenever the method has returned."""
+    original = getattr(owner, method)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **options: Any) -> Any:
+        result = original(*arguments, **options)
+        action(*arguments, **options)
+        return result
+
+    setattr(owner, method, wrapped)

@@ -1,7 +1,7 @@
 import json
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from towpath import _arguments, _native
@@ -129,6 +129,24 @@ class Experts:
         skipped. `trace` has the W3C "traceparent" and "tracestate", as OpenTelemetry's `inject`
         writes them.
         """
+        self._forward(layer, x, expert_ids, weights, out, timeout, trace)
+
+    def _forward(
+        self,
+        layer: int,
+        x: Any,
+        expert_ids: Any,
+        weights: Any,
+        out: Any,
+        timeout: float,
+        trace: Mapping[str, str] | None = None,
+        meanwhile: Callable[[], object] | None = None,
+        yield_cores: bool = False,
+    ) -> None:
+        """`meanwhile` runs once the requests are sent, on this thread. It must not touch `out`.
+
+        With `yield_cores`, this thread's OpenMP team sleeps from then until the call ends.
+        """
         trace = {} if trace is None else trace
         if not isinstance(trace, Mapping):
             raise InvalidArgument(f"trace must be a dict, not {type(trace).__name__}")
@@ -142,7 +160,7 @@ class Experts:
             _arguments.raw("traceparent", trace.get("traceparent")),
             _arguments.raw("tracestate", trace.get("tracestate")),
         )
-        _submit(lambda: self._native.forward(*given))
+        _submit(lambda: self._native.forward(*given, meanwhile, yield_cores))
 
     def verify(
         self,

@@ -172,6 +172,8 @@ class Experts:
         timeout: float,
         traceparent: bytes,
         tracestate: bytes,
+        meanwhile: Callable[[], object] | None,
+        yield_cores: bool,
         /,
     ) -> None: ...
     def hosts(self) -> list[tuple[str, str, str, str, int, int, bool, str]]: ...

@@ -1,4 +1,7 @@
-"""A KV connector for vLLM, and a tier under vLLM's own offloading. vLLM loads either by name."""
+"""A KV connector for vLLM, and a tier under vLLM's own offloading. vLLM loads either by name.
+
+It finds the plugin for remote experts, `_plugin`, through the package's entry point.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -17,6 +17,8 @@ from vllm.platforms import current_platform
 
 from towpath._block_bypasses import Bypass
 from towpath._checkpoint_files import NAME_THEM, checkpoint_version, is_commit
+from towpath.vllm._experts import KEY
+from towpath.vllm._experts.settings import ExpertSettings
 from towpath.vllm._identity import depends_on_length
 
 _NEUTRAL = {
@@ -103,6 +105,12 @@ def draft_version(config: Any) -> str | None:
 def weights_version(config: Any, *, has_revision: bool) -> list[Any]:
     """For those who cannot see the loaded weights. Raises `Bypass` if the files do not tell."""
     model, loading = config.model_config, config.load_config
+    if ExpertSettings.within(config.additional_config) and not has_revision:
+        raise Bypass(
+            "unknown_weights",
+            f"under {KEY}, only TowpathConnector can see which weights and quantisation the "
+            'experts\' hosts have. Use it, or give a "revision" that changes with them too.',
+        )
     if loading.load_format == "dummy":
         return ["dummy"]
     if has_revision:
@@ -143,6 +151,9 @@ def _additional(given: Any) -> dict[str, Any]:
     if not isinstance(given, dict):
         return {"additional_config": given.compute_hash()}
     own = {name: value for name, value in given.items() if not name.startswith(("gdn_", "kda_"))}
+    # What the hosts compute is part of the weights' fingerprint, wherever they are.
+    if settings := ExpertSettings.within(given):
+        own[KEY] = [settings.local_layers, settings.local_ids]
     return {"additional_config": own} if own else {}
 
 

@@ -76,10 +76,10 @@ _NEEDED = {
 }
 
 
-def _refuse(missing: list[str]) -> None:
+def _refuse(missing: list[str], user: str = "TowpathConnector") -> None:
     if missing:
         raise Unsupported(
-            f"TowpathConnector needs {', '.join(missing)}, which vLLM {vllm.__version__} does not "
+            f"{user} needs {', '.join(missing)}, which vLLM {vllm.__version__} does not "
             f"have; it is tested with vLLM {TESTED_VERSION}"
         )
 
@@ -95,9 +95,13 @@ def _has_member(owner: type, name: str) -> bool:
 
 
 def require_all() -> None:
+    require_modules("TowpathConnector", _NEEDED)
+
+
+def require_modules(user: str, needed: dict[str, dict[str, str]]) -> None:
     """Raises `Unsupported`, which names everything that this vLLM lacks."""
     missing = []
-    for path, names in _NEEDED.items():
+    for path, names in needed.items():
         try:
             module = importlib.import_module(f"vllm.{path}")
         except ModuleNotFoundError as problem:
@@ -108,7 +112,7 @@ def require_all() -> None:
                 missing.append(f"vllm.{path}.{name}")
             else:
                 missing += [f"{name}.{m}" for m in members.split() if not _has_member(found, m)]
-    _refuse(missing)
+    _refuse(missing, user)
 
 
 def require(owner: Any, names: Iterable[str]) -> None:

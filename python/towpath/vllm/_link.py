@@ -8,7 +8,8 @@ from collections.abc import Callable
 from towpath._block_threads import starting
 from towpath._errors import Error
 from towpath.vllm._client import Client, Connection
-from towpath.vllm._stats import Recorder, log
+from towpath.vllm._log import log
+from towpath.vllm._stats import Recorder
 
 _RETRY_SECONDS = 0.5
 

@@ -60,6 +60,8 @@ class Step(KVConnectorMetadata):
     resets: int = 0
     #: How often the user has had the workers run something. They read their weights then too.
     user_calls: int = 0
+    #: A rank has reported that its remote experts changed, so all ranks look at theirs again.
+    experts_changed: bool = False
     #: A request is waiting to be admitted, or runs. Otherwise the engine may be asleep, with its
     #: weights unmapped.
     is_awake: bool = False
@@ -126,6 +128,8 @@ class Report(KVConnectorWorkerMetadata):
     connected: dict[int, bool] = field(default_factory=dict)
     #: For each failed load, the most tokens that are worth another try.
     shortfalls: dict[str, int] = field(default_factory=dict)
+    #: Some rank's remote experts no longer compute what `weights` last said.
+    experts_changed: bool = False
 
     def aggregate(self, other: "Report") -> "Report":
         weights = self.weights or other.weights
@@ -138,4 +142,5 @@ class Report(KVConnectorWorkerMetadata):
         for request_id, tokens in other.shortfalls.items():
             shortfalls[request_id] = min(tokens, shortfalls.get(request_id, tokens))
         connected = self.connected | other.connected
-        return Report(self.layout or other.layout, weights, connected, shortfalls)
+        changed = self.experts_changed or other.experts_changed
+        return Report(self.layout or other.layout, weights, connected, shortfalls, changed)

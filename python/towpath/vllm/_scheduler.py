@@ -227,6 +227,7 @@ class Scheduler:
             self._start(report.layout)
         if report.weights:
             self._tell_events_of_weights()
+        self._step.experts_changed |= report.experts_changed
         for rank, connected in report.connected.items():
             (self._ranks_away.discard if connected else self._ranks_away.add)(rank)
         for request_id, tokens in report.shortfalls.items():

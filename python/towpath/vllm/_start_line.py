@@ -2,9 +2,9 @@
 
 from towpath.vllm._client import Connection
 from towpath.vllm._groups import Groups
+from towpath.vllm._log import log
 from towpath.vllm._messages import Layout
 from towpath.vllm._settings import Settings
-from towpath.vllm._stats import log
 
 
 def log_start(

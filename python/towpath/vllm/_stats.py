@@ -10,10 +10,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorPromMetrics,
     KVConnectorStats,
 )
-from vllm.logger import init_logger
 
-# Under vLLM's name, so that it goes where the engine's log goes.
-log = init_logger("vllm.towpath")
+from towpath.vllm._log import log
 
 TIERS = ("unknown", "memory", "disk", "s3", "other_node")
 

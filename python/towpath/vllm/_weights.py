@@ -15,13 +15,14 @@ from vllm.model_executor.model_loader import get_model_loader
 
 from towpath._errors import Unsupported
 from towpath._weight_sums import has_twin, top_bit_sums, weight_sums
+from towpath.vllm._experts import KEY
 from towpath.vllm._identity import digest
 from towpath.vllm._internals import call_before, require
 from towpath.vllm._keys import adapter_digest
+from towpath.vllm._log import log
 from towpath.vllm._messages import Scope, Weights
 from towpath.vllm._model_code import UnknownModel, attributes, code_digests, constants
 from towpath.vllm._ranks import gather_replicas
-from towpath.vllm._stats import log
 
 _UPDATES = ("reload_weights", "update_weights", "finish_weight_update", "apply_model")
 
@@ -51,6 +52,8 @@ class WeightWatch:
         """`named` says that the weights, as they are now, go by a revision's name."""
         self._config, self._rank = config, rank
         self._model = worker.get_model()
+        self._remote: Any = getattr(worker, KEY, None)
+        self._experts = self._remote and self._remote.identity()
         self._touched = False
         self._readings = 0
         self._loaded: dict[str, _Sums] = {}
@@ -69,7 +72,7 @@ class WeightWatch:
         self._packed = any(each.numel() == 0 and each.is_cpu for each in self._model.parameters())
         if self._packed and not named:
             self._read_checkpoint()
-        self._first, unknown = self._read()
+        self._first, self._unknown = self._read()
         self._last = self._first
         # Data-parallel engines compute with each other's experts, so their weights count too.
         replicas = gather_replicas(config, self._first)
@@ -77,34 +80,36 @@ class WeightWatch:
         self._first_name: str | None = digest(replicas) if replicas[1:] else self._first
         if named:
             self._first_name = digest(self._code) if self._code else None
-        self.state = Weights({rank: self._first_name}, 0, {}, (0, 0), unknown)
+        self._name = self._first_name
+        self.state = Weights({rank: self._full_name()}, 0, {}, (0, 0), self._why_unknown())
         for method in _UPDATES:
             call_before(worker, method, self._touch)
         self._watch_loading()
         if self._adapter_manager is not None:
             self._watch_adapters(self._adapter_manager)
 
-    def refresh(self, resets: int, user_calls: int) -> None:
-        """Reads the model again if anything may have changed it."""
-        if not self._touched and (resets, user_calls) == self.state.seen:
-            return
-        now, unknown = self._read()
-        name = self._first_name if now == self._first else now
-        if not self._sees_all:
-            # The other engines cannot be asked here, so new weights get a name of their own.
-            changed = self._touched or now != self._last
-            name = secrets.token_hex() if changed else self.state.fingerprints[self._rank]
+    def refresh(self, resets: int, user_calls: int, experts_changed: bool) -> None:
+        """Reads the model again if anything may have changed it. All ranks get the same calls."""
         # A call that changed nothing leaves vLLM's cached pages good to build on.
+        is_update = experts_changed
+        if self._touched or (resets, user_calls) != self.state.seen:
+            is_update |= self._read_again() or resets != self.state.seen[0]
+        elif not experts_changed:
+            return
+        if experts_changed:
+            self._experts = self._remote.identity()
         self._readings += 1
-        is_update = self._touched or now != self._last or resets != self.state.seen[0]
-        self._touched, self._last = False, now
         self.state = replace(
             self.state,
-            fingerprints={self._rank: name},
+            fingerprints={self._rank: self._full_name()},
             updates=self._readings if is_update else self.state.updates,
             seen=(resets, user_calls),
-            unknown=unknown,
+            unknown=self._why_unknown(),
         )
+
+    def have_experts_changed(self) -> bool:
+        """Each rank learns it at its own time, and tells the scheduler, which tells them all."""
+        return bool(self._remote and self._remote.identity() != self._experts)
 
     def allows(self, scope: Scope) -> bool:
         """Whether keys of this scope describe what this rank computes."""
@@ -113,6 +118,8 @@ class WeightWatch:
         # The scope has the latest change on any rank, which may be later than this rank's.
         if self._touched or scope.stamp[0] < own[0] or scope.stamp[1:] != own[1:]:
             return False
+        if self.have_experts_changed():
+            return False
         if scope.adapter is None or self._adapter_manager is None:
             return True
         is_loaded = number in self._adapter_manager.list_adapters()
@@ -120,6 +127,26 @@ class WeightWatch:
 
     def _touch(self, *_: Any, **__: Any) -> None:
         self._touched = True
+
+    def _full_name(self) -> str | None:
+        return digest(self._name, self._experts.digest) if self._experts else self._name
+
+    def _why_unknown(self) -> str | None:
+        if self._experts and not self._experts.digest:
+            return "a gRPC worker serves some experts, and its weights cannot be known"
+        return self._unknown
+
+    def _read_again(self) -> bool:
+        """Returns whether the model may have changed."""
+        now, self._unknown = self._read()
+        changed = self._touched or now != self._last
+        if self._sees_all:
+            self._name = self._first_name if now == self._first else now
+        elif changed:
+            # The other engines cannot be asked here, so new weights get a name of their own.
+            self._name = secrets.token_hex()
+        self._touched, self._last = False, now
+        return changed
 
     def _read(self) -> tuple[str, str | None]:
         """The model's fingerprint, and why it is worthless if it is."""
@@ -169,7 +196,8 @@ class WeightWatch:
         loading = self._config.load_config
         loader = get_model_loader(loading)
         if hasattr(loader, "get_all_weights"):
-            for name, tensor in loader.get_all_weights(self._config.model_config, self._model):
+            weights = loader.get_all_weights(self._config.model_config, self._model)
+            for name, tensor in self._remote.local_part(weights) if self._remote else weights:
                 self._loaded[name] = _sums(tensor)
         elif loading.load_format != "dummy":
             raise Unsupported(

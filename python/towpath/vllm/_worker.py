@@ -98,7 +98,7 @@ class Worker:
         self._step = step
         self._free_reused_pages(step)
         if step.is_awake:
-            self._weights.refresh(step.resets, step.user_calls)
+            self._weights.refresh(step.resets, step.user_calls, step.experts_changed)
 
     def start_loads(self, step: Step) -> None:
         for order in step.loads:
@@ -134,7 +134,8 @@ class Worker:
         weights, connected = self._weights.state, self._link.client is not None
         asked = self._step.wants_layout
         has_new_weights = asked or weights is not self._reported
-        if not (has_new_weights or self._shortfalls or connected != self._was_connected):
+        changed = self._weights.have_experts_changed()
+        if not (has_new_weights or changed or self._shortfalls or connected != self._was_connected):
             return None
         shortfalls, self._shortfalls = self._shortfalls, {}
         self._reported, self._was_connected = weights, connected
@@ -143,6 +144,7 @@ class Worker:
             weights if has_new_weights else None,
             {self._number: connected},
             shortfalls,
+            changed,
         )
 
     def take_stats(self) -> Stats | None:

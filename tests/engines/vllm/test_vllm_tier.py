@@ -239,11 +239,15 @@ def test_code_scales_and_dummy_weights_are_part_of_the_key(start_engine, start_n
     assert start_engine(tier).serve(prompt(1)) == 0
 
 
-def test_weights_from_elsewhere_need_a_revision(start_engine, node):
-    engine = start_engine(load_format="tensorizer")
+@pytest.mark.parametrize(
+    "flags",
+    [{"load_format": "tensorizer"}, {"additional_config": {"towpath_experts": {"node": "host:1"}}}],
+)
+def test_weights_from_elsewhere_need_a_revision(start_engine, node, flags):
+    engine = start_engine(**flags)
     assert [engine.serve(prompt(1)) for _ in range(2)] == [0, 0] and node.blocks() == 0
     assert bypasses(engine).keys() == {"unknown_weights"}
-    named = start_engine({"revision": "v1"}, load_format="tensorizer")
+    named = start_engine({"revision": "v1"}, **flags)
     assert [named.serve(prompt(1)) for _ in range(2)] == [0, 4]
 
 

@@ -99,7 +99,17 @@ def generate(llm, prompts, tokens=4, salt=None, adapter=None, handoff=None, forg
 
 
 class Engine:
-    def __init__(self, model, store=None, role="kv_both", settings=None, environment=(), **options):
+    def __init__(
+        self,
+        model,
+        store=None,
+        role="kv_both",
+        settings=None,
+        environment=(),
+        prepare=None,
+        **options,
+    ):
+        """`prepare` runs in the engine's process before it starts."""
         if store is not None:
             options["kv_transfer_config"] = store.connector(role, **settings or {})
         defaults = {
@@ -118,6 +128,8 @@ class Engine:
         try:
             for name, value in dict(environment).items():
                 self.pool.submit(set_variable, name, value).result()
+            if prepare:
+                self.pool.submit(prepare).result()
             self.pool.submit(start, model, defaults | options).result()
         except BaseException:
             self.kill()
