@@ -35,7 +35,7 @@ WORK = """\
   C++ connector by itself, reading into huge pages.
 - **MoE:** a layer of Qwen3-30B-A3B's shape with random BF16 weights and routing, at 1 (`decode`),
   16 (`batch`) and 512 (`prefill`) tokens, with a thread for each core. Each token's output must be
-  within 2% of FP32, and the JSON has the worst error. To fit in 14 GB, only each peer's fastest
+  within 2% of FP32, and the JSON has the worst error. To fit in 15 GB, only each peer's fastest
   settings stay after a heat of five turns.
   - In the `q4` rows both sides read the same Q4_K weights from one GGUF file. Both round the
     activations to 8 bits, and must be within 3% of FP32 on the dequantised weights.
