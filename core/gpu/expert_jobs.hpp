@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/core/activation.hpp>
 #include <towpath/core/gpu/machine.hpp>
 
 #include <cmath>
@@ -105,7 +106,8 @@ struct biased_rows {
   }
 };
 
-/// Bias, clamp, activation, product and rounding in one pass. A row has its gates, then its ups.
+/// Bias, clamp, activation, product and rounding in one pass. A row has its gates, if there are
+/// any, and then its ups.
 struct activation_job {
   static constexpr const char* kernel = "activate";
   static constexpr std::uint32_t max_warps = 8192;
@@ -114,21 +116,47 @@ struct activation_job {
   biased_rows in;
   /// bfloat16
   address out;
-  float alpha;
-  float limit;
-  float up_offset;
+  detail::activation how;
 
   std::uint64_t items() const { return grid.items(); }
+
+  // These compare, since fminf and fmaxf would drop a NaN.
+  TOWPATH_KERNEL float capped(float x) const { return x > how.limit ? how.limit : x; }
+  TOWPATH_KERNEL static float positive(float x) { return x < 0 ? 0 : x; }
+
+  TOWPATH_KERNEL static float softcap(float x, float cap) { return cap * tanhf(x / cap); }
+
+  TOWPATH_KERNEL float apply(float x) const {
+    switch (how.function) {
+    case detail::nonlinearity::swish:
+      break;
+    case detail::nonlinearity::gelu_tanh:
+      return x / (1 + expf(-x * (detail::gelu_linear + detail::gelu_cubic * x * x)));
+    case detail::nonlinearity::relu:
+      return positive(x);
+    case detail::nonlinearity::relu_squared:
+      return positive(x) * positive(x);
+    case detail::nonlinearity::softcapped_swish:
+      return softcap(x, how.gate_cap) / (1 + expf(-x));
+    }
+    return x / (1 + expf(-how.alpha * x));
+  }
+
+  TOWPATH_KERNEL float gated(float gate, float up) const {
+    up = -capped(-capped(up));
+    if (how.function == detail::nonlinearity::softcapped_swish)
+      up = softcap(up, how.up_cap);
+    return (up + how.up_offset) * (how.limit_after ? capped(apply(gate)) : apply(capped(gate)));
+  }
 
   template <class Machine>
   TOWPATH_KERNEL void run(std::uint64_t item) const {
     grid.visit<Machine>(item, [&](std::uint64_t row, std::uint64_t column) {
-      // Comparisons, since fminf would drop a NaN.
-      const auto capped = [&](float value) { return value > limit ? limit : value; };
-      const auto gate = capped(in.at<Machine>(row, column));
-      const auto up = -capped(-capped(in.at<Machine>(row, grid.columns + column)));
+      const auto first = in.at<Machine>(row, column);
       store<Machine>(out, row * grid.columns + column,
-                     narrow_bf16((up + up_offset) * (gate / (1 + expf(-alpha * gate)))));
+                     narrow_bf16(how.gated
+                                     ? gated(first, in.at<Machine>(row, grid.columns + column))
+                                     : apply(first)));
     });
   }
 };

@@ -12,7 +12,7 @@
 
 namespace towpath::detail::experts {
 
-/// Gate over up, and down. Each is row-major, and padded with zeros.
+/// Gate over up, or up alone, and down. Each is row-major, and padded with zeros.
 struct gpu_expert {
   std::shared_ptr<gpu::port> way;
   gpu::memory memory;
@@ -36,7 +36,7 @@ struct matrix_size {
 std::array<matrix_size, 2> sizes_of(const expert_shape& shape) {
   const auto hidden = static_cast<std::uint32_t>(round_up(shape.hidden, group_inputs));
   const auto middle = static_cast<std::uint32_t>(round_up(shape.intermediate, group_inputs));
-  return {{{hidden, 2 * middle}, {middle, hidden}}};
+  return {{{hidden, shape.gate.gated ? 2 * middle : middle}, {middle, hidden}}};
 }
 
 /// Hands out offsets in one buffer.
@@ -48,7 +48,7 @@ struct carving {
   std::size_t size = 0;
 };
 
-/// Some rows, with those that are streamed first.
+/// Some rows of experts that have one activation, with those that are streamed first.
 class wave {
 public:
   wave(const expert_shape& shape, dtype type, std::span<const row_order> sorted)
@@ -92,12 +92,8 @@ public:
       };
       TOWPATH_CHECK(queue.copy(there, here, sent_bytes));
       TOWPATH_CHECK(multiply(queue, 0, table(there, 0), there + in, there + sums));
-      TOWPATH_CHECK(queue.launch(gpu::activation_job{{rows, sizes_[1].inputs},
-                                                     results(0),
-                                                     there + middle,
-                                                     shape_.gate.alpha,
-                                                     shape_.gate.limit,
-                                                     shape_.gate.up_offset}));
+      TOWPATH_CHECK(queue.launch(gpu::activation_job{
+          {rows, sizes_[1].inputs}, results(0), there + middle, rows_[0].weights->gate}));
       TOWPATH_CHECK(multiply(queue, 1, table(there, 1), there + middle, there + sums));
       return queue.launch(gpu::rounding_job{
           {rows, shape_.hidden}, results(1), here + out, row_type(type_) == dtype::bf16});
@@ -178,8 +174,11 @@ result<expert_ptr> move_to_gpu(const expert_shape& shape, const expert& packed) 
       std::memcpy(&image[moved.biases[matrix] + row * 4], &from.bias[output], sizeof(float));
   };
   for (std::size_t row = 0; row < shape.intermediate; ++row)
-    for (const bool up : {false, true})
-      unpack(0, expert::output_of(row, up), row + (up ? sizes[1].inputs : 0));
+    if (shape.gate.gated)
+      for (const bool up : {false, true})
+        unpack(0, expert::output_of(row, up), row + (up ? sizes[1].inputs : 0));
+    else
+      unpack(0, row, row);
   for (std::size_t row = 0; row < shape.hidden; ++row)
     unpack(1, row, row);
 
@@ -210,10 +209,17 @@ status run_on_gpu(const expert_shape& shape, dtype type, std::span<const std::by
   TOWPATH_TRY(mine, rows[0].weights->on_gpu->way->take_lane());
   const auto row_bytes = 6 * std::size_t{shape.hidden} + 10 * std::size_t{shape.intermediate};
   const auto step = divide_up(max_wave_bytes, row_bytes);
-  for (std::size_t first = 0; first < rows.size(); first += step)
-    TOWPATH_CHECK(
-        wave{shape, type, std::span{rows}.subspan(first, std::min(step, rows.size() - first))}.run(
-            *mine, tokens));
+  for (std::span rest{rows}; !rest.empty();) {
+    // A launch has one activation, and a model's layers may each have their own clamp.
+    const auto how = rest[0].weights->gate;
+    const auto others = std::ranges::stable_partition(
+        rest, [&how](const row_order& row) { return row.weights->gate == how; });
+    const auto same = rest.first(rest.size() - others.size());
+    for (std::size_t first = 0; first < same.size(); first += step)
+      TOWPATH_CHECK(wave{shape, type, same.subspan(first, std::min(step, same.size() - first))}.run(
+          *mine, tokens));
+    rest = rest.subspan(same.size());
+  }
   return {};
 }
 

@@ -77,36 +77,57 @@ BOOST_AUTO_TEST_CASE(the_cuda_kernel_agrees_with_the_reference) {
     }
 }
 
-BOOST_AUTO_TEST_CASE(biases_and_clamps_are_applied) {
-  const detail::experts::expert_shape shape{
-      40, 33, {1.702F, 0.5F, 1}, detail::experts::weight_format::bf16, 1, true};
-  const auto weights = must(detail::experts::expert::create(shape));
+BOOST_AUTO_TEST_CASE(biases_and_each_experts_own_activation_are_applied) {
+  using namespace detail::experts;
+  using enum nonlinearity;
   std::mt19937 random{3};
   const auto noise = [&random](std::size_t count) {
     std::vector<float> values(count);
     std::ranges::generate(values, [&] { return static_cast<float>(random() % 64) / 64 - 0.5F; });
     byte_buffer narrowed(2 * count);
-    detail::experts::narrow(values, dtype::bf16, narrowed.data());
+    narrow(values, dtype::bf16, narrowed.data());
     return narrowed;
   };
-  const auto fill = [&](const detail::experts::packed_matrix& matrix, std::size_t output,
-                        std::size_t inputs) {
-    pack_row(matrix, output, {shape.format, inputs, noise(inputs).data()});
-    detail::experts::widen(noise(1).data(), dtype::bf16, {&matrix.bias[output], 1});
+  const auto random_expert = [&](const expert_shape& shape) {
+    const auto weights = must(expert::create(shape));
+    const auto fill = [&](const packed_matrix& matrix, std::size_t output, std::size_t inputs) {
+      pack_row(matrix, output, {shape.format, inputs, noise(inputs).data()});
+      widen(noise(1).data(), dtype::bf16, {&matrix.bias[output], 1});
+    };
+    for (std::size_t row = 0; row < shape.intermediate; ++row)
+      for (const bool up : {false, true})
+        fill(weights->gate_up, shape.gate.gated ? expert::output_of(row, up) : row, shape.hidden);
+    for (std::size_t row = 0; row < shape.hidden; ++row)
+      fill(weights->down, row, shape.intermediate);
+    return weights;
   };
-  for (std::size_t row = 0; row < 2 * shape.intermediate; ++row)
-    fill(weights->gate_up, detail::experts::expert::output_of(row / 2, row % 2 != 0), shape.hidden);
-  for (std::size_t row = 0; row < shape.hidden; ++row)
-    fill(weights->down, row, shape.intermediate);
-  const auto token = noise(shape.hidden);
-  const std::array tokens{token.data()};
-  byte_buffer expected(token.size());
-  byte_buffer got(token.size());
-  must(detail::experts::engine{shape, detail::experts::reference_kernel, 1}.run(
-      dtype::bf16, tokens, {{weights.get(), 0, expected.data()}}));
-  const auto moved = must(move_to_gpu(shape, *weights));
-  must(run_on_gpu(shape, dtype::bf16, tokens, {{moved.get(), 0, got.data()}}));
-  BOOST_TEST(relative_error(got, expected, dtype::bf16) < 0.01);
+  // The experts of one list are computed in one call.
+  const std::vector<std::vector<activation>> models{
+      {{1.702F, 0.5F, 1},
+       {.limit = 0.2F, .limit_after = true},
+       {.function = gelu_tanh},
+       {.function = softcapped_swish, .gate_cap = 0.4F, .up_cap = 0.7F}},
+      {{.gated = false, .function = relu}, {.gated = false, .function = relu_squared}}};
+  for (const auto& gates : models) {
+    expert_shape shape{40, 33, gates[0], weight_format::bf16, 1, true};
+    const auto token = noise(shape.hidden);
+    const std::array tokens{token.data()};
+    std::vector expected(gates.size(), byte_buffer(token.size()));
+    auto got = expected;
+    std::vector<expert_ptr> moved;
+    std::vector<row_order> rows;
+    for (std::size_t at = 0; at < gates.size(); ++at) {
+      shape.gate = gates[at];
+      const auto weights = random_expert(shape);
+      must(engine{shape, reference_kernel, 1}.run(dtype::bf16, tokens,
+                                                  {{weights.get(), 0, expected[at].data()}}));
+      moved.push_back(must(move_to_gpu(shape, *weights)));
+      rows.push_back({moved.back().get(), 0, got[at].data()});
+    }
+    must(run_on_gpu(shape, dtype::bf16, tokens, rows));
+    for (std::size_t at = 0; at < gates.size(); ++at)
+      BOOST_TEST(relative_error(got[at], expected[at], dtype::bf16) < 0.01);
+  }
 }
 
 BOOST_AUTO_TEST_CASE(a_batch_on_a_gpu_gets_the_bits_of_one_on_the_cpu) {
