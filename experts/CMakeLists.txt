@@ -19,6 +19,7 @@ towpath_add_layer(experts
           checkpoint/checkpoint.cpp checkpoint/digest.cpp checkpoint/folder.cpp
           checkpoint/matrix_source.cpp checkpoint/quantisation.cpp checkpoint/safetensors.cpp
           checkpoint/layout.cpp checkpoint/model_config.cpp
+          checkpoint/families.cpp checkpoint/family_activation.cpp checkpoint/family_layers.cpp
           grpc/channel.cpp
           host/engine.cpp host/gpu_engine.cpp host/host_actor.cpp host/host_state.cpp
           host/loader.cpp

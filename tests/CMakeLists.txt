@@ -46,7 +46,8 @@ towpath_add_tests(kv
           kv/leader_test.cpp kv/policy_test.cpp kv/protocol_test.cpp kv/s3_settings_test.cpp
           kv/sizing_test.cpp kv/tenants_test.cpp kv/tiers_test.cpp)
 towpath_add_tests(experts
-  SOURCES experts/host_test.cpp experts/kernel_test.cpp experts/placement_test.cpp
+  SOURCES experts/activation_test.cpp
+          experts/host_test.cpp experts/kernel_test.cpp experts/placement_test.cpp
   USES towpath::testing)
 towpath_add_tests(node
   SOURCES node/cluster_test.cpp node/control_test.cpp node/membership_test.cpp node/node_test.cpp
@@ -236,6 +237,8 @@ towpath_add_fuzzer(checkpoint
   core/copy/overlap.cpp core/dtype.cpp core/os/cgroups.cpp core/os/mapping.cpp core/os/resources.cpp
   core/paths.cpp core/tensor_view.cpp core/text_file.cpp
   experts/checkpoint/checkpoint.cpp experts/checkpoint/matrix_source.cpp
+  experts/checkpoint/families.cpp experts/checkpoint/family_activation.cpp
+  experts/checkpoint/family_layers.cpp
   experts/checkpoint/layout.cpp experts/checkpoint/model_config.cpp
   experts/checkpoint/quantisation.cpp experts/checkpoint/safetensors.cpp experts/weights/expert.cpp
   experts/weights/floats.cpp experts/weights/packing.cpp)

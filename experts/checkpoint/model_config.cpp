@@ -1,7 +1,7 @@
 #include <towpath/experts/checkpoint/model_config.hpp>
 
 #include <towpath/core/text.hpp>
-#include <towpath/experts/checkpoint/json.hpp>
+#include <towpath/experts/checkpoint/config_keys.hpp>
 #include <towpath/experts/limits.hpp>
 
 #include <algorithm>
@@ -30,93 +30,76 @@ std::string with_floats_tagged(std::string_view text) {
   return tagged;
 }
 
-/// The first of `keys` that is there, or else `absent`.
-result<std::uint32_t> count_in(const json& config, std::initializer_list<const char*> keys,
-                               std::uint32_t least, std::uint32_t most,
-                               std::optional<std::uint32_t> absent = std::nullopt) {
-  for (const auto* key : keys) {
-    const auto found = config.find(key);
-    if (found == config.end() || found->is_null())
-      continue;
-    if (!found->is_number_unsigned() || *found < least || *found > most)
-      return fail(errc::invalid_argument, "\"{}\" must be a whole number from {} to {}", key, least,
-                  most);
-    return found->get<std::uint32_t>();
+/// LongCat's checkpoints on the hub name only their class.
+std::string type_of(const json& config) {
+  const auto type = text_in(config, "model_type");
+  const auto& classes = value_in(config, "architectures");
+  return type.empty() && classes == json::array({"LongcatFlashForCausalLM"}) ? "longcat_flash"
+                                                                             : type;
+}
+
+/// The config of the language model, with its own "model_type".
+result<json> language_config(const json& whole) {
+  const auto* config = &whole;
+  auto type = type_of(whole);
+  while (const auto* outer = wrapper_of(type)) {
+    const auto* key = value_in(*config, "llm_config").is_object() ? "llm_config" : outer->key;
+    const auto& inner = value_in(*config, key);
+    // Some of these types also come with all their keys at the top.
+    if (inner.is_object())
+      config = &inner;
+    else if (outer->open)
+      return fail(errc::invalid_argument, "the model_type {} needs a \"{}\"", quote(type), key);
+    const auto named = text_in(inner, "model_type");
+    type = outer->open && !named.empty() ? named : outer->inner;
   }
-  if (!absent)
-    return fail(errc::invalid_argument, "\"{}\" is missing", *keys.begin());
-  return *absent;
+  json found = *config;
+  found["model_type"] = type;
+  return found;
 }
 
-result<float> positive_in(json& config, const char* key, float absent) {
-  const auto& value = config[key];
-  if (!value.is_null() && !(value.is_number() && value > 0 && value < 1e30))
-    return fail(errc::invalid_argument, "\"{}\" must be a positive number", key);
-  return value.is_null() ? absent : value.get<float>();
-}
-
-/// A key counts only in the families whose code in transformers reads it.
-status read_layers(json& config, model_config& model) {
-  TOWPATH_TRY(layers, count_in(config, {"num_hidden_layers"}, 1, max_layers));
-  const bool is_deepseek = model.family == "deepseek_v3";
-  if (!is_deepseek)
-    config.erase("first_k_dense_replace");
-  if (!model.family.starts_with("qwen")) {
-    config.erase("decoder_sparse_step");
-    config.erase("mlp_only_layers");
-  }
-  constexpr std::uint32_t deepseek_default = 3;
-  TOWPATH_TRY(first, count_in(config, {"first_k_dense_replace"}, 0, max_layers,
-                              is_deepseek && layers > deepseek_default ? deepseek_default : 0));
-  TOWPATH_TRY(step, count_in(config, {"decoder_sparse_step"}, 1, max_layers, 1));
-  const auto& dense = config["mlp_only_layers"];
-  for (auto layer = first; layer < layers; ++layer)
-    if ((layer + 1) % step == 0 && std::find(dense.begin(), dense.end(), layer) == dense.end())
-      model.layers.push_back(layer);
-  if (model.layers.empty() || model.layers.size() * model.experts_per_layer > max_experts)
-    return fail(errc::invalid_argument, "the model has {} experts; it must have from 1 to {}",
-                model.layers.size() * model.experts_per_layer, max_experts);
-  return {};
-}
-
-status read_activation(json& config, model_config& model) {
-  if (model.is_gpt_oss()) {
-    TOWPATH_TRY(alpha, positive_in(config, "swiglu_alpha", 1.702F));
-    const bool unlimited = text_in(config["swiglu_limit"], "__float__") == "Infinity";
-    TOWPATH_TRY(limit, unlimited ? result<float>{activation{}.limit}
-                                 : positive_in(config, "swiglu_limit", 7));
-    model.gate = {alpha, limit, 1};
-  } else if (const auto& name = config["hidden_act"];
-             !name.is_null() && name != "silu" && name != "swish") {
-    return fail(errc::invalid_argument, "the activation {} is not supported; only silu is",
-                quote(name.is_string() ? name.get<std::string>() : name.type_name()));
-  }
-  return {};
-}
-
-result<model_config> read_config(json& config) {
-  const std::vector<std::string> families{"deepseek_v3", "gpt_oss",   "granitemoe", "mixtral",
-                                          "olmoe",       "qwen2_moe", "qwen3_moe"};
-  model_config model{.family = text_in(config, "model_type"),
-                     .weights_file = text_in(config, "transformers_weights")};
-  if (std::ranges::count(families, model.family) == 0)
+status read_sizes(const json& config, const size_keys& keys, model_config& model) {
+  const auto counts = {"n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"};
+  if (std::ranges::all_of(counts, [&](auto key) { return value_in(config, key).is_null(); }))
     return fail(errc::invalid_argument,
-                "the model_type {} is no known family of experts; known: {}", quote(model.family),
-                join(families));
-  TOWPATH_TRY(hidden, count_in(config, {"hidden_size"}, 1, max_width));
-  if (model.family != "deepseek_v3" && !model.family.starts_with("qwen") &&
-      config.contains("intermediate_size"))
-    config.erase("moe_intermediate_size");
-  TOWPATH_TRY(middle,
-              count_in(config, {"moe_intermediate_size", "intermediate_size"}, 1, max_width));
-  TOWPATH_TRY(experts, count_in(config, {"n_routed_experts", "num_experts", "num_local_experts"}, 1,
-                                max_experts));
+                R"("num_experts" is missing, under its other names too, so this {} has no experts)",
+                model.family);
+  TOWPATH_TRY(experts, count_in(config, counts, 1, max_experts));
+  TOWPATH_TRY(hidden, count_in(config, {keys.hidden, "hidden_size"}, 1, max_width));
+  // Inkling's own configs give the dense layers another key, and the usual one to the experts.
+  const bool renamed = model.family == "inkling_text" && config.contains("dense_intermediate_size");
+  TOWPATH_TRY(middle, count_in(config,
+                               {renamed ? "intermediate_size" : keys.intermediate,
+                                "moe_intermediate_size", "intermediate_size"},
+                               1, max_width));
+  if (keys.decoder_intermediate != nullptr && value_in(config, keys.decoder_intermediate) != middle)
+    return fail(errc::invalid_argument,
+                R"("{}" must equal "{}", since a host's experts all have one size)",
+                keys.decoder_intermediate, keys.intermediate);
   model.hidden = hidden;
   model.intermediate = middle;
   model.experts_per_layer = experts;
-  TOWPATH_CHECK(read_layers(config, model));
-  TOWPATH_CHECK(read_activation(config, model));
-  TOWPATH_TRY(quantisation, quantisation_config::parse(config.dump()));
+  return {};
+}
+
+result<model_config> read_config(json whole, const json& changes) {
+  whole.update(changes);
+  TOWPATH_TRY(config, language_config(whole));
+  model_config model{.family = text_in(config, "model_type"),
+                     .weights_file = text_in(whole, "transformers_weights")};
+  TOWPATH_TRY(kind, family_of(model.family));
+  config.update(changes);
+  if (kind->sizes.nested != nullptr)
+    if (const json nested = value_in(config, kind->sizes.nested); nested.is_object())
+      config.update(nested);
+  TOWPATH_CHECK(read_sizes(config, kind->sizes, model));
+  TOWPATH_CHECK(read_layers(config, *kind, model));
+  TOWPATH_CHECK(read_activation(config, *kind, model));
+  // As in transformers, the language model's own quantisation counts if the whole has none.
+  if (const auto& own = value_in(config, "quantization_config");
+      !own.is_null() && value_in(whole, "quantization_config").is_null())
+    whole["quantization_config"] = own;
+  TOWPATH_TRY(quantisation, quantisation_config::parse(whole.dump()));
   model.quantisation = std::move(quantisation);
   return model;
 }
@@ -125,11 +108,9 @@ result<model_config> read_config(json& config) {
 
 result<model_config> model_config::parse(std::string_view text, std::string_view changes) {
   TOWPATH_TRY(config, parse_object(with_floats_tagged(text), "config.json"));
-  if (!changes.empty()) {
-    TOWPATH_TRY(changed, parse_object(with_floats_tagged(changes), "the changes to config.json"));
-    config.update(changed);
-  }
-  auto model = read_config(config);
+  TOWPATH_TRY(changed, parse_object(with_floats_tagged(changes.empty() ? "{}" : changes),
+                                    "the changes to config.json"));
+  auto model = read_config(std::move(config), changed);
   return model ? model : about("config.json", model.error());
 }
 

@@ -4,12 +4,14 @@
 #include <towpath/experts/kernels/kernel.hpp>
 
 #include <array>
+#include <optional>
 #include <vector>
 
 namespace towpath::detail::experts {
 
 /// What config.json says about a model's experts.
 struct model_config {
+  /// The model_type of the language model, which may lie within a multimodal one.
   std::string family;
   std::uint32_t hidden = 0;
   std::uint32_t intermediate = 0;
@@ -20,17 +22,19 @@ struct model_config {
   quantisation_config quantisation;
   /// The file to take instead of model.safetensors or its index. It may be empty.
   std::string weights_file;
+  /// For families that clamp each layer in its own way: the limits, by the layer's number.
+  std::vector<float> limits = {};
+  /// The number that a decoder's first layer has, where an encoder's layers come before it.
+  std::optional<std::uint32_t> first_decoder_layer = {};
 
-  /// Its gate and up rows take turns, it has biases, and its floats are stored transposed.
-  bool is_gpt_oss() const { return family == "gpt_oss"; }
-
-  activation activation_of(std::uint32_t /*layer*/) const { return gate; }
+  activation activation_of(std::uint32_t layer) const;
 
   /// All that shapes the activations, for the model's fingerprint. Hosts of all releases must agree
   /// on it, so it never changes for a model that has loaded before.
-  std::vector<float> activation_terms() const { return {gate.alpha, gate.limit, gate.up_offset}; }
+  std::vector<float> activation_terms() const;
 
-  /// `changes` is empty, or a JSON object whose values replace the file's.
+  /// `changes` is empty, or a JSON object whose values replace the file's, both at its top and in
+  /// the language model's own config.
   static result<model_config> parse(std::string_view text, std::string_view changes = {});
 };
 

@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 
 import numpy as np
 import pytest
 from checkpoints import Checkpoint, write_safetensors
-from processes import assert_refused, towpath, towpath_json
+from processes import ROOT, assert_refused, towpath, towpath_json
 
 DOWN = "model.layers.1.mlp.experts.2.down_proj.weight"
 
@@ -188,12 +189,48 @@ def test_a_wrong_tensor_is_named_with_its_file(tmp_path, tensor, words):
         ({"hidden_size": 2**40}, "hidden_size"),
         ({"num_experts": None}, "is missing"),
         ({"hidden_act": "gelu"}, "gelu"),
+        ({"model_type": "ergo"}, "a norm follows"),
+        (
+            {"model_type": "kimi_k3", "text_config": {"model_type": "kimi_linear"}},
+            '"kimi_k3" is no',
+        ),
+        ({"model_type": "mistral3"}, 'needs a "text_config"'),
+        ({"model_type": "mistral3", "text_config": {"model_type": "mistral"}}, '"mistral" is no'),
+        ({"model_type": "gemma4_text"}, "has 0 experts"),
+        ({"model_type": "lfm2_moe", "hidden_act": "relu"}, "only silu"),
+        ({"model_type": "exaone_moe", "swiglu_limits": [0, 7]}, "vLLM applies it"),
+        ({"model_type": "minimax_m3_vl_text", "swiglu_beta": 0.5}, "vLLM applies it"),
+        ({"model_type": "step3p5", "swiglu_limits": [7]}, "an entry for each layer"),
+        ({"model_type": "deepseek_v4", "swiglu_limit": -1}, "positive number"),
+        ({"model_type": "laguna", "mlp_layer_types": ["sparse"]}, "each of the 2 layers"),
+        ({"model_type": "laguna", "mlp_layer_types": ["sparse", "moe"]}, 'only "sparse"'),
+        ({"model_type": "nllb-moe", "decoder_ffn_dim": 8}, "one size"),
     ],
 )
 def test_a_config_that_cannot_be_served_is_named(tmp_path, change, words):
     model = Checkpoint()
     model.config |= change
     assert_refused(serve(model.save(tmp_path / "m")), "config.json", words)
+
+
+def test_the_docs_list_the_types_that_the_code_knows():
+    code = (ROOT / "experts/checkpoint/families.cpp").read_text()
+    rows = re.findall(r'^    (?:row\(|\{)((?:"[\w -]+"\s*)+),', code, re.MULTILINE)
+    page = (ROOT / "docs/expert-models.md").read_text()
+    refusals = code[code.index("to_array<refusal>") :]
+
+    def listed(heading, columns):
+        table = page.split(f"## {heading}\n")[1].split("| --- |", 1)[1].split("\n\n")[0]
+        cells = (line.split("|")[1 : 1 + columns] for line in table.splitlines()[1:])
+        return set(re.findall(r"`([\w-]+)`", " ".join(" ".join(each) for each in cells)))
+
+    def named(refused):
+        return {
+            x for row in rows if (row in refusals) == refused for x in re.findall(r"[\w-]+", row)
+        }
+
+    assert listed("Served", 2) == named(refused=False)
+    assert listed("Refused", 1) == named(refused=True)
 
 
 def test_a_config_that_is_no_json_is_refused_with_its_line(tmp_path):
