@@ -122,6 +122,23 @@ def test_hosts_of_another_checkpoint_are_refused_naming_both(folders, start_node
         load_with_remote_experts(tuned, host.address, hidden_act="gelu")
 
 
+def test_verify_names_the_checkpoint_that_the_hosts_should_have(folders, start_node, tmp_path):
+    base, tuned = folders
+    host = start_node("--experts", tuned)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tuned).generate(PROMPT, **GREEDY)
+    for verify in (tuned, str(tuned), False):
+        model = load_with_remote_experts(base, host.address, verify=verify)
+        assert torch.equal(model.generate(PROMPT, **GREEDY), expected)
+    with pytest.raises(ValueError, match=f"the hosts serve tuned.*{base}"):
+        load_with_remote_experts(tuned, host.address, verify=base)
+    with pytest.raises(ValueError, match="the hosts serve tuned"):
+        load_with_remote_experts(base, host.address, verify=tuned, hidden_act="relu")
+    with pytest.raises(towpath.Error, match="absent"):
+        load_with_remote_experts(base, host.address, verify=tmp_path / "absent")
+    with pytest.raises(ValueError, match="verify must be"):
+        load_with_remote_experts(base, host.address, verify=None)
+
+
 def test_hosts_that_are_swapped_under_a_model_are_refused(folders, start_node):
     base, tuned = folders
     host = start_node("--experts", base)
