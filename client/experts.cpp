@@ -185,8 +185,9 @@ status experts::forward(std::uint32_t layer, const tensor_view& x, const tensor_
 result<experts_proof> experts::verify(const std::string& checkpoint,
                                       const verify_options& options) {
   return guarded_open([&]() -> result<experts_proof> {
-    TOWPATH_TRY(own, detail::experts::digest_checkpoint(checkpoint, options.config_changes,
-                                                        options.max_bytes, options.interrupted));
+    TOWPATH_TRY(own, detail::experts::digest_checkpoint(
+                         checkpoint, options.config_changes, options.max_bytes,
+                         state_->routes->table()->samples_of_partial_hosts(), options.interrupted));
     experts_proof proof{own.model.layers.size() * own.model.experts_per_layer, own.experts.size()};
     proof.own = std::make_shared<const detail::experts::catalogue>(std::move(own));
     TOWPATH_CHECK(verify(proof));

@@ -6,7 +6,10 @@ endif()
 # operations of its own accord, so that results do not depend on it.
 set(arithmetic "-O3;-ffp-contract=off")
 set_source_files_properties(kernels/activation.cpp kernels/reference.cpp router/batch.cpp
-                            weights/floats.cpp weights/packing.cpp PROPERTIES COMPILE_OPTIONS "${arithmetic}")
+                            weights/floats.cpp weights/packing.cpp weights/source_row.cpp
+                            checkpoint/gguf_blocks.cpp checkpoint/stored_array.cpp
+                            checkpoint/stored_integers.cpp
+                            PROPERTIES COMPILE_OPTIONS "${arithmetic}")
 # Sanitizers take minutes over the unrolled loops, and would keep their sums out of registers.
 set(unrolled "${arithmetic};-fno-sanitize=all")
 set_source_files_properties(kernels/avx2.cpp PROPERTIES
@@ -18,6 +21,10 @@ towpath_add_layer(experts
   SOURCES numerics.cpp protocol.cpp trace_context.cpp
           checkpoint/checkpoint.cpp checkpoint/digest.cpp checkpoint/folder.cpp
           checkpoint/matrix_source.cpp checkpoint/quantisation.cpp checkpoint/safetensors.cpp
+          checkpoint/stored_array.cpp checkpoint/stored_floats.cpp checkpoint/stored_formats.cpp
+          checkpoint/stored_integers.cpp
+          checkpoint/gguf_blocks.cpp checkpoint/gguf_header.cpp checkpoint/gguf_model.cpp
+          checkpoint/gguf_names.cpp
           checkpoint/layout.cpp checkpoint/model_config.cpp
           checkpoint/families.cpp checkpoint/family_activation.cpp checkpoint/family_layers.cpp
           grpc/channel.cpp
@@ -26,7 +33,7 @@ towpath_add_layer(experts
           placement/placer.cpp placement/plan.cpp
           router/batch.cpp router/expert_call.cpp router/gpu_batch.cpp router/host_link.cpp
           router/route_table.cpp router/router.cpp router/router_actor.cpp
-          weights/expert.cpp weights/floats.cpp weights/packing.cpp
+          weights/expert.cpp weights/floats.cpp weights/packing.cpp weights/source_row.cpp
           ${kernels}
   API expert_hosts.hpp expert_router_actor.hpp expert_settings.hpp experts_options.hpp
   USES towpath::control

@@ -31,6 +31,8 @@ struct catalogue {
   std::vector<held_expert> experts;
   /// In a cluster: its own address, and then those of its model's other hosts.
   std::vector<std::string> peers;
+  /// Only for an engine's own checkpoint, and never sent: what hosts with some files announce.
+  std::uint64_t outline = 0;
 };
 
 /// A router's request. Its notice, which is empty, withdraws the request with that call number.

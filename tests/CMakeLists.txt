@@ -233,7 +233,7 @@ towpath_add_fuzzer(parsers
   relay/protocol.cpp transports/relay_metadata.cpp transports/shm/frame_pipe.cpp)
 towpath_add_fuzzer(recovery
   actors/range_allocator.cpp kv/tiers/disk/disk_format.cpp kv/tiers/disk/block_file.cpp kv/tiers/object_format.cpp)
-towpath_add_fuzzer(checkpoint
+set(checkpoint_sources
   core/copy/overlap.cpp core/dtype.cpp core/os/cgroups.cpp core/os/mapping.cpp core/os/resources.cpp
   core/paths.cpp core/tensor_view.cpp core/text_file.cpp
   experts/checkpoint/checkpoint.cpp experts/checkpoint/matrix_source.cpp
@@ -241,4 +241,13 @@ towpath_add_fuzzer(checkpoint
   experts/checkpoint/family_layers.cpp
   experts/checkpoint/layout.cpp experts/checkpoint/model_config.cpp
   experts/checkpoint/quantisation.cpp experts/checkpoint/safetensors.cpp experts/weights/expert.cpp
-  experts/weights/floats.cpp experts/weights/packing.cpp)
+  experts/checkpoint/gguf_blocks.cpp experts/checkpoint/gguf_header.cpp
+  experts/checkpoint/gguf_model.cpp
+  experts/checkpoint/stored_array.cpp experts/checkpoint/stored_floats.cpp
+  experts/checkpoint/stored_formats.cpp experts/checkpoint/stored_integers.cpp
+  experts/weights/floats.cpp experts/weights/packing.cpp experts/weights/source_row.cpp)
+towpath_add_fuzzer(checkpoint ${checkpoint_sources})
+towpath_add_fuzzer(gguf ${checkpoint_sources})
+
+add_executable(expert_formats ${PROJECT_SOURCE_DIR}/bench/expert_formats.cpp)
+target_link_libraries(expert_formats PRIVATE towpath::testing fmt::fmt)

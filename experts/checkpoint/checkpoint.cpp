@@ -3,6 +3,11 @@
 #include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/experts/checkpoint/gguf_model.hpp>
+#include <towpath/experts/checkpoint/stored_formats.hpp>
+#include <towpath/experts/weights/packing.hpp>
+
+#include <algorithm>
 
 namespace towpath::detail::experts {
 namespace {
@@ -20,24 +25,24 @@ result<std::uint64_t> read_expert(const expert_source& source, std::uint32_t ind
   std::uint64_t digest = 0;
   std::vector<float> values;
   for (const auto& matrix : source) {
-    const bool down = &matrix == &source.back();
-    values.resize(matrix.inputs);
-    const auto take = [&](std::size_t at, const source_row& row, float bias) {
+    const auto& layout = matrix.layout;
+    values.resize(layout.inputs);
+    const auto take = [&](std::size_t output, const source_row& row, float bias) {
       row.widen(values);
       mix(digest, std::span{values});
       mix(digest, std::span{&bias, 1});
       if (into == nullptr)
         return;
-      const auto& packed = down ? into->down : into->gate_up;
-      const auto output =
-          down || !into->gate.gated ? at : expert::output_of(at, &matrix == &source[1]);
+      const auto& packed = &matrix == &source.back()       ? into->down_proj
+                           : &matrix == &source.back() - 1 ? into->up_proj
+                                                           : into->gate_proj;
       const source_row widened{weight_format::f32, row.inputs,
                                std::as_bytes(std::span{values}).data()};
       pack_row(packed, output, packed.format == row.format ? row : widened);
       if (packed.bias != nullptr)
         packed.bias[output] = bias;
     };
-    TOWPATH_CHECK(matrix.read(index, matrix.outputs, matrix.inputs, take));
+    TOWPATH_CHECK(matrix.read(index, layout.outputs, layout.inputs, take));
   }
   return digest;
 }
@@ -57,57 +62,70 @@ status check_adapter(const file_opener& open_file) {
       tensors ? "changes experts, with " + printable(changed) : "may change experts");
 }
 
+/// Names the quantisation in an error about the tensors.
+error with_quantisation(const quantisation_config& quantisation, const error& problem) {
+  if (quantisation.name.empty() || problem.code == errc::not_found)
+    return problem;
+  const auto subject = "the checkpoint is quantised with " + quote(quantisation.name);
+  if (quantisation.method != quantisation_method::other)
+    return about(subject, problem);
+  return fail(
+      errc::invalid_argument,
+      "{}, and a host takes experts only as floats, FP8, MXFP4, NVFP4, compressed-tensors, GPTQ, "
+      "AWQ or GGUF; serve one of those, or the original weights with experts_quantize ({})",
+      subject, problem.message);
+}
+
 } // namespace
 
-result<model_config> checkpoint::read_config(const file_opener& open_file,
-                                             std::string_view changes) {
+result<described_checkpoint> checkpoint::describe(const file_opener& open_file,
+                                                  std::string_view changes) {
+  if (const auto first = open_file(gguf_part(1)); first || first.error().code != errc::not_found) {
+    TOWPATH_TRY(model, gguf_model::open(open_file));
+    const auto config = model.config();
+    return described_checkpoint{config, expert_locator{[model = std::move(model)](expert_id id) {
+                                  return model.locate(id);
+                                }}};
+  }
   TOWPATH_TRY(text, read_whole(open_file, config_file));
   TOWPATH_TRY(config, model_config::parse(text, changes));
   TOWPATH_CHECK(check_adapter(open_file));
-  return std::move(config);
+  auto tensors = tensor_directory::open(open_file, config.weights_file);
+  if (!tensors)
+    return described_checkpoint{config, tensors.error()};
+  return described_checkpoint{
+      config, expert_locator{[config = config, tensors = std::move(*tensors)](expert_id id) {
+        return locate(tensors, config, id);
+      }}};
 }
 
 result<std::shared_ptr<checkpoint>> checkpoint::open(const file_opener& open_file,
                                                      std::optional<weight_format> quantised) {
-  TOWPATH_TRY(config, read_config(open_file));
-  return open(open_file, std::move(config), quantised);
+  TOWPATH_TRY(described, describe(open_file));
+  return open(std::move(described), quantised);
 }
 
-result<std::shared_ptr<checkpoint>> checkpoint::open(const file_opener& open_file,
-                                                     model_config config,
+result<std::shared_ptr<checkpoint>> checkpoint::open(described_checkpoint described,
                                                      std::optional<weight_format> quantised) {
-  TOWPATH_TRY(tensors, tensor_directory::open(open_file, config.weights_file));
+  TOWPATH_CHECK(described.locator);
   auto made = std::make_shared<checkpoint>();
-  made->config_ = std::move(config);
+  made->config_ = std::move(described.config);
+  made->locate_ = std::move(*described.locator);
   made->quantised_ = quantised;
-  made->tensors_ = std::move(tensors);
-  const auto surveyed = made->survey();
-  if (surveyed)
-    return made;
-  // Another method is no fault in itself, since many leave the experts as they were.
-  const auto& method = made->config_.quantisation.name;
-  if (method.empty() || method == "fp8" || method == "mxfp8" || method == "mxfp4")
-    return surveyed.error();
-  return fail(
-      errc::invalid_argument,
-      "the checkpoint is quantised with {}, and a host takes experts only as F32, F16, BF16, "
-      "fp8 or mxfp4; serve the original weights, with experts_quantize to make them smaller ({})",
-      quote(method), surveyed.error().message);
+  if (const auto surveyed = made->survey(); !surveyed)
+    return with_quantisation(made->config_.quantisation, surveyed.error());
+  return made;
 }
 
 expert_shape checkpoint::shape_of(const expert_source& source, std::uint32_t layer) const {
-  // The gate and up matrices are packed as one. FP32 holds the values of any two formats exactly.
-  const auto gate = source[0].in_memory();
-  const auto first = quantised_                                      ? matrix_format{*quantised_}
-                     : gate == source[source.size() - 2].in_memory() ? gate
-                                                                     : matrix_format{};
+  const auto kept = [this](const matrix_source& matrix) {
+    return quantised_ ? matrix_format{*quantised_} : matrix.format;
+  };
   return {config_.hidden,
           config_.intermediate,
           config_.activation_of(layer),
-          first.format,
-          first.groups_per_scale,
-          source.back().bias.has_value(),
-          quantised_ ? first : source.back().in_memory()};
+          {kept(source.front()), kept(source[source.size() - 2]), kept(source.back())},
+          source.back().read_biases != nullptr};
 }
 
 status checkpoint::survey() {
@@ -116,37 +134,45 @@ status checkpoint::survey() {
   mix(fingerprint_, std::span{config_.layers});
   const auto terms = config_.activation_terms();
   mix(fingerprint_, std::span{terms});
+  outline_ = outline_of(fingerprint_);
   for (const auto layer : config_.layers)
     for (std::uint32_t index = 0; index < config_.experts_per_layer; ++index) {
-      TOWPATH_TRY(source, locate(tensors_, config_, {layer, index}));
+      auto found = locate_({layer, index});
+      if (!found && found.error().code == errc::not_found) {
+        whole_ = whole_ ? found.error() : whole_;
+        continue;
+      }
+      TOWPATH_TRY(source, std::move(found));
       const auto shape = shape_of(source, layer);
-      formats_.insert({shape.format, shape.down.value_or(matrix_format{}).format});
+      for (const auto& each : shape.formats)
+        formats_.insert(each.format);
       bytes_[{layer, index}] = shape.bytes();
       shape_ = shape.bytes() > shape_.bytes() ? shape : shape_;
-      std::vector<float> sample(std::min(sampled_values, source.back().inputs));
+      std::vector<float> sample(std::min(sampled_values, source.back().layout.inputs));
       TOWPATH_CHECK(source.back().read(
           index, 1, sample.size(), [&](auto, const source_row& row, float) { row.widen(sample); }));
       mix(fingerprint_, std::span{sample});
     }
   shape_.mixed = formats_.size() > 1;
-  return {};
+  return bytes_.empty() ? whole_ : status{};
 }
 
-std::size_t checkpoint::bytes_of(expert_id id) const {
-  const auto found = bytes_.find(id);
-  return found == bytes_.end() ? 0 : found->second;
+result<std::size_t> checkpoint::bytes_of(expert_id id) const {
+  if (const auto found = bytes_.find(id); found != bytes_.end())
+    return found->second;
+  if (id.index < config_.experts_per_layer && std::ranges::binary_search(config_.layers, id.layer))
+    TOWPATH_CHECK(locate_(id));
+  return fail(errc::invalid_argument, "the model has no expert {} of layer {}", id.index, id.layer);
 }
 
 result<std::uint64_t> checkpoint::fingerprint_of(expert_id id) const {
-  TOWPATH_TRY(source, locate(tensors_, config_, id));
+  TOWPATH_TRY(source, locate_(id));
   return read_expert(source, id.index, nullptr);
 }
 
 result<expert_ptr> checkpoint::load(expert_id id) const {
-  if (bytes_of(id) == 0)
-    return fail(errc::invalid_argument, "the model has no expert {} of layer {}", id.index,
-                id.layer);
-  TOWPATH_TRY(source, locate(tensors_, config_, id));
+  TOWPATH_CHECK(bytes_of(id));
+  TOWPATH_TRY(source, locate_(id));
   TOWPATH_TRY(made, expert::create(shape_of(source, id.layer)));
   TOWPATH_TRY(digest, read_expert(source, id.index, made.get()));
   made->fingerprint = digest;

@@ -1,25 +1,38 @@
 #pragma once
 
 #include <towpath/experts/checkpoint/matrix_source.hpp>
+#include <towpath/experts/outline.hpp>
 
 #include <set>
 
 namespace towpath::detail::experts {
 
-/// The experts of a model that is stored as safetensors with a config.json. Thread-safe.
+using expert_locator = std::function<result<expert_source>(expert_id)>;
+
+struct described_checkpoint {
+  model_config config;
+  /// It gives `not_found` for an expert whose file is missing.
+  result<expert_locator> locator;
+};
+
+/// The experts of a model that is stored as safetensors with a config.json, or as GGUF.
+/// Thread-safe.
 class checkpoint {
 public:
-  /// Checks the tensors of every expert, and reads a few values of each. With `quantised`, experts
-  /// load in that format.
+  /// Checks the tensors of every expert whose files are there, and reads a few values of each. With
+  /// `quantised`, experts load in that format.
   static result<std::shared_ptr<checkpoint>> open(const file_opener& open_file,
                                                   std::optional<weight_format> quantised = {});
 
   /// The two halves of the above. The first fails for experts that no host computes as transformers
   /// does, and the second for files that cannot be read. `changes` is as for `model_config::parse`.
-  static result<model_config> read_config(const file_opener& open_file,
-                                          std::string_view changes = {});
-  static result<std::shared_ptr<checkpoint>> open(const file_opener& open_file, model_config config,
+  static result<described_checkpoint> describe(const file_opener& open_file,
+                                               std::string_view changes = {});
+  static result<std::shared_ptr<checkpoint>> open(described_checkpoint described,
                                                   std::optional<weight_format> quantised);
+
+  /// Says why not, unless the files of all experts are there.
+  const status& is_whole() const { return whole_; }
 
   const model_config& config() const { return config_; }
 
@@ -29,12 +42,14 @@ public:
   /// Those that its matrices have in memory.
   const std::set<weight_format>& formats() const { return formats_; }
 
-  /// What one takes in memory, or zero if the model has no such expert.
-  std::size_t bytes_of(expert_id id) const;
+  /// What one takes in memory, or why it cannot be loaded.
+  result<std::size_t> bytes_of(expert_id id) const;
 
   /// Of the sizes and those few values, so that hosts of different experts can tell that they have
-  /// one model. It is the same however the tensors are named and stacked.
-  std::uint64_t fingerprint() const { return fingerprint_; }
+  /// one model. It is the same however the tensors are named and stacked. Without all files it is
+  /// the `outline`.
+  std::uint64_t fingerprint() const { return whole_ ? fingerprint_ : outline_; }
+  std::uint64_t outline() const { return outline_; }
 
   /// The fingerprint that an expert has when it is loaded. It reads all of its values.
   result<std::uint64_t> fingerprint_of(expert_id id) const;
@@ -51,7 +66,9 @@ private:
   std::set<weight_format> formats_;
   std::map<expert_id, std::size_t> bytes_;
   std::uint64_t fingerprint_ = 0;
-  tensor_directory tensors_;
+  std::uint64_t outline_ = 0;
+  status whole_;
+  expert_locator locate_;
 };
 
 } // namespace towpath::detail::experts

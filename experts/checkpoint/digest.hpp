@@ -11,9 +11,10 @@ namespace towpath::detail::experts {
 ///
 /// The model's fingerprint has a few values of every expert. An expert's own needs all of its
 /// values, so the result has only as many experts as fit `max_bytes`, spread evenly, and at least
-/// one. `not_implemented` means that the weights cannot be read, so that nothing can be known.
+/// one, and those of `also`. `not_implemented` means that the weights cannot be read, so that
+/// nothing can be known.
 result<catalogue> digest_checkpoint(const std::string& location, std::string_view config_changes,
-                                    std::uint64_t max_bytes,
+                                    std::uint64_t max_bytes, std::span<const expert_id> also,
                                     const std::function<bool()>& interrupted);
 
 } // namespace towpath::detail::experts

@@ -7,6 +7,7 @@
 #include <towpath/core/paths.hpp>
 #include <towpath/core/text.hpp>
 #include <towpath/core/text_file.hpp>
+#include <towpath/experts/checkpoint/gguf_names.hpp>
 
 #include <algorithm>
 #include <array>
@@ -28,7 +29,7 @@ struct other_format {
 };
 
 /// The first that matches a file counts.
-constexpr std::array<other_format, 8> other_formats{{
+constexpr std::array<other_format, 7> other_formats{{
     {"adapter_model.*", "a PEFT adapter without its base model; merge the two with "
                         "merge_and_unload, and serve what save_pretrained writes"},
     {"model.safetensors.index.*.json",
@@ -41,8 +42,6 @@ constexpr std::array<other_format, 8> other_formats{{
                       "files for transformers"},
     {"pytorch_model*.bin", "a PyTorch pickle, which is not supported; load the model with "
                            "transformers, and serve what save_pretrained writes"},
-    {"*.gguf", "a GGUF file, which is not supported; use the model's safetensors, with "
-               "experts_quantize to make them smaller"},
     {"*.distcp", "of a distributed PyTorch checkpoint, which is not supported; load the model with "
                  "transformers, and serve what save_pretrained writes"},
 }};
@@ -102,7 +101,8 @@ result<std::string> folder_of(const std::string& location) {
     if (!other.empty() && !location.ends_with(".safetensors"))
       return fail(errc::invalid_argument, "{}", other);
     return fail(errc::invalid_argument,
-                "{} is a file; give the folder that has config.json and the safetensors",
+                "{} is a file; give the folder that has config.json and the safetensors, or a file "
+                "whose name ends in .gguf",
                 printable(location));
   }
   if (found.type() != fs::file_type::not_found || !is_hub_name(location))
@@ -178,20 +178,65 @@ result<checkpoint_file> open_in(const std::string& folder, const std::string& na
               other.empty() ? "" : ": ", other);
 }
 
+struct place {
+  /// Empty for a GGUF file that was named by its path.
+  std::string folder;
+  std::optional<gguf_path> gguf;
+};
+
+result<place> place_of(const std::string& location) {
+  std::error_code ignored;
+  const bool exists = fs::exists(location, ignored);
+  if (is_gguf_name(location) && !fs::is_directory(location, ignored) &&
+      // Many of the hub's names end in -GGUF, but few in .gguf.
+      (exists || !is_hub_name(location) || !folder_of(location)))
+    return place{"", gguf_path{location}};
+  const auto colon = location.rfind(':');
+  const bool has_tag =
+      !exists && colon != std::string::npos && location.find('/', colon) == std::string::npos;
+  TOWPATH_TRY(folder, folder_of(has_tag ? location.substr(0, colon) : location));
+  const auto names = names_in(folder);
+  const auto is_weights = [](const std::string& name) {
+    return name.ends_with(".safetensors") || name == index_file;
+  };
+  if (!has_tag && std::ranges::any_of(names, is_weights))
+    return place{folder, {}};
+  const auto gguf = gguf_path::find(folder, has_tag ? location.substr(colon + 1) : "");
+  if (!gguf && (has_tag || gguf.error().code != errc::not_found))
+    return gguf.error();
+  return place{folder, gguf ? std::optional{*gguf} : std::nullopt};
+}
+
+result<checkpoint_file> open_part(const gguf_path& model, std::uint32_t number) {
+  TOWPATH_TRY(path, model.part(number));
+  auto file = open_path(path);
+  if (file || number != 1)
+    return file;
+  return fail(errc::invalid_argument, "{}{}", file.error().message,
+              model.is_split ? "; every host needs the first part, which has the metadata" : "");
+}
+
 } // namespace
 
 file_opener files_in(const std::string& location) {
-  return [folder = folder_of(location)](const std::string& name) -> result<checkpoint_file> {
-    TOWPATH_CHECK(folder);
-    return open_in(*folder, name);
+  return [found = place_of(location)](const std::string& name) -> result<checkpoint_file> {
+    TOWPATH_CHECK(found);
+    const bool is_part = name.starts_with(gguf_part(0)[0]);
+    if (is_part != found->gguf.has_value())
+      return fail(errc::not_found, "the checkpoint has no such file");
+    return is_part ? open_part(*found->gguf, static_cast<std::uint32_t>(std::stoul(name.substr(1))))
+                   : open_in(found->folder, name);
   };
 }
 
 std::string model_name_at(const std::string& location) {
-  const auto folder = folder_of(location);
+  const auto found = place_of(location);
+  if (found && found->folder.empty() && found->gguf)
+    return fs::path{found->gguf->stem}.filename();
   std::error_code ignored;
-  const auto path =
-      fs::absolute((folder ? *folder : location) + "/.", ignored).lexically_normal().parent_path();
+  const auto path = fs::absolute((found ? found->folder : location) + "/.", ignored)
+                        .lexically_normal()
+                        .parent_path();
   // In the hub's cache, ORG/NAME lies in models--ORG--NAME/snapshots/REVISION.
   auto repository = path.parent_path().parent_path().filename().string();
   constexpr std::string_view mark = "models--";

@@ -1,22 +1,40 @@
 #pragma once
 
+#include <towpath/core/wire.hpp>
 #include <towpath/experts/checkpoint/layout.hpp>
-#include <towpath/experts/weights/packing.hpp>
+#include <towpath/experts/weights/source_row.hpp>
 
 namespace towpath::detail::experts {
 
-/// Where one matrix of each of some experts lies in a checkpoint. Its shapes have been checked.
-struct matrix_source : matrix_layout {
-  stored_tensor values;
-  std::optional<stored_tensor> scales;
-  std::optional<stored_tensor> bias;
-  weight_format format = weight_format::f32;
-  /// The rows and inputs that share a scale. The second is a multiple of `group_inputs`.
-  std::array<std::uint32_t, 2> fp8_block{};
+/// Some rows of one expert's tensor, and at least the first `columns` of each.
+struct row_range {
+  std::size_t expert;
+  std::size_t top;
+  std::size_t count;
+  std::size_t columns;
+};
 
-  matrix_format in_memory() const {
-    return {format, format == weight_format::fp8 ? fp8_block[1] / group_inputs : 1};
-  }
+/// The parts of the `source_row`s of a `row_range`. Each has the same share for every row, and is
+/// empty if the format has no such part.
+struct row_slab {
+  byte_buffer values;
+  std::vector<float> scales;
+  std::vector<float> offsets;
+  byte_buffer inner;
+};
+
+/// Where one matrix of each of some experts lies in a checkpoint. Its shapes have been checked.
+struct matrix_source {
+  matrix_layout layout;
+  matrix_format format;
+  /// Any number of rows can be read, from any one on.
+  std::function<status(const row_range&, row_slab&)> read_rows;
+  /// Empty if there are no biases.
+  std::function<status(const row_range&, std::vector<float>&)> read_biases = {};
+  /// If it is reordered, as for `source_row`.
+  std::vector<std::uint32_t> order = {};
+  /// All that it reads.
+  std::vector<stored_tensor> tensors = {};
 
   using row_visitor = std::function<void(std::size_t output, const source_row&, float bias)>;
 
@@ -27,8 +45,5 @@ struct matrix_source : matrix_layout {
 
 /// The gate matrix if there is one, and then the up and down matrices.
 using expert_source = std::vector<matrix_source>;
-
-result<expert_source> locate(const tensor_directory& tensors, const model_config& model,
-                             expert_id id);
 
 } // namespace towpath::detail::experts

@@ -4,35 +4,106 @@
 #include <towpath/experts/kernels/kernel.hpp>
 #include <towpath/experts/limits.hpp>
 
-namespace towpath::detail::experts {
+#include <algorithm>
 
-result<quantisation_config> quantisation_config::parse(std::string_view text) {
-  TOWPATH_TRY(config, parse_object(text, "config.json"));
-  quantisation_config model;
-  auto& quantisation = config["quantization_config"];
-  model.name = text_in(quantisation, "quant_method");
-  if (model.name.empty() &&
-      (quantisation.contains("load_in_4bit") || quantisation.contains("load_in_8bit")))
-    model.name = "bitsandbytes";
-  if (model.name.empty() && config["quantization"].contains("group_size"))
-    model.name = "mlx";
-  // Toolkits that write several formats name it apart.
-  for (const auto* key : {"quant_algo", "format"})
-    if (const auto kind = text_in(quantisation, key); !kind.empty())
-      model.name += (model.name.empty() ? "" : " ") + kind;
-  if (!quantisation.is_object() || quantisation["weight_block_size"].is_null())
-    return model;
-  const auto& block = quantisation["weight_block_size"];
-  const auto is_size = [](const json& each) {
-    return each.is_number_unsigned() && each > 0 && each <= max_width;
-  };
-  if (!block.is_array() || block.size() != 2 || !std::all_of(block.begin(), block.end(), is_size) ||
-      block[1].get<std::uint32_t>() % group_inputs != 0)
+namespace towpath::detail::experts {
+namespace {
+
+using enum quantisation_method;
+
+bool is_size(const json& value) {
+  return value.is_number_unsigned() && value > 0 && value <= max_width;
+}
+
+/// Calls `visit` with the value of every key of that name, at any depth.
+template <class Visit>
+void each_value(const json& tree, std::string_view key, const Visit& visit) {
+  for (const auto& [name, value] : tree.items()) {
+    if (name == key && !value.is_null())
+      visit(value);
+    if (value.is_structured())
+      each_value(value, key, visit);
+  }
+}
+
+/// The way in which GPTQ or AWQ packs its integers.
+std::string packing_of(const json& settings) {
+  for (const auto* key : {"checkpoint_format", "format", "version"})
+    if (const auto packing = text_in(settings, key); !packing.empty())
+      return lower_case(packing);
+  return settings.contains("is_marlin_format") && settings["is_marlin_format"] == true ? "marlin"
+                                                                                       : "";
+}
+
+quantisation_method method_of(const std::string& name, const std::string& packing) {
+  if (name == "gptq")
+    return packing.empty() || packing == "gptq" ? gptq : packing == "gptq_v2" ? gptq_v2 : other;
+  if (name == "awq")
+    return packing.empty() || packing == "gemm" ? awq : other;
+  if (name == "fp8" || name == "mxfp8" || name == "mxfp4")
+    return fp8;
+  if (name == "compressed-tensors")
+    return compressed_tensors;
+  return name.starts_with("modelopt") ? modelopt : name.empty() ? none : other;
+}
+
+/// Rotated weights give wrong results unless their activations are rotated too.
+status check_has_no_rotation(const json& settings) {
+  bool rotates = !text_in(settings, "rotation").empty();
+  each_value(settings, "location", [&](const json& place) {
+    rotates = rotates || place == "input" || place == "output";
+  });
+  if (rotates)
+    return fail(errc::invalid_argument, "\"quantization_config\" has transforms or rotations of "
+                                        "the activations, which a host does not apply");
+  return {};
+}
+
+status read_blocks(const json& settings, quantisation_config& into) {
+  bool is_valid = true;
+  for (const auto* key : {"weight_block_size", "block_structure"})
+    each_value(settings, key, [&](const json& block) {
+      if (block.is_array() && block.size() == 2 &&
+          std::all_of(block.begin(), block.end(), is_size) &&
+          block[1].get<std::size_t>() % group_inputs == 0)
+        into.fp8_blocks.push_back({block[0], block[1]});
+      else
+        is_valid = is_valid && key != std::string_view{"weight_block_size"};
+    });
+  if (!is_valid)
     return fail(errc::invalid_argument,
                 "\"weight_block_size\" must be two sizes, the second a multiple of {}",
                 group_inputs);
-  model.fp8_block = {block[0], block[1]};
-  return model;
+  if (into.fp8_blocks.empty())
+    into.fp8_blocks.push_back({128, 128});
+  each_value(settings, "group_size", [&](const json& size) {
+    if (is_size(size))
+      into.integer_blocks.push_back({1, size});
+  });
+  return {};
+}
+
+} // namespace
+
+result<quantisation_config> quantisation_config::parse(std::string_view config) {
+  TOWPATH_TRY(all, parse_object(config, "config.json"));
+  const auto settings =
+      all["quantization_config"].is_object() ? all["quantization_config"] : json::object();
+  quantisation_config found{text_in(settings, "quant_method")};
+  if (found.name.empty() &&
+      (settings.contains("load_in_4bit") || settings.contains("load_in_8bit")))
+    found.name = "bitsandbytes";
+  if (found.name.empty() && all["quantization"].contains("group_size"))
+    found.name = "mlx";
+  const auto packing = packing_of(settings);
+  found.method = method_of(lower_case(found.name), packing);
+  // Toolkits that write several formats name them apart.
+  for (const auto& kind : {text_in(settings, "quant_algo"), packing})
+    if (!kind.empty() && kind != found.name)
+      found.name += (found.name.empty() ? "" : " ") + kind;
+  TOWPATH_CHECK(check_has_no_rotation(settings));
+  TOWPATH_CHECK(read_blocks(settings, found));
+  return found;
 }
 
 } // namespace towpath::detail::experts

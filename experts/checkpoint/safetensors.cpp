@@ -14,17 +14,6 @@ namespace {
 // The format's own limit.
 constexpr std::uint64_t max_header_bytes = 100'000'000;
 
-/// What a file is by its first bytes, if that is something that is often mistaken for weights.
-std::string_view kind_of(std::string_view start) {
-  if (start.starts_with("version "))
-    return "a Git LFS pointer; run `git lfs pull`";
-  if (start.starts_with("GGUF"))
-    return "a GGUF file, which is not supported; use the model's safetensors";
-  if (start.starts_with("PK\3\4") || start.starts_with("\x80\x02"))
-    return "a PyTorch pickle, which is not supported; save the model again with save_pretrained";
-  return start.starts_with('<') ? "a web page; download it again" : "";
-}
-
 bool stays_in_folder(const std::string& name) {
   return !name.starts_with('/') && name.find('\0') == std::string::npos &&
          std::ranges::count(split(name, '/'), "..") == 0;
@@ -49,7 +38,7 @@ result<std::string> read_header(const checkpoint_file& file) {
   if (length == 0)
     return fail(errc::invalid_argument, "it starts with zeros, as an unfinished download does");
   if (length > max_header_bytes) {
-    const auto kind = kind_of({reinterpret_cast<const char*>(&length), sizeof length});
+    const auto kind = kind_of_file({reinterpret_cast<const char*>(&length), sizeof length});
     return fail(errc::invalid_argument, "it is no safetensors file{}{}",
                 kind.empty() ? "" : ", but ", kind);
   }
@@ -62,6 +51,16 @@ result<std::string> read_header(const checkpoint_file& file) {
 
 } // namespace
 
+std::string_view kind_of_file(std::string_view start) {
+  if (start.starts_with("version "))
+    return "a Git LFS pointer; run `git lfs pull`";
+  if (start.starts_with("GGUF"))
+    return "a GGUF file; give it a name that ends in .gguf, and serve that file";
+  if (start.starts_with("PK\3\4") || start.starts_with("\x80\x02"))
+    return "a PyTorch pickle, which is not supported; save the model again with save_pretrained";
+  return start.starts_with('<') ? "a web page; download it again" : "";
+}
+
 result<std::string> read_whole(const file_opener& open_file, const std::string& name) {
   TOWPATH_TRY(file, open_file(name));
   if (file.size > max_header_bytes)
@@ -70,7 +69,7 @@ result<std::string> read_whole(const file_opener& open_file, const std::string& 
   std::string text(file.size, '\0');
   if (const auto read = file.read(0, std::as_writable_bytes(std::span{text})); !read)
     return about(file.name, read.error());
-  if (const auto kind = kind_of(text); !kind.empty())
+  if (const auto kind = kind_of_file(text); !kind.empty())
     return fail(errc::invalid_argument, "{} is {}", file.name, kind);
   return decode_text(std::move(text), file.name);
 }
@@ -163,16 +162,21 @@ result<stored_tensor> tensor_directory::find(const std::string& name) const {
 }
 
 bool tensor_directory::has_matrix(const std::string& name) const {
-  return contains(name) || contains(name + "_blocks");
+  return contains(name) || contains(name + "_blocks") || contains(name + "_packed") ||
+         (name.ends_with(".weight") && contains(name.substr(0, name.rfind('.')) + ".qweight"));
 }
 
-std::string tensor_directory::first_under(const std::string& start,
-                                          const std::string& other_than) const {
+std::string tensor_directory::first_under(const std::string& start) const {
+  const auto first = tensors_.lower_bound(start);
+  return first != tensors_.end() && first->first.starts_with(start) ? first->first : "";
+}
+
+std::vector<std::string> tensor_directory::names_under(const std::string& start) const {
+  std::vector<std::string> names;
   for (auto each = tensors_.lower_bound(start);
        each != tensors_.end() && each->first.starts_with(start); ++each)
-    if (each->first != other_than)
-      return each->first;
-  return {};
+    names.push_back(each->first);
+  return names;
 }
 
 } // namespace towpath::detail::experts

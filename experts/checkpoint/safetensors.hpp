@@ -24,16 +24,23 @@ struct checkpoint_file {
 /// Opens a file of the checkpoint by its name. `not_found` means that there is none.
 using file_opener = std::function<result<checkpoint_file>(const std::string& name)>;
 
-/// `location` is a folder, or the ORG/NAME of a model in the Hugging Face hub's local cache. The
+/// `location` is a folder, a GGUF file, or the ORG/NAME of a model in the Hugging Face hub's local
+/// cache. With `:TAG`, a folder or a name stands for the GGUF file in it that has that tag. The
 /// error for a file that is missing names the format that is there instead.
 file_opener files_in(const std::string& location);
 
-/// The folder's name, or ORG/NAME in the hub's cache.
+/// The folder's or the file's name, or ORG/NAME in the hub's cache.
 std::string model_name_at(const std::string& location);
 
 inline constexpr const char* config_file = "config.json";
 inline constexpr const char* single_file = "model.safetensors";
 inline constexpr const char* index_file = "model.safetensors.index.json";
+
+/// The name by which a `file_opener` gives a part of a GGUF model, from 1 on. No checkpoint of
+/// another kind has a first part.
+inline std::string gguf_part(std::uint32_t number) {
+  return std::string(1, '\0') + std::to_string(number);
+}
 
 struct stored_tensor {
   std::string name;
@@ -65,8 +72,9 @@ public:
   /// It lies within its file.
   result<stored_tensor> find(const std::string& name) const;
 
-  /// The first name with this start, apart from `other_than`. Empty if there is none.
-  std::string first_under(const std::string& start, const std::string& other_than = {}) const;
+  /// The first name with this start, which is empty if there is none, and all such names.
+  std::string first_under(const std::string& start) const;
+  std::vector<std::string> names_under(const std::string& start) const;
 
 private:
   status read_index(const file_opener& open_file);
@@ -76,6 +84,9 @@ private:
   std::string name_;
   std::map<std::string, result<stored_tensor>> tensors_;
 };
+
+/// What a file is by its first bytes, if that is something that is often mistaken for weights.
+std::string_view kind_of_file(std::string_view start);
 
 /// The text of a JSON file of the checkpoint.
 result<std::string> read_whole(const file_opener& open_file, const std::string& name);

@@ -36,16 +36,24 @@ private:
   struct chunk;
   struct wave;
 
-  void encode_tokens(dtype type, operand_format operand, std::span<const std::byte* const> tokens);
+  static constexpr std::size_t operand_formats = std::size(operand_group_bytes_of);
+
+  /// What the kernel multiplies a matrix by, and what its rows are kept as until then.
+  operand_format operand_for(const packed_matrix& matrix, dtype type) const;
+  operand_format stored_operand_for(const packed_matrix& matrix, dtype type) const;
+
+  status encode_tokens(dtype type, operand_format operand,
+                       std::span<const std::byte* const> tokens);
   void run_wave(wave& work);
-  void run_gate_up(const wave& work, const chunk& rows, std::size_t band) const;
-  void run_down(const wave& work, const chunk& rows, std::size_t band) const;
+  void run_middle(dtype type, const chunk& rows, std::size_t first_band,
+                  std::size_t last_band) const;
+  void run_down(dtype type, const chunk& rows, std::size_t first_band, std::size_t last_band) const;
 
   expert_shape shape_;
   expert_kernel kernel_;
   thread_pool pool_;
-  /// The encoded tokens, and the encoded rows between the two matrices.
-  mapping inputs_;
+  /// The encoded tokens in each format, and the encoded rows that go into the down matrices.
+  std::array<mapping, operand_formats> inputs_;
   mapping middles_;
 };
 

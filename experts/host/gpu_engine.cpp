@@ -164,8 +164,8 @@ result<expert_ptr> move_to_gpu(const expert_shape& shape, const expert& packed) 
     moved.biases[at] = places.take(shape.has_bias ? sizes[at].outputs * sizeof(float) : 0);
   }
   std::vector<std::byte> image(places.size);
-  const auto unpack = [&](std::size_t matrix, std::size_t output, std::size_t row) {
-    const auto& from = matrix == 0 ? packed.gate_up : packed.down;
+  const auto unpack = [&](const packed_matrix& from, std::size_t output, std::size_t row) {
+    const std::size_t matrix = &from == &packed.down_proj ? 1 : 0;
     std::vector<float> values(sizes[matrix].inputs);
     for (std::size_t input = 0; input < values.size(); ++input)
       values[input] = weight_at(from, output, input);
@@ -173,14 +173,13 @@ result<expert_ptr> move_to_gpu(const expert_shape& shape, const expert& packed) 
     if (shape.has_bias)
       std::memcpy(&image[moved.biases[matrix] + row * 4], &from.bias[output], sizeof(float));
   };
-  for (std::size_t row = 0; row < shape.intermediate; ++row)
+  for (std::size_t row = 0; row < shape.intermediate; ++row) {
     if (shape.gate.gated)
-      for (const bool up : {false, true})
-        unpack(0, expert::output_of(row, up), row + (up ? sizes[1].inputs : 0));
-    else
-      unpack(0, row, row);
+      unpack(packed.gate_proj, row, row);
+    unpack(packed.up_proj, row, row + (shape.gate.gated ? sizes[1].inputs : 0));
+  }
   for (std::size_t row = 0; row < shape.hidden; ++row)
-    unpack(1, row, row);
+    unpack(packed.down_proj, row, row);
 
   TOWPATH_TRY(way, gpu::open({device_kind::cuda}));
   TOWPATH_TRY(memory, way->hardware().allocate(image.size()));

@@ -6,6 +6,7 @@
 #include <towpath/core/text.hpp>
 #include <towpath/experts/host/gpu_engine.hpp>
 #include <towpath/experts/limits.hpp>
+#include <towpath/experts/weights/packing.hpp>
 
 #include <algorithm>
 #include <numeric>
@@ -86,7 +87,10 @@ result<hosted_model> hosted_model::open(const expert_settings& settings,
                                         const file_opener& open_file) {
   TOWPATH_TRY(quantised, parse_quantisation(settings.quantize));
   TOWPATH_TRY(source, checkpoint::open(open_file, quantised));
-  TOWPATH_TRY(kernel, select_kernel(source->shape().format, settings.kernel));
+  if (const auto& whole = source->is_whole(); !whole && settings.memory != 0)
+    return about("with experts_memory a host may be given any expert, so it needs all files",
+                 whole.error());
+  TOWPATH_TRY(kernel, select_kernel(*source->formats().begin(), settings.kernel));
   std::vector<std::string> formats;
   for (const auto format : source->formats()) {
     TOWPATH_CHECK(select_kernel(format, kernel.name));
@@ -121,8 +125,10 @@ result<std::vector<expert_id>> choose_experts(const model_identity& identity,
 result<expert_map> hosted_model::load(std::span<const expert_id> ids,
                                       const std::atomic<bool>& stopped) const {
   std::uint64_t bytes = 0;
-  for (const auto id : ids)
-    bytes += source->bytes_of(id);
+  for (const auto id : ids) {
+    TOWPATH_TRY(own, source->bytes_of(id));
+    bytes += own;
+  }
   if (!kernel.on_gpu)
     TOWPATH_CHECK(check_memory(bytes, fmt::format("hosting {} more experts", ids.size())));
   expert_map loaded;

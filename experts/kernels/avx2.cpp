@@ -27,6 +27,23 @@ struct avx2 {
     return c;
   }
 
+  static floats multiply_subtract(floats a, floats b, floats c) { return _mm256_fmsub_ps(a, b, c); }
+  static floats subtract_product(floats a, floats b, floats c) { return _mm256_fnmadd_ps(a, b, c); }
+
+  static words look_up(const std::uint8_t (&table)[16], words nibbles) {
+    return reinterpret_cast<words>(
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), raw(nibbles)));
+  }
+
+  /// Of each lane.
+  [[gnu::always_inline]] static words byte_of(words four, std::size_t number) {
+    const auto places =
+        words{0, 4, 8, 12, 0, 4, 8, 12} + (0x80808000U + static_cast<std::uint32_t>(number));
+    return number == 0   ? four & 0xffU
+           : number == 3 ? four >> 24
+                         : reinterpret_cast<words>(_mm256_shuffle_epi8(raw(four), raw(places)));
+  }
+
   static words widen_bytes(const std::byte* from) {
     return reinterpret_cast<words>(_mm256_cvtepu8_epi32(eight_bytes(from)));
   }
@@ -42,14 +59,6 @@ struct avx2 {
     return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
   }
 
-  /// Of each lane's low nibble.
-  static floats widen_fp4(words nibbles) {
-    const auto magnitude =
-        _mm256_permutevar8x32_ps(floats{0, 0.5, 1, 1.5, 2, 3, 4, 6}, raw(nibbles));
-    return reinterpret_cast<floats>(reinterpret_cast<words>(magnitude) |
-                                    (nibbles << 28 & 0x80000000U));
-  }
-
   static __m256i quad_of(const int8_group& x, std::size_t quad) {
     return _mm256_broadcastd_epi32(_mm_loadu_si32(x.values + 4 * quad));
   }
@@ -58,25 +67,34 @@ struct avx2 {
     return reinterpret_cast<integers>(_mm256_madd_epi16(halves, _mm256_set1_epi16(1)));
   }
 
-  /// Sixteen products of a nibble and a byte still fit 16 bits.
-  [[gnu::always_inline]] static integers dot_nibbles(const words (&quads)[8], const int8_group& x) {
-    auto halves = _mm256_setzero_si256();
-#pragma GCC unroll 8
-    for (std::size_t quad = 0; quad < 8; ++quad)
-      halves = _mm256_add_epi16(halves, _mm256_maddubs_epi16(raw(quads[quad]), quad_of(x, quad)));
-    return add_neighbours(halves) - 8 * x.sum;
-  }
-
-  /// Two products of whole bytes would overflow, so the sign moves to the activations.
-  [[gnu::always_inline]] static integers dot_bytes(const words (&quads)[8], const int8_group& x) {
+  /// The sums of some quads of codes times the activations from the quad `first` on.
+  template <int MaxCode, std::size_t Quads>
+  [[gnu::always_inline]] static integers dot(const words* codes, const int8_group& x,
+                                             std::size_t first) {
     integers sum = {};
+    if constexpr (MaxCode == UINT8_MAX) {
+      // Two products of whole bytes would overflow 16 bits, so the sign moves to the activations.
 #pragma GCC unroll 8
-    for (std::size_t quad = 0; quad < 8; ++quad) {
-      const auto weights = raw(quads[quad] ^ 0x80808080U);
-      sum += add_neighbours(_mm256_maddubs_epi16(_mm256_abs_epi8(weights),
-                                                 _mm256_sign_epi8(quad_of(x, quad), weights)));
+      for (std::size_t quad = 0; quad < Quads; ++quad) {
+        const auto weights = raw(codes[quad] ^ 0x80808080U);
+        sum += add_neighbours(_mm256_maddubs_epi16(_mm256_abs_epi8(weights),
+                                                   _mm256_sign_epi8(quad_of(x, quad), weights)));
+      }
+      return sum + 128 * x.sum;
+    } else {
+      // The products of so many quads still fit 16 bits.
+      constexpr std::size_t run = MaxCode < 16 ? 8 : MaxCode < 32 ? 4 : 2;
+#pragma GCC unroll 8
+      for (std::size_t begin = 0; begin < Quads; begin += run) {
+        auto halves = _mm256_setzero_si256();
+#pragma GCC unroll 8
+        for (auto quad = begin; quad < begin + run; ++quad)
+          halves = _mm256_add_epi16(
+              halves, _mm256_maddubs_epi16(raw(codes[quad]), quad_of(x, first + quad)));
+        sum += add_neighbours(halves);
+      }
+      return sum;
     }
-    return sum;
   }
 };
 

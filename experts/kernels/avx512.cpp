@@ -30,6 +30,9 @@ struct avx512 {
 
   static floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
 
+  static floats multiply_subtract(floats a, floats b, floats c) { return _mm512_fmsub_ps(a, b, c); }
+  static floats subtract_product(floats a, floats b, floats c) { return _mm512_fnmadd_ps(a, b, c); }
+
   static floats add_pair_products(floats sum, words a, words b) {
     return _mm512_dpbf16_ps(sum, reinterpret_cast<__m512bh>(a), reinterpret_cast<__m512bh>(b));
   }
@@ -51,28 +54,30 @@ struct avx512 {
     return _mm512_cvtph_ps(_mm256_andnot_si256(_mm256_set1_epi16(0x4000), shifted));
   }
 
-  /// Of each lane's low nibble.
-  static floats widen_fp4(words nibbles) {
-    return _mm512_permutexvar_ps(
-        raw(nibbles), floats{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6});
+  static words look_up(const std::uint8_t (&table)[16], words nibbles) {
+    return reinterpret_cast<words>(
+        _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), raw(nibbles)));
   }
 
-  [[gnu::always_inline]] static integers dot_unsigned(const words (&quads)[8],
-                                                      const int8_group& x) {
+  /// Of each lane.
+  [[gnu::always_inline]] static words byte_of(words four, std::size_t number) {
+    const auto places = words{0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12} +
+                        (0x80808000U + static_cast<std::uint32_t>(number));
+    return number == 0   ? four & 0xffU
+           : number == 3 ? four >> 24
+                         : reinterpret_cast<words>(_mm512_shuffle_epi8(raw(four), raw(places)));
+  }
+
+  /// The sums of some quads of codes times the activations from the quad `first` on.
+  template <int /*MaxCode*/, std::size_t Quads>
+  [[gnu::always_inline]] static integers dot(const words* codes, const int8_group& x,
+                                             std::size_t first) {
     auto sum = _mm512_setzero_si512();
 #pragma GCC unroll 8
-    for (std::size_t quad = 0; quad < 8; ++quad)
-      sum = _mm512_dpbusd_epi32(sum, raw(quads[quad]),
-                                _mm512_broadcastd_epi32(_mm_loadu_si32(x.values + 4 * quad)));
+    for (std::size_t quad = 0; quad < Quads; ++quad)
+      sum = _mm512_dpbusd_epi32(sum, raw(codes[quad]),
+                                _mm512_set1_epi32(load<int>(x.values + 4 * (first + quad))));
     return reinterpret_cast<integers>(sum);
-  }
-
-  [[gnu::always_inline]] static integers dot_nibbles(const words (&quads)[8], const int8_group& x) {
-    return dot_unsigned(quads, x) - 8 * x.sum;
-  }
-
-  [[gnu::always_inline]] static integers dot_bytes(const words (&quads)[8], const int8_group& x) {
-    return dot_unsigned(quads, x) - 128 * x.sum;
   }
 };
 

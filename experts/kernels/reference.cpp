@@ -49,7 +49,7 @@ void encode(const float* values, std::size_t groups, operand_format format, std:
     float largest = 0;
     for (const auto value : std::span{values, group_inputs})
       largest = std::isnan(value) ? value : std::max(largest, std::fabs(value));
-    packed = {largest / 127};
+    packed = {.values = {}, .scale = largest / 127};
     for (std::size_t at = 0; at < group_inputs && std::isfinite(largest) && packed.scale > 1e-36F;
          ++at)
       packed.values[at] = static_cast<std::int8_t>(std::lrint(values[at] * (1 / packed.scale)));

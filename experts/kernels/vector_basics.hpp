@@ -29,4 +29,36 @@ template <class T>
   __builtin_prefetch(reinterpret_cast<const void*>(address)); // NOLINT(performance-no-int-to-ptr)
 }
 
+inline constexpr std::size_t cache_line = 64;
+
+/// How far ahead of its reading a kernel prefetches each panel.
+inline constexpr std::size_t stream_ahead = 512;
+
+template <weight_format Format>
+inline constexpr std::size_t panel_bytes_of = facts_of[static_cast<int>(Format)].panel_bytes;
+
+/// One group of some of a band's panels.
+struct panels {
+  const std::byte* first;
+  std::size_t apart;
+};
+
+template <weight_format Format>
+[[gnu::always_inline]] static inline panels panels_of(const band_job& job, std::size_t group) {
+  const auto& matrix = *job.matrix;
+  return {matrix.data + (job.band * matrix.groups + group) * panel_bytes_of<Format>,
+          matrix.bands * matrix.groups * panel_bytes_of<Format>};
+}
+
+/// Prefetches one of `Steps` shares of what follows a group, in all panels of its band.
+template <weight_format Format, std::size_t Steps>
+[[gnu::always_inline]] static inline void stream(panels weights, std::size_t step) {
+  constexpr auto bytes = panel_bytes_of<Format>;
+  constexpr auto lines = (bytes + Steps * cache_line - 1) / (Steps * cache_line);
+#pragma GCC unroll 32
+  for (std::size_t at = 0; at < lines * band_panels; ++at)
+    prefetch(weights.first, at / lines * weights.apart + stream_ahead + step * bytes / Steps +
+                                at % lines * cache_line);
+}
+
 } // namespace towpath::detail::experts

@@ -3,6 +3,7 @@
 #include <towpath/core/checksum.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
+#include <towpath/experts/outline.hpp>
 
 #include <algorithm>
 
@@ -20,6 +21,15 @@ const route* route_table::find(expert_id id) const {
   if (layer == model.layers.end() || *layer != id.layer || id.index >= model.experts_per_layer)
     return nullptr;
   return &routes[(layer - model.layers.begin()) * model.experts_per_layer + id.index];
+}
+
+std::vector<expert_id> route_table::samples_of_partial_hosts() const {
+  std::vector<expert_id> ids;
+  for (const auto& link : links)
+    if (const auto offer = link->offer();
+        offer && *offer && is_outline((*offer)->model.fingerprint) && !(*offer)->experts.empty())
+      ids.push_back((*offer)->experts.back().id);
+  return ids;
 }
 
 void route_table::seal(const route_table& previous) {
@@ -53,8 +63,14 @@ route_table weight_ledger::empty_table() const {
 }
 
 bool weight_ledger::is_the_model(const model_identity& model) const {
-  return std::tie(model.fingerprint, model.hidden, model.experts_per_layer, model.layers) ==
-         std::tie(model_.fingerprint, model_.hidden, model_.experts_per_layer, model_.layers);
+  return fits(model.fingerprint) &&
+         std::tie(model.hidden, model.experts_per_layer, model.layers) ==
+             std::tie(model_.hidden, model_.experts_per_layer, model_.layers);
+}
+
+bool weight_ledger::fits(std::uint64_t fingerprint) const {
+  return std::ranges::all_of(
+      fingerprints_, [fingerprint](auto each) { return may_be_one_model(each, fingerprint); });
 }
 
 status weight_ledger::check(const catalogue& offer) const {
@@ -80,7 +96,7 @@ status weight_ledger::check(const catalogue& offer) const {
 }
 
 status weight_ledger::require(const catalogue& own) {
-  if (!is_the_model(own.model))
+  if (!is_the_model(own.model) || !fits(own.outline))
     return fail(errc::invalid_argument, "the experts' sizes, activation or weights differ");
   for (const auto& [id, fingerprint] : own.experts) {
     const auto known = known_.find(id);
@@ -91,6 +107,7 @@ status weight_ledger::require(const catalogue& own) {
                   id.layer);
   }
   own_name_ = own.model.name;
+  fingerprints_.insert({own.model.fingerprint, own.outline});
   for (const auto& [id, fingerprint] : own.experts)
     own_.emplace(id, fingerprint);
   return {};
@@ -103,6 +120,7 @@ status weight_ledger::admit(const std::shared_ptr<host_link>& link, const catalo
     model_ = offer.model;
     table = empty_table();
   }
+  fingerprints_.insert(offer.model.fingerprint);
   table.links.push_back(link);
   const auto numerics = hash_of(offer.numerics);
   for (const auto& [id, fingerprint] : offer.experts) {

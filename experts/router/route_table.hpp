@@ -3,6 +3,8 @@
 #include <towpath/experts/numerics.hpp>
 #include <towpath/experts/router/host_link.hpp>
 
+#include <set>
+
 namespace towpath::detail::experts {
 
 struct replica {
@@ -46,6 +48,9 @@ struct route_table {
   /// Null if the model has no such expert.
   const route* find(expert_id id) const;
 
+  /// One expert of each host that has only some files, whose `outline` says nothing of weights.
+  std::vector<expert_id> samples_of_partial_hosts() const;
+
   /// Sets the three fields above, once the routes are complete.
   void seal(const route_table& previous);
 };
@@ -88,12 +93,15 @@ private:
 
   status check(const catalogue& offer) const;
   bool is_the_model(const model_identity& model) const;
+  bool fits(std::uint64_t fingerprint) const;
 
   /// For an expert that has been admitted.
   const std::string& usual_numerics(expert_id id) const;
 
   std::string wanted_name_;
   model_identity model_;
+  /// The model's fingerprint and its outline, as far as they are known.
+  std::set<std::uint64_t> fingerprints_;
   std::map<expert_id, known_expert> known_;
   /// The checkpoint that was required, if any, and the fingerprints of some of its experts.
   std::string own_name_;

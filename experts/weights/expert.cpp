@@ -10,25 +10,28 @@
 namespace towpath::detail::experts {
 namespace {
 
-std::array<packed_matrix, 2> matrices_of(const expert_shape& shape) {
-  const auto middle = divide_up(shape.intermediate, group_inputs);
-  const auto down = shape.down.value_or(matrix_format{shape.format, shape.groups_per_scale});
-  return {{{shape.format, shape.gate.gated ? middle : divide_up(middle, 2),
-            divide_up(shape.hidden, group_inputs), nullptr, nullptr, shape.groups_per_scale},
-           {down.format, divide_up(shape.hidden, band_outputs), middle, nullptr, nullptr,
-            down.groups_per_scale}}};
+std::array<packed_matrix, 3> matrices_of(const expert_shape& shape) {
+  return {shape.gate.gated ? matrix_of(shape.formats[0], shape.intermediate, shape.hidden)
+                           : packed_matrix{},
+          matrix_of(shape.formats[1], shape.intermediate, shape.hidden),
+          matrix_of(shape.formats[2], shape.hidden, shape.intermediate)};
 }
 
-std::size_t bytes_of(const packed_matrix& matrix, bool has_bias) {
-  return data_bytes(matrix) +
-         (scale_count(matrix) + (has_bias ? matrix.bands * band_outputs : 0)) * sizeof(float);
+/// Of its data, scales, order and biases, each of which is whole cache lines.
+std::array<std::size_t, 4> sizes_of(const packed_matrix& matrix, bool has_bias) {
+  return {data_bytes(matrix), scale_bytes(matrix),
+          matrix.reordered ? matrix.groups * group_inputs * sizeof(*matrix.order) : 0,
+          has_bias ? matrix.bands * band_outputs * sizeof(*matrix.bias) : 0};
 }
 
 } // namespace
 
 std::size_t expert_shape::bytes() const {
-  const auto [gate_up, down] = matrices_of(*this);
-  return bytes_of(gate_up, has_bias) + bytes_of(down, has_bias);
+  std::size_t total = 0;
+  for (const auto& matrix : matrices_of(*this))
+    for (const auto size : sizes_of(matrix, has_bias))
+      total += size;
+  return total;
 }
 
 result<std::shared_ptr<expert>> expert::create(const expert_shape& shape) {
@@ -36,14 +39,18 @@ result<std::shared_ptr<expert>> expert::create(const expert_shape& shape) {
   ::madvise(memory.data(), memory.size(), MADV_HUGEPAGE);
   spread_over_our_nodes(memory.data(), memory.size());
   auto matrices = matrices_of(shape);
-  auto* next = memory.data();
+  auto take = [next = memory.data()](std::size_t bytes) mutable {
+    return bytes == 0 ? nullptr : std::exchange(next, next + bytes);
+  };
   for (auto& matrix : matrices) {
-    matrix.data = std::exchange(next, next + bytes_of(matrix, shape.has_bias));
-    matrix.scales = reinterpret_cast<float*>(matrix.data + data_bytes(matrix));
-    matrix.bias = shape.has_bias ? matrix.scales + scale_count(matrix) : nullptr;
+    const auto [data, scales, order, bias] = sizes_of(matrix, shape.has_bias);
+    matrix.data = take(data);
+    matrix.scales = take(scales);
+    matrix.order = reinterpret_cast<std::uint32_t*>(take(order));
+    matrix.bias = reinterpret_cast<float*>(take(bias));
   }
-  return std::make_shared<expert>(
-      expert{matrices[0], matrices[1], shape.gate, 0, std::move(memory), nullptr, shape.bytes()});
+  return std::make_shared<expert>(expert{matrices[0], matrices[1], matrices[2], shape.gate, 0,
+                                         std::move(memory), nullptr, shape.bytes()});
 }
 
 } // namespace towpath::detail::experts

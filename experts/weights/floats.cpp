@@ -1,6 +1,5 @@
 #include <towpath/experts/weights/floats.hpp>
 
-#include <array>
 #include <cstring>
 
 namespace towpath::detail::experts {
@@ -48,12 +47,6 @@ std::uint16_t to_f16(float value) {
 float from_f8_e4m3(std::uint8_t bits) {
   // In a half's fields, the same bits mean 256 times less.
   return 256 * from_f16(static_cast<std::uint16_t>((bits & 0x80U) << 8U | (bits & 0x7fU) << 7U));
-}
-
-float from_mxfp4(unsigned nibble, std::uint8_t scale) {
-  constexpr std::array<float, 8> magnitudes{0, 0.5, 1, 1.5, 2, 3, 4, 6};
-  const auto value = magnitudes[nibble % 8] * std::bit_cast<float>(std::uint32_t{scale} << 23U);
-  return nibble < 8 ? value : -value;
 }
 
 bool is_plain_float(dtype type) {

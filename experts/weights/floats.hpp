@@ -2,6 +2,7 @@
 
 #include <towpath/core/dtype.hpp>
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <span>
@@ -23,8 +24,11 @@ float from_f16(std::uint16_t bits);
 std::uint16_t to_f16(float value);
 float from_f8_e4m3(std::uint8_t bits);
 
-/// One of MXFP4's sixteen values, times the power of two that `scale` stands for.
-float from_mxfp4(unsigned nibble, std::uint8_t scale);
+inline float from_fp4(unsigned nibble) {
+  static constexpr std::array<float, 16> values{0,    0.5,  1,  1.5,  2,  3,  4,  6,
+                                                -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  return values[nibble % values.size()];
+}
 
 /// Whether it is float32, float16 or bfloat16, which are all that the next two take.
 bool is_plain_float(dtype type);

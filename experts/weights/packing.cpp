@@ -20,25 +20,92 @@ T read(const std::byte* from) {
   return value;
 }
 
-std::size_t panel_bytes(weight_format format) {
-  return panel_bytes_of[static_cast<int>(format)];
-}
-
 std::byte* panel_of(const packed_matrix& matrix, std::size_t output, std::size_t group) {
   const auto stream = output % band_outputs / panel_outputs;
   const auto panel = (stream * matrix.bands + output / band_outputs) * matrix.groups + group;
-  return matrix.data + panel * panel_bytes(matrix.format);
+  return matrix.data + panel * facts(matrix.format).panel_bytes;
 }
 
-float& fp8_scale_of(const packed_matrix& matrix, std::size_t output, std::size_t group) {
-  const auto row = output / band_outputs * divide_up(matrix.groups, matrix.groups_per_scale) +
-                   group / matrix.groups_per_scale;
-  return matrix.scales[row * band_outputs + output % band_outputs];
+bool has_minima(weight_format format) {
+  return format == q4_k || format == q5_k;
 }
 
-/// Where a panel's scales for mxfp4, int8 and int4 begin.
-std::size_t value_bytes(weight_format format) {
-  return panel_outputs * group_inputs / (format == int8 ? 1 : 2);
+/// Where an output has the scale, and the zero point or offset, that are apart from a group.
+std::pair<std::byte*, std::byte*> outer_scales_of(const packed_matrix& matrix, std::size_t output,
+                                                  std::size_t group) {
+  const auto number = output / band_outputs * divide_up(matrix.groups, matrix.groups_per_scale) +
+                      group / matrix.groups_per_scale;
+  auto* record = matrix.scales + number * matrix.scale_record_bytes;
+  const auto size = size_of(dtype_of(matrix.scale_format));
+  const auto lane = output % band_outputs;
+  return {record + lane * size,
+          record + band_outputs * size + lane * (has_minima(matrix.format) ? 2 : 1)};
+}
+
+/// Where an output has one of a group's own bytes of scales.
+std::byte* inner_scale_of(std::byte* panel, weight_format format, std::size_t output,
+                          std::size_t number) {
+  const auto lane = output % panel_outputs;
+  return panel + facts(format).panel_bytes - facts(format).inner_scales * panel_outputs +
+         (format == int8 || format == int4 ? lane * 2 + number : number * panel_outputs + lane);
+}
+
+/// A quad is four inputs, whose codes have a byte each of one word. This calls `visit` with the
+/// line of the panel, the mask within a byte and the shift of each part of the quad's codes, and
+/// with that part's place in a code.
+template <class Visit>
+void each_part(std::size_t bits, std::size_t quad, Visit visit) {
+  if (bits == 8)
+    return visit(quad, 0xffU, 0, 0);
+  visit(quad % 4, 0x0fU, quad / 4 * 4, 0);
+  if (const auto more = bits - 4; more != 0)
+    visit(4 + quad * more / 8, (1U << more) - 1, quad * more % 8, 4);
+}
+
+void pack_codes(const packed_matrix& matrix, std::size_t output, std::size_t group,
+                const std::array<std::uint8_t, group_inputs>& codes,
+                const std::array<std::uint8_t, 2>& inner) {
+  const auto bits = facts(matrix.format).bits;
+  const auto quads = std::bit_cast<std::array<std::uint32_t, group_inputs / 4>>(codes);
+  std::array<std::uint32_t, quads.size()> lines{};
+  for (std::size_t quad = 0; quad < quads.size(); ++quad)
+    each_part(bits, quad,
+              [&](std::size_t line, std::uint32_t mask, std::size_t shift, unsigned place) {
+                lines[line] |= (quads[quad] >> place & mask * 0x01010101U) << shift;
+              });
+  auto* panel = panel_of(matrix, output, group);
+  for (std::size_t line = 0; line < bits; ++line)
+    std::memcpy(panel + (line * panel_outputs + output % panel_outputs) * 4, &lines[line], 4);
+  for (std::size_t at = 0; at < facts(matrix.format).inner_scales; ++at)
+    *inner_scale_of(panel, matrix.format, output, at) = std::byte{inner.at(at)};
+}
+
+void pack_outer_scales(const packed_matrix& matrix, std::size_t output, const source_row& row) {
+  for (std::size_t group = 0; group < matrix.groups; group += row.groups_per_scale) {
+    const auto by = row.scaling_of(group);
+    const auto [scale, offset] = outer_scales_of(matrix, output, group);
+    narrow({&by.scale, 1}, dtype_of(matrix.scale_format), scale);
+    if (has_minima(matrix.format))
+      narrow({&by.offset, 1}, dtype::f16, offset);
+    else if (matrix.has_zero_points)
+      *offset = static_cast<std::byte>(by.offset);
+  }
+}
+
+group_scaling scaling_of(const packed_matrix& matrix, std::size_t output, std::size_t group) {
+  group_scaling by{.offset = matrix.format == q8 ? 128.0F : 8.0F};
+  for (std::size_t at = 0; at < facts(matrix.format).inner_scales; ++at)
+    by.inner.at(at) = read<std::uint8_t>(
+        inner_scale_of(panel_of(matrix, output, group), matrix.format, output, at));
+  if (!facts(matrix.format).has_outer_scales)
+    return by;
+  const auto [scale, offset] = outer_scales_of(matrix, output, group);
+  widen(scale, dtype_of(matrix.scale_format), {&by.scale, 1});
+  if (has_minima(matrix.format))
+    by.offset = from_f16(read<std::uint16_t>(offset));
+  else if (matrix.has_zero_points)
+    by.offset = read<std::uint8_t>(offset);
+  return by;
 }
 
 /// Deals a row's bytes out in units, of which each output has one in every line of a panel.
@@ -77,51 +144,32 @@ void quantise(const packed_matrix& matrix, std::size_t output, const source_row&
       const auto clamped = scaled > least ? std::min(scaled, most) : least;
       codes[at] = static_cast<std::uint8_t>(clamped + (wide ? 128.5F : 8.5F));
     }
-    for (std::size_t at = 0; !wide && at < group_inputs / 2; ++at)
-      codes[at] = static_cast<std::uint8_t>(codes[at] | codes[at + group_inputs / 2] << 4U);
-    auto* panel = panel_of(matrix, output, group);
-    const auto lane = output % panel_outputs;
-    for (std::size_t quad = 0; quad < (wide ? 8 : 4); ++quad)
-      std::memcpy(panel + (quad * panel_outputs + lane) * 4, &codes[quad * 4], 4);
-    std::memcpy(panel + value_bytes(matrix.format) + lane * sizeof scale, &scale, sizeof scale);
+    pack_codes(matrix, output, group, codes, std::bit_cast<std::array<std::uint8_t, 2>>(scale));
   }
 }
 
 } // namespace
 
-std::string_view to_string(weight_format format) {
-  constexpr std::array<std::string_view, all_weight_formats.size()> names{
-      "f32", "f16", "bf16", "fp8", "mxfp4", "int8", "int4"};
-  return names.at(static_cast<std::size_t>(format));
-}
-
-void source_row::widen(std::span<float> into) const {
-  if (format != fp8 && format != mxfp4)
-    return detail::experts::widen(values,
-                                  format == f32   ? dtype::f32
-                                  : format == f16 ? dtype::f16
-                                                  : dtype::bf16,
-                                  into);
-  for (std::size_t at = 0; at < into.size(); ++at) {
-    const auto group = at / group_inputs;
-    into[at] = format == fp8 ? from_f8_e4m3(read<std::uint8_t>(values + at)) *
-                                   read<float>(scales + group / groups_per_scale * sizeof(float))
-                             : from_mxfp4(read<std::uint8_t>(values + at / 2) >> at % 2 * 4 & 15U,
-                                          read<std::uint8_t>(scales + group));
-  }
+packed_matrix matrix_of(const matrix_format& format, std::size_t outputs, std::size_t inputs) {
+  packed_matrix matrix{format, divide_up(outputs, band_outputs), divide_up(inputs, group_inputs)};
+  const std::size_t offset = has_minima(format.format) ? 2 : format.has_zero_points ? 1 : 0;
+  if (facts(format.format).has_outer_scales)
+    matrix.scale_record_bytes = band_outputs * (size_of(dtype_of(format.scale_format)) + offset);
+  return matrix;
 }
 
 std::size_t data_bytes(const packed_matrix& matrix) {
-  return matrix.bands * matrix.groups * band_panels * panel_bytes(matrix.format);
+  return matrix.bands * matrix.groups * band_panels * facts(matrix.format).panel_bytes;
 }
 
-std::size_t scale_count(const packed_matrix& matrix) {
-  return matrix.format == fp8
-             ? matrix.bands * divide_up(matrix.groups, matrix.groups_per_scale) * band_outputs
-             : 0;
+std::size_t scale_bytes(const packed_matrix& matrix) {
+  return matrix.bands * divide_up(matrix.groups, matrix.groups_per_scale) *
+         matrix.scale_record_bytes;
 }
 
 void pack_row(const packed_matrix& matrix, std::size_t output, const source_row& row) {
+  if (facts(matrix.format).has_outer_scales)
+    pack_outer_scales(matrix, output, row);
   switch (matrix.format) {
   case f32:
     return deal<4>(matrix, output, {row.values, row.inputs * 4}, group_inputs);
@@ -130,27 +178,30 @@ void pack_row(const packed_matrix& matrix, std::size_t output, const source_row&
   case bf16:
     return deal<4>(matrix, output, {row.values, row.inputs * 2}, group_inputs / 2);
   case fp8:
-    for (std::size_t group = 0; group < matrix.groups; group += row.groups_per_scale)
-      fp8_scale_of(matrix, output, group) =
-          read<float>(row.scales + group / row.groups_per_scale * sizeof(float));
     return deal<1>(matrix, output, {row.values, row.inputs}, group_inputs);
-  case mxfp4:
-    for (std::size_t group = 0; group < matrix.groups; ++group)
-      panel_of(matrix, output, group)[value_bytes(mxfp4) + output % panel_outputs] =
-          row.scales[group];
-    return deal<4>(matrix, output, {row.values, row.inputs / 2}, group_inputs / 8);
   case int8:
   case int4:
     return quantise(matrix, output, row);
+  default:
+    for (std::size_t group = 0; group < matrix.groups; ++group) {
+      const auto first = group * group_inputs;
+      std::array<std::uint8_t, group_inputs> codes{};
+      std::memcpy(codes.data(), row.values + first, std::min(group_inputs, row.inputs - first));
+      pack_codes(matrix, output, group, codes, row.scaling_of(group).inner);
+    }
+    // The places after the last input take the zeros that pad the activations.
+    for (std::uint32_t at = 0; matrix.reordered && output == 0 && at < matrix.groups * group_inputs;
+         ++at)
+      matrix.order[at] = at < row.inputs ? row.order[at] : at;
   }
 }
 
 float weight_at(const packed_matrix& matrix, std::size_t output, std::size_t input) {
-  const auto* panel = panel_of(matrix, output, input / group_inputs);
-  const auto lane = output % panel_outputs;
+  const auto group = input / group_inputs;
+  const auto* panel = panel_of(matrix, output, group);
   const auto at = input % group_inputs;
   const auto unit = [&](std::size_t line, std::size_t bytes) {
-    return panel + (line * panel_outputs + lane) * bytes;
+    return panel + (line * panel_outputs + output % panel_outputs) * bytes;
   };
   switch (matrix.format) {
   case f32:
@@ -160,18 +211,17 @@ float weight_at(const packed_matrix& matrix, std::size_t output, std::size_t inp
   case bf16:
     return from_bf16(read<std::uint16_t>(unit(at / 2, 4) + at % 2 * 2));
   case fp8:
-    return from_f8_e4m3(read<std::uint8_t>(unit(at, 1))) *
-           fp8_scale_of(matrix, output, input / group_inputs);
-  case mxfp4:
-    return from_mxfp4(read<std::uint32_t>(unit(at / 8, 4)) >> at % 8 * 4 & 15U,
-                      read<std::uint8_t>(panel + value_bytes(mxfp4) + lane));
+    return from_f8_e4m3(read<std::uint8_t>(unit(at, 1))) * scaling_of(matrix, output, group).scale;
   default:
-    const int code =
-        matrix.format == int8
-            ? read<std::uint8_t>(unit(at / 4, 4) + at % 4) - 128
-            : (read<std::uint8_t>(unit(at % 16 / 4, 4) + at % 4) >> at / 16 * 4 & 15) - 8;
-    return static_cast<float>(code) *
-           from_bf16(read<std::uint16_t>(panel + value_bytes(matrix.format) + lane * 2));
+    std::uint8_t code = 0;
+    each_part(facts(matrix.format).bits, at / 4,
+              [&](std::size_t line, std::uint32_t mask, std::size_t shift, unsigned place) {
+                code |= static_cast<std::uint8_t>(
+                    (read<std::uint8_t>(unit(line, 4) + at % 4) >> shift & mask) << place);
+              });
+    float weight = 0;
+    widen_codes(matrix.format, scaling_of(matrix, output, group), &code, at, {&weight, 1});
+    return weight;
   }
 }
 

@@ -6,6 +6,7 @@
 #include <towpath/core/units.hpp>
 #include <towpath/core/warnings.hpp>
 #include <towpath/experts/limits.hpp>
+#include <towpath/experts/outline.hpp>
 
 #include <algorithm>
 
@@ -50,12 +51,13 @@ void expert_agent::on_report(const peer_message& received) {
   wire_reader read{received.payload};
   detail::experts::host_report report;
   visit_fields(read, report);
-  if (read.ok() && report.model == model_.name && report.fingerprint == model_.fingerprint &&
+  const bool agrees = detail::experts::may_be_one_model(report.fingerprint, model_.fingerprint);
+  if (read.ok() && report.model == model_.name && agrees &&
       report.replicas <= detail::experts::max_replicas && std::ranges::is_sorted(report.held))
     reports_[received.link] = std::move(report);
   else if (const auto sender = std::ranges::find(members_, received.link, &member::link);
-           read.ok() && report.model == model_.name && report.fingerprint != model_.fingerprint &&
-           sender != members_.end() && other_weights_.insert(received.link).second)
+           read.ok() && report.model == model_.name && !agrees && sender != members_.end() &&
+           other_weights_.insert(received.link).second)
     note_warning(
         "other_expert_weights", sender->address,
         fmt::format(

@@ -76,7 +76,6 @@ def test_a_missing_shard_is_named(tmp_path):
         ("model-00001-of-00002.safetensors", "without its index"),
         ("consolidated.safetensors", "Mistral"),
         ("adapter_model.safetensors", "PEFT adapter"),
-        ("tiny-Q4_K_M.gguf", "GGUF"),
     ],
 )
 def test_weights_in_another_format_are_refused_by_its_name(tmp_path, file, words):
@@ -88,8 +87,6 @@ def test_weights_in_another_format_are_refused_by_its_name(tmp_path, file, words
 
 
 def test_a_file_in_the_place_of_a_folder_is_refused_with_the_way_out(tmp_path):
-    (tmp_path / "m.gguf").write_bytes(b"GGUF\3\0\0\0")
-    assert_refused(serve(tmp_path / "m.gguf"), "GGUF", "use the model's safetensors")
     single = Checkpoint().save(tmp_path / "m", shards=1) / "model.safetensors"
     assert_refused(serve(single), "give the folder")
 

@@ -91,14 +91,14 @@ BOOST_AUTO_TEST_CASE(biases_and_each_experts_own_activation_are_applied) {
   const auto random_expert = [&](const expert_shape& shape) {
     const auto weights = must(expert::create(shape));
     const auto fill = [&](const packed_matrix& matrix, std::size_t output, std::size_t inputs) {
-      pack_row(matrix, output, {shape.format, inputs, noise(inputs).data()});
+      pack_row(matrix, output, {matrix.format, inputs, noise(inputs).data()});
       widen(noise(1).data(), dtype::bf16, {&matrix.bias[output], 1});
     };
-    for (std::size_t row = 0; row < shape.intermediate; ++row)
-      for (const bool up : {false, true})
-        fill(weights->gate_up, shape.gate.gated ? expert::output_of(row, up) : row, shape.hidden);
+    for (const auto* matrix : {&weights->gate_proj, &weights->up_proj})
+      for (std::size_t row = 0; matrix->bands != 0 && row < shape.intermediate; ++row)
+        fill(*matrix, row, shape.hidden);
     for (std::size_t row = 0; row < shape.hidden; ++row)
-      fill(weights->down, row, shape.intermediate);
+      fill(weights->down_proj, row, shape.intermediate);
     return weights;
   };
   // The experts of one list are computed in one call.
@@ -109,7 +109,8 @@ BOOST_AUTO_TEST_CASE(biases_and_each_experts_own_activation_are_applied) {
        {.function = softcapped_swish, .gate_cap = 0.4F, .up_cap = 0.7F}},
       {{.gated = false, .function = relu}, {.gated = false, .function = relu_squared}}};
   for (const auto& gates : models) {
-    expert_shape shape{40, 33, gates[0], weight_format::bf16, 1, true};
+    constexpr matrix_format bf16{weight_format::bf16};
+    expert_shape shape{40, 33, gates[0], {bf16, bf16, bf16}, true};
     const auto token = noise(shape.hidden);
     const std::array tokens{token.data()};
     std::vector expected(gates.size(), byte_buffer(token.size()));

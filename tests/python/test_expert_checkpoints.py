@@ -8,23 +8,10 @@ import numpy as np
 import processes
 import pytest
 import towpath
-from checkpoints import EXPERTS, Checkpoint, relative_error, write_safetensors
-from expert_load import forward
+from checkpoints import EXPERTS, Checkpoint, write_safetensors
+from expert_load import assert_loads, assert_serves, forward
 
 UP = "model.layers.1.mlp.experts.2.up_proj.weight"
-
-
-def assert_serves(experts, model, allowed=1e-5):
-    for layer in model.layers:
-        for dtype, least in [(np.float32, 0), (ml_dtypes.bfloat16, 1e-2)]:
-            batch = model.batch(top_k=EXPERTS, dtype=dtype)
-            error = relative_error(forward(experts, layer, *batch), model.expected(layer, *batch))
-            assert error < max(allowed, least)
-
-
-def assert_loads(folder, model, allowed=1e-5, **settings):
-    with towpath.Experts(None, settings={"experts": folder, **settings}) as experts:
-        assert_serves(experts, model, allowed)
 
 
 def retrained(model):

@@ -1,10 +1,14 @@
 """Expert calls for tests."""
 
 import contextlib
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import ml_dtypes
 import numpy as np
+import towpath
+from checkpoints import EXPERTS, relative_error
 from processes import wait_until
 
 
@@ -12,6 +16,22 @@ def forward(experts, layer, x, ids, weights, **options):
     out = np.full(x.shape, np.nan, x.dtype)
     experts.forward(layer, x, ids, weights, out, **options)
     return out
+
+
+def assert_serves(experts, model, allowed=1e-5, rounded=1e-2):
+    """`rounded` is the error that is allowed with bfloat16 activations."""
+    for layer in model.layers:
+        for tokens, (dtype, least) in itertools.product(
+            [1, 9], [(np.float32, 0), (ml_dtypes.bfloat16, rounded)]
+        ):
+            batch = model.batch(tokens, top_k=EXPERTS, dtype=dtype)
+            error = relative_error(forward(experts, layer, *batch), model.expected(layer, *batch))
+            assert error < max(allowed, least)
+
+
+def assert_loads(folder, model, allowed=1e-5, rounded=1e-2, **settings):
+    with towpath.Experts(None, settings={"experts": folder, **settings}) as experts:
+        assert_serves(experts, model, allowed, rounded)
 
 
 @contextlib.contextmanager
