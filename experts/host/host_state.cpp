@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/guarded.hpp>
 #include <towpath/core/log.hpp>
+#include <towpath/core/os/large_buffer.hpp>
 #include <towpath/core/os/memory_reserve.hpp>
 #include <towpath/core/request_id.hpp>
 #include <towpath/experts/limits.hpp>
@@ -25,6 +26,7 @@ void host_state::batch::compute(engine& cores) try {
     const auto first_token = static_cast<std::uint32_t>(tokens.size());
     for (std::size_t at = 0; at < wanted.x.size(); at += wanted.hidden * size_of(type))
       tokens.push_back(&wanted.x[at]);
+    reserve_in_huge_pages(each.reply, each.reply_bytes);
     each.reply.resize(each.reply_bytes);
     for (std::size_t row = 0; row < wanted.tokens.size(); ++row)
       rows.push_back(

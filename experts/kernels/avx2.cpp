@@ -11,7 +11,13 @@ struct avx2 {
   using integers = std::int32_t __attribute__((vector_size(32)));
 
   static constexpr bool has_bf16_products = false;
-  static constexpr std::size_t streamed_rows = 1;
+  /// For one row of floats the processor's own prefetcher keeps up, and is only disturbed.
+  static constexpr bool prefetches_for_one_row = false;
+  /// The most rows of a tile: of a whole band, of half of one, of four vectors that are decoded as
+  /// they are used, and of `tile_panels`.
+  static constexpr std::size_t band_rows = 1;
+  static constexpr std::size_t half_band_rows = 3;
+  static constexpr std::size_t decoding_rows = 2;
   static constexpr std::size_t tile_rows = 6;
   static constexpr std::size_t tile_panels = 1;
 
@@ -59,42 +65,47 @@ struct avx2 {
     return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), shifted));
   }
 
-  static __m256i quad_of(const int8_group& x, std::size_t quad) {
-    return _mm256_broadcastd_epi32(_mm_loadu_si32(x.values + 4 * quad));
+  /// Four bytes, in every lane. Loaded as a float they take no arithmetic unit.
+  static words spread(const void* from) {
+    words all;
+    asm("vbroadcastss %1, %0" : "=x"(all) : "m"(*static_cast<const char(*)[4]>(from)));
+    return all;
   }
 
-  static integers add_neighbours(__m256i halves) {
-    return reinterpret_cast<integers>(_mm256_madd_epi16(halves, _mm256_set1_epi16(1)));
+  static words add_neighbours(__m256i halves) {
+    return reinterpret_cast<words>(_mm256_madd_epi16(halves, _mm256_set1_epi16(1)));
   }
 
-  /// The sums of some quads of codes times the activations from the quad `first` on.
-  template <int MaxCode, std::size_t Quads>
-  [[gnu::always_inline]] static integers dot(const words* codes, const int8_group& x,
-                                             std::size_t first) {
-    integers sum = {};
-    if constexpr (MaxCode == UINT8_MAX) {
-      // Two products of whole bytes would overflow 16 bits, so the sign moves to the activations.
-#pragma GCC unroll 8
-      for (std::size_t quad = 0; quad < Quads; ++quad) {
-        const auto weights = raw(codes[quad] ^ 0x80808080U);
-        sum += add_neighbours(_mm256_maddubs_epi16(_mm256_abs_epi8(weights),
-                                                   _mm256_sign_epi8(quad_of(x, quad), weights)));
-      }
-      return sum + 128 * x.sum;
+  // These three sum the products of activations and of codes less `Centre`. For codes of under 8
+  // bits a lane has two sums of 16 bits until the end, which may wrap around on their way.
+
+  template <int Centre>
+  [[gnu::always_inline]] static words begin_dot(const std::int16_t (&sums)[2]) {
+    if constexpr (Centre == 0 || Centre == 128)
+      return words{};
+    return reinterpret_cast<words>(
+        _mm256_mullo_epi16(raw(spread(sums)), _mm256_set1_epi16(-Centre)));
+  }
+
+  template <int Centre>
+  [[gnu::always_inline]] static words add_dot(words sum, words codes, words x) {
+    if constexpr (Centre == 128) {
+      // Two products of whole bytes would overflow, so the sign moves to the activations.
+      const auto weights = raw(codes ^ 0x80808080U);
+      sum += add_neighbours(
+          _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(raw(x), weights)));
     } else {
-      // The products of so many quads still fit 16 bits.
-      constexpr std::size_t run = MaxCode < 16 ? 8 : MaxCode < 32 ? 4 : 2;
-#pragma GCC unroll 8
-      for (std::size_t begin = 0; begin < Quads; begin += run) {
-        auto halves = _mm256_setzero_si256();
-#pragma GCC unroll 8
-        for (auto quad = begin; quad < begin + run; ++quad)
-          halves = _mm256_add_epi16(
-              halves, _mm256_maddubs_epi16(raw(codes[quad]), quad_of(x, first + quad)));
-        sum += add_neighbours(halves);
-      }
-      return sum;
+      sum = reinterpret_cast<words>(
+          _mm256_add_epi16(raw(sum), _mm256_maddubs_epi16(raw(codes), raw(x))));
     }
+    // Or else GCC computes all terms before it adds any, and spills them.
+    asm volatile("" : "+x"(sum));
+    return sum;
+  }
+
+  template <int Centre>
+  [[gnu::always_inline]] static words end_dot(words sum) {
+    return Centre == 128 ? sum : add_neighbours(raw(sum));
   }
 };
 

@@ -16,7 +16,10 @@ struct avx512 {
   using integers = std::int32_t __attribute__((vector_size(64)));
 
   static constexpr bool has_bf16_products = true;
-  static constexpr std::size_t streamed_rows = 4;
+  static constexpr bool prefetches_for_one_row = true;
+  static constexpr std::size_t band_rows = 4;
+  static constexpr std::size_t half_band_rows = 4;
+  static constexpr std::size_t decoding_rows = 4;
   static constexpr std::size_t tile_rows = 8;
   static constexpr std::size_t tile_panels = 2;
 
@@ -68,16 +71,27 @@ struct avx512 {
                          : reinterpret_cast<words>(_mm512_shuffle_epi8(raw(four), raw(places)));
   }
 
-  /// The sums of some quads of codes times the activations from the quad `first` on.
-  template <int /*MaxCode*/, std::size_t Quads>
-  [[gnu::always_inline]] static integers dot(const words* codes, const int8_group& x,
-                                             std::size_t first) {
-    auto sum = _mm512_setzero_si512();
-#pragma GCC unroll 8
-    for (std::size_t quad = 0; quad < Quads; ++quad)
-      sum = _mm512_dpbusd_epi32(sum, raw(codes[quad]),
-                                _mm512_set1_epi32(load<int>(x.values + 4 * (first + quad))));
-    return reinterpret_cast<integers>(sum);
+  /// Four bytes, in every lane.
+  static words spread(const void* from) { return load<std::uint32_t>(from) + words{}; }
+
+  // These three sum the products of activations and of codes less `Centre`.
+
+  template <int Centre>
+  [[gnu::always_inline]] static words begin_dot(const std::int16_t (&sums)[2]) {
+    if constexpr (Centre == 0)
+      return words{};
+    return reinterpret_cast<words>(
+        _mm512_madd_epi16(raw(spread(sums)), _mm512_set1_epi16(-Centre)));
+  }
+
+  template <int /*Centre*/>
+  [[gnu::always_inline]] static words add_dot(words sum, words codes, words x) {
+    return reinterpret_cast<words>(_mm512_dpbusd_epi32(raw(sum), raw(codes), raw(x)));
+  }
+
+  template <int /*Centre*/>
+  [[gnu::always_inline]] static words end_dot(words sum) {
+    return sum;
   }
 };
 

@@ -100,10 +100,11 @@ enum class operand_format : std::uint8_t { f32, bf16, int8 };
 struct int8_group {
   std::int8_t values[group_inputs];
   float scale;
-  std::int32_t sum;
-  /// The scale times the sum: of all values, and of each half.
+  /// The scale times the sum of the values.
   float total;
-  float half_totals[2];
+  /// For each half and then for the whole: the sums of the first two values of every four, and of
+  /// the other two.
+  std::int16_t sums[3][2];
 };
 
 inline constexpr std::size_t operand_group_bytes_of[] = {128, 64, sizeof(int8_group)};

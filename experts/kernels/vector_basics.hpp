@@ -50,13 +50,13 @@ template <weight_format Format>
           matrix.bands * matrix.groups * panel_bytes_of<Format>};
 }
 
-/// Prefetches one of `Steps` shares of what follows a group, in all panels of its band.
-template <weight_format Format, std::size_t Steps>
+/// Prefetches one of `Steps` shares of what follows a group, in each of some panels.
+template <weight_format Format, std::size_t Steps, std::size_t Panels = band_panels>
 [[gnu::always_inline]] static inline void stream(panels weights, std::size_t step) {
   constexpr auto bytes = panel_bytes_of<Format>;
   constexpr auto lines = (bytes + Steps * cache_line - 1) / (Steps * cache_line);
 #pragma GCC unroll 32
-  for (std::size_t at = 0; at < lines * band_panels; ++at)
+  for (std::size_t at = 0; at < lines * Panels; ++at)
     prefetch(weights.first, at / lines * weights.apart + stream_ahead + step * bytes / Steps +
                                 at % lines * cache_line);
 }

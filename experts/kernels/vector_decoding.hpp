@@ -17,8 +17,10 @@ public:
   static constexpr auto facts = facts_of[static_cast<int>(Format)];
   static constexpr bool has_codes = Format >= mxfp4;
   static constexpr bool is_fp4 = Format == mxfp4 || Format == nvfp4 || Format == gguf_mxfp4;
-  /// FP4's values are doubled and raised by 12, which makes them codes.
-  static constexpr int max_code = is_fp4 ? 24 : has_codes ? (1 << facts.bits % 16) - 1 : 0;
+  /// The code in the middle of their range. FP4's values are doubled and raised by 12 to be codes.
+  static constexpr int centre = is_fp4 ? 12 : has_codes ? 1 << (facts.bits - 1) % 8 : 0;
+  /// Otherwise the centre stands for zero.
+  static constexpr bool has_offsets = Format >= q8 && Format <= q5_k;
   /// How many scales a group has.
   static constexpr std::size_t parts = Format == q6_k || Format == nvfp4 ? 2 : 1;
 
@@ -48,7 +50,9 @@ public:
     const auto line = [&](std::size_t number) {
       return load<words>(panel + number * cache_line + output % panel_outputs * 4);
     };
-    if constexpr (facts.bits == 8) {
+    if constexpr (!has_codes) {
+      return words{};
+    } else if constexpr (facts.bits == 8) {
       return line(quad);
     } else {
       const auto nibbles = (quad < 4 ? line(quad) : line(quad - 4) >> 4) & 0x0f0f0f0fU;
@@ -73,18 +77,16 @@ public:
     const auto bytes = [&](std::size_t plane) {
       return Isa::widen_bytes(inner + plane * panel_outputs + lane);
     };
-    const auto around = [](floats scale, float zero) { return scaling{scale, scale * zero}; };
+    const auto around = [](floats scale) { return scaling{scale, scale * float{centre}}; };
     if constexpr (Format == int8 || Format == int4)
-      return around(reinterpret_cast<floats>(Isa::widen_halves(inner + lane * 2) << 16),
-                    (max_code + 1) / 2.0F);
+      return around(reinterpret_cast<floats>(Isa::widen_halves(inner + lane * 2) << 16));
     else if constexpr (Format == mxfp4 || Format == gguf_mxfp4)
-      return around(reinterpret_cast<floats>(bytes(0) << 23) * 0.5F, 12);
+      return around(reinterpret_cast<floats>(bytes(0) << 23) * 0.5F);
     else if constexpr (Format == nvfp4)
       return around(Isa::widen_fp8_by_256(inner + part * panel_outputs + lane) *
-                        load<floats>(scales_ + output),
-                    12);
+                    load<floats>(scales_ + output));
     else if constexpr (Format == q6_k)
-      return around(to_floats(bytes(part) - 128) * load<floats>(scales_ + output), 32);
+      return around(to_floats(bytes(part) - 128) * load<floats>(scales_ + output));
     else if constexpr (Format == q4_k || Format == q5_k)
       return {to_floats(bytes(0)) * load<floats>(scales_ + output),
               to_floats(bytes(1)) * load<floats>(offsets_ + output)};
@@ -111,23 +113,16 @@ public:
     }
   }
 
-  /// Calls `take` with the weights of each of the four inputs from `4 * quad` on, in order.
-  template <class Take>
-  [[gnu::always_inline]] static void widen(const std::byte* panel, std::size_t output,
-                                           std::size_t quad, const scaling& by, Take take) {
-    words four{};
+  /// The weights of input `4 * quad + step`. `four` is what `codes` gives, if the format has any.
+  [[gnu::always_inline]] static floats weights(const std::byte* panel, std::size_t output,
+                                               std::size_t quad, std::size_t step, words four,
+                                               const scaling& by) {
     if constexpr (has_codes)
-      four = codes(panel, output, quad);
-#pragma GCC unroll 4
-    for (std::size_t step = 0; step < 4; ++step) {
-      if constexpr (has_codes)
-        take(step,
-             Isa::multiply_subtract(to_floats(Isa::byte_of(four, step)), by.scale, by.offset));
-      else if constexpr (Format == fp8)
-        take(step, column(panel, output, quad, step) * by.scale);
-      else
-        take(step, column(panel, output, quad, step));
-    }
+      return Isa::multiply_subtract(to_floats(Isa::byte_of(four, step)), by.scale, by.offset);
+    else if constexpr (Format == fp8)
+      return column(panel, output, quad, step) * by.scale;
+    else
+      return column(panel, output, quad, step);
   }
 
   [[gnu::always_inline]] static floats to_floats(words numbers) {
@@ -157,7 +152,7 @@ private:
       if constexpr (Format == q8 || Format == q4)
         store(offsets_ + at, matrix_.has_zero_points
                                  ? scale * to_floats(Isa::widen_bytes(offsets + at))
-                                 : scale * ((max_code + 1) / 2.0F));
+                                 : scale * float{centre});
     }
     record_ += matrix_.scale_record_bytes;
     groups_left_ = matrix_.groups_per_scale - 1;

@@ -6,10 +6,10 @@ namespace towpath::detail::experts {
 
 /// Weights times FP32 activations, or times bfloat16 ones where the processor multiplies those.
 ///
-/// A tile is some rows times some panels, whose sums stay in registers. The fewest rows take one
-/// tile of the whole band, which reads memory at its full speed. More rows take narrower tiles.
-/// Those read FP32 and bfloat16 in place, and all other formats from a buffer, so that each weight
-/// is decoded once.
+/// A tile is some rows times some panels, whose sums stay in registers. The fewer the rows, the
+/// more panels it reads side by side, since memory serves several streams faster than one. Formats
+/// that take work to decode go through a buffer if there are many rows, so that the work is done
+/// once.
 template <class Isa, weight_format Format, operand_format Operand = operand_format::f32>
 struct vector_floats {
   using floats = typename Isa::floats;
@@ -29,39 +29,108 @@ struct vector_floats {
     const std::byte* const* rows;
     /// It goes on from the sums that are there, unless it begins with the matrix's first group.
     float* out;
-    /// Only for a tile of the whole band.
-    decoder* band = nullptr;
-    /// With each group, a narrower tile prefetches this many more bytes of each panel from `ahead`.
+    /// With each group, it prefetches this many more bytes of each panel from `ahead`.
     const std::byte* ahead = nullptr;
     std::size_t ahead_step = 0;
   };
 
   static void multiply(const band_job& job) {
-    if (job.count <= Isa::streamed_rows) {
-      decoder band{job};
-      run_rows<band_panels, Isa::streamed_rows>(
-          {panels_of<Format>(job, 0), 0, job.matrix->groups, job.rows, job.out, &band}, job.count);
-    } else if constexpr (Format == weight_format::f32 || Format == weight_format::bf16) {
-      job.count <= Isa::tile_rows ? multiply_few(job) : multiply_in_place(job);
-    } else {
+    if constexpr (Format >= weight_format::fp8) {
+      job.count <= Isa::decoding_rows ? multiply_decoding<Isa::decoding_rows>(job)
+                                      : multiply_decoded(job);
+    } else if (job.count <= Isa::band_rows) {
+      multiply_streams<band_panels, Isa::band_rows>(job);
+    } else if (job.count <= Isa::half_band_rows) {
+      multiply_streams<band_panels / 2, Isa::half_band_rows>(job);
+    } else if constexpr (Format == weight_format::f16) {
       multiply_decoded(job);
+    } else {
+      multiply_in_place(job);
     }
   }
 
-  /// Memory is still the limit, so the panels take turns at every group.
-  static void multiply_few(const band_job& job) {
-    for (std::size_t group = 0; group < job.matrix->groups; ++group) {
-      const auto [first, apart] = panels_of<Format>(job, group);
-      for (std::size_t panel = 0; panel < band_panels; panel += Isa::tile_panels)
-        run_rows<Isa::tile_panels, Isa::tile_rows>({{first + panel * apart, apart},
-                                                    group,
-                                                    1,
-                                                    job.rows,
-                                                    job.out + panel * panel_outputs,
-                                                    nullptr,
-                                                    first + panel * apart + panel_bytes,
-                                                    panel_bytes},
-                                                   job.count);
+  /// All rows are one tile's, so each weight is read once.
+  template <std::size_t Panels, std::size_t Rows>
+  static void multiply_streams(const band_job& job) {
+    const auto [weights, apart] = panels_of<Format>(job, 0);
+    for (std::size_t panel = 0; panel < band_panels; panel += Panels)
+      run_rows<Panels, Rows>({{weights + panel * apart, apart},
+                              0,
+                              job.matrix->groups,
+                              job.rows,
+                              job.out + panel * panel_outputs},
+                             job.count);
+  }
+
+  /// Decodes each weight as it is used. Four vectors take turns, so that no sum waits for itself.
+  template <std::size_t Rows>
+  static void multiply_decoding(const band_job& given) {
+    if constexpr (Rows > 1)
+      if (given.count < Rows)
+        return multiply_decoding<Rows - 1>(given);
+    const band_job job = given;
+    const auto groups = job.matrix->groups;
+    __builtin_memset(job.out, 0, Rows * band_outputs * sizeof(float));
+    decoder band{job};
+    auto weights = panels_of<Format>(job, 0);
+    for (std::size_t group = 0; group < groups; ++group, weights.first += panel_bytes) {
+      band.advance();
+#pragma GCC unroll 1
+      for (std::size_t output = 0; output < band_outputs; output += 4 * lanes) {
+        floats sums[Rows][4];
+#pragma GCC unroll 32
+        for (std::size_t at = 0; at < Rows * 4; ++at)
+          sums[at / 4][at % 4] =
+              load<floats>(job.out + at / 4 * band_outputs + output + at % 4 * lanes);
+        add_decoding(sums, band, {panel_of(weights, output / lanes), weights.apart}, output,
+                     job.rows, group * operand_bytes);
+#pragma GCC unroll 32
+        for (std::size_t at = 0; at < Rows * 4; ++at)
+          store(job.out + at / 4 * band_outputs + output + at % 4 * lanes, sums[at / 4][at % 4]);
+      }
+    }
+  }
+
+  template <std::size_t Rows>
+  [[gnu::always_inline]] static void
+  add_decoding(floats (&sums)[Rows][4], const decoder& band, panels weights, std::size_t output,
+               const std::byte* const* rows, std::size_t offset) {
+    floats scales[4][2];
+#pragma GCC unroll 8
+    for (std::size_t quad = 0; quad < quads; ++quad) {
+      stream<Format, quads, 4 * lanes / panel_outputs>(weights, quad);
+      if (quad % (quads / decoder::parts) == 0) {
+#pragma GCC unroll 4
+        for (std::size_t v = 0; v < 4; ++v) {
+          const auto by = band.scaling_of(panel_of(weights, v),
+                                          output / panel_outputs * panel_outputs + v * lanes,
+                                          quad * decoder::parts / quads);
+          scales[v][0] = by.scale;
+          scales[v][1] = by.offset;
+        }
+        // They stay in memory, which leaves the registers to the sums.
+        asm volatile("" : : "r"(scales) : "memory");
+      }
+      words four[4];
+#pragma GCC unroll 4
+      for (std::size_t v = 0; v < 4; ++v)
+        four[v] = decoder::codes(panel_of(weights, v), v * lanes, quad);
+#pragma GCC unroll 4
+      for (std::size_t step = 0; step < 4; ++step) {
+        floats x[Rows];
+#pragma GCC unroll 8
+        for (std::size_t row = 0; row < Rows; ++row)
+          x[row] = load<float>(rows[row] + offset + (quad * 4 + step) * 4) - floats{};
+#pragma GCC unroll 4
+        for (std::size_t v = 0; v < 4; ++v) {
+          const auto column = decoder::weights(panel_of(weights, v), v * lanes, quad, step, four[v],
+                                               {scales[v][0], scales[v][1]});
+#pragma GCC unroll 8
+          for (std::size_t row = 0; row < Rows; ++row)
+            sums[row][v] = Isa::multiply_add(x[row], column, sums[row][v]);
+        }
+        asm volatile("" ::: "memory");
+      }
     }
   }
 
@@ -83,7 +152,6 @@ struct vector_floats {
              groups,
              job.rows + first,
              job.out + first * band_outputs + panel * panel_outputs,
-             nullptr,
              fetches ? ahead + pass * step * groups : nullptr,
              fetches ? step : 0},
             job.count * (pass + 1) / passes - first);
@@ -134,9 +202,11 @@ struct vector_floats {
       for (std::size_t quad = 0; quad < quads; ++quad) {
         if (quad % (quads / decoder::parts) == 0)
           by = band.scaling_of(panel, output, quad * decoder::parts / quads);
-        decoder::widen(panel, output, quad, by, [&](std::size_t step, floats column) {
-          store(to + (quad * 4 + step) * panel_outputs, column);
-        });
+        const auto four = decoder::codes(panel, output, quad);
+#pragma GCC unroll 4
+        for (std::size_t step = 0; step < 4; ++step)
+          store(to + (quad * 4 + step) * panel_outputs,
+                decoder::weights(panel, output, quad, step, four, by));
       }
     }
   }
@@ -166,13 +236,11 @@ struct vector_floats {
     }
     for (std::size_t group = 0; group < job.groups; ++group) {
       const panels weights{job.weights.first + group * panel_bytes, job.weights.apart};
-      for (std::size_t at = 0; Panels != band_panels && at < job.ahead_step; at += cache_line)
+      for (std::size_t at = 0; at < job.ahead_step; at += cache_line)
         for (std::size_t panel = 0; panel < Panels; ++panel)
           prefetch(job.ahead, panel * weights.apart + group * job.ahead_step + at);
       if constexpr (Operand == operand_format::bf16)
         add_pairs(sums, weights, rows, group * operand_bytes);
-      else if constexpr (Panels == band_panels)
-        add_band(sums, *job.band, weights, rows, group * operand_bytes);
       else
         add_plain(sums, weights, rows, group * operand_bytes);
     }
@@ -189,51 +257,36 @@ struct vector_floats {
   }
 
   template <std::size_t Rows, std::size_t Vectors>
-  [[gnu::always_inline]] static void add_band(floats (&sums)[Rows][Vectors], decoder& band,
-                                              panels weights, const std::byte* const (&rows)[Rows],
-                                              std::size_t offset) {
-    band.advance();
-    typename decoder::scaling by[Vectors];
-#pragma GCC unroll 8
-    for (std::size_t quad = 0; quad < quads; ++quad) {
-      stream<Format, quads>(weights, quad);
-      floats x[Rows][4];
-#pragma GCC unroll 32
-      for (std::size_t at = 0; at < Rows * 4; ++at)
-        x[at / 4][at % 4] = load<float>(rows[at / 4] + offset + (quad * 4 + at % 4) * 4) - floats{};
-#pragma GCC unroll 8
-      for (std::size_t v = 0; v < Vectors; ++v) {
-        if (quad % (quads / decoder::parts) == 0)
-          by[v] = band.scaling_of(panel_of(weights, v), v * lanes, quad * decoder::parts / quads);
-        decoder::widen(panel_of(weights, v), v * lanes, quad, by[v],
-                       [&](std::size_t step, floats column) {
-#pragma GCC unroll 8
-                         for (std::size_t row = 0; row < Rows; ++row)
-                           sums[row][v] = Isa::multiply_add(x[row][step], column, sums[row][v]);
-                       });
-      }
-      asm volatile("" ::: "memory");
-    }
-  }
-
-  template <std::size_t Rows, std::size_t Vectors>
   [[gnu::always_inline]] static void add_plain(floats (&sums)[Rows][Vectors], panels weights,
                                                const std::byte* const (&rows)[Rows],
                                                std::size_t offset) {
 #pragma GCC unroll 1
     for (std::size_t quad = 0; quad < quads; ++quad) {
+      constexpr auto panel_count = Vectors * lanes / panel_outputs;
+      if constexpr (panel_count > Isa::tile_panels && (Rows > 1 || Isa::prefetches_for_one_row))
+        stream<Format, quads, panel_count>(weights, quad);
 #pragma GCC unroll 4
       for (std::size_t step = 0; step < 4; ++step) {
-        floats column[Vectors];
+        // Whichever of the two are fewer are all held, and the others are loaded one by one.
+        constexpr auto held_count = Rows < Vectors ? Rows : Vectors;
+        const auto x = [&](std::size_t row) {
+          return load<float>(rows[row] + offset + (quad * 4 + step) * 4) - floats{};
+        };
+        const auto column = [&](std::size_t v) {
+          return decoder::column(panel_of(weights, v), v * lanes, quad, step);
+        };
+        floats held[held_count];
 #pragma GCC unroll 32
-        for (std::size_t v = 0; v < Vectors; ++v)
-          column[v] = decoder::column(panel_of(weights, v), v * lanes, quad, step);
+        for (std::size_t at = 0; at < held_count; ++at)
+          held[at] = Rows < Vectors ? x(at) : column(at);
 #pragma GCC unroll 32
-        for (std::size_t row = 0; row < Rows; ++row) {
-          const auto x = load<float>(rows[row] + offset + (quad * 4 + step) * 4) - floats{};
+        for (std::size_t other = 0; other < Rows * Vectors / held_count; ++other) {
+          const auto loaded = Rows < Vectors ? column(other) : x(other);
 #pragma GCC unroll 32
-          for (std::size_t v = 0; v < Vectors; ++v)
-            sums[row][v] = Isa::multiply_add(x, column[v], sums[row][v]);
+          for (std::size_t at = 0; at < held_count; ++at) {
+            auto& sum = Rows < Vectors ? sums[at][other] : sums[other][at];
+            sum = Isa::multiply_add(held[at], loaded, sum);
+          }
         }
         // Keeps the compiler from hoisting loads into registers that the sums need.
         asm volatile("" ::: "memory");

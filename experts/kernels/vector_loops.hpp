@@ -50,15 +50,15 @@ struct vector_loops {
           __builtin_bit_cast(std::uint32_t, values[at] * inverse + rounder));
     __builtin_memcpy(out.values, rounded, sizeof rounded);
     out.scale = scale;
-    out.sum = 0;
-    for (std::size_t half = 0; half < 2; ++half) {
-      std::int32_t sum = 0;
-      for (std::size_t at = 0; at < group_inputs / 2; ++at)
-        sum += rounded[half * group_inputs / 2 + at];
-      out.half_totals[half] = scale * static_cast<float>(sum);
-      out.sum += sum;
+    for (std::size_t pair = 0; pair < 2; ++pair) {
+      int halves[2] = {};
+      for (auto at = 2 * pair; at < group_inputs; at += 4)
+        halves[at / (group_inputs / 2)] += rounded[at] + rounded[at + 1];
+      out.sums[0][pair] = static_cast<std::int16_t>(halves[0]);
+      out.sums[1][pair] = static_cast<std::int16_t>(halves[1]);
+      out.sums[2][pair] = static_cast<std::int16_t>(halves[0] + halves[1]);
     }
-    out.total = scale * static_cast<float>(out.sum);
+    out.total = scale * static_cast<float>(out.sums[2][0] + out.sums[2][1]);
   }
 
   static void encode(const float* values, std::size_t groups, operand_format format,

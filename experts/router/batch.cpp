@@ -25,6 +25,18 @@ T read(const std::byte* from) {
   return value;
 }
 
+/// `Value` is a float, or the bits of a bfloat16.
+template <class Value>
+void add_weighted(const std::byte* row, float weight, std::span<float> sum) {
+  for (std::size_t at = 0; at < sum.size(); ++at) {
+    const auto value = read<Value>(row + at * sizeof(Value));
+    if constexpr (std::is_same_v<Value, float>)
+      sum[at] += weight * value;
+    else
+      sum[at] += weight * from_bf16(value);
+  }
+}
+
 status check_matrix(std::string_view name, const tensor_view& tensor, std::string_view axes,
                     bool right_type, std::string_view types) {
   if (const auto valid = name == "out" ? tensor.validate_writable() : tensor.validate(); !valid)
@@ -110,16 +122,14 @@ void token_batch::combine(std::size_t first_token, std::size_t count,
   const std::size_t hidden = x.shape[1];
   const auto run = out.strides[1] == 1 ? hidden : 1;
   std::vector<float> sum(hidden);
-  std::vector<float> row(hidden);
   for (std::size_t token = 0; token < count; ++token) {
     std::ranges::fill(sum, 0.0F);
     for (std::size_t choice = 0; choice < top_k(); ++choice) {
       if (rows[token * top_k() + choice] == nullptr)
         continue;
-      const auto weight = weight_at(first_token + token, choice);
-      widen(rows[token * top_k() + choice], row_type(x.type), row);
-      for (std::size_t at = 0; at < hidden; ++at)
-        sum[at] += weight * row[at];
+      const auto add =
+          row_type(x.type) == dtype::bf16 ? add_weighted<std::uint16_t> : add_weighted<float>;
+      add(rows[token * top_k() + choice], weight_at(first_token + token, choice), sum);
     }
     for (std::size_t at = 0; at < hidden; at += run)
       narrow(std::span{sum}.subspan(at, run), out.type, address_of(out, first_token + token, at));

@@ -1,5 +1,6 @@
 """Hosts of the last release can be proven, and share experts with today's."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 import towpath
@@ -28,3 +29,23 @@ def test_an_old_host_is_proven_and_is_a_replica_of_a_new_one(tmp_path, old, new,
         tensor.view(np.uint8).flat[70] ^= 1
         with pytest.raises(towpath.InvalidArgument, match="other weights"):
             experts.verify(model.save(tmp_path / "tuned"))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "quantize"),
+    [
+        *(("mixtral", kind, "none") for kind in ("F32", "F16", "BF16", "F8_E4M3")),
+        *(("gpt_oss", "U8", quantize) for quantize in ("none", "int8", "int4")),
+    ],
+)
+def test_an_old_host_and_a_new_one_give_the_same_bits(tmp_path, old, new, family, kind, quantize):
+    model = Checkpoint(family, kind, hidden=160, middle=96)
+    flags = ["--experts", model.save(tmp_path / "m"), "--experts-quantize", quantize]
+    flags += ["--experts-kernel", "avx2"]
+    types = (np.float32, ml_dtypes.bfloat16)
+    batches = [model.batch(x, 4, dtype) for x in (1, 2, 3, 4, 7, 80) for dtype in types]
+    found = []
+    for release in (old, new):
+        with towpath.Experts(release.node(*flags).address) as experts:
+            found.append([forward(experts, 1, *batch).tobytes() for batch in batches])
+    assert found[0] == found[1]

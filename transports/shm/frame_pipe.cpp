@@ -1,6 +1,7 @@
 #include <towpath/transports/shm/frame_pipe.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/os/large_buffer.hpp>
 
 #include <algorithm>
 #include <atomic>
@@ -94,7 +95,7 @@ result<std::optional<frame>> frame_pipe::pop() {
     if (arriving_->size > max_frame_bytes || arriving_->kind < frame_kind::request ||
         arriving_->kind > frame_kind::notice)
       return fail(errc::protocol, "the peer sent a malformed frame");
-    payload_.reserve(arriving_->size);
+    reserve_in_huge_pages(payload_, arriving_->size);
   }
   const auto have = payload_.size();
   const auto size = std::min<std::size_t>(ready, arriving_->size - have);

@@ -72,8 +72,9 @@ def test_a_format_keeps_its_values_and_its_size(tmp_path, start_node, name):
     assert host.status()["experts"]["weight_bytes"] <= 2 * EXPERTS * 3 * 256 * 384 * bits / 8
     with towpath.Experts(host.address) as experts:
         assert_serves(experts, model, rounded=0.03)
-        # This compares every value by its bits. NVFP4's library divides where a host multiplies.
-        if name != "nvfp4":
+        # This compares every value by its bits. Of NVFP4's libraries one divides where a host
+        # multiplies, and the other drops the sign of zero.
+        if "nvfp4" not in name:
             assert experts.verify(model.save(tmp_path / "floats")).compared == 2 * EXPERTS
 
 
