@@ -13,7 +13,7 @@ struct expert_selection {
 
 /// docs/experts.md describes each setting.
 struct expert_settings {
-  /// A folder with config.json and safetensors. Empty means that the node hosts no experts.
+  /// A folder, a GGUF file or a hub name. Empty means that the node hosts no experts.
   std::string checkpoint;
   expert_selection selection;
   /// Empty, "int8" or "int4".
