@@ -41,6 +41,7 @@ result<activation> named(const std::string& name) {
   if (found != named_functions.end())
     return activation{.alpha = found->alpha, .function = found->function};
   std::vector<std::string> known;
+  known.reserve(named_functions.size());
   for (const auto& each : named_functions)
     known.emplace_back(each.name);
   return fail(errc::invalid_argument, "the activation {} is not supported; known: {}", quote(name),
