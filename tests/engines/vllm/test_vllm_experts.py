@@ -7,7 +7,7 @@ import pytest
 import towpath
 from processes import wait_until
 from vllm_engines import Engine, generate, prompt
-from vllm_hosts import Hosts, moe_checkpoint, mxfp4_twins
+from vllm_hosts import Hosts, moe_checkpoint, mxfp4_twins, with_mtp
 from vllm_models import with_tokenizer
 from vllm_servers import Server
 
@@ -52,16 +52,19 @@ def hosts(qwen, tmp_path):
         yield made
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
+@pytest.mark.parametrize(
+    "family", ["granitemoe", "gpt_oss", "llama4_text", "glm4_moe", "qwen3_vl_moe"]
+)
 def test_a_family_gives_its_own_answers_with_all_or_some_experts_away(tmp_path, family):
     model = moe_checkpoint(tmp_path / "model", family)
-    start = functools.partial(Engine, model, num_gpu_blocks_override=100)
+    media = {"language_model_only": True} if family == "qwen3_vl_moe" else {}
+    start = functools.partial(Engine, model, num_gpu_blocks_override=100, **media)
     with start() as engine:
         own = answers(engine)
     with Hosts(tmp_path, model, ["--experts-ids", "0-2"], ["--experts-ids", "3-7"]) as hosts:
         with start(additional_config=hosts.config()) as engine:
             assert answers(engine) == own and engine.run(local_experts) == {}
-        assert hosts.rows() == TOKENS * 3 * 2
+        assert hosts.rows() == TOKENS * 3 * (1 if family == "llama4_text" else 2)
         some = hosts.config(local_layers=1, local_ids="0-2,6")
         hosts.nodes[0].kill()
         with start(additional_config=some) as engine:
@@ -111,7 +114,8 @@ def compile_in_pieces():
 
     def keep_the_mode(config):
         update(config)
-        config.compilation_config.mode, config.compilation_config.backend = 3, "eager"
+        compilation = config.compilation_config
+        compilation.mode, compilation.backend, compilation.compile_sizes = 3, "eager", []
 
     type(current_platform).check_and_update_config = staticmethod(keep_the_mode)
 
@@ -180,6 +184,28 @@ def test_a_draft_model_keeps_its_experts(qwen, expected, hosts, tmp_path):
     options = {"speculative_config": drafting, "num_gpu_blocks_override": 32}
     with Engine(qwen, additional_config=hosts.config(), **options) as engine:
         assert answers(engine) == expected and hosts.rows() > 0
+
+
+def test_an_mtp_layer_keeps_its_experts(tmp_path):
+    model = with_mtp(moe_checkpoint(tmp_path / "model", "glm4_moe", num_nextn_predict_layers=1))
+    options = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}}
+    with Engine(model, **options) as engine:
+        own = answers(engine)
+    with (
+        Hosts(tmp_path, model) as hosts,
+        Engine(model, additional_config=hosts.config(), **options) as engine,
+    ):
+        assert answers(engine) == own and hosts.rows() > 0
+
+
+def reload(llm):
+    llm.collective_rpc("reload_weights")
+
+
+def test_weights_can_be_loaded_again(qwen, expected, hosts):
+    with Engine(qwen, additional_config=hosts.config()) as engine:
+        engine.run(reload)
+        assert answers(engine) == expected
 
 
 def test_adapters_may_change_all_but_the_experts(qwen, expected, hosts):

@@ -37,7 +37,7 @@ def memory(server, field):
 def test_it_gives_the_local_tokens_in_less_memory_and_outlives_a_host(folder, tmp_path):
     text = (ROOT / "LICENSE").read_text()[:400]
     prompt = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
-    flags = {"dtype": "float32"}
+    flags = {"dtype": "float32", "max_model_len": 384}
     with Server(MODEL, None, **flags) as server:
         expected = server.wait_until_ready()(prompt, TOKENS)
         held, peak = memory(server, "RssAnon"), memory(server, "VmHWM")

@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 from vllm_models import HYBRID
 
 SIZES = HYBRID | {"num_hidden_layers": 3, "num_experts_per_tok": 2}
+VISION = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2}
+VISION |= {"out_hidden_size": 128, "deepstack_visual_indexes": [0]}
 #: For each `model_type`, what it needs besides.
 FAMILIES = {
     # It has a shared expert, a dense layer, and a tensor for each expert.
@@ -22,17 +24,62 @@ FAMILIES = {
     },
     "granitemoe": {"num_local_experts": 8},
     "gpt_oss": {"num_local_experts": 8, "head_dim": 64, "sliding_window": 64},
+    # It weights an expert's input.
+    "llama4_text": {
+        "num_local_experts": 8,
+        "num_experts_per_tok": 1,
+        "intermediate_size_mlp": 128,
+        "head_dim": 32,
+        "attention_chunk_size": 512,
+    },
+    # It routes within groups, and scales the sum.
+    "glm4_moe": {
+        "n_routed_experts": 8,
+        "moe_intermediate_size": 64,
+        "first_k_dense_replace": 0,
+        "n_group": 2,
+        "routed_scaling_factor": 2.5,
+        "head_dim": 32,
+    },
+    # Its language model lies under a prefix, beside one for images.
+    "qwen3_vl_moe": {
+        "num_experts": 8,
+        "moe_intermediate_size": 96,
+        "norm_topk_prob": True,
+        "head_dim": 32,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4]},
+    },
 }
 
 
 def moe_checkpoint(folder, family, seed=0, **changes):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    values, kind = SIZES | FAMILIES[family] | changes, transformers.AutoModelForCausalLM
+    if family == "qwen3_vl_moe":
+        values = {"text_config": values, "vision_config": VISION, "tie_word_embeddings": False}
+        kind = transformers.AutoModelForImageTextToText
+    model = kind.from_config(transformers.AutoConfig.for_model(family, **values))
     for name, parameter in model.named_parameters():
         if name.endswith("proj_bias"):
             parameter.data.normal_()
+        # The hub has these transposed, which is all that vLLM takes.
+        if family == "qwen3_vl_moe" and ".experts." in name:
+            parameter.data = parameter.data.mT.contiguous()
     model.save_pretrained(folder)
+    return folder
+
+
+def with_mtp(folder):
+    """Gives a GLM the layer that predicts a second token, which transformers does not write."""
+    tensors = load_file(folder / "model.safetensors")
+    last = {name: each for name, each in tensors.items() if ".layers.2." in name}
+    added = {name.partition(".layers.2.")[2]: each for name, each in last.items()}
+    added |= {f"{name}.weight": torch.ones(128) for name in ("enorm", "hnorm", "shared_head.norm")}
+    added["eh_proj.weight"] = torch.randn(128, 256) / 16
+    added["embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
+    added["shared_head.head.weight"] = tensors["lm_head.weight"]
+    tensors |= {f"model.layers.3.{name}": each.clone() for name, each in added.items()}
+    save_file(tensors, folder / "model.safetensors")
     return folder
 
 

@@ -16,7 +16,7 @@ from towpath.vllm._experts import KEY
 from towpath.vllm._experts.settings import ExpertSettings
 from towpath.vllm._log import log
 
-_ACTIVATION = re.compile("hidden_act|swiglu")
+_ACTIVATION = re.compile("hidden_act|activation|act_fn|swiglu")
 _LOOPBACK = re.compile(r"127\.|localhost:|\[::1\]:|/")
 
 
