@@ -52,12 +52,14 @@ result<expert_map> make_experts(const expert_shape& shape) {
       pack_row(*matrix, output,
                {stored, matrix->groups * group_inputs, values.data(), scales.data(), scales.data(),
                 matrix->groups_per_scale, inner.data()});
+  // As in a host, all are mapped before any is filled.
   expert_map all;
   for (std::uint32_t index = 0; index < expert_count; ++index) {
-    TOWPATH_TRY(copy, expert::create(shape));
-    std::memcpy(copy->memory.data(), first->memory.data(), first->bytes);
-    all[{0, index}] = copy;
+    TOWPATH_TRY(blank, expert::create(shape));
+    all[{0, index}] = blank;
   }
+  for (const auto& [id, copy] : all)
+    std::memcpy(copy->memory.data(), first->memory.data(), first->bytes);
   return all;
 }
 

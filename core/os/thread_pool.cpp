@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 
 namespace towpath {
 namespace {
@@ -16,13 +17,17 @@ namespace {
 // More threads than this add no memory bandwidth, and take cores from the engine.
 constexpr unsigned max_copy_threads = 8;
 
+// The helpers' last tasks often end sooner than a caller that slept for them would wake.
+constexpr std::chrono::microseconds last_task_wait{50};
+
 } // namespace
 
 struct thread_pool::loop {
   const std::function<void(std::size_t)>& task;
   std::size_t count;
   unsigned seats;
-  unsigned helping = 0;
+  /// It changes only under the mutex.
+  std::atomic<unsigned> helping{0};
   std::atomic<std::size_t> next{0};
   std::atomic_flag has_thrown{};
   std::exception_ptr thrown{};
@@ -86,6 +91,9 @@ void thread_pool::for_each(std::size_t count, unsigned threads,
   for (unsigned woken = 0; woken < seats; ++woken)
     work_arrived_.notify_one();
   work.run();
+  for (const auto until = std::chrono::steady_clock::now() + last_task_wait;
+       work.helping != 0 && std::chrono::steady_clock::now() < until;)
+    std::this_thread::yield();
   lock.lock();
   std::erase(open_loops_, &work);
   helper_left_.wait(lock, [&work] { return work.helping == 0; });

@@ -117,7 +117,7 @@ result<std::shared_ptr<checkpoint>> checkpoint::open(described_checkpoint descri
   return made;
 }
 
-expert_shape checkpoint::shape_of(const expert_source& source, std::uint32_t layer) const {
+expert_shape checkpoint::shape_in(const expert_source& source, std::uint32_t layer) const {
   const auto kept = [this](const matrix_source& matrix) {
     return quantised_ ? matrix_format{*quantised_} : matrix.format;
   };
@@ -143,10 +143,10 @@ status checkpoint::survey() {
         continue;
       }
       TOWPATH_TRY(source, std::move(found));
-      const auto shape = shape_of(source, layer);
+      const auto shape = shape_in(source, layer);
       for (const auto& each : shape.formats)
         formats_.insert(each.format);
-      bytes_[{layer, index}] = shape.bytes();
+      shapes_[{layer, index}] = shape;
       shape_ = shape.bytes() > shape_.bytes() ? shape : shape_;
       std::vector<float> sample(std::min(sampled_values, source.back().layout.inputs));
       TOWPATH_CHECK(source.back().read(
@@ -154,11 +154,11 @@ status checkpoint::survey() {
       mix(fingerprint_, std::span{sample});
     }
   shape_.mixed = formats_.size() > 1;
-  return bytes_.empty() ? whole_ : status{};
+  return shapes_.empty() ? whole_ : status{};
 }
 
-result<std::size_t> checkpoint::bytes_of(expert_id id) const {
-  if (const auto found = bytes_.find(id); found != bytes_.end())
+result<expert_shape> checkpoint::shape_of(expert_id id) const {
+  if (const auto found = shapes_.find(id); found != shapes_.end())
     return found->second;
   if (id.index < config_.experts_per_layer && std::ranges::binary_search(config_.layers, id.layer))
     TOWPATH_CHECK(locate_(id));
@@ -170,10 +170,15 @@ result<std::uint64_t> checkpoint::fingerprint_of(expert_id id) const {
   return read_expert(source, id.index, nullptr);
 }
 
-result<expert_ptr> checkpoint::load(expert_id id) const {
-  TOWPATH_CHECK(bytes_of(id));
+result<expert_ptr> checkpoint::load(expert_id id, std::shared_ptr<expert> blank) const {
+  TOWPATH_TRY(shape, shape_of(id));
   TOWPATH_TRY(source, locate_(id));
-  TOWPATH_TRY(made, expert::create(shape_of(source, id.layer)));
+  // An order of the inputs is read anew, and decides what the memory must hold.
+  if (shape_in(source, id.layer).formats != shape.formats)
+    return fail(errc::invalid_argument,
+                "the checkpoint has been written to since it was opened; restart the host");
+  TOWPATH_TRY(made,
+              blank ? result<std::shared_ptr<expert>>{std::move(blank)} : expert::create(shape));
   TOWPATH_TRY(digest, read_expert(source, id.index, made.get()));
   made->fingerprint = digest;
   return expert_ptr{made};

@@ -42,8 +42,8 @@ public:
   /// Those that its matrices have in memory.
   const std::set<weight_format>& formats() const { return formats_; }
 
-  /// What one takes in memory, or why it cannot be loaded.
-  result<std::size_t> bytes_of(expert_id id) const;
+  /// Or why the expert cannot be loaded.
+  result<expert_shape> shape_of(expert_id id) const;
 
   /// Of the sizes and those few values, so that hosts of different experts can tell that they have
   /// one model. It is the same however the tensors are named and stacked. Without all files it is
@@ -54,17 +54,18 @@ public:
   /// The fingerprint that an expert has when it is loaded. It reads all of its values.
   result<std::uint64_t> fingerprint_of(expert_id id) const;
 
-  result<expert_ptr> load(expert_id id) const;
+  /// `blank` is null, or a new expert of its shape.
+  result<expert_ptr> load(expert_id id, std::shared_ptr<expert> blank = nullptr) const;
 
 private:
   status survey();
-  expert_shape shape_of(const expert_source& source, std::uint32_t layer) const;
+  expert_shape shape_in(const expert_source& source, std::uint32_t layer) const;
 
   model_config config_;
   std::optional<weight_format> quantised_;
   expert_shape shape_;
   std::set<weight_format> formats_;
-  std::map<expert_id, std::size_t> bytes_;
+  std::map<expert_id, expert_shape> shapes_;
   std::uint64_t fingerprint_ = 0;
   std::uint64_t outline_ = 0;
   status whole_;

@@ -42,7 +42,7 @@ result<catalogue> digest_checkpoint(const std::string& location, std::string_vie
         {{config.layers[number / per_layer], static_cast<std::uint32_t>(number % per_layer)}});
   }
   for (const auto id : also)
-    if (source.bytes_of(id) && std::ranges::count(own.experts, id, &held_expert::id) == 0)
+    if (source.shape_of(id) && std::ranges::count(own.experts, id, &held_expert::id) == 0)
       own.experts.push_back({id});
   thread_pool readers{std::min(usable_cores(), max_reading_threads)};
   // In rounds, since only the caller's thread may ask whether to stop.

@@ -126,11 +126,17 @@ result<expert_map> hosted_model::load(std::span<const expert_id> ids,
                                       const std::atomic<bool>& stopped) const {
   std::uint64_t bytes = 0;
   for (const auto id : ids) {
-    TOWPATH_TRY(own, source->bytes_of(id));
-    bytes += own;
+    TOWPATH_TRY(shape, source->shape_of(id));
+    bytes += shape.bytes();
   }
   if (!kernel.on_gpu)
     TOWPATH_CHECK(check_memory(bytes, fmt::format("hosting {} more experts", ids.size())));
+  // Mappings that lie side by side before any is touched get huge pages across their ends too.
+  std::vector<std::shared_ptr<expert>> blanks(ids.size());
+  for (std::size_t at = 0; !kernel.on_gpu && at < ids.size(); ++at) {
+    TOWPATH_TRY(blank, expert::create(*source->shape_of(ids[at])));
+    blanks[at] = std::move(blank);
+  }
   expert_map loaded;
   std::uint64_t loaded_bytes = 0;
   std::mutex mutex;
@@ -138,7 +144,7 @@ result<expert_map> hosted_model::load(std::span<const expert_id> ids,
   const auto load_one = [&](std::size_t at) -> status {
     if (stopped)
       return fail(errc::cancelled, "the host is stopping");
-    TOWPATH_TRY(weights, source->load(ids[at]));
+    TOWPATH_TRY(weights, source->load(ids[at], std::move(blanks[at])));
     if (kernel.on_gpu) {
       TOWPATH_TRY(moved, move_to_gpu(source->shape(), *weights));
       weights = moved;

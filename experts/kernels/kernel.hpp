@@ -78,6 +78,8 @@ struct matrix_format {
   bool has_zero_points = false;
   /// Whether it takes its inputs in an order of its own, so that those of one scale lie together.
   bool reordered = false;
+
+  bool operator==(const matrix_format&) const = default;
 };
 
 struct packed_matrix : matrix_format {
