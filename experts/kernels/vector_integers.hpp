@@ -18,6 +18,8 @@ struct vector_integers {
   static constexpr std::size_t quads = group_inputs / 4;
   static constexpr std::size_t parts = decoder::parts;
   static constexpr std::size_t tile_rows = 4;
+  /// Its prefetches come in bursts, so they need a longer lead than those of floats.
+  static constexpr std::size_t ahead = 2 * stream_ahead;
   /// What is taken off the codes, so that their sums fit 16 bits. Nibbles need that only if they
   /// have no offset to do it.
   static constexpr int centre =
@@ -52,7 +54,7 @@ struct vector_integers {
 #pragma GCC unroll 16
         for (std::size_t at = 0; at < panel_bytes_of<Format>; at += cache_line)
           for (std::size_t panel = 0; panel < Vectors * lanes / panel_outputs; ++panel)
-            prefetch(own.first, panel * own.apart + stream_ahead + at);
+            prefetch(own.first, panel * own.apart + ahead + at);
         const auto panel = [own](std::size_t v) {
           return own.first + v * lanes / panel_outputs * own.apart;
         };
