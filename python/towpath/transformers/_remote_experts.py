@@ -1,8 +1,7 @@
-import itertools
 import json
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import transformers
@@ -12,6 +11,7 @@ from transformers.utils import cached_file
 from towpath import _arguments
 from towpath._errors import InvalidArgument, Unsupported
 from towpath._experts import ExpertProof, Experts
+from towpath._ranges import format_ranges
 from towpath.transformers._expert_modules import Place, RemoteExperts, language_config, places_in
 
 __all__ = ["RemoteExperts", "load_with_remote_experts"]
@@ -179,22 +179,15 @@ def _verify(
     return proof
 
 
-def _ranges(numbers: Iterable[int]) -> str:
-    """As `towpath experts load` takes them."""
-    runs = itertools.groupby(enumerate(numbers), lambda each: each[1] - each[0])
-    parts = ([number for _, number in run] for _, run in runs)
-    return ",".join(f"{x[0]}-{x[-1]}" if len(x) > 1 else f"{x[0]}" for x in parts)
-
-
 def _report_missing(experts: Experts) -> None:
     """It is no error, since hosts may still be starting."""
     layers_by_ids: dict[str, list[int]] = {}
     for layer, ids in experts.missing().items():
-        layers_by_ids.setdefault(_ranges(ids), []).append(layer)
+        layers_by_ids.setdefault(format_ranges(ids), []).append(layer)
     if layers_by_ids:
         _log.warning(
             "no host has the experts %s; calls that need them fail until one does",
-            ", or ".join(f"{ids} of layers {_ranges(x)}" for ids, x in layers_by_ids.items()),
+            ", or ".join(f"{ids} of layers {format_ranges(x)}" for ids, x in layers_by_ids.items()),
         )
 
 
