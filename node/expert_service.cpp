@@ -53,6 +53,7 @@ expert_service prepared_experts::spawn(caf::actor_system& system, unsigned threa
       std::move(model),       std::move(experts),    threads != 0 ? threads : usable_cores(), {},
       world.make_executor(1), world.make_executor(1)};
   environment.delivery = world.delivery;
+  environment.local = paths.at("shm");
   environment.path_names.clear();
   for (const auto& [name, path] : paths) {
     environment.path_names.push_back(name);

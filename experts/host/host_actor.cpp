@@ -119,7 +119,8 @@ private:
   void settle() {
     if (const auto next = state_->take_batch(now()))
       world_.computing->post([next, cores = engine_, self = caf::strong_actor_ptr{ctrl()},
-                              here = world_.delivery != event_delivery::scheduled] {
+                              here = world_.delivery != event_delivery::scheduled,
+                              local = world_.local, posted = batches_, number = ++*batches_] {
         next->compute(*cores);
         // This thread sends the replies too, which saves waking another.
         inline_unit unit{self->home_system};
@@ -127,6 +128,9 @@ private:
             caf::make_mailbox_element(nullptr, caf::make_message_id(), {}, batch_computed{next}),
             here ? &unit : nullptr);
         unit.run();
+        // An engine's next layer often follows at once, and then no thread has to be woken for it.
+        if (const auto path = local.lock(); path && here)
+          path->poll_briefly([&] { return *posted != number; });
       });
     for (auto& [client, content] : state_->take_outgoing())
       send(world_.paths.at(client.first), msg::send_frame{client.second, std::move(content)});
@@ -136,6 +140,8 @@ private:
   std::optional<host_state> state_;
   std::shared_ptr<engine> engine_;
   std::deque<std::pair<msg::change_experts, promise>> changes_;
+  std::shared_ptr<std::atomic<std::uint64_t>> batches_ =
+      std::make_shared<std::atomic<std::uint64_t>>();
   std::shared_ptr<std::atomic<bool>> stopped_ = std::make_shared<std::atomic<bool>>();
 };
 

@@ -3,6 +3,7 @@
 #include <towpath/experts/host/loader.hpp>
 #include <towpath/messages/expert_host_actor.hpp>
 #include <towpath/transports/io_actor.hpp>
+#include <towpath/transports/transport.hpp>
 
 namespace towpath::msg {
 
@@ -32,6 +33,8 @@ struct host_environment {
   std::shared_ptr<executor> loading;
   event_delivery delivery = event_delivery::inline_on_poller;
   std::vector<std::string> path_names{"shm"};
+  /// The transport for routers on this machine, which the compute thread polls after a batch.
+  std::weak_ptr<transport> local = {};
 };
 
 host_actor spawn_host(caf::actor_system& system, host_environment environment);
