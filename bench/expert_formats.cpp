@@ -1,5 +1,5 @@
 // Usage: expert_formats [KERNEL [FORMAT...]]
-// Times one layer of Qwen3-30B-A3B's shape in each format, beside the limits of this machine. Its
+// Times one layer of Qwen3-30B-A3B's shape in each format, beside a read of its weights. Its
 // activations are bfloat16, or FP32 for a format whose name is followed by "/exact".
 
 #include <towpath/core/fail.hpp>
@@ -90,14 +90,6 @@ status measure(const expert_kernel& kernel, weight_format format, dtype type) {
            }) /
            expert_count;
   };
-  const auto seconds_for_one_row = [&] {
-    std::atomic<double> done{0};
-    const auto seconds = seconds_of([&] {
-      others.for_each(std::size_t{4} * others.threads(), others.threads(),
-                      [&](std::size_t) { done += kernel.peak_operations(500'000); });
-    });
-    return seconds / done * 2 * 3 * hidden * intermediate;
-  };
   fmt::print("| `{}`{} |", to_string(format), type == dtype::f32 ? ", FP32 activations" : "");
   byte_buffer scratch;
   status outcome;
@@ -115,14 +107,13 @@ status measure(const expert_kernel& kernel, weight_format format, dtype type) {
         seconds +=
             seconds_of([&] { outcome = forward_locally(cores, weights, batch.views, scratch); });
       }
-      const auto rows = static_cast<double>(calls * tokens * top_k);
       times.push_back(seconds / static_cast<double>(calls));
-      ratios.push_back(
-          (tokens < 512 ? experts_read * seconds_to_read_one() : rows * seconds_for_one_row()) /
-          seconds);
+      ratios.push_back(experts_read * seconds_to_read_one() / seconds);
     }
     TOWPATH_CHECK(outcome);
-    fmt::print(" {:.3g} ms, {:.2f} |", 1e3 * median(times), median(ratios));
+    // With so many tokens, memory is no limit.
+    fmt::print(" {:.3g} ms{} |", 1e3 * median(times),
+               tokens < 512 ? fmt::format(", {:.2f}", median(ratios)) : "");
   }
   fmt::print("\n");
   return {};
@@ -132,9 +123,7 @@ status measure_all(const std::string& kernel_name, const std::vector<std::string
   for (auto& each : kernel_backends())
     TOWPATH_CHECK(backend_registry::global().add(std::move(each)));
   TOWPATH_TRY(kernel, select_kernel(f32, kernel_name));
-  fmt::print(
-      "| {} | 1 token, of memory's speed | 8 tokens | 32 tokens | 512 tokens, of the peak |\n",
-      kernel.name);
+  fmt::print("| {} | 1 token | 8 tokens | 32 tokens | 512 tokens |\n", kernel.name);
   for (const auto type : {dtype::bf16, dtype::f32})
     for (const auto format : all_weight_formats) {
       const auto name = fmt::format("{}{}", to_string(format), type == dtype::f32 ? "/exact" : "");
