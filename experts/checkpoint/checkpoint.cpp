@@ -5,6 +5,7 @@
 #include <towpath/core/text.hpp>
 #include <towpath/experts/checkpoint/gguf_model.hpp>
 #include <towpath/experts/checkpoint/stored_formats.hpp>
+#include <towpath/experts/weights/expert_rows.hpp>
 #include <towpath/experts/weights/packing.hpp>
 
 #include <algorithm>
@@ -26,16 +27,17 @@ result<std::uint64_t> read_expert(const expert_source& source, std::uint32_t ind
   std::vector<float> values;
   for (const auto& matrix : source) {
     const auto& layout = matrix.layout;
+    const auto kind = &matrix == &source.back()       ? projection::down
+                      : &matrix == &source.back() - 1 ? projection::up
+                                                      : projection::gate;
     values.resize(layout.inputs);
-    const auto take = [&](std::size_t output, const source_row& row, float bias) {
+    const auto take = [&](std::size_t at, const source_row& row, float bias) {
       row.widen(values);
       mix(digest, std::span{values});
       mix(digest, std::span{&bias, 1});
       if (into == nullptr)
         return;
-      const auto& packed = &matrix == &source.back()       ? into->down_proj
-                           : &matrix == &source.back() - 1 ? into->up_proj
-                                                           : into->gate_proj;
+      const auto& [packed, output] = place_of(*into, kind, at);
       const source_row widened{weight_format::f32, row.inputs,
                                std::as_bytes(std::span{values}).data()};
       pack_row(packed, output, packed.format == row.format ? row : widened);

@@ -4,6 +4,7 @@
 #include <towpath/core/units.hpp>
 #include <towpath/core/wire.hpp>
 #include <towpath/experts/host/gpu_engine.hpp>
+#include <towpath/experts/weights/expert_rows.hpp>
 #include <towpath/experts/weights/floats.hpp>
 #include <towpath/experts/weights/packing.hpp>
 
@@ -224,16 +225,19 @@ void engine::run_middle(dtype type, const chunk& rows, std::size_t first_band,
   for (auto band = first_band; band < last_band; ++band) {
     alignas(64) band_values gates;
     alignas(64) band_values ups;
-    if (gated)
+    const bool is_shared = is_shared_band(weights, band);
+    if (gated && !is_shared)
       gate.multiply(band, gates);
     up.multiply(band, ups);
     const auto real = std::min(band_outputs, shape_.intermediate - band * band_outputs);
     for (std::size_t row = 0; row < rows.rows.size(); ++row) {
       alignas(64) std::array<float, band_outputs> middle;
-      for (std::size_t at = 0; at < band_outputs; at += group_inputs) {
+      for (std::size_t at = 0; at < real; at += group_inputs) {
         alignas(64) std::array<float, 2 * group_inputs> both;
-        std::copy_n(&(gated ? gates : ups)[row * band_outputs + at], group_inputs, both.begin());
-        std::copy_n(&ups[row * band_outputs + at], group_inputs, both.begin() + group_inputs);
+        std::copy_n(&(gated && !is_shared ? gates : ups)[row * band_outputs + at], group_inputs,
+                    both.begin());
+        std::copy_n(&ups[row * band_outputs + (is_shared ? group_inputs : at)], group_inputs,
+                    both.begin() + group_inputs);
         kernel_.activate(both.data(), weights.gate, &middle[at]);
       }
       std::fill(middle.begin() + real, middle.end(), 0.0F);

@@ -4,6 +4,7 @@
 #include <towpath/core/gpu/port.hpp>
 #include <towpath/core/gpu/range_copy.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/experts/weights/expert_rows.hpp>
 #include <towpath/experts/weights/floats.hpp>
 #include <towpath/experts/weights/packing.hpp>
 
@@ -164,8 +165,9 @@ result<expert_ptr> move_to_gpu(const expert_shape& shape, const expert& packed) 
     moved.biases[at] = places.take(shape.has_bias ? sizes[at].outputs * sizeof(float) : 0);
   }
   std::vector<std::byte> image(places.size);
-  const auto unpack = [&](const packed_matrix& from, std::size_t output, std::size_t row) {
-    const std::size_t matrix = &from == &packed.down_proj ? 1 : 0;
+  const auto unpack = [&](projection kind, std::size_t own_row, std::size_t row) {
+    const auto& [from, output] = place_of(packed, kind, own_row);
+    const std::size_t matrix = kind == projection::down ? 1 : 0;
     std::vector<float> values(sizes[matrix].inputs);
     for (std::size_t input = 0; input < values.size(); ++input)
       values[input] = weight_at(from, output, input);
@@ -175,11 +177,11 @@ result<expert_ptr> move_to_gpu(const expert_shape& shape, const expert& packed) 
   };
   for (std::size_t row = 0; row < shape.intermediate; ++row) {
     if (shape.gate.gated)
-      unpack(packed.gate_proj, row, row);
-    unpack(packed.up_proj, row, row + (shape.gate.gated ? sizes[1].inputs : 0));
+      unpack(projection::gate, row, row);
+    unpack(projection::up, row, row + (shape.gate.gated ? sizes[1].inputs : 0));
   }
   for (std::size_t row = 0; row < shape.hidden; ++row)
-    unpack(packed.down_proj, row, row);
+    unpack(projection::down, row, row);
 
   TOWPATH_TRY(way, gpu::open({device_kind::cuda}));
   TOWPATH_TRY(memory, way->hardware().allocate(image.size()));

@@ -11,7 +11,11 @@ namespace towpath::detail::experts {
 namespace {
 
 std::array<packed_matrix, 3> matrices_of(const expert_shape& shape) {
-  return {shape.gate.gated ? matrix_of(shape.formats[0], shape.intermediate, shape.hidden)
+  const auto rest = shape.intermediate % band_outputs;
+  const bool shares_band = rest <= band_outputs / 2 && shape.formats[0] == shape.formats[1] &&
+                           !shape.formats[0].reordered;
+  return {shape.gate.gated ? matrix_of(shape.formats[0],
+                                       shape.intermediate - (shares_band ? rest : 0), shape.hidden)
                            : packed_matrix{},
           matrix_of(shape.formats[1], shape.intermediate, shape.hidden),
           matrix_of(shape.formats[2], shape.hidden, shape.intermediate)};

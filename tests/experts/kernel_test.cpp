@@ -84,11 +84,18 @@ BOOST_AUTO_TEST_CASE(each_matrix_may_have_a_format_of_its_own) {
 BOOST_AUTO_TEST_CASE(sizes_that_no_tile_divides_work) {
   std::mt19937 random{3};
   for (const auto& [hidden, intermediate] :
-       {std::pair{64U, 176U}, {1U, 1U}, {65U, 33U}, {7U, 3U}}) {
+       {std::pair{64U, 176U}, {1U, 1U}, {65U, 33U}, {64U, 96U}, {7U, 3U}}) {
     const random_expert weights{{hidden, intermediate, {}, {{{bf16}, {bf16}, {bf16}}}}, random};
     const random_tokens x{7, hidden, dtype::f32, random};
     for (const auto& [name, kernel] : runnable_kernels())
       BOOST_TEST(relative_error(weights, x, run(weights, kernel, 3, x.type, x.rows)) < 2e-6);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(sizes_that_are_multiples_of_32_need_no_padding_for_the_gate) {
+  for (const std::uint32_t intermediate : {32, 64, 96}) {
+    const expert_shape shape{64, intermediate, {}, {{{bf16}, {bf16}, {bf16}}}};
+    BOOST_TEST(shape.bytes() == 3 * 64 * intermediate * 2);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <towpath/client/experts.hpp>
 #include <towpath/experts/host/gpu_engine.hpp>
 #include <towpath/experts/host/loader.hpp>
+#include <towpath/experts/weights/expert_rows.hpp>
 #include <towpath/experts/weights/packing.hpp>
 #include <towpath/testing/random_batch.hpp>
 #include <towpath/testing/random_checkpoint.hpp>
@@ -90,15 +91,18 @@ BOOST_AUTO_TEST_CASE(biases_and_each_experts_own_activation_are_applied) {
   };
   const auto random_expert = [&](const expert_shape& shape) {
     const auto weights = must(expert::create(shape));
-    const auto fill = [&](const packed_matrix& matrix, std::size_t output, std::size_t inputs) {
+    const auto fill = [&](projection kind, std::size_t row, std::size_t inputs) {
+      const auto& [matrix, output] = place_of(*weights, kind, row);
       pack_row(matrix, output, {matrix.format, inputs, noise(inputs).data()});
       widen(noise(1).data(), dtype::bf16, {&matrix.bias[output], 1});
     };
-    for (const auto* matrix : {&weights->gate_proj, &weights->up_proj})
-      for (std::size_t row = 0; matrix->bands != 0 && row < shape.intermediate; ++row)
-        fill(*matrix, row, shape.hidden);
+    for (std::size_t row = 0; row < shape.intermediate; ++row) {
+      if (shape.gate.gated)
+        fill(projection::gate, row, shape.hidden);
+      fill(projection::up, row, shape.hidden);
+    }
     for (std::size_t row = 0; row < shape.hidden; ++row)
-      fill(weights->down_proj, row, shape.intermediate);
+      fill(projection::down, row, shape.intermediate);
     return weights;
   };
   // The experts of one list are computed in one call.

@@ -6,6 +6,7 @@
 #include <towpath/core/wire.hpp>
 #include <towpath/experts/host/engine.hpp>
 #include <towpath/experts/kernels/backends.hpp>
+#include <towpath/experts/weights/expert_rows.hpp>
 #include <towpath/experts/weights/floats.hpp>
 #include <towpath/experts/weights/packing.hpp>
 
@@ -41,20 +42,22 @@ struct random_expert {
   random_expert(const expert_shape& wanted, std::mt19937& random)
       : shape(wanted), packed(must(expert::create(wanted))) {
     if (shape.gate.gated)
-      gate = fill(packed->gate_proj, shape.intermediate, shape.hidden, random);
-    up = fill(packed->up_proj, shape.intermediate, shape.hidden, random);
-    down = fill(packed->down_proj, shape.hidden, shape.intermediate, random);
+      gate = fill(projection::gate, shape.intermediate, shape.hidden, random);
+    up = fill(projection::up, shape.intermediate, shape.hidden, random);
+    down = fill(projection::down, shape.hidden, shape.intermediate, random);
   }
 
   /// The last value of each row is its bias.
-  static std::vector<std::vector<float>> fill(const packed_matrix& matrix, std::size_t outputs,
-                                              std::size_t inputs, std::mt19937& random) {
+  std::vector<std::vector<float>> fill(projection kind, std::size_t outputs, std::size_t inputs,
+                                       std::mt19937& random) const {
     std::vector<std::uint32_t> order(inputs);
     std::iota(order.begin(), order.end(), 0U);
     std::ranges::shuffle(order, random);
     std::vector<std::vector<float>> rows;
-    while (rows.size() < outputs)
-      rows.push_back(fill_row(matrix, rows.size(), order, random));
+    while (rows.size() < outputs) {
+      const auto& [matrix, output] = place_of(*packed, kind, rows.size());
+      rows.push_back(fill_row(matrix, output, order, random));
+    }
     return rows;
   }
 
