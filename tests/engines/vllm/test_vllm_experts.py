@@ -206,6 +206,11 @@ def test_weights_can_be_loaded_again(qwen, expected, hosts):
     with Engine(qwen, additional_config=hosts.config()) as engine:
         engine.run(reload)
         assert answers(engine) == expected
+    with (
+        Engine(qwen, additional_config=hosts.config(local_ids=1)) as engine,
+        pytest.raises(towpath.Unsupported, match="again with local_ids"),
+    ):
+        engine.run(reload)
 
 
 def test_adapters_may_change_all_but_the_experts(qwen, expected, hosts):

@@ -169,6 +169,8 @@ class RemoteModel:
                 yield name, tensor
 
         def filtered(weights: Weights, *given: Any, **named: Any) -> Any:
+            if self._is_loaded and self._settings.local_ids:
+                raise Unsupported(f"{KEY} cannot load weights again with local_ids; restart vLLM")
             return load_weights(self.local_part(watched(weights)), *given, **named)
 
         model.load_weights = filtered
