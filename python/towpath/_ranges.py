@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from towpath import _arguments
@@ -29,3 +29,12 @@ def format_ranges(numbers: Iterable[int]) -> str:
     runs = itertools.groupby(enumerate(sorted(numbers)), lambda each: each[1] - each[0])
     parts = ([number for _, number in run] for _, run in runs)
     return ",".join(f"{x[0]}-{x[-1]}" if len(x) > 1 else f"{x[0]}" for x in parts)
+
+
+def format_experts(ids_by_layer: Mapping[int, Collection[int]]) -> str:
+    """Like "0-3 of layers 1-2, or 7 of layers 5". Empty if there are none."""
+    layers_by_ids: dict[str, list[int]] = {}
+    for layer, ids in ids_by_layer.items():
+        if ids:
+            layers_by_ids.setdefault(format_ranges(ids), []).append(layer)
+    return ", or ".join(f"{ids} of layers {format_ranges(x)}" for ids, x in layers_by_ids.items())

@@ -11,7 +11,7 @@ from transformers.utils import cached_file
 from towpath import _arguments
 from towpath._errors import InvalidArgument, Unsupported
 from towpath._experts import ExpertProof, Experts
-from towpath._ranges import format_ranges
+from towpath._ranges import format_experts
 from towpath.transformers._expert_modules import Place, RemoteExperts, language_config, places_in
 
 __all__ = ["RemoteExperts", "load_with_remote_experts"]
@@ -181,13 +181,9 @@ def _verify(
 
 def _report_missing(experts: Experts) -> None:
     """It is no error, since hosts may still be starting."""
-    layers_by_ids: dict[str, list[int]] = {}
-    for layer, ids in experts.missing().items():
-        layers_by_ids.setdefault(format_ranges(ids), []).append(layer)
-    if layers_by_ids:
+    if missing := format_experts(experts.missing()):
         _log.warning(
-            "no host has the experts %s; calls that need them fail until one does",
-            ", or ".join(f"{ids} of layers {format_ranges(x)}" for ids, x in layers_by_ids.items()),
+            "no host has the experts %s; calls that need them fail until one does", missing
         )
 
 

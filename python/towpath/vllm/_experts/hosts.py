@@ -11,7 +11,7 @@ from vllm.platforms import current_platform
 
 from towpath._errors import Error, InvalidArgument, Unreachable, Unsupported
 from towpath._experts import Experts
-from towpath._ranges import format_ranges
+from towpath._ranges import format_experts, format_ranges
 from towpath.vllm._experts import KEY
 from towpath.vllm._experts.settings import ExpertSettings
 from towpath.vllm._log import log
@@ -85,13 +85,9 @@ class Hosts:
             "Towpath runs experts of %s, layers %s, on %s",
             *(self._served.name, format_ranges(layers), ", ".join(hosts)),
         )
-        layers_by_ids: dict[str, list[int]] = {}
-        for layer, ids in self.router.missing().items():
-            if layer in layers and (needed := set(ids) - set(self._settings.local_ids)):
-                layers_by_ids.setdefault(format_ranges(needed), []).append(layer)
-        if layers_by_ids:
-            listed = (f"{ids} of layers {format_ranges(x)}" for ids, x in layers_by_ids.items())
-            log.warning("No host has the experts %s yet", ", or ".join(listed))
+        local, missing = set(self._settings.local_ids), self.router.missing()
+        if needed := format_experts({x: set(missing[x]) - local for x in missing if x in layers}):
+            log.warning("No host has the experts %s yet", needed)
 
     def forward(self, layer: int, tensors: Sequence[Any], meanwhile: Callable[[], None]) -> None:
         """An error would end the engine, so this waits for a host that is away, as in a restart.
