@@ -13,7 +13,7 @@ result<kv_client_settings> settings_for(const std::string& address, kv_model mod
   backends();
   const auto where = local ? control_client::local_address : address;
   TOWPATH_TRY(world, client_environment::create(options.credentials, options.require, options.tls,
-                                                std::move(local)));
+                                                options.rdma, std::move(local)));
   return settings_for(where, std::move(model), options, std::move(world));
 }
 

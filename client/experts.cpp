@@ -86,7 +86,7 @@ status wait_for(detail::experts::expert_call& call, event_counter& replied,
 result<client_environment> environment_for(const experts_options& options,
                                            std::shared_ptr<control_endpoint> local) {
   backends();
-  return client_environment::create(options.credentials, options.require, options.tls,
+  return client_environment::create(options.credentials, options.require, options.tls, options.rdma,
                                     std::move(local));
 }
 

@@ -2,6 +2,7 @@
 
 #include <towpath/client/kv_lease.hpp>
 #include <towpath/client/operation.hpp>
+#include <towpath/core/rdma_settings.hpp>
 #include <towpath/kv/kv_call.hpp>
 #include <towpath/kv/kv_connection.hpp>
 #include <towpath/node/node_config.hpp>
@@ -21,6 +22,7 @@ struct kv_cache_options {
   bool tls = false;
   /// The client has only the layers of this pipeline stage, and `rank` counts within the stage.
   std::uint32_t stage = 0;
+  rdma_settings rdma{};
 };
 
 /// What became of a store's blocks. The three add up to the number of keys.

@@ -17,15 +17,17 @@ std::vector<std::string> usable_transports(bool encrypted) {
 
 result<client_environment> client_environment::create(const std::string& credentials,
                                                       const std::string& require, bool tls,
+                                                      const rdma_settings& rdma,
                                                       std::shared_ptr<control_endpoint> local) {
+  TOWPATH_CHECK(rdma.validate());
   const auto choice = backend_choice::current_or("transport", require);
   TOWPATH_CHECK(backend_registry::global().select({"transport", "transfer"}, choice));
   auto transports = usable_transports(tls);
   if (transports.empty())
     return fail(errc::no_capable_backend, "no transport that is enabled can encrypt");
-  const auto make = [credentials,
+  const auto make = [credentials, rdma,
                      tls](const std::string& name) -> result<std::shared_ptr<transport>> {
-    transport_config config{.require_tls = tls};
+    transport_config config{.require_tls = tls, .rdma = rdma};
     if (name != "shm") {
       TOWPATH_TRY(files, credentials::locate(credentials));
       TOWPATH_TRY(context, tls_context::load(files));

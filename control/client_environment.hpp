@@ -2,6 +2,7 @@
 
 #include <towpath/control/control_client.hpp>
 #include <towpath/core/executor.hpp>
+#include <towpath/core/rdma_settings.hpp>
 
 namespace towpath {
 
@@ -24,6 +25,7 @@ struct client_environment {
   /// null.
   static result<client_environment> create(const std::string& credentials,
                                            const std::string& require, bool tls,
+                                           const rdma_settings& rdma,
                                            std::shared_ptr<control_endpoint> local);
 
   status check_address(const std::string& address) const;

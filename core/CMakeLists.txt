@@ -40,8 +40,8 @@ endif()
 
 towpath_add_layer(core
   SOURCES backend_constraints.cpp backend_registry.cpp checksum.cpp cpu.cpp dtype.cpp error.cpp
-          guarded.cpp log.cpp paths.cpp random.cpp request_id.cpp setting_values.cpp
-          tensor_view.cpp text.cpp text_file.cpp units.cpp
+          guarded.cpp log.cpp paths.cpp random.cpp rdma_settings.cpp request_id.cpp
+          setting_values.cpp tensor_view.cpp text.cpp text_file.cpp units.cpp
           copy/byte_stream.cpp copy/copy_plan.cpp copy/packed_copy.cpp copy/strided_copy.cpp
           copy/overlap.cpp
           os/cgroups.cpp os/program.cpp
@@ -50,8 +50,8 @@ towpath_add_layer(core
           os/thread_pool.cpp
           warnings.cpp ${gpu} ${kernels}
   API backend_constraints.hpp backend_registry.hpp cpu.hpp dtype.hpp error.hpp executor.hpp
-      histogram.hpp ids.hpp log_level.hpp plugin.hpp request_id.hpp result.hpp strided_copy.hpp
-      tensor_view.hpp time.hpp
+      histogram.hpp ids.hpp log_level.hpp plugin.hpp rdma_settings.hpp request_id.hpp result.hpp
+      strided_copy.hpp tensor_view.hpp time.hpp
       # These are internal, and installed only because frames and pull requests are made of them.
       stop_gate.hpp wire.hpp copy/byte_stream.hpp copy/copy_kernel.hpp copy/copy_plan.hpp
       gpu/access.hpp

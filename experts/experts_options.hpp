@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/core/rdma_settings.hpp>
 #include <towpath/core/time.hpp>
 
 #include <string>
@@ -18,6 +19,7 @@ struct experts_options {
   duration connect_timeout = std::chrono::seconds{10};
   /// Whether it also uses the other hosts of those nodes' cluster, as they come and go.
   bool discover = true;
+  rdma_settings rdma{};
 };
 
 } // namespace towpath

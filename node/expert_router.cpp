@@ -13,7 +13,7 @@ result<expert_router_actor> spawn_expert_router(caf::actor_system& system,
   return guarded_open([&]() -> result<expert_router_actor> {
     register_builtin_backends();
     TOWPATH_TRY(world, client_environment::create(options.credentials, options.require, options.tls,
-                                                  nullptr));
+                                                  options.rdma, nullptr));
     return detail::experts::spawn_router(system, std::move(world), hosts, options);
   });
 }
@@ -24,7 +24,7 @@ result<expert_router_actor> spawn_expert_router(const local_node& node,
     const auto& credentials =
         options.credentials.empty() ? node.credentials() : options.credentials;
     TOWPATH_TRY(world, client_environment::create(credentials, options.require, options.tls,
-                                                  node.endpoint()));
+                                                  options.rdma, node.endpoint()));
     const auto supervisor = node.supervisor();
     return detail::experts::spawn_router(supervisor.home_system(), std::move(world),
                                          {{control_client::local_address}}, options, supervisor);

@@ -39,7 +39,7 @@ void local_node::share_credit_pool(std::string name, credit_pool_actor pool) con
 result<kv_client_actor> local_node::spawn_kv_client(kv_model model, kv_rank rank) const {
   return guarded_open([&]() -> result<kv_client_actor> {
     TOWPATH_TRY(geometry, kv::block_geometry::create(std::move(model), rank));
-    TOWPATH_TRY(world, client_environment::create(credentials_, "shm", false, endpoint()));
+    TOWPATH_TRY(world, client_environment::create(credentials_, "shm", false, {}, endpoint()));
     return kv_client_actor{
         kv::spawn_client(supervisor().home_system(),
                          {std::move(geometry), {control_client::local_address}, std::move(world)},

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/core/rdma_settings.hpp>
 #include <towpath/core/result.hpp>
 #include <towpath/core/time.hpp>
 #include <towpath/experts/expert_settings.hpp>
@@ -69,6 +70,7 @@ struct node_config {
   std::uint32_t data_port = 0;
   /// Whether the HTTP port shows only a digest of each tenant.
   bool http_hide_tenants = false;
+  rdma_settings rdma{};
 
   status validate() const;
 };

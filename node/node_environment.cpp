@@ -35,7 +35,8 @@ node_environment::listen_on_network(const node_config& config, data_service serv
                              .listen_host = network->listen_host,
                              .credentials = network->credentials,
                              .require_tls = config.tls,
-                             .settings = config.transport_settings};
+                             .settings = config.transport_settings,
+                             .rdma = config.rdma};
   for (const auto& name : transports(config.tls)) {
     if (name == "shm")
       continue;
@@ -55,7 +56,8 @@ client_environment node_environment::as_client(const node_config& config) const 
   const auto& self = network.value();
   const transport_config dialing{.credentials = self.credentials,
                                  .require_tls = config.tls,
-                                 .settings = config.transport_settings};
+                                 .settings = config.transport_settings,
+                                 .rdma = config.rdma};
   auto names = transports(config.tls);
   // It would map all of a member's memory for a few blocks, and members rarely share a machine.
   std::erase(names, "shm");

@@ -66,6 +66,7 @@ result<environment> open_environment(const relay_options& options,
   if (options.data_port > UINT16_MAX - 2)
     return fail(errc::invalid_argument, "data_port is {}; as the first of three, it is at most {}",
                 options.data_port, UINT16_MAX - 2);
+  TOWPATH_CHECK(options.rdma.validate());
   TOWPATH_TRY(size, pool_bytes(options));
   environment world{.make_executor = make_thread_executor,
                     .new_secret = [] { return static_cast<std::uint64_t>(new_incarnation()); },
@@ -100,7 +101,8 @@ result<environment> open_environment(const relay_options& options,
                            .rdma_gid_index = options.rdma_gid_index,
                            .gpu = world.gpu,
                            .settings = options.extra,
-                           .listen_port = static_cast<std::uint16_t>(options.data_port)}));
+                           .listen_port = static_cast<std::uint16_t>(options.data_port),
+                           .rdma = options.rdma}));
   world.memory = memory;
   world.address = address.to_string();
   world.control = make_control_client({files.folder, context});

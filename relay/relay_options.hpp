@@ -1,5 +1,6 @@
 #pragma once
 
+#include <towpath/core/rdma_settings.hpp>
 #include <towpath/core/tensor_view.hpp>
 #include <towpath/core/time.hpp>
 
@@ -32,6 +33,7 @@ struct relay_options {
 
   bool tls = false;
 
+  /// Where one of these is set, it replaces the same member of `rdma`.
   std::string rdma_device;
   int rdma_port = 0;
   int rdma_gid_index = -1;
@@ -41,6 +43,8 @@ struct relay_options {
 
   /// The first of three TCP ports for the data paths. Zero picks free ones.
   std::uint32_t data_port = 0;
+
+  rdma_settings rdma{};
 };
 
 struct put_options {

@@ -97,6 +97,8 @@ struct simulated_gpus::world {
   std::map<std::uintptr_t, std::shared_ptr<queue>> queues;
   std::map<address, address> pinned;
   std::map<address, std::uint64_t> allocations;
+  /// Both kinds of memory, by their first address.
+  std::map<address, gpu::allocation> described;
   std::map<std::vector<std::byte>, std::shared_ptr<pair>> pairs;
 };
 
@@ -285,9 +287,11 @@ private:
 
 class simulated_gpu final : public gpu::device {
 public:
-  explicit simulated_gpu(world_ptr all) : world_(std::move(all)) {}
+  simulated_gpu(world_ptr all, int index) : world_(std::move(all)), index_(index) {}
 
   int compute_capability() const override { return traits().compute_capability; }
+
+  std::string bus_id() const override { return fmt::format("0000:0{}:00.0", index_ + 1); }
 
   result<std::unique_ptr<gpu::stream>> make_stream() override {
     return std::unique_ptr<gpu::stream>{std::make_unique<late_stream>(world_)};
@@ -313,6 +317,14 @@ public:
       return fail(errc::out_of_memory, "this memory cannot be pinned");
     const auto start = gpu::address_of(pages.data());
     return enter(&world::pinned, {start, pages.size()}, start + pages.size());
+  }
+
+  result<gpu::allocation> allocation_of(address inside) override {
+    const std::lock_guard lock{world_->mutex};
+    const auto after = world_->described.upper_bound(inside);
+    if (after == world_->described.begin() || !std::prev(after)->second.covers(inside, 1))
+      return fail(errc::not_found, "the memory is neither a GPU's own nor pinned");
+    return std::prev(after)->second;
   }
 
   /// Memory from `on_gpu` is in no allocation, and is shared as if it began one.
@@ -382,13 +394,17 @@ private:
                     std::uint64_t value) {
     const std::lock_guard lock{world_->mutex};
     ((*world_).*table)[memory.start] = value;
+    world_->described[memory.start] = {memory.start, memory.size, ++world_->last_number,
+                                       table == &world::pinned};
     return {memory.start, memory.size, {nullptr, [all = world_, table, memory](void*) {
                                           const std::lock_guard leaving{all->mutex};
                                           ((*all).*table).erase(memory.start);
+                                          all->described.erase(memory.start);
                                         }}};
   }
 
   world_ptr world_;
+  int index_;
 };
 
 } // namespace
@@ -401,7 +417,7 @@ simulated_gpus::simulated_gpus(std::uint64_t seed) : world_(std::make_shared<wor
 result<std::shared_ptr<gpu::device>> simulated_gpus::open(int index) {
   if (index != 0 && index != 1)
     return fail(errc::invalid_argument, "there is no GPU {}; this process sees 2", index);
-  return std::shared_ptr<gpu::device>{std::make_shared<simulated_gpu>(world_)};
+  return std::shared_ptr<gpu::device>{std::make_shared<simulated_gpu>(world_, index)};
 }
 
 void simulated_gpus::set(const traits& wanted) {

@@ -26,7 +26,7 @@ status begin(Request& request, const stop_check& stopped) {
 }
 
 bool goes_at_once(const transport& path, const transfer_request& request) {
-  return request.stage_ends.empty() || (request.gpu && path.maps_arenas());
+  return request.stage_ends.empty() || path.runs_stages() || (request.gpu && path.maps_arenas());
 }
 
 /// Cuts a request into one for each stage, and sums their reports.

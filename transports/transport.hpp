@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/core/backend_registry.hpp>
+#include <towpath/core/rdma_settings.hpp>
 #include <towpath/core/time.hpp>
 #include <towpath/messages/frame.hpp>
 #include <towpath/messages/pull.hpp>
@@ -47,7 +48,7 @@ struct transport_config {
   /// With these, tcp can use TLS. With `require_tls`, it uses nothing else.
   std::optional<tls_context> credentials;
   bool require_tls = false;
-  /// For rdma. Empty, zero and -1 pick the first device, active port and best GID.
+  /// Where one of these is set, it replaces the same member of `rdma`.
   std::string rdma_device;
   int rdma_port = 0;
   int rdma_gid_index = -1;
@@ -58,6 +59,7 @@ struct transport_config {
   std::map<std::string, std::string> settings;
   /// The TCP port to listen on, for tcp and for rdma's side channel. Zero picks a free one.
   std::uint16_t listen_port = 0;
+  rdma_settings rdma{};
 };
 
 struct invitation {
@@ -148,6 +150,12 @@ public:
   /// Delivers events on the calling thread for a moment, or until `done`, which saves a waiting
   /// caller two wake-ups.
   virtual void poll_briefly(const std::function<bool()>& /*done*/) {}
+
+  /// Whether `expose` may take milliseconds for this tensor, and so may the release of its hold.
+  virtual bool exposes_slowly(const tensor_view& /*tensor*/) const { return false; }
+
+  /// Whether `transfer` runs a request's stages itself, and need not be called for each.
+  virtual bool runs_stages() const { return false; }
 };
 
 /// What a backend of the kind "transport" holds.

@@ -99,6 +99,20 @@ struct shared_allocation {
   std::vector<std::byte> key;
 };
 
+/// What one call of the driver allocated, mapped or pinned.
+struct allocation {
+  address start = 0;
+  std::uint64_t size = 0;
+  /// No other allocation of this process has had it, or will, even at the same address.
+  std::uint64_t id = 0;
+  /// Whether it is pinned host memory.
+  bool on_host = false;
+
+  bool covers(address begin, std::uint64_t bytes) const {
+    return begin >= start && begin + bytes <= start + size;
+  }
+};
+
 struct dma_buffer {
   unique_fd file;
   /// Of the first byte that was asked for.
@@ -113,6 +127,9 @@ public:
   /// As major * 10 + minor.
   virtual int compute_capability() const = 0;
 
+  /// Its name under /sys/bus/pci/devices, like 0000:3b:00.0. Empty if unknown.
+  virtual std::string bus_id() const = 0;
+
   virtual result<std::unique_ptr<stream>> make_stream() = 0;
 
   /// The end of what a caller has queued so far.
@@ -123,6 +140,9 @@ public:
   /// Host memory that every GPU reaches at the CPU's own addresses.
   virtual result<memory> allocate_pinned(std::size_t size) = 0;
   virtual result<memory> pin(std::span<std::byte> pages) = 0;
+
+  /// Fails with `not_found` for ordinary host memory, managed memory, and what has been freed.
+  virtual result<allocation> allocation_of(address inside) = 0;
 
   virtual result<shared_allocation> share(address inside) = 0;
 

@@ -66,6 +66,7 @@ status node_config::validate() const {
     TOWPATH_CHECK(load_plugin(path));
   TOWPATH_CHECK(parse_address(listen));
   TOWPATH_CHECK(kv::make_policy(policy));
+  TOWPATH_CHECK(rdma.validate());
   if (memory < kv::footprint(1))
     return fail(errc::invalid_argument, "a memory of {} holds no block; give it a unit, like 4GiB",
                 format_size(memory));

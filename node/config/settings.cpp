@@ -47,6 +47,20 @@ template <auto Member>
 constexpr auto set_cluster =
     set_member<parse_text, &serve_settings::node, &node_config::cluster, Member>;
 
+result<int> parse_index(std::string_view text) {
+  TOWPATH_TRY(number, parse_count(text, 0, 65535));
+  return static_cast<int>(number);
+}
+
+template <auto Member>
+constexpr auto set_rdma =
+    set_member<parse_index, &serve_settings::node, &node_config::rdma, Member>;
+
+status set_rdma_devices(serve_settings& into, const std::vector<std::string>& items) {
+  into.node.rdma.device = join(items, ",");
+  return {};
+}
+
 status set_join(serve_settings& into, const std::vector<std::string>& items) {
   into.node.cluster.join = join(items, ",");
   return {};
@@ -256,6 +270,17 @@ std::vector<setting> node_settings() {
        set<&node_config::credentials, expand_path>},
       {"tls", "BOOL", "Encrypt data over tcp, and use no RDMA (false)",
        set<&node_config::tls, parse_switch>},
+      {"rdma_device", "NAME,...", "The RDMA cards to use (the fastest and nearest)", nullptr,
+       set_rdma_devices},
+      {"rdma_port", "N", "Their port (the first that is active)", set_rdma<&rdma_settings::port>},
+      {"rdma_gid_index", "N", "Their GID (RoCE v2, with an address that routes)",
+       set_rdma<&rdma_settings::gid_index>},
+      {"rdma_traffic_class", "N", "The traffic class, which is four times the DSCP value (0)",
+       set_rdma<&rdma_settings::traffic_class>},
+      {"rdma_service_level", "N", "InfiniBand's service level (0)",
+       set_rdma<&rdma_settings::service_level>},
+      {"rdma_pkey_index", "N", "The index of the partition key (0)",
+       set_rdma<&rdma_settings::pkey_index>},
       {"lease_timeout", "TIME", "How long a silent client keeps its leases (3s)",
        set<&node_config::lease_timeout, parse_duration>},
       {"max_clients", "N", "The most clients connected at once (256)",

@@ -22,6 +22,7 @@ struct driver {
   TOWPATH_SYMBOL(cuDeviceGetCount);
   TOWPATH_SYMBOL(cuDeviceGet);
   TOWPATH_SYMBOL(cuDeviceGetAttribute);
+  TOWPATH_SYMBOL(cuDeviceGetPCIBusId);
   TOWPATH_SYMBOL(cuDevicePrimaryCtxRetain);
   TOWPATH_SYMBOL(cuCtxPushCurrent);
   TOWPATH_SYMBOL(cuCtxPopCurrent);
@@ -48,6 +49,7 @@ struct driver {
   TOWPATH_SYMBOL(cuMemHostUnregister);
   TOWPATH_SYMBOL(cuMemGetAddressRange);
   TOWPATH_SYMBOL(cuMemGetHandleForAddressRange);
+  TOWPATH_SYMBOL(cuPointerGetAttributes);
   TOWPATH_SYMBOL(cuIpcGetMemHandle);
   TOWPATH_SYMBOL(cuIpcOpenMemHandle);
   TOWPATH_SYMBOL(cuIpcCloseMemHandle);

@@ -1,6 +1,7 @@
 #include <towpath/core/gpu/cuda/libraries.hpp>
 #include <towpath/core/gpu/cuda/stream.hpp>
 #include <towpath/core/os/mapping.hpp>
+#include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
 
 namespace towpath::gpu::cuda {
@@ -14,6 +15,12 @@ public:
   int compute_capability() const override {
     return 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  }
+
+  std::string bus_id() const override {
+    std::array<char, 32> name{};
+    gpu_.api->cuDeviceGetPCIBusId(name.data(), static_cast<int>(name.size()), number_);
+    return lower_case(name.data());
   }
 
   result<std::unique_ptr<stream>> make_stream() override {
@@ -57,6 +64,31 @@ public:
         "pin memory"));
     return owned(address_of(start), pages.size(),
                  [start](const auto& api) { api->cuMemHostUnregister(start); });
+  }
+
+  result<allocation> allocation_of(address inside) override {
+    const context::entered cuda{gpu_};
+    unsigned type = 0;
+    unsigned managed = 0;
+    allocation found;
+    std::array asked{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                     CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                     CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    std::array<void*, asked.size()> answers{&type, &managed, &found.id, &found.start, &found.size};
+    TOWPATH_CHECK(cuda->check(
+        cuda->cuPointerGetAttributes(asked.size(), asked.data(), answers.data(), inside),
+        "look up an address"));
+    if (type == 0 || managed != 0)
+      return fail(errc::not_found, "the memory is neither a GPU's own nor pinned");
+    found.on_host = type == CU_MEMORYTYPE_HOST;
+    if (found.on_host)
+      return found;
+    // The range above is the whole reservation, of which only parts may be mapped.
+    CUdeviceptr start = 0;
+    TOWPATH_CHECK(cuda->check(cuda->cuMemGetAddressRange(&start, &found.size, inside),
+                              "find the tensor's allocation"));
+    found.start = start;
+    return found;
   }
 
   result<shared_allocation> share(address inside) override {
