@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
 
+#include <algorithm>
 #include <utility>
 
 namespace towpath {
@@ -37,6 +38,7 @@ void peer_link::on_ticket(time_point now) {
 
 void peer_link::on_opened() {
   stage_ = stage::open;
+  better_transports_ = 0;
   due_ = never;
   failed_addresses_.clear();
   failure_.reset();
@@ -58,7 +60,8 @@ void peer_link::on_failed(const error& reason, time_point now) {
 
 void peer_link::pass_over_transport(const error& reason, time_point now) {
   passed_over_.push_back(about(transport(), reason));
-  if (transport_ + 1 < settings_.transports.size()) {
+  if (transport_ + 1 <
+      (better_transports_ != 0 ? better_transports_ : settings_.transports.size())) {
     ++transport_;
     return;
   }
@@ -85,13 +88,23 @@ void peer_link::pass_over_address(const error& reason, time_point now) {
 
 void peer_link::back_off(error reason, time_point now) {
   failure_ = std::move(reason);
-  due_ = now + settings_.retry.next();
+  due_ = now + (better_transports_ != 0 ? search_ : settings_.retry).next();
 }
 
 void peer_link::rewind() {
   address_ = transport_ = 0;
   passed_over_.clear();
   failed_addresses_.clear();
+}
+
+std::optional<peer_link> peer_link::better(time_point now) const {
+  const auto may_pass = [](const error& reason) { return reason.code != errc::no_capable_backend; };
+  if (!is_open() || std::ranges::none_of(passed_over_, may_pass))
+    return std::nullopt;
+  peer_link search{{{address()}, settings_.transports, settings_.timeout, settings_.retry}};
+  search.better_transports_ = transport_;
+  search.due_ = now + search.search_.next();
+  return search;
 }
 
 void peer_link::restart() {

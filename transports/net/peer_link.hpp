@@ -57,6 +57,11 @@ public:
   /// Drops the current attempt, and starts afresh at once.
   void restart();
 
+  /// For an open link whose better transports failed for a reason that may pass: a second link to
+  /// the same address, which begins after a while and tries only those, ever more rarely. Once it
+  /// has opened, it is an ordinary link and can take the place of this one.
+  std::optional<peer_link> better(time_point now) const;
+
   bool is_open() const { return stage_ == stage::open; }
   bool is_waiting() const { return stage_ == stage::waiting; }
   /// Why it last backed off. Nothing once a channel has opened since.
@@ -86,6 +91,9 @@ private:
   std::vector<error> passed_over_;
   std::vector<error> failed_addresses_;
   std::optional<error> failure_;
+  /// While it looks for a better transport: how many count as better, and the waits between rounds.
+  std::size_t better_transports_ = 0;
+  backoff search_{std::chrono::seconds{2}, std::chrono::seconds{30}};
 };
 
 } // namespace towpath
