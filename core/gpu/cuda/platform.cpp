@@ -30,8 +30,12 @@ public:
   result<std::shared_ptr<event>> record_on(std::uintptr_t caller_stream) override {
     const context::entered cuda{gpu_};
     auto capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    TOWPATH_CHECK(cuda->check(cuda->cuStreamIsCapturing(stream_of(caller_stream), &capture),
-                              "use the tensor's stream"));
+    const auto outcome = cuda->cuStreamIsCapturing(stream_of(caller_stream), &capture);
+    if (outcome == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)
+      return fail(errc::invalid_argument,
+                  "the tensor is on the default stream, and a stream that takes turns with that "
+                  "one is capturing a CUDA graph");
+    TOWPATH_CHECK(cuda->check(outcome, "use the tensor's stream"));
     if (capture != CU_STREAM_CAPTURE_STATUS_NONE)
       return fail(errc::invalid_argument, "the tensor's stream is capturing a CUDA graph");
     return record_event(gpu_, stream_of(caller_stream));
@@ -208,8 +212,11 @@ public:
   }
 
 private:
-  static const result<const driver*>& started() {
+  static result<const driver*> started() {
     static const auto api = start_driver();
+    static const auto starter = ::getpid();
+    if (api && starter != ::getpid())
+      TOWPATH_CHECK((*api)->check(CUDA_ERROR_NOT_INITIALIZED, "start"));
     return api;
   }
 };
