@@ -435,6 +435,13 @@ void simulated_gpus::hold(std::uintptr_t stream, bool held) {
   (stream == 0 ? world_->sends_held : world_->queues.at(stream)->held) = held;
 }
 
+status simulated_gpus::enqueue(std::uintptr_t stream, std::function<bool()> work) {
+  std::unique_lock lock{world_->mutex};
+  const auto queue = world_->queues.at(stream);
+  lock.unlock();
+  return world_->enqueue(*queue, std::move(work));
+}
+
 address simulated_gpus::on_gpu(const void* memory) {
   return gpu::address_of(memory) | host_machine::gpu_bit;
 }

@@ -3,6 +3,8 @@
 #include <towpath/core/gpu/device.hpp>
 #include <towpath/core/tensor_view.hpp>
 
+#include <functional>
+
 namespace towpath::simulator {
 
 /// Stands in for a machine's GPUs, and is as unhelpful as CUDA may be. Work runs only while
@@ -46,6 +48,9 @@ public:
 
   /// While a stream is held, none of its work runs. With zero, that goes for sends.
   void hold(std::uintptr_t stream, bool held);
+
+  /// Queues any work, which says whether it could run. It runs under the double's lock.
+  status enqueue(std::uintptr_t stream, std::function<bool()> work);
 
   /// The same bytes, as a GPU's own.
   static gpu::address on_gpu(const void* memory);

@@ -154,12 +154,16 @@ endforeach()
 add_test(NAME gpu/real COMMAND gpu_tests)
 set_tests_properties(gpu/real PROPERTIES ENVIRONMENT TOWPATH_TEST_GPU=1 SKIP_RETURN_CODE 77)
 if(TOWPATH_CUDA)
-  towpath_add_tests(cuda SOURCES gpu/cuda_libraries_test.cpp USES ${CMAKE_DL_LIBS})
+  add_executable(cuda_tests gpu/cuda_libraries_test.cpp)
+  target_link_libraries(cuda_tests PRIVATE test_support ${CMAKE_DL_LIBS})
   target_include_directories(cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_definitions(cuda_tests PRIVATE TOWPATH_CUDA_STUB="${CUDA_cuda_driver_LIBRARY}")
   file(GLOB cufile CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/build/cufile/targets/*/lib)
-  set_tests_properties(cuda/cuda_libraries_test PROPERTIES
-    ENVIRONMENT_MODIFICATION "LD_LIBRARY_PATH=path_list_append:${cufile}")
+  foreach(library driver nccl cublas cufile)
+    add_test(NAME cuda/${library} COMMAND cuda_tests -t cuda_libraries_test/${library}_*)
+    set_tests_properties(cuda/${library} PROPERTIES SKIP_REGULAR_EXPRESSION SKIPPED
+      ENVIRONMENT_MODIFICATION "LD_LIBRARY_PATH=path_list_append:${cufile}")
+  endforeach()
 endif()
 add_test(NAME relay/staged COMMAND relay_tests -- staged)
 set_tests_properties(transport/ipv6 relay/ipv6 PROPERTIES SKIP_RETURN_CODE 77)
@@ -209,6 +213,10 @@ endforeach()
 if(NOT TOWPATH_SANITIZE)
   # It times how soon a cluster notices a fault, and installs the package twice.
   set_tests_properties(python PROPERTIES PROCESSORS 2 TIMEOUT 1500)
+endif()
+
+if(TOWPATH_CUDA AND NOT TOWPATH_PORTABLE)
+  add_subdirectory(stand_ins/cuda)
 endif()
 
 # A fuzzer has the sources that it needs as its own, so that it compiles no actor. Only Clang links it.

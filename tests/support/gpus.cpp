@@ -1,5 +1,9 @@
 #include <support/gpus.hpp>
 
+#include <stand_ins/cuda/controls.hpp>
+
+#include <towpath/core/os/shared_library.hpp>
+
 #include <boost/test/tree/test_unit.hpp>
 
 #include <algorithm>
@@ -19,6 +23,24 @@ gpu::address start_in(const gpu::memory& memory, std::span<std::byte> original) 
 
 bool wants_real_gpu() {
   return std::getenv("TOWPATH_TEST_GPU") != nullptr; // NOLINT(concurrency-mt-unsafe)
+}
+
+bool wants_stand_in() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe)
+  return wants_real_gpu() && std::string_view{std::getenv("TOWPATH_TEST_GPU")} == "stand-in";
+}
+
+std::optional<std::string> missing_driver() {
+  if (wants_stand_in() && !stand_in_count("cuInit"))
+    return "the stand-in's folder is not first in LD_LIBRARY_PATH";
+  return wants_real_gpu() ? gpu::probe_for(gpu::library::driver)() : std::nullopt;
+}
+
+std::optional<std::uint64_t> stand_in_count(const char* name) {
+  decltype(&cuStandInCount) count = nullptr;
+  if (wants_stand_in())
+    count = shared_library{"libcuda.so.1"}.find("cuStandInCount");
+  return count != nullptr ? std::optional{count(name)} : std::nullopt;
 }
 
 with_gpu::with_gpu() {

@@ -7,14 +7,23 @@
 
 namespace towpath::test {
 
-/// Whether `scripts/test gpu` has asked for the machine's own GPU, instead of the double.
+/// Whether `TOWPATH_TEST_GPU` asks for a CUDA driver in place of the double: the machine's own, or
+/// with the value "stand-in", that of tests/stand_ins/cuda.
 bool wants_real_gpu();
+
+bool wants_stand_in();
+
+/// Why the driver that is wanted cannot be used, if so.
+std::optional<std::string> missing_driver();
+
+/// What `cuStandInCount` says, or nothing if the stand-in is not the driver.
+std::optional<std::uint64_t> stand_in_count(const char* name);
 
 /// Puts a fresh double in CUDA's place, unless the real GPU is wanted.
 struct with_gpu {
   with_gpu();
 
-  /// Null on a real GPU.
+  /// Null on a real GPU, and on the stand-in.
   std::shared_ptr<simulator::simulated_gpus> gpus;
   std::shared_ptr<gpu::port> way;
 };

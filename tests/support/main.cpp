@@ -11,13 +11,16 @@ int main(int argc, char** argv) {
     std::cout << "SKIPPED " << argv[0] << " ipv6: this machine has no IPv6 loopback\n";
     return 77;
   }
-  if (towpath::test::wants_real_gpu())
-    if (const auto reason = towpath::gpu::probe_for(towpath::gpu::library::driver)()) {
-      std::cout << "SKIPPED";
-      for (const auto* word : std::span{argv, argv + argc})
-        std::cout << ' ' << word;
-      std::cout << " on a real GPU (scripts/test gpu): " << *reason << '\n';
-      return 77;
+  if (const auto reason = towpath::test::missing_driver()) {
+    if (towpath::test::wants_stand_in()) {
+      std::cout << "The stand-in for the CUDA driver does not work: " << *reason << '\n';
+      return 1;
     }
+    std::cout << "SKIPPED";
+    for (const auto* word : std::span{argv, argv + argc})
+      std::cout << ' ' << word;
+    std::cout << " on a real GPU (scripts/test gpu): " << *reason << '\n';
+    return 77;
+  }
   return boost::unit_test::unit_test_main([] { return true; }, argc, argv);
 }

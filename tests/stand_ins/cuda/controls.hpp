@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+// What the stand-in for the CUDA driver offers to tests, beside NVIDIA's functions. A function is
+// named as in source code, without the suffix of its version.
+extern "C" {
+
+/// How many calls of a function have succeeded in this process. It also counts "pageable copy",
+/// "bounced cuFile call" for memory that cuFile has not registered, and "misuse".
+std::uint64_t cuStandInCount(const char* name);
+
+/// Makes the next calls of a function of the driver fail with the `CUresult` that is given.
+void cuStandInFail(const char* function, int code, unsigned times);
+}
