@@ -47,19 +47,26 @@ def make(function, *arguments):
 
 
 @functools.cache
-def current_stream():
-    """The one stream of this engine, on its first GPU, whose context stays current."""
-    call("cuInit", 0)
-    call("cuCtxPushCurrent_v2", make("cuDevicePrimaryCtxRetain", 0))
+def make_stream(gpu):
     return make("cuStreamCreate", 1)
+
+
+def current_stream(gpu=0):
+    """This engine's one stream on a GPU, whose context it makes current."""
+    call("cuInit", 0)
+    if make("cuCtxGetCurrent"):
+        make("cuCtxPopCurrent_v2")
+    call("cuCtxPushCurrent_v2", make("cuDevicePrimaryCtxRetain", gpu))
+    return make_stream(gpu)
 
 
 @contextlib.contextmanager
 def stream_held():
     """What is queued on the current stream within this block runs only after it."""
+    stream = current_stream()
     word = c_uint32.from_address(make("cuMemHostAlloc", c_size_t(4), 0).value)
     word.value = 0
-    call("cuStreamWaitValue32_v2", current_stream(), byref(word), 1, 0)
+    call("cuStreamWaitValue32_v2", stream, byref(word), 1, 0)
     try:
         yield
     finally:
@@ -82,8 +89,9 @@ def map_memory(size):
 class Tensor:
     """A copy of a NumPy array, which is queued on the current stream."""
 
-    def __init__(self, array, mapped=False):
-        current_stream()
+    def __init__(self, array, mapped=False, gpu=0):
+        current_stream(gpu)
+        self.gpu = gpu
         self.shape, self.dtype, self.size = array.shape, array.dtype, c_size_t(array.nbytes)
         self.start = map_memory(array.nbytes) if mapped else make("cuMemAlloc_v2", self.size)
         self.managed = ManagedTensor(
@@ -97,19 +105,32 @@ class Tensor:
 
     def write(self, array):
         array = np.ascontiguousarray(array)
-        call("cuMemcpyAsync", self.start, c_void_p(array.ctypes.data), self.size, current_stream())
+        call(
+            "cuMemcpyAsync",
+            self.start,
+            c_void_p(array.ctypes.data),
+            self.size,
+            current_stream(self.gpu),
+        )
 
     def read(self):
         array = np.empty(self.shape, self.dtype)
-        call("cuMemcpyAsync", c_void_p(array.ctypes.data), self.start, self.size, current_stream())
+        call(
+            "cuMemcpyAsync",
+            c_void_p(array.ctypes.data),
+            self.start,
+            self.size,
+            current_stream(self.gpu),
+        )
         return array
 
     def __dlpack_device__(self):
-        return DLPACK_CUDA, 0
+        return DLPACK_CUDA, self.gpu
 
     def __dlpack__(self, *, stream=None, **_):
+        own = current_stream(self.gpu)
         event = make("cuEventCreate", 0)
-        call("cuEventRecord", event, current_stream())
+        call("cuEventRecord", event, own)
         call("cuStreamWaitEvent", c_void_p(stream), event, 0)
         call("cuEventDestroy_v2", event)
         return new_capsule(ctypes.addressof(self.managed), b"dltensor", None)

@@ -59,13 +59,22 @@ towpath_test_on_stand_in(processes/cuda COMMAND gpu_tests -t gpu_process_test -t
 set_tests_properties(stand_in/processes/cuda PROPERTIES FAIL_REGULAR_EXPRESSION "CUDA misuse: [a-zA-Z0-9 ]+: [^a]")
 towpath_test_on_stand_in(processes/nccl NEEDS nccl COMMAND gpu_tests -t gpu_process_test -t !@double -- nccl)
 
+set(wrong_kernels ${CMAKE_CURRENT_BINARY_DIR}/wrong_kernels.fatbin)
+add_custom_command(OUTPUT ${wrong_kernels} DEPENDS tests/wrong_kernels.cu VERBATIM
+  COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} ${kernel_flags} -gencode=arch=compute_90,code=sm_90
+          -o ${wrong_kernels} ${CMAKE_CURRENT_SOURCE_DIR}/tests/wrong_kernels.cu)
 add_executable(cuda_stand_in_tests tests/cuda_layer_test.cpp tests/memory_rules_test.cpp
-                                   tests/stream_rules_test.cpp)
+                                   tests/stream_rules_test.cpp ${wrong_kernels})
+set_source_files_properties(tests/stream_rules_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS TOWPATH_WRONG_KERNELS="${wrong_kernels}")
+if(cublas_header AND cufile_header AND nccl_header)
+  target_sources(cuda_stand_in_tests PRIVATE tests/library_rules_test.cpp)
+endif()
 target_link_libraries(cuda_stand_in_tests PRIVATE test_support cuda_stand_in towpath::client)
 # Each case forks before the driver starts, so TOWPATH_TEST_GPU must not start it first. The rules'
 # tests misuse it on purpose.
 add_test(NAME stand_in/layer COMMAND cuda_stand_in_tests -t cuda_layer_test)
-add_test(NAME stand_in/rules COMMAND cuda_stand_in_tests -t memory_rules_test,stream_rules_test)
+add_test(NAME stand_in/rules COMMAND cuda_stand_in_tests -t *_rules_test)
 set_tests_properties(stand_in/layer stand_in/rules PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=0,1)
 set_tests_properties(stand_in/layer PROPERTIES FAIL_REGULAR_EXPRESSION "CUDA misuse")
 towpath_test_on_stand_in(python COMMAND ${TOWPATH_PYTHON} -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/tests)

@@ -39,7 +39,7 @@ constexpr std::uint16_t machine_code = 2;
 constexpr std::uint64_t packed_by_lz4 = 0x2000;
 constexpr std::uint64_t packed_by_zstd = 0x8000;
 
-enum attribute : std::uint8_t { max_threads = 0x05, parameter = 0x17, registers = 0x2f };
+enum attribute : std::uint8_t { max_threads = 0x05, parameter = 0x17 };
 
 template <class T>
 T read(const char* at) {
@@ -70,16 +70,20 @@ std::string unpack(const entry_header& entry, const char* packed) {
   return code;
 }
 
-/// Calls `visit` with the kind and the value of each attribute in a section that has a value.
-template <class Visit>
-void each_attribute(std::string_view section, Visit visit) {
+/// An attribute has a byte for its format, one for its kind, and in one format a size and a value.
+kernel_facts read_facts(std::string_view section) {
   constexpr char with_value = 4;
+  kernel_facts facts;
   while (section.size() >= 4) {
-    const std::size_t size = section[0] == with_value ? read<std::uint16_t>(&section[2]) : 0;
-    if (size != 0)
-      visit(read<attribute>(&section[1]), &section[4]);
-    section.remove_prefix(4 + size);
+    const auto word = [&](int at) { return read<std::uint32_t>(&section.at(4 + 4 * at)); };
+    const auto kind = read<attribute>(&section[1]);
+    if (kind == parameter)
+      facts.parameter_sizes[word(1) & 0xffffU] = word(2) >> 18U;
+    else if (kind == max_threads)
+      facts.max_threads = word(0) * word(1) * word(2);
+    section.remove_prefix(4 + (section[0] == with_value ? read<std::uint16_t>(&section[2]) : 0));
   }
+  return facts;
 }
 
 std::map<std::string, kernel_facts> read_code(std::string_view code) {
@@ -87,30 +91,14 @@ std::map<std::string, kernel_facts> read_code(std::string_view code) {
   const auto header = [&](std::size_t index) {
     return read<Elf64_Shdr>(&code.at(file.e_shoff + index * file.e_shentsize));
   };
-  const auto string_at = [&](std::size_t table, std::size_t offset) {
-    return std::string{&code.at(header(table).sh_offset + offset)};
-  };
-  constexpr std::string_view of_kernel = ".nv.info.";
+  constexpr std::string_view prefix = ".nv.info.";
   std::map<std::string, kernel_facts> kernels;
   for (std::size_t index = 0; index < file.e_shnum; ++index) {
     const auto section = header(index);
-    const auto name = string_at(file.e_shstrndx, section.sh_name);
-    if (!name.starts_with(".nv.info"))
-      continue;
-    each_attribute(code.substr(section.sh_offset, section.sh_size), [&](attribute kind,
-                                                                        const char* value) {
-      const auto word = [value](int at) { return read<std::uint32_t>(value + 4 * at); };
-      if (kind == registers) {
-        const auto symbols = header(section.sh_link);
-        const auto symbol =
-            read<Elf64_Sym>(&code.at(symbols.sh_offset + word(0) * sizeof(Elf64_Sym)));
-        kernels[string_at(symbols.sh_link, symbol.st_name)].registers = word(1);
-      } else if (kind == parameter) {
-        kernels[name.substr(of_kernel.size())].parameter_sizes[word(1) & 0xffffU] = word(2) >> 18U;
-      } else if (kind == max_threads) {
-        kernels[name.substr(of_kernel.size())].max_threads = word(0) * word(1) * word(2);
-      }
-    });
+    const std::string name{&code.at(header(file.e_shstrndx).sh_offset + section.sh_name)};
+    if (name.starts_with(prefix))
+      kernels[name.substr(prefix.size())] =
+          read_facts(code.substr(section.sh_offset, section.sh_size));
   }
   return kernels;
 }

@@ -12,7 +12,6 @@ struct kernel_facts {
   std::map<unsigned, std::size_t> parameter_sizes;
   /// Of a block, by `__launch_bounds__`.
   std::uint64_t max_threads = 1024;
-  std::uint32_t registers = 0;
 };
 
 /// The kernels that a fatbin has in machine code for the stand-in's GPUs, by name.

@@ -19,7 +19,6 @@ struct CUfunc_st {
 namespace towpath::stand_in {
 namespace {
 
-constexpr std::uint64_t registers_per_block = 65536;
 constexpr unsigned max_shared_bytes = 48 * 1024;
 
 auto& modules = *new handle_table<CUmod_st>;
@@ -103,8 +102,6 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 &&
                 block_x % gpu::warp_lanes == 0,
             CUDA_ERROR_INVALID_VALUE, "Towpath's kernels take one dimension, in whole warps");
-    require(std::uint64_t{kernel->facts.registers} * block_x <= registers_per_block,
-            CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES, "the block needs too many registers");
     enqueue(*stream, bind_by_name(*kernel, arguments, static_cast<const gpu::job*>(nullptr)));
   });
 }

@@ -77,6 +77,14 @@ inline int status_of(pid_t child) {
 #define TOWPATH_MISUSE(code, ...) TOWPATH_FAILS(code, 1, __VA_ARGS__)
 #define TOWPATH_DECLINED(code, ...) TOWPATH_FAILS(code, 0, __VA_ARGS__)
 
+template <class Ask>
+bool never_succeeds(Ask ask) {
+  for (int round = 0; round < 100; ++round)
+    if (ask() != CUDA_ERROR_NOT_READY)
+      return false;
+  return true;
+}
+
 struct not_started {};
 
 /// The calls of an engine, on whichever context is current.

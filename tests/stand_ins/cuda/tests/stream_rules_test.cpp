@@ -2,18 +2,11 @@
 
 #include "fixtures.hpp"
 
+#include <fstream>
 #include <set>
 
 namespace towpath::test {
 namespace {
-
-template <class Ask>
-bool never_succeeds(Ask ask) {
-  for (int round = 0; round < 100; ++round)
-    if (ask() != CUDA_ERROR_NOT_READY)
-      return false;
-  return true;
-}
 
 struct capturing : on_first_gpu {
   capturing() { begin(); }
@@ -127,6 +120,18 @@ TOWPATH_PROCESS_CASE(a_launch_has_a_shape_that_its_kernel_takes, on_first_gpu) {
   write(scratch, 9);
   TOWPATH_SUCCEEDS(launch(scratch + 4, scratch));
   BOOST_TEST(read(scratch + 4) == 9U);
+}
+
+TOWPATH_PROCESS_CASE(a_launch_agrees_with_what_nvcc_has_compiled, on_first_gpu) {
+  std::ifstream file{TOWPATH_WRONG_KERNELS};
+  const std::string image{std::istreambuf_iterator{file}, {}};
+  CUmodule module = nullptr;
+  TOWPATH_SUCCEEDS(cuModuleLoadData(&module, image.data()));
+  TOWPATH_SUCCEEDS(cuModuleGetFunction(&kernel, module, "copy_strided"));
+  TOWPATH_MISUSE(INVALID_IMAGE, launch(scratch, scratch));
+  TOWPATH_SUCCEEDS(cuModuleGetFunction(&kernel, module, "no_job_has_this"));
+  TOWPATH_MISUSE(INVALID_VALUE, launch(scratch, scratch, 1, 96));
+  TOWPATH_MISUSE(NOT_FOUND, launch(scratch, scratch, 1, 64));
 }
 
 TOWPATH_PROCESS_CASE(captured_work_does_not_run, capturing) {

@@ -8,7 +8,8 @@ import textwrap
 import numpy as np
 import pytest
 import towpath
-from processes import ROOT, run, towpath_json
+from checkpoints import Checkpoint, relative_error
+from processes import ROOT, run, towpath_json, wait_until
 
 if os.environ.get("TOWPATH_TEST_GPU") != "stand-in":
     pytest.skip("ctest runs these, with the stand-in's folder", allow_module_level=True)
@@ -34,6 +35,12 @@ def random_pages(seed):
 
 def numbers(first=1):
     return np.arange(first, first + 500_000, dtype=np.uint32)
+
+
+def need(kind, name):
+    listed = {(each["kind"], each["name"]): each for each in towpath_json("backends")}
+    if "this build has no" in (reason := listed[kind, name].get("reason") or ""):
+        pytest.skip(reason)
 
 
 def test_the_program_finds_the_gpu():
@@ -79,6 +86,52 @@ def test_a_worker_outlives_its_node_and_the_memory_that_it_pinned(start_node):
         assert worker.transfer("device", None, tokens=TOKENS, src_blocks=[2, 3]).wait() == 2
         assert worker.transfer(None, "device", tokens=TOKENS, dst_blocks=[6, 7]).wait() == 2
     assert np.array_equal(pages[0].read()[:, 6:], stored[0][:, 2:4])
+
+
+def test_workers_on_two_gpus_of_one_process_share_a_node(start_node):
+    node = start_node(memory="16MiB")
+    stored = random_pages(1)
+    first = [Tensor(layer) for layer in stored]
+    second = [Tensor(layer, gpu=1) for layer in random_pages(2)]
+    with (
+        towpath.KVWorker(node.address, first, **PAGES, **MODEL) as storing,
+        towpath.KVWorker(node.address, second, **PAGES, **MODEL) as loading,
+    ):
+        assert storing.transfer("device", None, tokens=TOKENS, src_blocks=[0, 1]).wait() == 2
+        assert loading.transfer(None, "device", tokens=TOKENS, dst_blocks=[6, 7]).wait() == 2
+    assert np.array_equal(second[2].read()[:, 6:], stored[2][:, :2])
+
+
+def test_a_client_reads_from_a_nodes_files_into_its_gpu(start_node, tmp_path):
+    need("tier", "gds")
+    disk = ["--disk", tmp_path / "kv", "--disk-size", "16MiB", "--disk-io", "gds"]
+    stored = random_pages(1)
+    pages = [Tensor(layer) for layer in stored]
+    node = start_node(*disk, memory="16MiB")
+    with towpath.KVWorker(node.address, pages, **PAGES, **MODEL) as worker:
+        assert worker.transfer("device", "disk", tokens=TOKENS, src_blocks=[0, 1]).wait() == 2
+    node.stop()
+    again = start_node(*disk, memory="16MiB")
+    before = count("cuFileRead")
+    with towpath.KVWorker(again.address, pages, **PAGES, **MODEL) as worker:
+        wait_until(lambda: worker.lookup(TOKENS) == len(TOKENS))
+        assert worker.transfer(None, "device", tokens=TOKENS, dst_blocks=[6, 7]).wait() == 2
+    assert count("cuFileRead") > before and again.blocks() == 0
+    assert np.array_equal(pages[2].read()[:, 6:], stored[2][:, :2])
+    assert "CUDA misuse" not in node.log() + again.log()
+
+
+def test_a_node_computes_experts_on_its_gpu_for_a_batch_on_ours(start_node, tmp_path):
+    need("experts", "cuda")
+    model = Checkpoint()
+    node = start_node("--experts", model.save(tmp_path / "m"), "--experts-kernel", "cuda")
+    batch = model.batch(tokens=20)
+    out = Tensor(np.zeros_like(batch[0]))
+    with towpath.Experts(node.address) as experts:
+        experts.forward(1, *map(Tensor, batch), out)
+    assert relative_error(out.read(), model.expected(1, *batch)) < 0.02
+    node.stop()
+    assert "CUDA misuse" not in node.log()
 
 
 def send(pipe, visible, mapped):
