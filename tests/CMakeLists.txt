@@ -167,14 +167,6 @@ if(TOWPATH_CUDA)
 endif()
 add_test(NAME relay/staged COMMAND relay_tests -- staged)
 set_tests_properties(transport/ipv6 relay/ipv6 PROPERTIES SKIP_RETURN_CODE 77)
-# The guest is emulated, and with sanitizers too slow. The relay's tests leave its links down.
-if(NOT TOWPATH_SANITIZE)
-  set(few experts_test/each_host*:cluster_kv_test/blocks_stored*)
-  add_test(NAME rdma COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/with-soft-roce sh -c
-           "./transport_tests -- rdma && ./remote_tests -t '${few}' -- rdma && ./relay_tests -- rdma"
-           WORKING_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
-  set_tests_properties(rdma PROPERTIES PROCESSORS 2 TIMEOUT 1200)
-endif()
 
 add_executable(kv_peer cli/kv_peer.cpp)
 target_link_libraries(kv_peer PRIVATE test_support towpath::client)
@@ -218,6 +210,7 @@ endif()
 if(TOWPATH_CUDA AND NOT TOWPATH_PORTABLE)
   add_subdirectory(stand_ins/cuda)
 endif()
+add_subdirectory(rdma)
 
 # A fuzzer has the sources that it needs as its own, so that it compiles no actor. Only Clang links it.
 function(towpath_add_fuzzer name)

@@ -23,8 +23,8 @@ public:
   }
 
   void on_ticket() override {
-    update([](router& self, host& each) {
-      each.peer.on_ticket(self.now());
+    update([this](router& self, host& each) {
+      (is_search(each) ? each.search->peer : each.peer).on_ticket(self.now());
       self.wake_();
     });
   }
@@ -39,11 +39,21 @@ public:
     auto offer = decode_catalogue(content.payload);
     if (!offer)
       return on_closed(offer.error());
-    update([&offer](router& self, host& each) { self.on_catalogue(each, std::move(*offer)); });
+    update([&](router& self, host& each) {
+      if (is_search(each))
+        self.adopt(each, std::move(*each.search));
+      self.on_catalogue(each, std::move(*offer));
+    });
   }
 
   void on_closed(const error& reason) override {
-    update([&reason](router& self, host& each) { self.on_failed(each, reason); });
+    update([&](router& self, host& each) {
+      if (!is_search(each))
+        return self.on_failed(each, reason);
+      each.search->link = nullptr;
+      each.search->peer.on_failed(reason, self.now());
+      self.wake_();
+    });
   }
 
   /// Stands in for the dialer, since a worker has no control port. It blocks.
@@ -68,6 +78,8 @@ public:
   void on_closed(channel_id, const error& reason) override { on_closed(reason); }
 
 private:
+  bool is_search(const host& each) const { return each.search && each.search->link == link_; }
+
   /// Runs `action` under the router's lock. False if the attempt has been dropped.
   template <class Action>
   bool update(Action action) {
@@ -75,7 +87,8 @@ private:
     if (!self)
       return false;
     const std::lock_guard lock{self->mutex_};
-    const auto each = std::ranges::find(self->hosts_, link_, &host::link);
+    const auto each = std::ranges::find_if(
+        self->hosts_, [this](const host& one) { return one.link == link_ || is_search(one); });
     if (each == self->hosts_.end())
       return false;
     action(*self, *each);

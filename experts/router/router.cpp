@@ -188,7 +188,8 @@ time_point router::advance() {
   for (auto& each : hosts_)
     if (each.link || (each.worker ? hosts_tried : !(each.only_contact && any_in_use))) {
       changed = advance(each, at) || changed;
-      next = std::min(next, each.peer.next_wakeup());
+      next = std::min({next, each.peer.next_wakeup(),
+                       each.search ? advance(each.address, *each.search, at) : never});
     }
   if (changed)
     follow_catalogues();
@@ -215,6 +216,29 @@ bool router::advance(host& each, time_point now) {
   return timed_out;
 }
 
+time_point router::advance(const std::string& address, path_search& search, time_point now) {
+  const auto attempt = search.peer.advance(now);
+  if (attempt || search.peer.is_waiting()) {
+    dialer_->hang_up(std::exchange(search.dial, {}));
+    search.link = nullptr;
+  }
+  if (attempt) {
+    search.link = std::make_shared<host_link>(address, world_.clock);
+    search.dial =
+        dialer_->dial(*attempt, std::make_shared<attempt_events>(weak_from_this(), search.link));
+  }
+  return search.peer.next_wakeup();
+}
+
+/// The calls on the old link go again on the new one. `on_catalogue` must follow.
+void router::adopt(host& each, path_search found) {
+  each.search.reset();
+  drop_attempt(each, fail(errc::peer_lost, "a better transport has taken over"));
+  each.peer = std::move(found.peer);
+  each.link = std::move(found.link);
+  each.dial = found.dial;
+}
+
 void router::start(host& each, const link_attempt& attempt) {
   each.link = std::make_shared<host_link>(each.address, world_.clock);
   const auto events = std::make_shared<attempt_events>(weak_from_this(), each.link);
@@ -231,6 +255,8 @@ void router::start(host& each, const link_attempt& attempt) {
 /// `publish` must follow.
 void router::drop_attempt(host& each, const error& reason) {
   dialer_->hang_up(std::exchange(each.dial, {}));
+  if (const auto search = std::exchange(each.search, std::nullopt))
+    dialer_->hang_up(search->dial);
   if (each.worker_path)
     worker_connector_->post([path = std::move(each.worker_path)] { path->stop(); });
   if (each.link)
@@ -287,6 +313,10 @@ void router::on_survey(host& each, const link_attempt& attempt, const result<hos
 void router::on_catalogue(host& each, catalogue offer) {
   // A channel is of no use without a catalogue, so only that ends the attempt.
   each.peer.on_opened();
+  if (auto better = each.offer ? std::nullopt : each.peer.better(now())) {
+    note_warning("slower_transport", each.address, each.peer.describe_fallback());
+    each.search = {std::move(*better)};
+  }
   each.reported = false;
   each.offer = std::make_shared<const catalogue>(std::move(offer));
   each.link->on_catalogue(each.offer);

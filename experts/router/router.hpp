@@ -75,6 +75,13 @@ public:
 private:
   class attempt_events;
 
+  /// The attempts to reach a host that is in use over a better transport.
+  struct path_search {
+    peer_link peer;
+    std::shared_ptr<host_link> link;
+    dialer::dial_id dial{};
+  };
+
   struct host {
     std::string address;
     peer_link peer;
@@ -91,6 +98,7 @@ private:
     std::shared_ptr<const catalogue> offer;
     /// Why its offer is not used.
     std::optional<error> refusal;
+    std::optional<path_search> search;
 
     /// Whether the log says already that it is down.
     bool reported = false;
@@ -108,6 +116,8 @@ private:
   void await_first_tries();
   bool advance(host& each, time_point now);
   void start(host& each, const link_attempt& attempt);
+  time_point advance(const std::string& address, path_search& search, time_point now);
+  void adopt(host& each, path_search found);
   void drop_attempt(host& each, const error& reason);
   void restart(host& each);
 

@@ -44,14 +44,37 @@ link_id link_table::connect(std::vector<std::string> addresses, incarnation hold
   return id;
 }
 
-/// A session cannot outlive its channel, so a link has one round of attempts.
+void link_table::look_for_better(link_id id, time_point now) {
+  const auto& self = links_.at(id);
+  auto search = self.dialing->better(now);
+  if (!search)
+    return;
+  note_warning("slower_transport", self.address, self.dialing->describe_fallback());
+  links_.emplace(link_id{++last_link_}, link{.session = client_session{geometry_},
+                                             .holder = self.holder,
+                                             .candidates = self.address,
+                                             .dialing = std::move(search),
+                                             .replaces = id});
+}
+
+/// A session cannot outlive its channel, so a link has one round of attempts. One that is to
+/// replace another has no calls yet, and goes on for as long as the other is in use.
 void link_table::dial(link_id id, link& self, time_point now, effects& into) {
   if (!self.dialing || self.lost || self.dialing->is_open())
     return;
-  if (auto attempt = self.dialing->failure() ? std::nullopt : self.dialing->advance(now))
+  const bool is_search = self.replaces != no_node;
+  self.lost = is_search && !is_in_use(self.replaces);
+  const auto& failure = self.dialing->failure();
+  if (auto attempt =
+          self.lost || (failure && !is_search) ? std::nullopt : self.dialing->advance(now))
     into.dials.push_back({id, std::move(*attempt), self.holder});
-  else if (const auto& failure = self.dialing->failure())
+  else if (failure && !is_search)
     lose(id, *failure, now);
+}
+
+bool link_table::is_in_use(link_id id) const {
+  const auto found = links_.find(id);
+  return found != links_.end() && !found->second.retired;
 }
 
 link_id link_table::home(time_point now) {
@@ -66,8 +89,10 @@ link_id link_table::home(time_point now) {
 }
 
 link_id link_table::holder(incarnation id, const std::string& address) {
-  const auto found = std::ranges::find_if(
-      links_, [id](const auto& each) { return each.second.holder == id && !each.second.lost; });
+  const auto found = std::ranges::find_if(links_, [id](const auto& each) {
+    const link& self = each.second;
+    return self.holder == id && !self.lost && !self.replaced && self.replaces == no_node;
+  });
   return found != links_.end() ? found->first : connect({address}, id);
 }
 
@@ -120,6 +145,15 @@ void link_table::on_opened(link_id id, time_point now) {
   if (!first_outcome_)
     self.give_up_at = deadline_after(now, settings_.connect_timeout);
   penalties_.erase(self.holder);
+  if (const auto old = std::exchange(self.replaces, no_node); old != no_node) {
+    self.lost = !is_in_use(old);
+    if (self.lost)
+      return;
+    home_ = home_ == old ? id : home_;
+    links_.at(old).replaced = true;
+    retire(old);
+  }
+  look_for_better(id, now);
   if (id != better_home_)
     return;
   retire(home_);

@@ -28,6 +28,7 @@ struct dial_order {
 
 /// A client's connections: one to its own node, which is replaced when it fails, and one to each
 /// holder that it reads from. Each has a session, which takes calls while it is still connecting.
+/// A link that had to do without a better transport is replaced once that one works.
 class link_table {
 public:
   /// For copies between the caller's own pages. It leads nowhere, and never fails.
@@ -110,6 +111,9 @@ private:
     /// When to ask a quiet node for a sign of life, and when to give up on that.
     time_point ping_at = never;
     time_point give_up_at = never;
+    /// Until it opens: the link whose place it is to take, over a better transport.
+    link_id replaces = no_node;
+    bool replaced = false;
   };
 
   struct penalty {
@@ -119,6 +123,8 @@ private:
 
   link_id connect(std::vector<std::string> addresses, incarnation holder = {});
   void dial(link_id id, link& self, time_point now, effects& into);
+  void look_for_better(link_id id, time_point now);
+  bool is_in_use(link_id id) const;
   void lose(link_id id, const error& reason, time_point now);
   void on_members(link_id id, std::vector<incarnation> members, time_point now);
 

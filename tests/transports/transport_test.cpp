@@ -2,6 +2,7 @@
 
 #include <support/checks.hpp>
 #include <support/gpus.hpp>
+#include <support/transport_side.hpp>
 #include <support/variant.hpp>
 
 #include <towpath/core/executor.hpp>
@@ -50,64 +51,8 @@ std::shared_ptr<transport> make(transport_config config) {
   return must(factory(config));
 }
 
-/// A transport, and all that has happened to it.
-class side {
-public:
-  explicit side(const transport_config& config = {}) : path(make(config)) { path->start(log_); }
-  side(const side&) = delete;
-  side& operator=(const side&) = delete;
-  ~side() { path->stop(); }
-
-  bool has_opened(channel_id channel) const {
-    return eventually(
-        [&] { return log_->read([&] { return std::ranges::count(log_->opened, channel) == 1; }); });
-  }
-
-  status await_close(channel_id channel) const {
-    if (!eventually([&] { return has_closed(channel); }))
-      return {};
-    return log_->read([&] { return log_->closed.at(channel); });
-  }
-
-  bool has_closed(channel_id channel) const {
-    return log_->read([&] { return log_->closed.contains(channel); });
-  }
-
-  std::vector<frame> await_frames(std::size_t count) const {
-    eventually([&] { return log_->read([&] { return log_->frames.size() >= count; }); });
-    return log_->read([this] { return log_->frames; });
-  }
-
-  /// Until the lock is dropped, the thread that delivers the next event hangs.
-  std::unique_lock<std::mutex> block_events() const { return std::unique_lock{log_->mutex}; }
-
-  std::shared_ptr<transport> path;
-
-private:
-  struct recorder final : transport_events {
-    template <class Action>
-    auto read(Action action) -> decltype(action()) {
-      const std::lock_guard lock{mutex};
-      return action();
-    }
-
-    void on_opened(channel_id channel) override {
-      read([&] { opened.push_back(channel); });
-    }
-    void on_frame(channel_id, frame content) override {
-      read([&] { frames.push_back(std::move(content)); });
-    }
-    void on_closed(channel_id channel, const error& reason) override {
-      read([&] { closed.emplace(channel, reason); });
-    }
-
-    std::mutex mutex;
-    std::vector<channel_id> opened;
-    std::vector<frame> frames;
-    std::map<channel_id, error> closed;
-  };
-
-  std::shared_ptr<recorder> log_ = std::make_shared<recorder>();
+struct side : transport_side {
+  explicit side(const transport_config& config = {}) : transport_side(make(config)) {}
 };
 
 bool is_over_tcp(boost::unit_test::test_unit_id) {

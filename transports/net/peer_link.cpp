@@ -107,6 +107,11 @@ std::optional<peer_link> peer_link::better(time_point now) const {
   return search;
 }
 
+std::string peer_link::describe_fallback() const {
+  return fmt::format("{} is reached over {} until a better transport works ({})", address(),
+                     transport(), list_of(passed_over_));
+}
+
 void peer_link::restart() {
   stage_ = stage::waiting;
   due_ = {};

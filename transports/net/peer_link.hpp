@@ -62,6 +62,9 @@ public:
   /// has opened, it is an ordinary link and can take the place of this one.
   std::optional<peer_link> better(time_point now) const;
 
+  /// Says which transport it uses, and why no better one.
+  std::string describe_fallback() const;
+
   bool is_open() const { return stage_ == stage::open; }
   bool is_waiting() const { return stage_ == stage::waiting; }
   /// Why it last backed off. Nothing once a channel has opened since.

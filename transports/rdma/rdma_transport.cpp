@@ -6,8 +6,11 @@
 #include <towpath/core/os/thread_group.hpp>
 #include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/warnings.hpp>
-#include <towpath/transports/arena_ranges.hpp>
+#include <towpath/transports/arena.hpp>
+#include <towpath/transports/rdma/record_transfer.hpp>
+#include <towpath/transports/rdma/region_cache.hpp>
 #include <towpath/transports/rdma/session.hpp>
+#include <towpath/transports/rdma/tensor_pull.hpp>
 #include <towpath/transports/tcp/tcp_transport.hpp>
 
 #include <set>
@@ -17,31 +20,39 @@ namespace {
 
 using stop_check = std::function<bool()>;
 
-constexpr int arena_access =
-    IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
+constexpr unsigned source_access = IBV_ACCESS_REMOTE_READ | relaxed_ordering;
+constexpr unsigned destination_access = IBV_ACCESS_LOCAL_WRITE | relaxed_ordering;
 
-/// Registered once and reused, for destinations that cannot be registered themselves.
-struct bounce {
-  mapping memory;
-  registration keys;
-};
+// Each card pins a host tensor's pages anew, which takes longer than reading them. A second card is
+// worth that only because the read then outlives either.
+constexpr std::size_t cards_for_one_use = 2;
+
+std::span<std::byte> bytes_of(const tensor_view& contiguous) {
+  return {static_cast<std::byte*>(contiguous.data), contiguous.bytes()};
+}
+
+remote_place place_of(const region& keys) {
+  return {gpu::address_of(keys.memory.data()), keys.remote_keys()};
+}
 
 class rdma_transport final : public transport,
                              public transport_events,
                              public std::enable_shared_from_this<rdma_transport> {
 public:
-  rdma_transport(std::shared_ptr<device> card, std::shared_ptr<transport> side,
-                 std::shared_ptr<gpu::port> gpu)
-      : card_(std::move(card)), side_(std::move(side)), gpu_(std::move(gpu)) {}
+  rdma_transport(card_list cards, std::shared_ptr<transport> side, std::shared_ptr<gpu::port> gpu)
+      : cards_(std::move(cards)), side_(std::move(side)), gpu_(std::move(gpu)), regions_(cards_),
+        rings_(cards_) {}
 
   status export_arena(std::shared_ptr<arena> memory) {
-    TOWPATH_TRY(bytes, card_->cover(memory->bytes().data(), memory->bytes().size(), arena_access));
-    TOWPATH_TRY(guards, card_->cover(memory->guards().data(), memory->guards().size(),
-                                     IBV_ACCESS_REMOTE_READ));
-    keys_ = {memory->shape(), reinterpret_cast<std::uintptr_t>(bytes->addr),
-             reinterpret_cast<std::uintptr_t>(guards->addr), bytes->rkey, guards->rkey};
-    exported_ = std::move(memory);
-    arena_registrations_ = {bytes, guards};
+    TOWPATH_TRY(bytes,
+                region::create(cards_, memory_of(*memory, arena_part::bytes),
+                               source_access | destination_access | IBV_ACCESS_REMOTE_WRITE));
+    TOWPATH_TRY(guards, region::create(cards_, memory_of(*memory, arena_part::guards),
+                                       IBV_ACCESS_REMOTE_READ));
+    exported_ = {memory->shape(), place_of(*bytes), place_of(*guards)};
+    arena_ = std::move(memory);
+    arena_bytes_ = bytes;
+    arena_guards_ = guards;
     return {};
   }
 
@@ -80,59 +91,55 @@ public:
   }
 
   status send(channel_id channel, frame content) override {
-    TOWPATH_TRY(pair, pair_of(channel));
-    return pair->send(content);
+    TOWPATH_TRY(open, find_open(channel));
+    return open->link().send(content);
   }
 
   result<transfer_report> transfer(channel_id channel, const transfer_request& request,
                                    const stop_check& stopped) override {
-    const auto found = find(channel);
-    TOWPATH_TRY(pair, pair_of(channel));
-    const auto& remote = found->keys();
-    const auto move = [&](transfer_direction direction, std::span<const remote_range> ranges,
-                          std::span<std::byte> local) -> status {
-      if (local.empty())
-        return {};
-      TOWPATH_TRY(keys, card_->cover(local.data(), local.size(), IBV_ACCESS_LOCAL_WRITE));
-      std::vector<one_sided_piece> pieces;
-      for (const auto& range : ranges) {
-        const bool guards = range.part == arena_part::guards;
-        pieces.push_back({local.data(), keys->lkey,
-                          (guards ? remote.guards_address : remote.bytes_address) + range.offset,
-                          guards ? remote.guards_key : remote.bytes_key, range.size});
-        local = local.subspan(range.size);
-      }
-      return pair->move(direction, pieces, stopped);
-    };
-    return ranged_transfer(remote.shape, request, move, stopped);
+    TOWPATH_TRY(open, find_open(channel));
+    return transfer_records(open->link(), rings_, open->agreed().exported, request, stopped);
   }
 
-  result<exposure> expose(channel_id, const tensor_view& tensor) override {
+  bool runs_stages() const override { return true; }
+
+  result<exposure> expose(channel_id channel, const tensor_view& tensor) override {
     if (!tensor.is_contiguous())
       return fail(errc::not_implemented, "only a contiguous tensor is read in place");
-    const auto keys = exported_ && exported_->offset_of(tensor)
-                          ? arena_registrations_[0]
-                          : cover(tensor, {0, tensor.bytes()}, IBV_ACCESS_REMOTE_READ);
+    if (gpu::holds(tensor) && !is_on_our_gpu(tensor))
+      return needs_staging();
+    TOWPATH_TRY(open, find_open(channel));
+    const auto cards = open->link().cards_in_use(cards_for_one_use);
+    const auto keys = is_in_arena(tensor) ? arena_bytes_
+                      : gpu::holds(tensor)
+                          ? cover_on_gpu(tensor)
+                          : regions_.of_host(bytes_of(tensor), source_access, cards);
     if (!keys)
       return error{errc::not_implemented, keys.error().message};
-    return exposure{{(*keys)->rkey, reinterpret_cast<std::uintptr_t>(tensor.data), tensor.type,
-                     tensor.shape, tensor.strides},
-                    *keys};
+    remote_tensor remote{0, gpu::address_of(tensor.data), tensor.type, tensor.shape,
+                         tensor.strides};
+    write_keys(remote, **keys, open->agreed().version, cards);
+    return exposure{std::move(remote), *keys};
+  }
+
+  bool exposes_slowly(const tensor_view& tensor) const override {
+    if (!tensor.is_contiguous() || is_in_arena(tensor))
+      return false;
+    return !gpu::holds(tensor) ||
+           (is_on_our_gpu(tensor) && !regions_.has(*gpu_, bytes_of(tensor), source_access));
   }
 
   status pull(channel_id channel, const pull_request& request, const stop_check& stopped) override {
-    TOWPATH_TRY(pair, pair_of(channel));
-    if (const auto keys = cover_destination(request))
-      return read(*pair, request, start_of(request), *keys, request.range, stopped);
-    TOWPATH_TRY(buffer, take_bounce());
-    auto outcome = for_each_piece(request.range, 1, stopped, [&](byte_range piece) -> status {
-      TOWPATH_CHECK(read(*pair, request, buffer.memory.data(), buffer.keys, piece, stopped));
-      scatter(request.destination, buffer.memory.data(), piece, {request.kernels.cached, 1});
-      return {};
-    });
-    const std::lock_guard lock{mutex_};
-    bounces_.push_back(std::move(buffer));
-    return outcome;
+    TOWPATH_TRY(open, find_open(channel));
+    TOWPATH_TRY(source, read_keys(request.source, open->agreed().version));
+    const auto keys = keys_for_destination(request);
+    return keys ? pull_in_place(open->link(), *keys, source, request, stopped)
+                : pull_through_ring(open->link(), rings_, source, request, stopped);
+  }
+
+  status pull_to_gpu(channel_id channel, const pull_request& request,
+                     const stop_check& stopped) override {
+    return pull(channel, request, stopped);
   }
 
   // The side channel's events.
@@ -148,8 +155,10 @@ public:
     const std::lock_guard lock{mutex_};
     if (stopping_)
       return {};
-    const auto made =
-        std::make_shared<session>(card_, *side_, channel, invited_.erase(channel) != 0, keys_);
+    TOWPATH_TRY(waits, poller::create());
+    const auto made = std::make_shared<session>(
+        cards_, *side_, channel, std::move(waits),
+        invited_.erase(channel) != 0 ? std::optional{exported_} : std::nullopt);
     threads_.start("towpath-rdma", [this, made, channel] {
       const auto reason = made->run(
           [&] { report([&](transport_events& events) { events.on_opened(channel); }); },
@@ -174,41 +183,34 @@ public:
     settle(channel, reason, false);
   }
 
-  status pull_to_gpu(channel_id channel, const pull_request& request,
-                     const stop_check& stopped) override {
-    TOWPATH_TRY(pair, pair_of(channel));
-    if (const auto keys = cover_destination(request))
-      return read(*pair, request, start_of(request), *keys, request.range, stopped);
-    return transport::pull_to_gpu(channel, request, stopped);
-  }
-
 private:
-  static std::byte* start_of(const pull_request& request) {
-    return static_cast<std::byte*>(request.destination.data) + request.range.begin;
+  bool is_in_arena(const tensor_view& tensor) const {
+    return arena_ && !gpu::holds(tensor) && arena_->offset_of(tensor);
   }
 
-  static status read(queue_pair& pair, const pull_request& request, std::byte* into,
-                     const registration& keys, byte_range range, const stop_check& stopped) {
-    const std::array pieces{one_sided_piece{into, keys->lkey, request.source.address + range.begin,
-                                            static_cast<std::uint32_t>(request.source.region),
-                                            range.size()}};
-    return pair.move(transfer_direction::read, pieces, stopped);
+  bool is_on_our_gpu(const tensor_view& tensor) const {
+    return gpu_ && gpu_->id() == tensor.device;
   }
 
-  /// Part of a contiguous tensor.
-  result<registration> cover(const tensor_view& tensor, byte_range range, int access) {
-    if (gpu::holds(tensor) && !(gpu_ && gpu_->id() == tensor.device))
-      return needs_staging();
-    return card_->cover(static_cast<std::byte*>(tensor.data) + range.begin, range.size(), access,
-                        gpu::holds(tensor) ? gpu_.get() : nullptr);
+  result<std::shared_ptr<region>> cover_on_gpu(const tensor_view& source) {
+    if (auto kept = regions_.of_allocation(gpu_, bytes_of(source), source_access))
+      return kept;
+    // It lies in several allocations, or the window through which cards reach the GPU has no room
+    // for all of its one.
+    return region::create(cards_, bytes_of(source), source_access, &gpu_->hardware());
   }
 
-  result<registration> cover_destination(const pull_request& request) {
-    if (!request.destination.is_contiguous())
-      return fail(errc::not_implemented, "only a contiguous tensor is written in place");
-    return exported_ && exported_->offset_of(request.destination)
-               ? arena_registrations_[0]
-               : cover(request.destination, request.range, IBV_ACCESS_LOCAL_WRITE);
+  /// Null for one that is better reached through a ring.
+  std::shared_ptr<region> keys_for_destination(const pull_request& request) {
+    const auto& into = request.destination;
+    if (!into.is_contiguous())
+      return nullptr;
+    if (!gpu::holds(into))
+      return is_in_arena(into) ? arena_bytes_ : nullptr;
+    if (!rings_.may_reach(*request.gpu.way))
+      return nullptr;
+    const auto keys = regions_.of_allocation(request.gpu.way, bytes_of(into), destination_access);
+    return keys ? *keys : nullptr;
   }
 
   std::shared_ptr<session> find(channel_id channel) {
@@ -217,9 +219,11 @@ private:
     return found == sessions_.end() ? nullptr : found->second;
   }
 
-  result<std::shared_ptr<queue_pair>> pair_of(channel_id channel) {
-    const auto found = find(channel);
-    return found ? found->pair() : closed_channel();
+  result<std::shared_ptr<session>> find_open(channel_id channel) {
+    auto found = find(channel);
+    if (!found || !found->is_open())
+      return closed_channel();
+    return found;
   }
 
   /// A channel closes when both its session and its side channel have, with the session's reason.
@@ -246,23 +250,15 @@ private:
       event(*events_);
   }
 
-  result<bounce> take_bounce() {
-    if (const std::lock_guard lock{mutex_}; !bounces_.empty()) {
-      auto reused = std::move(bounces_.back());
-      bounces_.pop_back();
-      return reused;
-    }
-    TOWPATH_TRY(memory, mapping::anonymous(copy_piece_bytes));
-    TOWPATH_TRY(keys, card_->cover(memory.data(), memory.size(), IBV_ACCESS_LOCAL_WRITE));
-    return bounce{std::move(memory), keys};
-  }
-
-  std::shared_ptr<device> card_;
+  card_list cards_;
   std::shared_ptr<transport> side_;
   std::shared_ptr<gpu::port> gpu_;
-  std::shared_ptr<arena> exported_;
-  std::vector<registration> arena_registrations_;
-  arena_keys keys_;
+  std::shared_ptr<arena> arena_;
+  std::shared_ptr<region> arena_bytes_;
+  std::shared_ptr<region> arena_guards_;
+  remote_arena exported_;
+  mutable region_cache regions_;
+  ring_pool rings_;
   std::atomic<bool> stopping_{false};
   std::mutex event_mutex_;
   std::shared_ptr<transport_events> events_;
@@ -270,20 +266,28 @@ private:
   std::set<channel_id> invited_;
   std::map<channel_id, std::shared_ptr<session>> sessions_;
   std::map<channel_id, error> half_closed_;
-  std::vector<bounce> bounces_;
   thread_group threads_;
 };
 
 } // namespace
 
 result<std::shared_ptr<transport>> make_rdma_transport(const transport_config& config) {
-  TOWPATH_TRY(card, device::open(config));
+  auto settings = config.rdma;
+  settings.device = config.rdma_device.empty() ? settings.device : config.rdma_device;
+  settings.port = config.rdma_port == 0 ? settings.port : config.rdma_port;
+  settings.gid_index = config.rdma_gid_index < 0 ? settings.gid_index : config.rdma_gid_index;
+  TOWPATH_TRY(cards, open_cards(settings, config.gpu ? &config.gpu->hardware() : nullptr));
+  return make_transport_on(std::move(cards), config);
+}
+
+result<std::shared_ptr<transport>> make_transport_on(card_list cards,
+                                                     const transport_config& config) {
   auto side_config = config;
   side_config.exported = nullptr;
   // Endpoints and keys are control traffic, which is encrypted wherever there are credentials.
   side_config.require_tls = config.credentials.has_value();
   TOWPATH_TRY(side, tcp::make_tcp_transport(side_config));
-  auto made = std::make_shared<rdma_transport>(std::move(card), std::move(side), config.gpu);
+  auto made = std::make_shared<rdma_transport>(std::move(cards), std::move(side), config.gpu);
   if (config.exported)
     TOWPATH_CHECK(made->export_arena(config.exported));
   return made;
@@ -294,8 +298,8 @@ backend rdma_backend() {
   for (auto& [name, needs] : described.operations)
     needs.probe = [] {
       static const auto reason = [] {
-        const auto card = device::open({});
-        return card ? std::nullopt : std::optional{card.error().message};
+        const auto cards = open_cards({});
+        return cards ? std::nullopt : std::optional{cards.error().message};
       }();
       return reason;
     };

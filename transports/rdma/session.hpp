@@ -1,30 +1,19 @@
 #pragma once
 
-#include <towpath/transports/arena.hpp>
-#include <towpath/transports/rdma/queue_pair.hpp>
+#include <towpath/transports/rdma/rail_keeper.hpp>
+#include <towpath/transports/transport.hpp>
 
 #include <atomic>
-#include <deque>
 
 namespace towpath::rdma {
 
-/// How a dialer reaches the inviter's arena.
-struct arena_keys {
-  arena_shape shape;
-  std::uint64_t bytes_address = 0;
-  std::uint64_t guards_address = 0;
-  std::uint32_t bytes_key = 0;
-  std::uint32_t guards_key = 0;
-};
-
-/// One channel's life. Its endpoints are exchanged over a TCP channel, which stays open to tell
-/// each side when the other has gone, or has seen the link fail.
+/// One channel's life. Its rails are set up over a TCP channel, which stays open to replace those
+/// that fail, and to tell each side when the other has gone.
 class session {
 public:
-  session(std::shared_ptr<device> card, transport& side, channel_id channel, bool inviter,
-          arena_keys exported)
-      : card_(std::move(card)), side_(side), channel_(channel), inviter_(inviter), keys_(exported) {
-  }
+  /// `exported` is set on the inviting side. `cards` and `side` outlive the session.
+  session(const card_list& cards, transport& side, channel_id channel, poller events,
+          std::optional<remote_arena> exported);
 
   /// The side channel's events.
   void on_side_frame(const frame& content);
@@ -33,38 +22,29 @@ public:
   /// Frames that were sent before still get a moment to arrive.
   void end(const error& reason);
 
-  /// Connects, calls `opened`, and delivers frames. Returns why it ended, once the card has let go.
+  /// Connects, calls `opened`, and delivers frames. Returns why it ended, once the cards have let
+  /// go.
   error run(const std::function<void()>& opened, const std::function<void(frame)>& deliver);
 
-  /// Fails unless the channel is open.
-  result<std::shared_ptr<queue_pair>> pair();
+  bool is_open();
 
-  /// The inviter's, once the channel is open.
-  const arena_keys& keys() const { return keys_; }
+  /// These two are for a channel that has opened.
+  connection& link() { return link_; }
+  const rail_keeper::terms& agreed() const { return keeper_->agreed(); }
 
 private:
-  struct side_message;
-
-  status connect_with_retries();
-  status offer(std::uint32_t attempt);
-  status accept_offers();
-  result<std::shared_ptr<queue_pair>> renew_pair();
-  result<side_message> next_message(time_point deadline);
+  status turn(const std::function<void()>& opened, const std::function<void(frame)>& deliver);
+  void finish_sending(const std::function<void(frame)>& deliver);
   status tell(const side_message& message);
-  status serve_until(queue_pair& served, const std::function<bool()>& done,
-                     const std::function<void(frame)>& deliver);
 
-  std::shared_ptr<device> card_;
   transport& side_;
   channel_id channel_;
-  bool inviter_;
-  arena_keys keys_;
+  connection link_;
+  std::unique_ptr<rail_keeper> keeper_;
   std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<byte_buffer> mail_;
+  std::vector<side_message> mail_;
   std::optional<error> ended_;
-  std::shared_ptr<queue_pair> pair_;
-  bool open_ = false;
+  std::atomic<bool> has_opened_{false};
   std::atomic<bool> peer_has_gone_{false};
 };
 

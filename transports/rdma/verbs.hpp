@@ -4,6 +4,8 @@
 
 #include <infiniband/verbs.h>
 
+#include <memory>
+
 namespace towpath::rdma {
 
 /// libibverbs, loaded at run time so that a machine without it still starts. The calls on the data
@@ -22,7 +24,9 @@ struct verbs {
                       std::size_t) = library.find("_ibv_query_gid_ex");
   ibv_pd* (*alloc_pd)(ibv_context*) = library.find("ibv_alloc_pd");
   int (*dealloc_pd)(ibv_pd*) = library.find("ibv_dealloc_pd");
-  ibv_mr* (*reg_mr)(ibv_pd*, void*, std::size_t, int) = library.find("ibv_reg_mr");
+  /// Unlike `ibv_reg_mr`, it keeps optional flags such as relaxed ordering.
+  ibv_mr* (*reg_mr_iova2)(ibv_pd*, void*, std::size_t, std::uint64_t,
+                          unsigned) = library.find("ibv_reg_mr_iova2");
   ibv_mr* (*reg_dmabuf_mr)(ibv_pd*, std::uint64_t, std::size_t, std::uint64_t, int,
                            int) = library.find("ibv_reg_dmabuf_mr");
   int (*dereg_mr)(ibv_mr*) = library.find("ibv_dereg_mr");
@@ -38,5 +42,11 @@ struct verbs {
   int (*destroy_qp)(ibv_qp*) = library.find("ibv_destroy_qp");
   const char* (*wc_status_str)(ibv_wc_status) = library.find("ibv_wc_status_str");
 };
+
+/// Null stays null.
+template <class T>
+std::shared_ptr<T> owned(T* object, int (*destroy)(T*)) {
+  return object == nullptr ? nullptr : std::shared_ptr<T>{object, destroy};
+}
 
 } // namespace towpath::rdma
