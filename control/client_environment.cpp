@@ -1,6 +1,8 @@
 #include <towpath/control/client_environment.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/text.hpp>
+#include <towpath/core/warnings.hpp>
 #include <towpath/transports/net/address.hpp>
 #include <towpath/transports/transport.hpp>
 
@@ -15,11 +17,22 @@ std::vector<std::string> usable_transports(bool encrypted) {
   return names;
 }
 
+void note_unusable_cards(const rdma_settings& wanted) {
+  if (wanted.device.empty())
+    return;
+  if (const auto usable = backend_registry::global().validate("rdma", {"transport", "transfer"});
+      !usable)
+    note_warning(
+        "transport_left_out", "rdma",
+        fmt::format("rdma_device is {}, but {}", quote(wanted.device), usable.error().message));
+}
+
 result<client_environment> client_environment::create(const std::string& credentials,
                                                       const std::string& require, bool tls,
                                                       const rdma_settings& rdma,
                                                       std::shared_ptr<control_endpoint> local) {
   TOWPATH_CHECK(rdma.validate());
+  note_unusable_cards(rdma);
   const auto choice = backend_choice::current_or("transport", require);
   TOWPATH_CHECK(backend_registry::global().select({"transport", "transfer"}, choice));
   auto transports = usable_transports(tls);

@@ -34,4 +34,7 @@ struct client_environment {
 /// The best first. RDMA cannot be encrypted.
 std::vector<std::string> usable_transports(bool encrypted);
 
+/// Warns if `wanted` names cards on a machine where RDMA cannot start.
+void note_unusable_cards(const rdma_settings& wanted);
+
 } // namespace towpath

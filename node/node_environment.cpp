@@ -29,6 +29,7 @@ node_environment::listen_on_network(const node_config& config, data_service serv
   std::map<std::string, std::shared_ptr<transport>> paths;
   if (!network)
     return paths;
+  note_unusable_cards(config.rdma);
   transport_config listening{.listen = true,
                              .exported = exported,
                              .max_peers = config.max_clients,

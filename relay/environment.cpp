@@ -37,8 +37,9 @@ status add_paths(environment& world, const std::vector<path_choice>& choices,
     if (required)
       return carrier.error();
     const auto& reason = world.paths_left_out.emplace_back(about(name, carrier.error()).message);
-    // A machine that lacks the hardware needs no warning.
-    if (carrier.error().code != errc::no_capable_backend)
+    // A machine that lacks the hardware needs no warning, unless that was named.
+    if (carrier.error().code != errc::no_capable_backend ||
+        (name == "rdma" && !(config.rdma_device.empty() && config.rdma.device.empty())))
       note_warning("transport_left_out", name, "a relay does without " + reason);
   }
   if (world.paths.empty())

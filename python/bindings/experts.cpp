@@ -17,9 +17,10 @@ using host_list = std::vector<std::pair<std::string, std::string>>;
 /// With no hosts, it embeds a node that has `settings`.
 bound_experts open_experts(const host_list& hosts, const setting_list& settings,
                            const nb::bytes& model, const std::string& credentials,
-                           const std::string& require, bool tls, double timeout, bool discover) {
+                           const std::string& require, bool tls, double timeout, bool discover,
+                           const rdma_settings& rdma) {
   const experts_options options{text_of(model),   credentials, require, tls,
-                                seconds(timeout), discover};
+                                seconds(timeout), discover,    rdma};
   const auto node = config_of(settings);
   std::vector<expert_host> listed;
   listed.reserve(hosts.size());

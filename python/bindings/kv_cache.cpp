@@ -32,12 +32,13 @@ kv_model make_model(const nb::bytes& name, const nb::bytes& revision, const std:
 bound_cache open_cache(const std::optional<std::string>& address, const setting_list& settings,
                        const kv_model& model, const std::string& credentials,
                        const std::string& require, std::uint32_t rank, std::uint32_t world_size,
-                       std::uint32_t stage, bool tls) {
+                       std::uint32_t stage, bool tls, const rdma_settings& rdma) {
   const kv_cache_options options{.credentials = credentials,
                                  .require = require,
                                  .rank = {rank, world_size},
                                  .tls = tls,
-                                 .stage = stage};
+                                 .stage = stage,
+                                 .rdma = rdma};
   const auto node = config_of(settings);
   return bound_cache{std::make_shared<kv_cache>(unwrap(without_gil([&] {
     return address ? kv_cache::connect(*address, model, options)

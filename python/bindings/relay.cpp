@@ -53,11 +53,26 @@ pending_call get_now(const bound_relay& self, const relay_metadata& metadata,
 }
 
 void bind_options(nb::module_& module) {
+  nb::class_<rdma_settings>{module, "RdmaSettings"}
+      .def(nb::init<>())
+      .def_rw("device", &rdma_settings::device)
+      .def_rw("port", &rdma_settings::port)
+      .def_rw("gid_index", &rdma_settings::gid_index)
+      .def_rw("traffic_class", &rdma_settings::traffic_class)
+      .def_rw("service_level", &rdma_settings::service_level)
+      .def_rw("pkey_index", &rdma_settings::pkey_index);
   nb::class_<relay_options>{module, "RelayOptions"}
       .def(nb::init<>())
       .def("use_gpu",
            [](relay_options& self, int index) {
              self.device = {device_kind::cuda, index};
+           })
+      .def("use_rdma",
+           [](relay_options& self, const rdma_settings& settings) {
+             self.rdma = settings;
+             // With a port or a GID that no card can have, a relay does without RDMA and starts.
+             self.rdma_port = std::exchange(self.rdma.port, 0);
+             self.rdma_gid_index = std::exchange(self.rdma.gid_index, -1);
            })
       .def_rw("credits", &relay_options::credits)
       .def_rw("slot_size_mb", &relay_options::slot_size_mb)
@@ -69,10 +84,7 @@ void bind_options(nb::module_& module) {
       .def_rw("socket", &relay_options::socket)
       .def_rw("read_peer_memory", &relay_options::read_peer_memory)
       .def_rw("tls", &relay_options::tls)
-      .def_rw("rdma_device", &relay_options::rdma_device)
-      .def_rw("rdma_port", &relay_options::rdma_port)
       .def_rw("data_port", &relay_options::data_port)
-      .def_rw("rdma_gid_index", &relay_options::rdma_gid_index)
       .def_rw("transport_settings", &relay_options::extra);
 }
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from towpath import _arguments, _native
+from towpath import _arguments, _native, _rdma
 from towpath._block_batches import Batch, batches_of
 from towpath._block_bypasses import Bypasses
 from towpath._block_link import BlockLink, Start, counted, result_of, side_by_side
@@ -16,7 +16,8 @@ from towpath._errors import InvalidArgument
 from towpath._kv_cache import KVCache, pack_extra
 from towpath._leading import count_leading
 
-OPTIONS = ("node", "salt", "revision", "timeout", "credentials", "require", "tls")
+_CONNECTION_OPTIONS = ("credentials", "require", "tls", *_rdma.NAMES)
+OPTIONS = ("node", "salt", "revision", "timeout", *_CONNECTION_OPTIONS)
 DEFAULT_NODE = "127.0.0.1:7411"
 
 _LOOKUP_SECONDS = 2.0
@@ -77,9 +78,7 @@ class BlockStore:
                 dtype="uint8",
                 block_tokens=1,
                 settings=settings,
-                **{
-                    key: options[key] for key in ("credentials", "require", "tls") if key in options
-                },
+                **{key: options[key] for key in _CONNECTION_OPTIONS if key in options},
             )
 
         self._link = BlockLink(connect, self.bypasses, may_be_away=settings is None)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from towpath import _arguments, _native
+from towpath import _arguments, _native, _rdma
 from towpath._errors import InvalidArgument
 from towpath.backends import _submit
 
@@ -87,7 +87,14 @@ class Experts:
         settings: Mapping[str, Any] | None = None,
         connect_timeout: float = 10.0,
         discover: bool = True,
+        rdma_device: str | Sequence[str] | None = None,
+        rdma_port: int | None = None,
+        rdma_gid_index: int | None = None,
+        rdma_traffic_class: int | None = None,
+        rdma_service_level: int | None = None,
+        rdma_pkey_index: int | None = None,
     ) -> None:
+        rdma = _rdma.native(locals())
         listed = [] if node is None else _arguments.addresses("node", node)
         embedded = _arguments.node_settings(settings)
         if embedded and listed:
@@ -109,6 +116,7 @@ class Experts:
                 _arguments.flag("tls", tls),
                 _arguments.amount("connect_timeout", connect_timeout),
                 _arguments.flag("discover", discover),
+                rdma,
             )
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal
 
-from towpath import _arguments, _native, _waiting
+from towpath import _arguments, _native, _rdma, _waiting
 from towpath._errors import InvalidArgument
 from towpath._kv_states import StateCall, StateSizes, Steps, check_boundary, run, run_async
 from towpath._leading import count_leading
@@ -152,7 +152,14 @@ class KVCache:
         credentials: str | os.PathLike[str] | None = None,
         memory: int | str = _DEFAULT_MEMORY,
         settings: Mapping[str, Any] | None = None,
+        rdma_device: str | Sequence[str] | None = None,
+        rdma_port: int | None = None,
+        rdma_gid_index: int | None = None,
+        rdma_traffic_class: int | None = None,
+        rdma_service_level: int | None = None,
+        rdma_pkey_index: int | None = None,
     ) -> None:
+        rdma = _rdma.native(locals())
         self.block_tokens = _arguments.whole("block_tokens", block_tokens, 1)
         name, _, revision = _arguments.raw("model", model).partition(b"@")
         self._states = StateSizes(state_sizes, _arguments.dtype(dtype))
@@ -172,6 +179,7 @@ class KVCache:
             _arguments.whole("world_size", world_size),
             0,
             _arguments.flag("tls", tls),
+            rdma,
         )
         addresses = None if node is None else ",".join(_arguments.addresses("node", node))
         settings = _arguments.mapping("settings", settings)

@@ -28,6 +28,14 @@ class Lease:
     def blocks(self) -> int: ...
     def release(self) -> None: ...
 
+class RdmaSettings:
+    device: str
+    port: int
+    gid_index: int
+    traffic_class: int
+    service_level: int
+    pkey_index: int
+
 class RelayOptions:
     credits: int
     slot_size_mb: float
@@ -39,12 +47,10 @@ class RelayOptions:
     socket: str
     read_peer_memory: bool
     tls: bool
-    rdma_device: str
-    rdma_port: int
-    rdma_gid_index: int
     data_port: int
     transport_settings: dict[str, str]
     def use_gpu(self, index: int, /) -> None: ...
+    def use_rdma(self, settings: RdmaSettings, /) -> None: ...
 
 class Metadata:
     @property
@@ -195,6 +201,7 @@ def open_experts(
     tls: bool,
     timeout: float,
     discover: bool,
+    rdma: RdmaSettings,
     /,
 ) -> Experts: ...
 def start_worker(
@@ -235,6 +242,7 @@ def open_cache(
     world_size: int,
     stage: int,
     tls: bool,
+    rdma: RdmaSettings,
     /,
 ) -> Cache: ...
 def list_backends() -> list[tuple[str, str, bool, str, int, list[str], list[str]]]: ...

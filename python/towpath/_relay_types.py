@@ -3,7 +3,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-from towpath import _arguments, _foreign_relays, _gpu, _native
+from towpath import _arguments, _foreign_relays, _gpu, _native, _rdma
 from towpath._errors import InvalidArgument, NoCapableBackend, NotFound
 from towpath._relay import Relay
 from towpath.backends import _submit
@@ -24,9 +24,6 @@ _NATIVE_OPTIONS: dict[str, Callable[[str, Any], object]] = {
     "socket": _arguments.path,
     "read_peer_memory": _arguments.flag,
     "tls": _arguments.flag,
-    "rdma_device": _arguments.text,
-    "rdma_port": _arguments.whole,
-    "rdma_gid_index": lambda name, value: _arguments.whole(name, value, -1),
     "transport_settings": _arguments.table,
 }
 
@@ -51,7 +48,7 @@ def register_relay(name: str, *, priority: int = 0) -> Callable[[_Factory], _Fac
 
 
 def _warn_of_unknown(options: dict[str, Any]) -> None:
-    known = [*_NATIVE_OPTIONS, "device", "engine_id", *_foreign_relays.OPTIONS]
+    known = [*_NATIVE_OPTIONS, *_rdma.NAMES, "device", "engine_id", *_foreign_relays.OPTIONS]
     for factory in tuple(_factories.values()):
         # A built-in has no signature.
         with contextlib.suppress(ValueError):
@@ -108,6 +105,7 @@ def create_relay(name: str = "auto", **options: Any) -> Any:
     for key, convert in _NATIVE_OPTIONS.items():
         if options.get(key) is not None:
             setattr(native, key, convert(key, options[key]))
+    native.use_rdma(_rdma.native(options))
     if is_foreign:
         return _foreign_relays.create(chosen, native, options | {"device": device})
     made = _submit(lambda: _native.create_relay(chosen or name, native))

@@ -44,6 +44,8 @@ def test_the_default_is_loopback(tmp_path):
         ("tenant_quota = 0", "write none for no limit"),
         ('quota.memory.team = "1g"', "is not like TIER.default=SIZE or TIER.tenants.NAME=SIZE"),
         ('quota.memory.tenants.team = "lots"', 'memory.tenants.team: "lots" is not a size'),
+        ("rdma_service_level = 16", "rdma_service_level is 16; it must be from 0 to 15"),
+        ('rdma_traffic_class = "high"', "rdma_traffic_class: "),
         ("data_port = 70000", "data_port: "),
         ('"\\u001b[2J" = 1', 'unknown key "\\x1b[2J"'),
         pytest.param("a." * 100_000 + "a = 1", "dots", id="deep keys"),
@@ -77,6 +79,14 @@ def test_flags_beat_the_file_which_beats_the_defaults(tmp_path):
     for flags, capacity in ((), 3 << 20), (("--memory", "2MB"), 2_000_000):
         with Node(*flags, "--config", tmp_path / "node.toml") as node:
             assert node.status()["tiers"][0]["capacity_bytes"] == capacity
+
+
+def test_a_node_whose_cards_are_missing_starts_and_says_so(tmp_path):
+    (tmp_path / "node.toml").write_text(CONFIG + 'rdma_device = ["absent0", "absent1"]\n')
+    for flags, name in ((), "absent1"), (("--rdma-device", "absent2,absent3"), "absent3"):
+        with Node(*flags, "--config", tmp_path / "node.toml") as node:
+            (warning,) = (each for each in node.status()["warnings"] if each["subject"] == "rdma")
+            assert warning["kind"] == "transport_left_out" and name in warning["message"]
 
 
 @pytest.mark.parametrize(

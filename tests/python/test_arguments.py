@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import towpath
 from checkpoints import Checkpoint
-from towpath import _foreign_relays, _relay_types, backends
+from towpath import _foreign_relays, _rdma, _relay_types, backends
 
 MODEL = {"model": "m", "layers": 1, "kv_heads": 1, "head_size": 4, "dtype": "float32"}
 TOKENS = list(range(16))
@@ -112,7 +112,7 @@ def test_every_public_name_is_covered_below():
 
 
 def test_create_relay():
-    options = [*_relay_types._NATIVE_OPTIONS, "device", "engine_id"]
+    options = [*_relay_types._NATIVE_OPTIONS, *_rdma.NAMES, "device", "engine_id"]
     good = {"name": "shm", "credits": 1, "slot_size_mb": 0.1}
     assert not list(faults_of(towpath.create_relay, good, options))
 
@@ -231,6 +231,20 @@ def test_an_option_that_no_relay_type_knows_gets_a_warning_with_the_nearest_name
         assert towpath.create_relay("goose", anything=1) == {"anything": 1}
         others = dict.fromkeys([*_foreign_relays.OPTIONS, "nest", "rdma_device"], "x")
         towpath.create_relay("shm", slot_size_mb=1, **others).close()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("rdma_traffic_class", 256), ("rdma_service_level", 16), ("rdma_pkey_index", 65536)],
+)
+def test_caches_routers_and_relays_check_the_same_rdma_settings(name, value):
+    for start in (
+        lambda **options: towpath.KVCache(None, memory="1MiB", **MODEL, **options),
+        lambda **options: towpath.Experts("127.0.0.1:1", **options),
+        lambda **options: towpath.create_relay(slot_size_mb=1, **options),
+    ):
+        with pytest.raises(towpath.InvalidArgument, match=f"{name} is {value}; it must be from 0"):
+            start(rdma_device=["mlx5_0", "mlx5_1"], **{name: value})
 
 
 def test_an_argument_that_another_overrules_gets_a_warning(start_node, cleanup):

@@ -4,7 +4,7 @@ import threading
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from towpath import _arguments, _gpu, _native, _waiting
+from towpath import _arguments, _gpu, _native, _rdma, _waiting
 from towpath._kv_cache import pack_extra
 from towpath.vllm._messages import Layout, Scope
 from towpath.vllm._settings import Settings
@@ -33,6 +33,7 @@ class Client:
             ranks,
             stage,
             settings.tls,
+            _rdma.native(vars(settings)),
         )
         self._extra = pack_extra(layout.ranks and [layout.ranks])
         # The cache has one revision at a time, and the thread of the KV events makes keys too.

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from towpath import _arguments
+from towpath import _arguments, _rdma
 from towpath._errors import InvalidArgument
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(_rdma.RdmaOptions):
     """The keys of `kv_connector_extra_config`."""
 
     model: str
@@ -23,7 +23,7 @@ class Settings:
     @classmethod
     def of(cls, config: Any) -> "Settings":
         given = config.kv_transfer_config.kv_connector_extra_config
-        known = [each.name for each in fields(cls)]
+        known = [each.name for each in sorted(fields(cls), key=lambda each: each.kw_only)]
         if unknown := sorted(set(given) - set(known)):
             raise InvalidArgument(
                 f"kv_connector_extra_config has no key {unknown[0]!r}; known: {', '.join(known)}"
@@ -42,6 +42,7 @@ class Settings:
             _arguments.raw(name, getattr(made, name))
         for name in ("credentials", "require"):
             _arguments.text(name, getattr(made, name) or "")
+        _rdma.native(given)
         return made
 
     @property

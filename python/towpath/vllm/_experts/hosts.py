@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from vllm.platforms import current_platform
 
+from towpath import _rdma
 from towpath._errors import Error, InvalidArgument, Unreachable, Unsupported
 from towpath._experts import Experts
 from towpath._ranges import format_experts, format_ranges
@@ -31,6 +32,7 @@ class Hosts:
                 tls=settings.tls,
                 credentials=settings.credentials,
                 discover=settings.discover,
+                **_rdma.among(vars(settings)),
             )
         except Error as problem:
             raise type(problem)(f"{KEY} can use none of its hosts: {problem}") from None

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from towpath import _arguments
+from towpath import _arguments, _rdma
 from towpath._errors import InvalidArgument
 from towpath._ranges import parse_ranges
 from towpath.vllm._experts import KEY
 
 
 @dataclass(frozen=True)
-class ExpertSettings:
+class ExpertSettings(_rdma.RdmaOptions):
     node: str | list[str] | dict[str, str | None]
     #: The layers whose experts all stay in vLLM, and the experts that stay in every other layer.
     local_layers: tuple[int, ...] = ()
@@ -37,7 +37,7 @@ class ExpertSettings:
     def _of(cls, given: Any) -> "ExpertSettings":
         if not isinstance(given, dict):
             raise _arguments.refusal("the value", 'like {"node": "HOST:PORT"}', given)
-        known = [each.name for each in fields(cls)]
+        known = [each.name for each in sorted(fields(cls), key=lambda each: each.kw_only)]
         if unknown := [name for name in given if name not in known]:
             raise InvalidArgument(f"there is no setting {unknown[0]!r}; known: {', '.join(known)}")
         if not given.get("node") or not isinstance(given["node"], str | list | tuple | dict):
@@ -57,4 +57,5 @@ class ExpertSettings:
                 raise _arguments.refusal(name, "true or false", getattr(made, name))
         for name in ("model", "credentials", "require"):
             _arguments.optional_text(name, getattr(made, name))
+        _rdma.native(given)
         return made
