@@ -245,7 +245,7 @@ void bind_kv_cache(nb::module_& module) {
     return unwrap(kv_tensors::paged(layers_of(halves))).at_pages(pages);
   });
   module.def("open_cache", open_cache, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-             nb::arg(), nb::arg(), nb::arg(), nb::arg());
+             nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   nb::class_<bound_cache>{module, "Cache"}
       .def("keys", make_keys)
       .def("engine_keys", make_engine_keys, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())

@@ -16,6 +16,8 @@ until {node} status >/dev/null 2>&1; do sleep 1; done
 
 def test_a_client_and_a_relay_work_with_the_other_releases_over_rdma(both):
     client, sender = (shlex.join(map(str, each.client)) for each in both)
-    script = IN_THE_GUEST.format(node=shlex.quote(str(both[1].program)), client=client, sender=sender)
+    script = IN_THE_GUEST.format(
+        node=shlex.quote(str(both[1].program)), client=client, sender=sender
+    )
     printed = run(ROOT / "tests/with-soft-roce", "bash", "-c", script, timeout=600)
     assert printed.split() == ["64", "True", "True"]
