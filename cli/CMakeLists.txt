@@ -2,6 +2,7 @@ add_executable(towpath
   backends.cpp bench.cpp bench/baselines.cpp bench/kv_scale.cpp bench/kv_speed.cpp
   bench/measure.cpp bench/plain_storage.cpp bench/relay_sender.cpp bench/relay_speed.cpp
   bench/cluster_stalls.cpp bench/expert_speed.cpp bench/gpu_speed.cpp bench/storage_speed.cpp
+  bench/gpu_interference.cpp
   bench/process_use.cpp child_node.cpp config_check.cpp credentials.cpp experts.cpp main.cpp
   output.cpp progress.cpp purge.cpp replay.cpp
   replay/chat_workload.cpp replay/replayer.cpp replay/trace.cpp serve.cpp service_manager.cpp

@@ -88,10 +88,13 @@ if(TOWPATH_NO_CUDA)
   set(TOWPATH_CUDA OFF)
 endif()
 
-# Compiles `source` for every generation of GPU, into the file `image`.
+# Compiles `source` for every generation of GPU, into the file `image`. A kernel with a stack frame
+# is an error where warnings are.
 function(towpath_compile_kernels source image)
+  set(script ${PROJECT_SOURCE_DIR}/cmake/compile_kernels.cmake)
   add_custom_command(OUTPUT ${image}
-    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} ${kernel_flags} ${generations}
-            -MD -MT ${image} -MF ${image}.d -o ${image} ${CMAKE_CURRENT_SOURCE_DIR}/${source}
-    DEPENDS ${source} DEPFILE ${image}.d VERBATIM)
+    COMMAND ${CMAKE_COMMAND} -DIMAGE=${image} -DSTRICT=${TOWPATH_WERROR} -P ${script} --
+            ${CUDAToolkit_NVCC_EXECUTABLE} ${kernel_flags} ${generations}
+            -MD -MT ${image} -MF ${image}.d ${CMAKE_CURRENT_SOURCE_DIR}/${source}
+    DEPENDS ${source} ${script} DEPFILE ${image}.d VERBATIM)
 endfunction()

@@ -16,7 +16,8 @@ set_source_files_properties(copy/portable.cpp PROPERTIES COMPILE_OPTIONS "${tune
 set_source_files_properties(copy/avx2.cpp PROPERTIES COMPILE_OPTIONS "${tuned};-mavx2")
 set_source_files_properties(copy/avx512.cpp PROPERTIES COMPILE_OPTIONS "${tuned};-mavx512f")
 
-set(gpu gpu/paged_copy.cpp gpu/port.cpp gpu/range_copy.cpp)
+set(gpu gpu/background.cpp gpu/copy_pieces.cpp gpu/paged_copy.cpp gpu/port.cpp gpu/range_copy.cpp
+        gpu/tile_tables.cpp)
 if(TOWPATH_CUDA)
   set(image ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
   towpath_compile_kernels(gpu/cuda/kernels.cu ${image})

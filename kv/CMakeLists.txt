@@ -29,6 +29,7 @@ towpath_add_layer(kv
           tiers/carry_out.cpp tiers/checked_medium.cpp tiers/inventory_fit.cpp tiers/object_format.cpp
           tiers/object_medium.cpp tiers/storage_tier.cpp tiers/tier_registry.cpp
           tiers/disk/block_file.cpp tiers/disk/direct_read.cpp tiers/disk/disk_file.cpp
+          tiers/disk/kept_files.cpp
           tiers/disk/disk_format.cpp tiers/disk/disk_medium.cpp tiers/disk/disk_tier.cpp
           tiers/disk/disk_flags.cpp tiers/disk/gds_file.cpp
           tiers/memory/memory_store.cpp tiers/memory/memory_tier.cpp

@@ -17,6 +17,9 @@ struct host_machine {
   /// By first address, the ends of the pinned ranges. Set while work runs.
   static inline thread_local const std::map<gpu::address, gpu::address>* pinned = nullptr;
 
+  /// What kernels on this thread have read and written in pinned memory.
+  static inline thread_local std::size_t bus_bytes = 0;
+
   static std::byte* reach(gpu::address where, std::size_t size) {
     if ((where & gpu_bit) != 0 || size == 0)
       return gpu::pointer_to(where & ~gpu_bit);
@@ -30,6 +33,7 @@ struct host_machine {
   static T* at(gpu::address where) {
     if (where % alignof(T) != 0)
       throw illegal_address{};
+    bus_bytes += (where & gpu_bit) == 0 ? sizeof(T) : 0;
     return reinterpret_cast<T*>(reach(where, sizeof(T)));
   }
 
@@ -49,6 +53,14 @@ struct host_machine {
         for (std::size_t word = 0; word < std::size(sums[0].words); ++word)
           sums[lane].words[word] += sums[lane + distance].words[word];
     return sums[0];
+  }
+
+  template <class T>
+  using per_lane = std::array<T, gpu::warp_lanes>;
+
+  static void add_across(per_lane<std::uint64_t>& values, std::uint32_t distance) {
+    const auto before = values;
+    each_lane([&](std::uint32_t lane) { values[lane] += before[lane ^ distance]; });
   }
 
   static bool leads() { return true; }

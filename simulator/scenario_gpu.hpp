@@ -15,7 +15,8 @@ public:
       : faults_{.error = run.faults().error / 8,
                 .can_pin = run.chance(0.7),
                 .can_share = run.chance(0.7)},
-        gpus_(run.random(UINT64_MAX)), port_(std::make_shared<gpu::port>(*gpus_.open(0), 0)) {}
+        gpus_(run.random(UINT64_MAX)),
+        port_(std::make_shared<gpu::port>(*gpus_.open(0), 0, later_in(run))) {}
 
   const std::shared_ptr<gpu::port>& port() const { return port_; }
 
@@ -41,6 +42,14 @@ public:
   }
 
 private:
+  /// Memory is pinned by events of the simulation, so that the seed decides when.
+  static gpu::scheduler later_in(simulation& run) {
+    return [&run](duration delay, std::function<void()> job) {
+      run.after(delay + run.injected_delay(), std::move(job));
+      return true;
+    };
+  }
+
   simulated_gpus::traits faults_;
   simulated_gpus gpus_;
   std::shared_ptr<gpu::port> port_;

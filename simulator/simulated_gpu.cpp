@@ -4,6 +4,7 @@
 #include <towpath/simulator/host_machine.hpp>
 
 #include <algorithm>
+#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <mutex>
@@ -15,9 +16,16 @@ namespace towpath::simulator {
 using gpu::address;
 
 struct simulated_gpus::world {
+  enum class work_kind { other, kernel, bus_copy };
+
+  struct queued_work {
+    /// Says whether it could run.
+    std::function<bool()> run;
+    work_kind kind;
+  };
+
   struct queue {
-    /// Each says whether it could run.
-    std::deque<std::function<bool()>> work;
+    std::deque<queued_work> work;
     std::uint64_t done = 0;
     /// The count of what was done before the first failure since the last drain.
     std::optional<std::uint64_t> failed_after;
@@ -51,11 +59,18 @@ struct simulated_gpus::world {
     host_machine::pinned = &pinned;
     try {
       // As on a GPU, nothing runs after a failure.
-      if (!chosen.failed_after && !chosen.work.front()())
+      if (!chosen.failed_after && !chosen.work.front().run())
         return false;
     } catch (const host_machine::illegal_address&) {
       chosen.failed_after = chosen.failed_after.value_or(chosen.done);
     }
+    const auto is_next = [&](work_kind kind) {
+      return std::ranges::any_of(ready,
+                                 [kind](auto* each) { return each->work.front().kind == kind; });
+    };
+    if (chosen.work.front().kind != work_kind::other && is_next(work_kind::kernel) &&
+        is_next(work_kind::bus_copy))
+      ++counted.overlaps;
     chosen.work.pop_front();
     ++chosen.done;
     --counted.queued;
@@ -76,14 +91,15 @@ struct simulated_gpus::world {
     return awaited.done >= count;
   }
 
-  status enqueue(queue& into, std::function<bool()> work, std::size_t* counter = nullptr) {
+  status enqueue(queue& into, std::function<bool()> work, std::size_t* counter = nullptr,
+                 work_kind kind = work_kind::other) {
     const std::lock_guard lock{mutex};
     TOWPATH_CHECK(maybe_fail());
     if (counter != nullptr)
       ++*counter;
     if (chance(faults.error))
       work = []() -> bool { throw host_machine::illegal_address{}; };
-    into.work.push_back(std::move(work));
+    into.work.push_back({std::move(work), kind});
     ++counted.queued;
     return {};
   }
@@ -93,12 +109,16 @@ struct simulated_gpus::world {
   traits faults;
   counters counted;
   bool sends_held = false;
+  bool pins_held = false;
+  std::condition_variable pins_freed;
   std::uint64_t last_number = 0;
   std::map<std::uintptr_t, std::shared_ptr<queue>> queues;
   std::map<address, address> pinned;
   std::map<address, std::uint64_t> allocations;
   /// Both kinds of memory, by their first address.
   std::map<address, gpu::allocation> described;
+  /// By first address, their ends.
+  std::map<address, address> file_buffers;
   std::map<std::vector<std::byte>, std::shared_ptr<pair>> pairs;
 };
 
@@ -126,6 +146,16 @@ public:
     return {};
   }
 
+  /// Work for another stream, which can run once this is reached.
+  std::function<bool()> as_work() const {
+    return [queue = std::weak_ptr{queue_}, count = count_] {
+      const auto awaited = queue.lock();
+      if (awaited && awaited->failed_after.value_or(count) < count)
+        throw host_machine::illegal_address{};
+      return !awaited || awaited->done >= count;
+    };
+  }
+
 private:
   world_ptr world_;
   std::shared_ptr<world::queue> queue_;
@@ -143,7 +173,7 @@ result<std::shared_ptr<gpu::event>> record(const world_ptr& all, std::uintptr_t 
 
 class late_stream final : public gpu::stream {
 public:
-  explicit late_stream(world_ptr all) : world_(std::move(all)) {
+  late_stream(world_ptr all, gpu::priority rank) : world_(std::move(all)), rank_(rank) {
     const std::lock_guard lock{world_->mutex};
     handle_ = ++world_->last_number;
     world_->queues.emplace(handle_, queue_);
@@ -157,16 +187,31 @@ public:
   std::uintptr_t handle() const override { return handle_; }
 
   status copy(address to, address from, std::size_t size) override {
-    return enqueue([=] {
-      std::copy_n(host_machine::reach(from, size), size, host_machine::reach(to, size));
-      return true;
-    });
+    return queue_copy({to, from, size, 1, size, size});
   }
 
-  status launch(const gpu::job& work) override { return compute(work, world_->counted.launches); }
+  status copy_rows(const gpu::row_copy& rows) override {
+    if (std::min(rows.to_pitch, rows.from_pitch) < rows.width ||
+        std::max(rows.to_pitch, rows.from_pitch) > gpu::row_copy::max_pitch || rows.rows == 0)
+      return fail(errc::io, "a GPU cannot copy rows with this pitch");
+    return queue_copy(rows);
+  }
+
+  status launch(const gpu::job& work) override {
+    TOWPATH_CHECK(compute(work, world_->counted.launches));
+    const std::lock_guard lock{world_->mutex};
+    auto& counted = world_->counted;
+    counted.high_priority_launches += rank_ == gpu::priority::high ? 1 : 0;
+    counted.max_blocks = std::max<std::size_t>(counted.max_blocks, gpu::shape_of(work).blocks);
+    return {};
+  }
 
   status multiply(const gpu::matrix_product& product) override {
     return compute(product, world_->counted.products);
+  }
+
+  status wait_for(gpu::event& point) override {
+    return enqueue(static_cast<late_event&>(point).as_work());
   }
 
   result<std::shared_ptr<gpu::event>> record() override {
@@ -190,15 +235,34 @@ public:
 private:
   template <class Work>
   status compute(const Work& work, std::size_t& counter) {
-    return enqueue(
-        [work] {
-          host_machine::run(work);
-          return true;
-        },
-        &counter);
+    const auto run = [work, all = world_.get()] {
+      host_machine::bus_bytes = 0;
+      host_machine::run(work);
+      all->counted.kernel_bus_bytes += host_machine::bus_bytes;
+      return true;
+    };
+    return world_->enqueue(*queue_, run, &counter, world::work_kind::kernel);
+  }
+
+  /// As with CUDA, one copy cannot go on from one pinned range into the next.
+  status queue_copy(const gpu::row_copy& rows) {
+    const bool crosses = ((rows.to ^ rows.from) & host_machine::gpu_bit) != 0;
+    const auto run = [rows, crosses, all = world_.get()] {
+      const auto last = rows.rows - 1;
+      const auto* from = host_machine::reach(rows.from, last * rows.from_pitch + rows.width);
+      auto* to = host_machine::reach(rows.to, last * rows.to_pitch + rows.width);
+      for (std::uint64_t row = 0; row <= last; ++row)
+        std::copy_n(from + row * rows.from_pitch, rows.width, to + row * rows.to_pitch);
+      all->counted.copied_bytes += crosses ? rows.rows * rows.width : 0;
+      return true;
+    };
+    return crosses
+               ? world_->enqueue(*queue_, run, &world_->counted.copies, world::work_kind::bus_copy)
+               : enqueue(run);
   }
 
   world_ptr world_;
+  gpu::priority rank_;
   std::shared_ptr<world::queue> queue_ = std::make_shared<world::queue>();
   std::uintptr_t handle_ = 0;
 };
@@ -275,6 +339,9 @@ private:
       if (!world_->faults.can_read_files)
         return -EIO;
       world_->counted.direct_bytes += size;
+      const auto after = world_->file_buffers.upper_bound(where);
+      if (after == world_->file_buffers.begin() || where + size > std::prev(after)->second)
+        world_->counted.unregistered_bytes += size;
     }
     const auto moved = call(descriptor_, gpu::pointer_to(where & ~host_machine::gpu_bit), size,
                             static_cast<off_t>(offset));
@@ -293,8 +360,8 @@ public:
 
   std::string bus_id() const override { return fmt::format("0000:0{}:00.0", index_ + 1); }
 
-  result<std::unique_ptr<gpu::stream>> make_stream() override {
-    return std::unique_ptr<gpu::stream>{std::make_unique<late_stream>(world_)};
+  result<std::unique_ptr<gpu::stream>> make_stream(gpu::priority rank) override {
+    return std::unique_ptr<gpu::stream>{std::make_unique<late_stream>(world_, rank)};
   }
 
   result<std::shared_ptr<gpu::event>> record_on(std::uintptr_t caller_stream) override {
@@ -302,6 +369,8 @@ public:
   }
 
   result<gpu::memory> allocate(std::size_t size) override {
+    if (!traits().can_allocate)
+      return fail(errc::out_of_memory, "the GPU's memory is full");
     TOWPATH_TRY(made, take_memory(size));
     made.start |= host_machine::gpu_bit;
     return enter(&world::allocations, made, size);
@@ -313,10 +382,23 @@ public:
   }
 
   result<gpu::memory> pin(std::span<std::byte> pages) override {
-    if (!traits().can_pin)
+    std::unique_lock lock{world_->mutex};
+    ++world_->counted.pins;
+    world_->pins_freed.wait(lock, [this] { return !world_->pins_held; });
+    if (!world_->faults.can_pin)
       return fail(errc::out_of_memory, "this memory cannot be pinned");
     const auto start = gpu::address_of(pages.data());
-    return enter(&world::pinned, {start, pages.size()}, start + pages.size());
+    const auto size = pages.size();
+    lock.unlock();
+    const auto entered = enter(&world::pinned, {start, size}, start + size);
+    lock.lock();
+    world_->counted.pinned_bytes += size;
+    const auto unpin = [all = world_, entry = entered.owner, size](void*) mutable {
+      entry = nullptr;
+      const std::lock_guard leaving{all->mutex};
+      all->counted.pinned_bytes -= size;
+    };
+    return gpu::memory{start, size, {nullptr, unpin}};
   }
 
   result<gpu::allocation> allocation_of(address inside) override {
@@ -370,7 +452,20 @@ public:
   }
 
   result<std::unique_ptr<gpu::direct_file>> open_file(int descriptor) override {
+    const std::lock_guard lock{world_->mutex};
+    ++world_->counted.files_opened;
     return std::unique_ptr<gpu::direct_file>{std::make_unique<short_file>(world_, descriptor)};
+  }
+
+  result<gpu::memory> register_for_files(const gpu::memory& buffer) override {
+    const std::lock_guard lock{world_->mutex};
+    ++world_->counted.file_buffers;
+    world_->file_buffers[buffer.start] = buffer.start + buffer.size;
+    const auto release = [all = world_, buffer](void*) {
+      const std::lock_guard leaving{all->mutex};
+      all->file_buffers.erase(buffer.start);
+    };
+    return gpu::memory{buffer.start, buffer.size, {nullptr, release}};
   }
 
 private:
@@ -433,6 +528,12 @@ simulated_gpus::counters simulated_gpus::count() const {
 void simulated_gpus::hold(std::uintptr_t stream, bool held) {
   const std::lock_guard lock{world_->mutex};
   (stream == 0 ? world_->sends_held : world_->queues.at(stream)->held) = held;
+}
+
+void simulated_gpus::hold_pins(bool held) {
+  const std::lock_guard lock{world_->mutex};
+  world_->pins_held = held;
+  world_->pins_freed.notify_all();
 }
 
 status simulated_gpus::enqueue(std::uintptr_t stream, std::function<bool()> work) {

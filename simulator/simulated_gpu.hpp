@@ -21,6 +21,7 @@ public:
     bool can_share = true;
     bool can_connect = true;
     bool can_read_files = true;
+    bool can_allocate = true;
   };
 
   struct counters {
@@ -34,6 +35,23 @@ public:
     std::size_t aborts = 0;
     /// By `direct_file`, to and from a GPU's memory.
     std::size_t direct_bytes = 0;
+    /// Those of them that were in no registered buffer.
+    std::size_t unregistered_bytes = 0;
+    std::size_t files_opened = 0;
+    std::size_t file_buffers = 0;
+    std::size_t high_priority_launches = 0;
+    /// Of any one launch.
+    std::size_t max_blocks = 0;
+    /// Across the bus, by the copy engine.
+    std::size_t copies = 0;
+    std::size_t copied_bytes = 0;
+    /// Across the bus, by kernels.
+    std::size_t kernel_bus_bytes = 0;
+    /// How often a kernel or a copy across the bus ran while one of the other kind was free to.
+    std::size_t overlaps = 0;
+    /// The calls of `pin` that have begun, and what is pinned by them now.
+    std::size_t pins = 0;
+    std::size_t pinned_bytes = 0;
   };
 
   explicit simulated_gpus(std::uint64_t seed);
@@ -48,6 +66,9 @@ public:
 
   /// While a stream is held, none of its work runs. With zero, that goes for sends.
   void hold(std::uintptr_t stream, bool held);
+
+  /// While this is set, `pin` does not return.
+  void hold_pins(bool held);
 
   /// Queues any work, which says whether it could run. It runs under the double's lock.
   status enqueue(std::uintptr_t stream, std::function<bool()> work);

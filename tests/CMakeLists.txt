@@ -138,10 +138,13 @@ endforeach()
 add_executable(gpu_tests gpu/gpu_copy_test.cpp gpu/gpu_experts_test.cpp gpu/gpu_kv_test.cpp
                          gpu/gpu_process_test.cpp gpu/gpu_relay_test.cpp)
 target_link_libraries(gpu_tests PRIVATE test_support towpath::client towpath::testing)
+target_sources(gpu_tests PRIVATE gpu/gpu_arena_test.cpp gpu/gpu_bus_test.cpp
+  ../cli/bench/gpu_interference.cpp ../cli/bench/measure.cpp ../cli/output.cpp ../cli/progress.cpp)
+target_include_directories(gpu_tests PRIVATE ${PROJECT_BINARY_DIR}/include/cli)
 add_executable(gpu_peer gpu/gpu_peer.cpp)
 target_link_libraries(gpu_peer PRIVATE test_support towpath::client)
 add_dependencies(gpu_tests gpu_peer)
-foreach(suite copy experts kv path process)
+foreach(suite arena bus copy experts kv path process)
   add_test(NAME gpu/${suite} COMMAND gpu_tests -t gpu_${suite}_test)
 endforeach()
 foreach(variant cuda nccl shm tcp)
@@ -154,6 +157,12 @@ endforeach()
 add_test(NAME gpu/real COMMAND gpu_tests)
 set_tests_properties(gpu/real PROPERTIES ENVIRONMENT TOWPATH_TEST_GPU=1 SKIP_RETURN_CODE 77)
 if(TOWPATH_CUDA)
+  add_test(NAME cuda/stack_frame_gate
+    COMMAND ${CMAKE_COMMAND} -DIMAGE=stack_frame.fatbin -DSTRICT=ON
+            -P ${PROJECT_SOURCE_DIR}/cmake/compile_kernels.cmake -- ${CUDAToolkit_NVCC_EXECUTABLE}
+            ${kernel_flags} ${oldest} ${CMAKE_CURRENT_SOURCE_DIR}/gpu/stack_frame.cu)
+  set_tests_properties(cuda/stack_frame_gate PROPERTIES
+    PASS_REGULAR_EXPRESSION "CMake Error.*spills has a stack frame of 64 bytes on sm_")
   add_executable(cuda_tests gpu/cuda_libraries_test.cpp)
   target_link_libraries(cuda_tests PRIVATE test_support ${CMAKE_DL_LIBS})
   target_include_directories(cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})

@@ -3,10 +3,10 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/paged_copy.hpp>
 #include <towpath/core/gpu/port.hpp>
-#include <towpath/core/log.hpp>
 #include <towpath/core/os/resources.hpp>
 #include <towpath/core/transfer_errors.hpp>
-#include <towpath/transports/ranged_transfer.hpp>
+#include <towpath/transports/arena_pins.hpp>
+#include <towpath/transports/staged_transfer.hpp>
 
 #include <algorithm>
 #include <atomic>
@@ -33,6 +33,14 @@ result<std::shared_ptr<arena>> arena::attach(incarnation id, unique_fd bytes, un
   TOWPATH_TRY(data, shared_file::attach(std::move(bytes), true));
   TOWPATH_TRY(counters, shared_file::attach(std::move(guards), false));
   return std::make_shared<arena>(id, std::move(data), std::move(counters));
+}
+
+arena::arena(incarnation id, shared_file bytes, shared_file guards)
+    : id_(id), bytes_(std::move(bytes)), guards_(std::move(guards)),
+      pins_(std::make_shared<arena_pins>(std::span{bytes_.data(), bytes_.size()}, segment_bytes)) {}
+
+arena::~arena() {
+  arena_pins::release(std::move(pins_), std::move(bytes_));
 }
 
 extent arena::extent_at(std::uint64_t offset, std::uint64_t size) {
@@ -127,18 +135,7 @@ result<transfer_report> arena::transfer(const transfer_request& request,
 }
 
 bool arena::pin(gpu::port& way, std::uint64_t offset) const {
-  const std::lock_guard lock{pinning_};
-  const auto [entry, fresh] = pins_.try_emplace(offset / segment_bytes);
-  if (!fresh)
-    return entry->second.has_value();
-  const auto begin = entry->first * segment_bytes;
-  const auto pinned = way.hardware().pin(
-      {bytes_.data() + begin, round_up(std::min(segment_bytes, bytes_.size() - begin), page_size)});
-  if (pinned)
-    entry->second = pinned->owner;
-  else
-    log(log_level::info, "a GPU's transfers are staged: {}", pinned.error().message);
-  return bool{pinned};
+  return pins_->ask(way, offset / segment_bytes);
 }
 
 result<transfer_report> arena::transfer_with_gpu(const transfer_request& request,
@@ -146,38 +143,29 @@ result<transfer_report> arena::transfer_with_gpu(const transfer_request& request
                                                  const std::function<bool()>& stopped) const {
   const bool writing = request.direction == transfer_direction::write;
   auto& way = *request.gpu.way;
-  const auto is_pinned = [&](std::span<std::byte> piece) {
-    // Pinning a segment takes a while.
-    return piece.empty() || (!(stopped && stopped()) && pin(way, piece.data() - bytes_.data()) &&
-                             pin(way, &piece.back() - bytes_.data()));
-  };
-  if (!std::ranges::all_of(records.spans, is_pinned)) {
-    const auto copy = [this](transfer_direction direction, std::span<const remote_range> ranges,
-                             std::span<std::byte> local) {
-      for (const auto& [part, offset, size] : ranges) {
-        if (auto* there = bytes_.data() + offset; direction == transfer_direction::write) {
-          std::memcpy(there, local.data(), size);
-        } else if (part == arena_part::bytes) {
-          std::memcpy(local.data(), there, size);
-        } else {
-          const auto value = generation(static_cast<std::uint32_t>(offset / size));
-          std::memcpy(local.data(), &value, size);
-        }
-        local = local.subspan(size);
-      }
-      return status{};
-    };
-    return ranged_transfer(shape(), request, copy, stopped);
-  }
+  // Every segment is asked for, so that all of this request's are pinned before the others.
+  bool pinned = true;
+  for (const auto piece : records.spans)
+    for (auto at = static_cast<std::uint64_t>(piece.data() - bytes_.data()),
+              end = at + piece.size();
+         at < end; at = round_up(at + 1, segment_bytes))
+      pinned = pin(way, at) && pinned;
   const auto report_stage = [&](std::size_t stage) {
     if (request.on_stage && count_current(request.remote) == request.pages.size())
       request.on_stage(stage);
   };
+  if (!pinned) {
+    TOWPATH_TRY(checksums, staged_transfer(*this, request, report_stage, stopped));
+    return transfer_report{std::move(checksums), count_current(request.remote)};
+  }
   TOWPATH_TRY(mine, way.take_lane());
   TOWPATH_TRY(checksums,
               gpu::paged_copy(*mine, writing ? copy_direction::pack : copy_direction::unpack,
                               *request.layout, request.pages, records, request.kernels,
-                              {request.stage_ends, report_stage}));
+                              {.stage_ends = request.stage_ends,
+                               .on_stage = report_stage,
+                               .segments = {bytes_.data(), segment_bytes},
+                               .stopped = stopped}));
   return transfer_report{std::move(checksums), count_current(request.remote)};
 }
 

@@ -7,9 +7,10 @@
 #include <towpath/transports/shared_file.hpp>
 
 #include <memory>
-#include <mutex>
 
 namespace towpath {
+
+class arena_pins;
 
 /// Memory that a process exports to its peers, with the counters that guard it. Its segments never
 /// move and are page-aligned, so that a network card or GPU can register them.
@@ -24,8 +25,10 @@ public:
   /// A peer's view of an arena, from the descriptors that its owner sent.
   static result<std::shared_ptr<arena>> attach(incarnation id, unique_fd bytes, unique_fd guards);
 
-  arena(incarnation id, shared_file bytes, shared_file guards)
-      : id_(id), bytes_(std::move(bytes)), guards_(std::move(guards)) {}
+  arena(incarnation id, shared_file bytes, shared_file guards);
+  arena(const arena&) = delete;
+  arena& operator=(const arena&) = delete;
+  ~arena();
 
   incarnation id() const { return id_; }
   arena_shape shape() const { return {id_, bytes_.size(), guards_.size() / sizeof(std::uint64_t)}; }
@@ -48,7 +51,8 @@ public:
   result<transfer_report> transfer(const transfer_request& request,
                                    const std::function<bool()>& stopped) const;
 
-  /// Has GPUs reach the segment with this offset, on first use. False if they cannot.
+  /// Whether GPUs reach the segment with this offset now. If not, this has the arena pinned in the
+  /// background, that segment first. It never waits.
   bool pin(gpu::port& way, std::uint64_t offset) const;
 
   /// The offset of a tensor that has elements and lies wholly in the arena.
@@ -66,9 +70,7 @@ private:
   incarnation id_;
   shared_file bytes_;
   shared_file guards_;
-  mutable std::mutex pinning_;
-  /// By segment, with nothing for one that could not be pinned. They end before the mapping.
-  mutable std::map<std::uint64_t, std::optional<std::shared_ptr<void>>> pins_;
+  std::shared_ptr<arena_pins> pins_;
 };
 
 } // namespace towpath

@@ -1,5 +1,6 @@
 #include <towpath/cli/bench/suites.hpp>
 
+#include <towpath/cli/bench/gpu_interference.hpp>
 #include <towpath/cli/bench/relay_sender.hpp>
 #include <towpath/cli/child_node.hpp>
 #include <towpath/cli/pattern.hpp>
@@ -13,6 +14,7 @@
 #include <towpath/testing/random_checkpoint.hpp>
 
 #include <algorithm>
+#include <thread>
 
 namespace towpath::cli {
 namespace {
@@ -27,10 +29,15 @@ constexpr detail::experts::random_model qwen{.experts = 128, .hidden = 2048, .in
 constexpr std::int64_t top_k = 8;
 constexpr std::size_t decodes_per_trial = 64;
 
+// Llama 3 8B's up projection, for a prefill of 4096 tokens.
+constexpr gpu::matrix_product prefill{.rows = 4096, .inputs = 4096, .outputs = 14336};
+constexpr std::size_t round_trips_per_trial = 4;
+
 class gpu_bench {
 public:
   status start() {
     TOWPATH_TRY(way, gpu::open(first_gpu));
+    way_ = way;
     TOWPATH_TRY(queue, way->hardware().make_stream());
     queue_ = std::move(queue);
     for (auto* each : {&source_, &destination_, &pinned_}) {
@@ -60,7 +67,7 @@ public:
     return {};
   }
 
-  status measure_kv() {
+  status measure_kv(bool with_products) {
     const kv_model model{"towpath/bench", "1", dtype::bf16, 16,
                          std::vector<layer_shape>(layers, {8, 128, 128})};
     TOWPATH_TRY(node, child_node::start(working_set + working_set / 8, "lru", model));
@@ -71,7 +78,8 @@ public:
     const auto expect_all = [](std::size_t blocks) {
       return blocks == pages ? status{} : fail(errc::internal, "only {} blocks were moved", blocks);
     };
-    const auto store = [&, number = token_id{0}]() mutable -> status {
+    token_id number = 0;
+    const auto store = [&]() -> status {
       TOWPATH_TRY(fresh, cache.keys(std::vector(pages * model.block_tokens, ++number)));
       TOWPATH_TRY(counts, cache.store(keys = fresh, from));
       return expect_all(counts.stored);
@@ -80,10 +88,23 @@ public:
       TOWPATH_TRY(blocks, cache.load(keys, into));
       return expect_all(blocks);
     };
+    // The first store has the arena pinned in the background, which the rows are not about.
+    TOWPATH_CHECK(store());
+    std::this_thread::sleep_for(std::chrono::seconds{1});
     constexpr auto baseline = "one contiguous pinned copy";
     TOWPATH_CHECK(add_row("kv.store.cuda", store, working_set, baseline, pinned_, source_));
     TOWPATH_CHECK(add_row("kv.load.cuda", load, working_set, baseline, destination_, pinned_));
-    return verify(load, working_set);
+    TOWPATH_CHECK(verify(load, working_set));
+    if (!with_products)
+      return {};
+    const auto both = [&]() -> status {
+      for (std::size_t trip = 0; trip < round_trips_per_trial; ++trip) {
+        TOWPATH_CHECK(store());
+        TOWPATH_CHECK(load());
+      }
+      return {};
+    };
+    return measure_beside_products(both, 2 * round_trips_per_trial * working_set);
   }
 
   status measure_experts() {
@@ -117,7 +138,25 @@ public:
 private:
   status copy(const gpu::memory& to, const gpu::memory& from, std::size_t bytes) const {
     TOWPATH_CHECK(queue_->copy(to.start, from.start, bytes));
-    return queue_->drain();
+    // A baseline spins to its end, since a wait that slept would add its waking to the time.
+    TOWPATH_TRY(end, queue_->record());
+    for (;;) {
+      TOWPATH_TRY(reached, end->reached());
+      if (reached)
+        return {};
+    }
+  }
+
+  status measure_beside_products(const std::function<status()>& transfers, std::uint64_t bytes) {
+    auto& hardware = way_->hardware();
+    TOWPATH_TRY(out, hardware.allocate(sizeof(float) * prefill.rows * prefill.outputs));
+    auto product = prefill;
+    product.weights = source_.start;
+    product.in = source_.start + working_set / 2;
+    product.out = out.start;
+    TOWPATH_TRY(measured, measure_interference(hardware, product, transfers, bytes));
+    rows.insert(rows.end(), measured.begin(), measured.end());
+    return {};
   }
 
   std::span<std::uint64_t> pinned_words(std::uint64_t bytes) const {
@@ -158,6 +197,7 @@ private:
     return {};
   }
 
+  std::shared_ptr<gpu::port> way_;
   std::unique_ptr<gpu::stream> queue_;
   gpu::memory source_;
   gpu::memory destination_;
@@ -182,15 +222,18 @@ result<bench_rows> measure_gpu(const bench_options&) {
   const relay_options options{.device = first_gpu, .credentials = credentials.path()};
   // A process that has started CUDA cannot fork a child that uses it.
   const auto sender = relay_sender::start(options);
-  if (is_skipped(gpu::library::driver, {"relay.cuda", "relay.cuda.64m", "kv.store.cuda",
-                                        "kv.load.cuda", "experts.decode.cuda"}))
+  if (is_skipped(gpu::library::driver,
+                 {"relay.cuda", "relay.cuda.64m", "kv.store.cuda", "kv.load.cuda",
+                  "kv.cuda.interference", "kv.cuda.busy", "experts.decode.cuda"}))
     return bench_rows{};
   TOWPATH_CHECK(sender);
   gpu_bench bench;
   TOWPATH_CHECK(bench.start());
   TOWPATH_CHECK(bench.measure_relay(**sender, options));
-  TOWPATH_CHECK(bench.measure_kv());
-  if (!is_skipped(gpu::library::cublas, {"experts.decode.cuda"}))
+  const bool multiplies = !is_skipped(
+      gpu::library::cublas, {"kv.cuda.interference", "kv.cuda.busy", "experts.decode.cuda"});
+  TOWPATH_CHECK(bench.measure_kv(multiplies));
+  if (multiplies)
     TOWPATH_CHECK(bench.measure_experts());
   return bench.rows;
 }

@@ -6,6 +6,7 @@
 #include <towpath/core/os/unique_fd.hpp>
 #include <towpath/core/result.hpp>
 
+#include <algorithm>
 #include <memory>
 #include <span>
 #include <variant>
@@ -17,6 +18,21 @@ namespace towpath::gpu {
 
 using job =
     std::variant<strided_job, tile_job, streaming_job, activation_job, rounding_job, combining_job>;
+
+struct launch_shape {
+  std::uint32_t blocks;
+  std::uint32_t warps_per_block;
+};
+
+inline launch_shape shape_of(const job& work) {
+  return std::visit(
+      []<class Job>(const Job& each) {
+        constexpr auto warps = warps_per_block<Job>;
+        const auto busy = std::min<std::uint64_t>(each.items(), Job::max_warps);
+        return launch_shape{static_cast<std::uint32_t>((busy + warps - 1) / warps), warps};
+      },
+      work);
+}
 
 inline address address_of(const void* pointer) {
   return reinterpret_cast<std::uintptr_t>(pointer);
@@ -37,7 +53,23 @@ struct matrix_product {
   std::uint32_t outputs;
 };
 
-/// A point in a stream. Each call fails if the work before it has.
+/// Evenly spaced rows, which the copy engine moves between the GPU and pinned memory as one copy.
+/// All the rows of a side lie in one allocation, and its pitch is at least `width`.
+struct row_copy {
+  static constexpr std::uint64_t max_pitch = std::uint64_t{1} << 30U;
+
+  address to;
+  address from;
+  std::uint64_t width;
+  std::uint64_t rows;
+  std::uint64_t to_pitch;
+  std::uint64_t from_pitch;
+};
+
+/// Whose blocks a GPU starts first. An engine's streams have the low priority unless it asks.
+enum class priority { low, high };
+
+/// A point in a stream. Each call fails if the work before it has. A long wait sleeps.
 class event {
 public:
   virtual ~event() = default;
@@ -54,9 +86,13 @@ public:
   virtual std::uintptr_t handle() const = 0;
 
   virtual status copy(address to, address from, std::size_t size) = 0;
+  virtual status copy_rows(const row_copy& rows) = 0;
   virtual status launch(const job& work) = 0;
   virtual status multiply(const matrix_product& product) = 0;
   virtual result<std::shared_ptr<event>> record() = 0;
+
+  /// Holds up later work, but not the caller, until `point` is reached.
+  virtual status wait_for(event& point) = 0;
 
   /// Returns once nothing runs any more, even if it fails.
   virtual status drain() = 0;
@@ -130,7 +166,7 @@ public:
   /// Its name under /sys/bus/pci/devices, like 0000:3b:00.0. Empty if unknown.
   virtual std::string bus_id() const = 0;
 
-  virtual result<std::unique_ptr<stream>> make_stream() = 0;
+  virtual result<std::unique_ptr<stream>> make_stream(priority rank = priority::high) = 0;
 
   /// The end of what a caller has queued so far.
   virtual result<std::shared_ptr<event>> record_on(std::uintptr_t caller_stream) = 0;
@@ -146,7 +182,8 @@ public:
 
   virtual result<shared_allocation> share(address inside) = 0;
 
-  /// Fails unless this GPU can reach the one that has the memory.
+  /// Fails unless this GPU can reach the one that has the memory, and with `not_implemented` if
+  /// it never will.
   virtual result<memory> open_shared(std::span<const std::byte> key) = 0;
 
   virtual result<dma_buffer> export_dma_buffer(address start, std::size_t size) = 0;
@@ -158,6 +195,10 @@ public:
 
   /// The descriptor must stay open.
   virtual result<std::unique_ptr<direct_file>> open_file(int descriptor) = 0;
+
+  /// Lets files move bytes straight to and from `buffer`, and not through buffers of their own, for
+  /// as long as the result lives.
+  virtual result<memory> register_for_files(const memory& buffer) = 0;
 };
 
 enum class library { driver, nccl, cublas, cufile };

@@ -7,7 +7,8 @@
 // warp takes an item. nvcc compiles it for a GPU, and the tests run the same code on the CPU.
 //
 // A `Machine` has `at<T>(address)`, `each_lane(work)`, `sum_of_lanes(work)`, `leads()`, which is
-// true for one lane, and the atomic `add(address, value)`.
+// true for one lane, and the atomic `add(address, value)`. A `per_lane<T>` holds a value for each
+// lane, and `add_across(values, distance)` adds to each the value of lane `lane ^ distance`.
 #if defined(__CUDACC__)
 #define TOWPATH_KERNEL __device__
 #define TOWPATH_UNROLL _Pragma("unroll")
@@ -19,6 +20,9 @@
 namespace towpath::gpu {
 
 inline constexpr std::uint32_t warp_lanes = 32;
+
+template <class Job>
+inline constexpr std::uint32_t warps_per_block = 8;
 
 /// Of a GPU's memory or of pinned memory. The CPU follows neither.
 using address = std::uint64_t;

@@ -1,120 +1,150 @@
 #include <towpath/core/gpu/paged_copy.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/gpu/port.hpp>
+#include <towpath/core/gpu/copy_pieces.hpp>
+#include <towpath/core/guarded.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/units.hpp>
 
 #include <algorithm>
-#include <bit>
-
-#define XXH_STATIC_LINKING_ONLY
-#include <xxhash.h>
+#include <deque>
 
 namespace towpath::gpu {
 namespace {
 
-static_assert(tile_job::chunk_bytes == checksum_chunk);
+// Enough for the GPU to have work while this thread wakes, and few enough for a stop to be prompt.
+constexpr std::size_t max_pieces_queued = 6;
 
-hash_keys make_hash_keys() {
-  std::array<unsigned char, XXH3_SECRET_DEFAULT_SIZE> secret{};
-  XXH3_generateSecret_fromSeed(secret.data(), 0);
-  // The offsets are XXH3's: 8 more for each stripe of 64 bytes, and odd ones for the rest.
-  constexpr std::size_t last_stripe = 121;
-  hash_keys keys{};
-  for (std::size_t stripe = 0; stripe < 16; ++stripe)
-    std::memcpy(&keys.stripes[4 * stripe], &secret[stripe == 15 ? last_stripe : 8 * stripe], 64);
-  std::memcpy(keys.merge, &secret[11], sizeof keys.merge);
-  keys.seeded = keys.stripes[0].second ^ keys.stripes[1].first;
-  return keys;
-}
+/// Queues the pieces of one copy. Kernels go on the lane's background stream and the copy engine's
+/// work on its other one. Pieces take the two halves of the scratch in turn, and events order the
+/// streams, so the CPU is not needed between one piece and the next.
+class piece_pipeline {
+public:
+  piece_pipeline(lane& mine, const tile_tables& tables, const tile_job& whole,
+                 const paged_copy_options& options)
+      : lane_(mine), tables_(tables), whole_(whole), options_(options) {}
 
-/// A call, as the kernel reads it.
-struct tile_tables {
-  tile_tables(const packed_layout& layout, std::span<const std::int64_t> pages,
-              const packed_records& packed) {
-    for (const auto& each : layout.groups)
-      add(each);
-    first_chunks.push_back(chunks);
-    for (std::size_t at = 0; at < pages.size(); ++at)
-      records.push_back({pages[at], packed.first_span[at]});
-    for (const auto& each : packed.spans) {
-      spans.push_back({address_of(each.data()), each.size()});
-      alignment_bits |= spans.back().data | each.size();
+  /// Leaves the last piece to whoever finishes the lane, unless a stage ends with it.
+  status run() {
+    const bool crosses_bus = records_are_pinned();
+    const auto pieces = cut_into_pieces(tables_, options_.stage_ends, crosses_bus);
+    if (crosses_bus)
+      reserve_scratch(pieces);
+    for (const auto& piece : pieces) {
+      if (queued_.size() == max_pieces_queued)
+        TOWPATH_CHECK(await_oldest());
+      if (options_.stopped && options_.stopped())
+        return transfer_stopped();
+      TOWPATH_TRY(last, queue(piece));
+      if (&piece == &pieces.back() && !has_stages())
+        break;
+      TOWPATH_TRY(ended, last->record());
+      queued_.push_back({ended, piece.stages_done});
+      if (last_half_ != nullptr)
+        last_half_->freed = ended;
     }
+    while (!queued_.empty())
+      TOWPATH_CHECK(await_oldest());
+    report_stages(options_.stage_ends.size());
+    return {};
   }
 
-  void add(const tile_group& group) {
-    const auto row_bytes = group.columns * group.element_bytes;
-    const bool dense = group.columns == 1 || group.column_stride == group.element_bytes;
-    const auto tile_bytes = static_cast<std::uint32_t>(group.tile_bytes());
-    const auto& entry = groups.emplace_back(
-        tile_entry{address_of(group.data), group.page_stride, group.tile_stride, group.row_stride,
-                   dense ? 0 : group.column_stride, group.packed_offset, tile_bytes, row_bytes,
-                   dense ? row_bytes : group.element_bytes, group.first_checksum, chunks,
-                   static_cast<std::uint32_t>(divide_up(tile_bytes, checksum_chunk))});
-    first_chunks.push_back(std::exchange(chunks, chunks + group.tiles * entry.chunks_per_tile));
-    // The stride of an axis of one is arbitrary.
-    alignment_bits |= entry.data | entry.page_stride | entry.run_stride | entry.run_bytes |
-                      entry.packed_offset | (group.tiles > 1 ? entry.tile_stride : 0) |
-                      (group.rows > 1 ? entry.row_stride : 0);
-    whole_chunks = whole_chunks && tile_bytes % checksum_chunk == 0;
+private:
+  struct half {
+    address start = 0;
+    std::shared_ptr<event> freed;
+  };
+
+  struct queued_piece {
+    std::shared_ptr<event> ended;
+    std::size_t stages_done;
+  };
+
+  bool has_stages() const { return !options_.stage_ends.empty() && options_.on_stage; }
+
+  bool records_are_pinned() const {
+    if (tables_.spans.empty())
+      return false;
+    const auto found = lane_.hardware.allocation_of(tables_.start_of(0));
+    return found && found->on_host;
   }
 
-  std::uint32_t unit() const { return 1U << std::countr_zero(alignment_bits); }
-  bool can_hash() const { return whole_chunks && unit() == sizeof(two_words); }
+  /// An engine may have left no memory on its GPU. The kernel then crosses the bus itself.
+  void reserve_scratch(const std::vector<copy_piece>& pieces) {
+    const auto each = round_up(std::ranges::max(pieces, {}, &copy_piece::bytes).bytes(), kib);
+    if (each < min_copy_bytes)
+      return;
+    if (const auto scratch = lane_.scratch.of_size(std::min<std::size_t>(pieces.size(), 2) * each))
+      halves_ = {half{*scratch}, half{*scratch + each}};
+  }
 
-  std::vector<tile_entry> groups;
-  std::vector<record_entry> records;
-  std::vector<span_entry> spans;
-  /// Of each group, and then their count.
-  std::vector<std::uint32_t> first_chunks;
-  std::uint32_t chunks = 0;
-  std::uint64_t alignment_bits = sizeof(two_words);
-  bool whole_chunks = true;
+  /// Returns the stream on which the piece ends.
+  result<stream*> queue(const copy_piece& piece) {
+    auto work = whole_;
+    work.first_record = piece.first_record;
+    work.record_count = piece.records;
+    work.first_item = tables_.items_before(piece.first_group);
+    work.items_per_record = tables_.items_before(piece.end_group) - work.first_item;
+    auto& kernels = *lane_.background;
+    auto& bus = *lane_.queue;
+    auto& buffer = halves_[turns_ % 2];
+    const auto copies = buffer.start == 0
+                            ? std::vector<row_copy>{}
+                            : copies_to_records(tables_, piece, buffer.start, options_.segments);
+    last_half_ = copies.empty() ? nullptr : &buffer;
+    if (copies.empty()) {
+      TOWPATH_CHECK(kernels.launch(work));
+      return &kernels;
+    }
+    ++turns_;
+    work.dense_stride = piece.record_bytes;
+    work.dense_origin = buffer.start - tables_.bytes_before(piece.first_group);
+    auto& filling = work.pack ? kernels : bus;
+    auto& emptying = work.pack ? bus : kernels;
+    if (buffer.freed)
+      TOWPATH_CHECK(filling.wait_for(*buffer.freed));
+    TOWPATH_CHECK(work.pack ? kernels.launch(work) : cross(copies));
+    TOWPATH_TRY(filled, filling.record());
+    TOWPATH_CHECK(emptying.wait_for(*filled));
+    TOWPATH_CHECK(work.pack ? cross(copies) : kernels.launch(work));
+    return &emptying;
+  }
+
+  status cross(const std::vector<row_copy>& copies) const {
+    for (auto each : copies) {
+      if (!whole_.pack) {
+        std::swap(each.to, each.from);
+        std::swap(each.to_pitch, each.from_pitch);
+      }
+      TOWPATH_CHECK(each.rows == 1 ? lane_.queue->copy(each.to, each.from, each.width)
+                                   : lane_.queue->copy_rows(each));
+    }
+    return {};
+  }
+
+  status await_oldest() {
+    TOWPATH_CHECK(queued_.front().ended->wait());
+    report_stages(queued_.front().stages_done);
+    queued_.pop_front();
+    return {};
+  }
+
+  void report_stages(std::size_t done) {
+    while (has_stages() && reported_ < done)
+      options_.on_stage(reported_++);
+  }
+
+  lane& lane_;
+  const tile_tables& tables_;
+  const tile_job& whole_;
+  const paged_copy_options& options_;
+  std::array<half, 2> halves_;
+  std::size_t turns_ = 0;
+  /// The one that the latest piece went through, if any.
+  half* last_half_ = nullptr;
+  std::deque<queued_piece> queued_;
+  std::size_t reported_ = 0;
 };
-
-/// Sends the tables to the GPU in one copy, and points `work` at them. The checksums come first.
-result<address> queue_tables(lane& mine, const tile_tables& tables,
-                             std::span<const std::uint64_t> zeros, tile_job& work) {
-  static const auto keys = make_hash_keys();
-  const std::array<std::pair<address*, std::span<const std::byte>>, 5> parts{
-      {{&work.checksums, std::as_bytes(zeros)},
-       {&work.keys, std::as_bytes(std::span{&keys, 1})},
-       {&work.groups, std::as_bytes(std::span{tables.groups})},
-       {&work.records, std::as_bytes(std::span{tables.records})},
-       {&work.spans, std::as_bytes(std::span{tables.spans})}}};
-  std::size_t size = 0;
-  for (const auto& [field, bytes] : parts)
-    *field = std::exchange(size, size + round_up(bytes.size(), sizeof(two_words)));
-  TOWPATH_TRY(here, mine.table.of_size(size));
-  TOWPATH_TRY(there, mine.table_copy.of_size(size));
-  for (const auto& [field, bytes] : parts) {
-    std::copy_n(bytes.data(), bytes.size(), pointer_to(here + *field));
-    *field += there;
-  }
-  TOWPATH_CHECK(mine.queue->copy(there, here, size));
-  return here;
-}
-
-status run_stages(lane& mine, const tile_tables& tables, tile_job work,
-                  const paged_copy_options& options) {
-  if (options.stage_ends.empty())
-    return mine.queue->launch(work);
-  std::vector<std::shared_ptr<event>> stages;
-  std::uint32_t begin = 0;
-  for (const auto end : options.stage_ends) {
-    work.first_chunk = tables.first_chunks[std::exchange(begin, end)];
-    work.chunks = tables.first_chunks[end] - work.first_chunk;
-    TOWPATH_CHECK(mine.queue->launch(work));
-    TOWPATH_TRY(moved, mine.queue->record());
-    stages.push_back(moved);
-  }
-  for (std::size_t stage = 0; stage < stages.size() && options.on_stage; ++stage) {
-    TOWPATH_CHECK(stages[stage]->wait());
-    options.on_stage(stage);
-  }
-  return {};
-}
 
 } // namespace
 
@@ -129,18 +159,19 @@ paged_copy(lane& mine, copy_direction direction, const packed_layout& layout,
   const tile_tables tables{layout, pages, records};
   const bool hashes = options.checksums && tables.can_hash();
   std::vector<std::uint64_t> checksums(hashes ? pages.size() * layout.checksums : 0);
-  const auto checksum_bytes = std::span{checksums}.size_bytes();
-  tile_job work{.group_count = static_cast<std::uint32_t>(tables.groups.size()),
-                .record_count = static_cast<std::uint32_t>(pages.size()),
-                .chunks = tables.chunks,
+  tile_job work{.group_count = tables.group_count(),
                 .unit = tables.unit(),
                 .pack = direction == copy_direction::pack,
                 .checksums_per_record = layout.checksums};
-  const auto table = queue_tables(mine, tables, checksums, work);
-  work.checksums = hashes ? work.checksums : 0;
-  auto outcome = table ? run_stages(mine, tables, work, options) : table.error();
-  if (outcome && checksum_bytes != 0)
-    outcome = mine.queue->copy(*table, work.checksums, checksum_bytes);
+  const auto table = tables.upload(mine, checksums.size(), work);
+  // The lane is finished even if `on_stage` throws, since the GPU may still use the caller's
+  // memory.
+  auto outcome = table ? guarded([&] {
+    return piece_pipeline{mine, tables, work, options}.run();
+  })
+                       : table.error();
+  if (outcome && !checksums.empty())
+    outcome = mine.background->copy(*table, work.checksums, std::span{checksums}.size_bytes());
   TOWPATH_CHECK(mine.finish(outcome));
   if (options.checksums && !hashes)
     return packed_checksums(layout, records, kernels);

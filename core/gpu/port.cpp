@@ -4,6 +4,7 @@
 #include <towpath/core/time.hpp>
 #include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/units.hpp>
+#include <towpath/core/warnings.hpp>
 
 #include <algorithm>
 #include <atomic>
@@ -17,7 +18,8 @@ using namespace std::chrono_literals;
 using opener = std::function<result<std::shared_ptr<port>>(int)>;
 
 constexpr auto spin_time = 200us;
-constexpr auto poll_interval = 50us;
+constexpr duration shortest_nap = 50us;
+constexpr duration longest_nap = 1ms;
 
 struct machine_state {
   std::mutex mutex;
@@ -47,26 +49,36 @@ result<address> kept_buffer::of_size(std::size_t size) {
     const auto grown = std::bit_ceil(std::max<std::size_t>(size, 64 * kib));
     TOWPATH_TRY(fresh,
                 where_ == kind::pinned ? owner_.allocate_pinned(grown) : owner_.allocate(grown));
+    if (where_ == kind::for_files) {
+      if (const auto registered = owner_.register_for_files(fresh))
+        fresh = *registered;
+      else
+        note_warning("disk_fallback", "GPU buffer",
+                     "reads pass through cuFile's own buffers: " + registered.error().message);
+    }
     generations_.push_back(std::move(fresh));
   }
   return generations_.back().start;
 }
 
-lane::lane(device& owner, std::unique_ptr<stream> made)
-    : queue(std::move(made)), staging(owner, kept_buffer::kind::pinned),
-      scratch(owner, kept_buffer::kind::on_device), table(owner, kept_buffer::kind::pinned),
+lane::lane(device& owner, std::unique_ptr<stream> urgent, std::unique_ptr<stream> patient)
+    : hardware(owner), queue(std::move(urgent)), background(std::move(patient)),
+      staging(owner, kept_buffer::kind::pinned), scratch(owner, kept_buffer::kind::on_device),
+      file_scratch(owner, kept_buffer::kind::for_files), table(owner, kept_buffer::kind::pinned),
       table_copy(owner, kept_buffer::kind::on_device) {}
 
 status lane::finish(const status& so_far) const {
-  auto drained = queue->drain();
-  return so_far ? drained : so_far;
+  const auto first = background->drain();
+  const auto second = queue->drain();
+  return !so_far ? so_far : !first ? first : second;
 }
 
 result<std::shared_ptr<lane>> port::take_lane() {
   const std::lock_guard lock{mutex_};
   if (idle_.empty()) {
-    TOWPATH_TRY(made, device_->make_stream());
-    idle_.push_back(std::make_unique<lane>(*device_, std::move(made)));
+    TOWPATH_TRY(urgent, device_->make_stream(priority::high));
+    TOWPATH_TRY(patient, device_->make_stream(priority::low));
+    idle_.push_back(std::make_unique<lane>(*device_, std::move(urgent), std::move(patient)));
   }
   auto* taken = idle_.back().release();
   idle_.pop_back();
@@ -127,14 +139,15 @@ status access::wait_until_ready(const stop_check& stopped) const {
 }
 
 status poll(const std::function<result<bool>()>& done, const stop_check& stopped) {
-  for (const auto spin_until = steady_clock::now() + spin_time;;) {
+  for (const auto start = steady_clock::now();;) {
     TOWPATH_TRY(is_done, done());
     if (is_done)
       return {};
     if (stopped && stopped())
       return transfer_stopped();
-    if (steady_clock::now() > spin_until)
-      std::this_thread::sleep_for(poll_interval);
+    // Naps grow with the wait, so that they add little to it and a long one costs little.
+    if (const duration waited = steady_clock::now() - start; waited > spin_time)
+      std::this_thread::sleep_for(std::clamp(waited / 32, shortest_nap, longest_nap));
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <towpath/core/backend_registry.hpp>
 #include <towpath/core/gpu/access.hpp>
+#include <towpath/core/gpu/background.hpp>
 #include <towpath/core/gpu/device.hpp>
 
 #include <array>
@@ -11,7 +12,8 @@ namespace towpath::gpu {
 /// Memory that is kept for the next user, since freeing any would wait for the whole device.
 class kept_buffer {
 public:
-  enum class kind { pinned, on_device };
+  /// The last is on the device too, and registered for `direct_file`s if they let it be.
+  enum class kind { pinned, on_device, for_files };
 
   kept_buffer(device& owner, kind where) : owner_(owner), where_(where) {}
 
@@ -24,16 +26,21 @@ private:
   std::vector<memory> generations_;
 };
 
-/// A stream and its buffers, which one thread has at a time. Different lanes overlap.
+/// Two streams and their buffers, which one thread has at a time. Different lanes overlap.
 struct lane {
-  lane(device& owner, std::unique_ptr<stream> made);
+  lane(device& owner, std::unique_ptr<stream> urgent, std::unique_ptr<stream> patient);
 
-  /// Drains the stream, and returns the first failure.
+  /// Drains both streams, and returns the first failure.
   status finish(const status& so_far = {}) const;
 
+  device& hardware;
+  /// For copies, and for kernels that go ahead of the engine's.
   std::unique_ptr<stream> queue;
+  /// For kernels that must not.
+  std::unique_ptr<stream> background;
   kept_buffer staging;
   kept_buffer scratch;
+  kept_buffer file_scratch;
   /// What a kernel is told, and its copy on the GPU.
   kept_buffer table;
   kept_buffer table_copy;
@@ -42,10 +49,14 @@ struct lane {
 /// One GPU, with the lanes that all of this process's transfers share. Thread-safe.
 class port : public std::enable_shared_from_this<port> {
 public:
-  port(std::shared_ptr<device> opened, int index) : device_(std::move(opened)), index_(index) {}
+  port(std::shared_ptr<device> opened, int index, scheduler later = run_in_background)
+      : device_(std::move(opened)), index_(index), later_(std::move(later)) {}
 
   device& hardware() const { return *device_; }
   device_id id() const { return {device_kind::cuda, index_}; }
+
+  /// `run_in_background`, or a simulation's own.
+  const scheduler& later() const { return later_; }
 
   /// It must be finished before it is dropped. There are never more than copies under way.
   result<std::shared_ptr<lane>> take_lane();
@@ -59,6 +70,7 @@ public:
 private:
   std::shared_ptr<device> device_;
   int index_;
+  scheduler later_;
   std::mutex mutex_;
   std::vector<std::unique_ptr<lane>> idle_;
   std::array<std::unique_ptr<stream>, 8> intakes_;

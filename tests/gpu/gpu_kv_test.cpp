@@ -3,7 +3,10 @@
 #include <support/served_node.hpp>
 #include <support/temporary_folder.hpp>
 
+#include <towpath/cli/bench/gpu_interference.hpp>
 #include <towpath/client/kv_worker.hpp>
+#include <towpath/core/fail.hpp>
+#include <towpath/kv/tiers/disk/kept_files.hpp>
 
 #include <algorithm>
 #include <fstream>
@@ -92,6 +95,13 @@ struct gpu_engines : with_gpu {
     }
   }
 
+  /// Stores from the GPU, which has the worker's arena pinned, and waits for that.
+  void pin_arena_of(kv_worker& worker, token_id fresh_prompt) const {
+    const auto before = gpus->count().pinned_bytes;
+    must(worker.transfer({"device", "", keys(fresh_prompt, 1), {0}}).wait());
+    BOOST_REQUIRE(eventually([&] { return gpus->count().pinned_bytes > before; }));
+  }
+
   std::size_t load() const {
     return must(start({reader.device}).transfer({"", "device", keys(1), {}, into}).wait());
   }
@@ -117,6 +127,10 @@ BOOST_AUTO_TEST_CASE(blocks_go_between_any_devices_and_layouts) {
         both.gpus->set({.can_pin = path != "unpinned"});
       auto storing = both.start({both.writer.host, both.writer.device}, path == "tcp" ? path : "");
       auto loading = both.start({both.reader.host, both.reader.device}, path == "tcp" ? path : "");
+      if (both.gpus && path == "shm") {
+        both.pin_arena_of(storing, 98);
+        both.pin_arena_of(loading, 99);
+      }
       for (token_id sides = 0; sides < 6; ++sides) {
         const bool by_layer = sides >= 3;
         const block_ids into{sides, 7, 6, (sides + 1) % 6};
@@ -149,9 +163,11 @@ BOOST_FIXTURE_TEST_CASE(pools_copy_between_devices_with_no_node, gpu_engines) {
 BOOST_FIXTURE_TEST_CASE(a_batch_is_one_launch_or_one_for_each_layer, gpu_engines,
                         TOWPATH_ON_THE_DOUBLE) {
   auto worker = start({writer.device});
+  pin_arena_of(worker, 99);
+  const auto before = gpus->count().launches;
   must(worker.transfer({.from = "device", .keys = keys(1), .from_blocks = from, .by_layer = false})
            .wait());
-  BOOST_TEST(gpus->count().launches == 1U);
+  BOOST_TEST(gpus->count().launches == before + 1);
   const auto callers = must(way->hardware().make_stream());
   gpus->hold(callers->handle(), true);
   must(callers->copy(0, 0, 0));
@@ -166,9 +182,78 @@ BOOST_FIXTURE_TEST_CASE(a_batch_is_one_launch_or_one_for_each_layer, gpu_engines
   BOOST_TEST(load.layers_done() == 0U);
   gpus->hold(callers->handle(), false);
   BOOST_TEST(must(load.wait()) == 4U);
-  BOOST_TEST(gpus->count().launches == 1U + layers);
+  BOOST_TEST(gpus->count().launches == before + 1 + layers);
   BOOST_CHECK((left_at_each_layer == std::vector<std::size_t>{2, 1, 0}));
   BOOST_CHECK(node.reports(R"("leases":0)"));
+}
+
+BOOST_FIXTURE_TEST_CASE(a_worker_serves_and_closes_while_the_driver_is_still_pinning, gpu_engines,
+                        TOWPATH_ON_THE_DOUBLE) {
+  gpus->hold_pins(true);
+  must(start({writer.device}).transfer({"device", "", keys(1), from}).wait());
+  BOOST_CHECK(eventually([&] { return gpus->count().pins == 1; }));
+  BOOST_TEST(load() == 4U);
+  BOOST_CHECK(reader.fetched(into) == writer.contents(from));
+  BOOST_TEST(gpus->count().pinned_bytes == 0U);
+  gpus->hold_pins(false);
+}
+
+BOOST_AUTO_TEST_CASE(the_benchmark_keeps_multiplying_for_as_long_as_blocks_move) {
+  const gpu_engines both;
+  auto worker = both.start({both.writer.device});
+  auto& hardware = both.way->hardware();
+  const auto matrices = must(hardware.allocate(4096));
+  const gpu::matrix_product product{
+      matrices.start, matrices.start, matrices.start + 2048, 16, 16, 16};
+  token_id trips = 0;
+  const auto transfers = [&]() -> status {
+    const auto keys = both.keys(++trips, 1);
+    const auto before = both.gpus ? both.gpus->count().products : 0;
+    TOWPATH_CHECK(worker.transfer({"device", "", keys, {0}}).wait());
+    TOWPATH_CHECK(worker.transfer({"", "device", keys, {}, {1}}).wait());
+    // The first row has ten trials.
+    if (both.gpus && trips <= 10 &&
+        !eventually([&] { return both.gpus->count().products > before; }))
+      return fail(errc::internal, "the products have stopped");
+    return {};
+  };
+  const auto rows = must(cli::measure_interference(hardware, product, transfers, 1000));
+  BOOST_TEST(trips == 30U);
+  BOOST_TEST(rows.at(0).name == "kv.cuda.interference");
+  for (const auto& row : rows)
+    BOOST_TEST((row.value > 0 && row.baseline_value > 0 && std::isfinite(row.ratio)));
+  const auto broken = []() -> status { return fail(errc::io, "the node has gone"); };
+  BOOST_CHECK(fails(cli::measure_interference(hardware, product, broken, 1000), errc::io, "gone"));
+  BOOST_CHECK(!both.gpus || both.gpus->count().queued == 0);
+}
+
+BOOST_AUTO_TEST_CASE(gds_keeps_its_files_and_its_registered_buffer_between_loads,
+                     TOWPATH_ON_THE_DOUBLE) {
+  const gpu_engines both{"gds_mt"};
+  both.store_and_evict();
+  const auto of_the_node = both.gpus->count().files_opened;
+  for (int load = 0; load < 3; ++load)
+    BOOST_TEST(both.load() == 4U);
+  const auto counted = both.gpus->count();
+  BOOST_TEST(counted.direct_bytes == 12 * both.model.block_bytes());
+  BOOST_TEST(counted.unregistered_bytes == 0U);
+  BOOST_TEST(counted.files_opened == of_the_node + 1);
+  BOOST_TEST(counted.file_buffers == 1U);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_kept_file_that_was_replaced_or_removed_is_not_read, with_gpu,
+                        TOWPATH_ON_THE_DOUBLE) {
+  const temporary_folder folder;
+  const auto path = folder.path() + "/pool";
+  const auto page = must(way->hardware().allocate_pinned(4096));
+  const std::span into{gpu::pointer_to(page.start), 4096};
+  for (const char letter : {'a', 'b'}) {
+    std::ofstream{path} << std::string(4096, letter);
+    BOOST_TEST(must(kv::disk::open_kept_file(*way, path))->read(into, 0) == 4096);
+    BOOST_TEST(static_cast<char>(into[0]) == letter);
+    ::unlink(path.c_str());
+  }
+  BOOST_CHECK(fails(kv::disk::open_kept_file(*way, path), errc::io, "cannot open"));
 }
 
 BOOST_AUTO_TEST_CASE(gds_reads_from_the_files_into_the_gpu) {

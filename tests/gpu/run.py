@@ -28,7 +28,7 @@ def steps(root, programs):
         return [programs / "gpu_tests", "-t", f"gpu_{name}_test", "-t", "!@double", "--", *variant]
 
     yield "libraries", [programs / "cuda_tests"]
-    for name in ("copy", "kv", "experts", "path"):
+    for name in ("copy", "bus", "arena", "kv", "experts", "path"):
         yield name, suite(name)
     for variant in ("cuda", "nccl", "shm", "tcp"):
         yield f"transport/{variant}", [programs / "transport_tests", "--", variant]

@@ -1,8 +1,12 @@
 #include <towpath/core/gpu/cuda/libraries.hpp>
+#include <towpath/core/os/per_process.hpp>
 
 #if __has_include(<cufile.h>)
 
 #include <cufile.h>
+
+#include <map>
+#include <mutex>
 
 namespace towpath::gpu::cuda {
 namespace {
@@ -11,8 +15,41 @@ struct cufile {
   shared_library library{"libcufile.so.0"};
   TOWPATH_SYMBOL(cuFileHandleRegister);
   TOWPATH_SYMBOL(cuFileHandleDeregister);
+  TOWPATH_SYMBOL(cuFileBufRegister);
+  TOWPATH_SYMBOL(cuFileBufDeregister);
   TOWPATH_SYMBOL(cuFileRead);
   TOWPATH_SYMBOL(cuFileWrite);
+};
+
+/// cuFile knows a registered buffer only by its first address, so a call gives that and an offset.
+class registered_buffers {
+public:
+  static registered_buffers& all() {
+    return per_process<registered_buffers>([] { return std::make_unique<registered_buffers>(); });
+  }
+
+  void add(const memory& buffer) {
+    const std::lock_guard lock{mutex_};
+    starts_[buffer.start + buffer.size] = buffer.start;
+  }
+
+  void remove(const memory& buffer) {
+    const std::lock_guard lock{mutex_};
+    starts_.erase(buffer.start + buffer.size);
+  }
+
+  std::pair<void*, off_t> base_and_offset(const std::byte* bytes) {
+    const auto where = address_of(bytes);
+    const std::lock_guard lock{mutex_};
+    const auto found = starts_.upper_bound(where);
+    const auto base = found == starts_.end() ? where : std::min(where, found->second);
+    return {pointer_to(base), static_cast<off_t>(where - base)};
+  }
+
+private:
+  std::mutex mutex_;
+  /// By their ends.
+  std::map<address, address> starts_;
 };
 
 /// Minus one is a fault of the file system, and any other negative number one of cuFile's own.
@@ -29,14 +66,16 @@ public:
 
   std::int64_t read(std::span<std::byte> into, std::uint64_t offset) override {
     const context::entered cuda{gpu_};
+    const auto [base, skipped] = registered_buffers::all().base_and_offset(into.data());
     return as_count(
-        api_.cuFileRead(handle_, into.data(), into.size(), static_cast<off_t>(offset), 0));
+        api_.cuFileRead(handle_, base, into.size(), static_cast<off_t>(offset), skipped));
   }
 
   std::int64_t write(std::span<const std::byte> from, std::uint64_t offset) override {
     const context::entered cuda{gpu_};
+    const auto [base, skipped] = registered_buffers::all().base_and_offset(from.data());
     return as_count(
-        api_.cuFileWrite(handle_, from.data(), from.size(), static_cast<off_t>(offset), 0));
+        api_.cuFileWrite(handle_, base, from.size(), static_cast<off_t>(offset), skipped));
   }
 
 private:
@@ -65,6 +104,22 @@ result<std::unique_ptr<direct_file>> open_cufile(const context& gpu, int descrip
   return std::unique_ptr<direct_file>{std::make_unique<cufile_file>(*api, gpu, handle)};
 }
 
+result<memory> register_with_cufile(const context& gpu, const memory& buffer) {
+  TOWPATH_TRY(api, load_table<cufile>());
+  const context::entered cuda{gpu};
+  if (const auto outcome = api->cuFileBufRegister(pointer_to(buffer.start), buffer.size, 0);
+      outcome.err != CU_FILE_SUCCESS)
+    return fail(errc::io, "cuFile cannot register a buffer: {}",
+                cufileop_status_error(outcome.err));
+  registered_buffers::all().add(buffer);
+  const auto release = [functions = api, gpu, buffer](void*) {
+    const context::entered releasing{gpu};
+    registered_buffers::all().remove(buffer);
+    functions->cuFileBufDeregister(pointer_to(buffer.start));
+  };
+  return memory{buffer.start, buffer.size, {nullptr, release}};
+}
+
 } // namespace towpath::gpu::cuda
 
 #else
@@ -76,6 +131,10 @@ status check_cufile() {
 }
 
 result<std::unique_ptr<direct_file>> open_cufile(const context&, int) {
+  return check_cufile().error();
+}
+
+result<memory> register_with_cufile(const context&, const memory&) {
   return check_cufile().error();
 }
 

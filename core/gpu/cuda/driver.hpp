@@ -33,7 +33,9 @@ struct driver {
   TOWPATH_SYMBOL(cuStreamCreateWithPriority);
   TOWPATH_SYMBOL(cuStreamDestroy);
   TOWPATH_SYMBOL(cuStreamIsCapturing);
+  TOWPATH_SYMBOL(cuStreamQuery);
   TOWPATH_SYMBOL(cuStreamSynchronize);
+  TOWPATH_SYMBOL(cuStreamWaitEvent);
   TOWPATH_SYMBOL(cuThreadExchangeStreamCaptureMode);
   TOWPATH_SYMBOL(cuEventCreate);
   TOWPATH_SYMBOL(cuEventDestroy);
@@ -41,6 +43,7 @@ struct driver {
   TOWPATH_SYMBOL(cuEventQuery);
   TOWPATH_SYMBOL(cuEventSynchronize);
   TOWPATH_SYMBOL(cuMemcpyAsync);
+  TOWPATH_SYMBOL(cuMemcpy2DAsync);
   TOWPATH_SYMBOL(cuMemAlloc);
   TOWPATH_SYMBOL(cuMemFree);
   TOWPATH_SYMBOL(cuMemHostAlloc);

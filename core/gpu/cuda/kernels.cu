@@ -28,6 +28,17 @@ struct cuda_machine {
     return sums;
   }
 
+  /// A thread is a lane, and has only its own value.
+  template <class T>
+  struct per_lane {
+    T mine;
+    __device__ T& operator[](std::uint32_t) { return mine; }
+  };
+
+  __device__ static void add_across(per_lane<std::uint64_t>& values, int distance) {
+    values.mine += __shfl_xor_sync(0xffffffffU, values.mine, distance);
+  }
+
   __device__ static bool leads() { return threadIdx.x % warp_lanes == 0; }
 
   __device__ static void add(address where, std::uint64_t value) {
@@ -49,7 +60,8 @@ __device__ void run_items(const Job& work, std::uint64_t items) {
 // Each is named by its job's `kernel`.
 #define TOWPATH_DEFINE_KERNEL(name, Job)                                                           \
   static_assert(std::string_view{Job::kernel} == #name);                                           \
-  extern "C" __global__ void name(const __grid_constant__ Job work, std::uint64_t items) {         \
+  extern "C" __global__ void __launch_bounds__(warps_per_block<Job> * warp_lanes, 1)               \
+      name(const __grid_constant__ Job work, std::uint64_t items) {                                \
     run_items(work, items);                                                                        \
   }
 

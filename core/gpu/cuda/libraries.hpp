@@ -23,6 +23,7 @@ result<std::unique_ptr<communicator>> connect_nccl(const context& gpu,
 
 status check_cufile();
 result<std::unique_ptr<direct_file>> open_cufile(const context& gpu, int descriptor);
+result<memory> register_with_cufile(const context& gpu, const memory& buffer);
 
 inline error built_without(const char* what) {
   return fail(errc::no_capable_backend, "this build has no {}: its header was not found", what);

@@ -4,8 +4,21 @@
 #include <towpath/core/text.hpp>
 #include <towpath/core/units.hpp>
 
+#include <sys/mman.h>
+
 namespace towpath::gpu::cuda {
 namespace {
+
+/// While the driver pins, the engine's calls into it wait. So the page faults are taken beforehand,
+/// in steps, since the process can map no memory during one.
+void map_pages(std::span<std::byte> pages) {
+  // Linux 5.14's MADV_POPULATE_WRITE, which the headers of glibc 2.28 do not name.
+  constexpr int populate_write = 23;
+  constexpr std::size_t step = 16 * mib;
+  for (std::size_t at = 0; at < pages.size(); at += step)
+    if (::madvise(&pages[at], std::min(step, pages.size() - at), populate_write) != 0)
+      return;
+}
 
 class cuda_device final : public device {
 public:
@@ -23,8 +36,8 @@ public:
     return lower_case(name.data());
   }
 
-  result<std::unique_ptr<stream>> make_stream() override {
-    return cuda::make_stream(*this, gpu_, kernels_);
+  result<std::unique_ptr<stream>> make_stream(priority rank) override {
+    return cuda::make_stream(*this, gpu_, kernels_, rank);
   }
 
   result<std::shared_ptr<event>> record_on(std::uintptr_t caller_stream) override {
@@ -60,6 +73,7 @@ public:
   result<memory> pin(std::span<std::byte> pages) override {
     if (attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM) == 0)
       return fail(errc::not_implemented, "this GPU reaches pinned memory at other addresses");
+    map_pages(pages);
     const context::entered cuda{gpu_};
     auto* start = pages.data();
     TOWPATH_CHECK(cuda->check(
@@ -114,9 +128,13 @@ public:
     std::memcpy(&key, bytes.data(), sizeof key);
     const context::entered cuda{gpu_};
     CUdeviceptr start = 0;
-    TOWPATH_CHECK(
-        cuda->check(cuda->cuIpcOpenMemHandle(&start, key, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
-                    "open the sender's memory"));
+    const auto outcome = cuda->cuIpcOpenMemHandle(&start, key, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+    if (const auto said = cuda->check(outcome, "open the sender's memory"); !said) {
+      const bool lasts =
+          outcome == CUDA_ERROR_PEER_ACCESS_UNSUPPORTED || outcome == CUDA_ERROR_NOT_SUPPORTED ||
+          outcome == CUDA_ERROR_INVALID_CONTEXT || outcome == CUDA_ERROR_INVALID_DEVICE;
+      return error{lasts ? errc::not_implemented : said.error().code, said.error().message};
+    }
     auto opened = owned(start, 0, [start](const auto& api) { api->cuIpcCloseMemHandle(start); });
     CUdeviceptr base = 0;
     TOWPATH_CHECK(cuda->check(cuda->cuMemGetAddressRange(&base, &opened.size, start),
@@ -150,6 +168,10 @@ public:
 
   result<std::unique_ptr<direct_file>> open_file(int descriptor) override {
     return open_cufile(gpu_, descriptor);
+  }
+
+  result<memory> register_for_files(const memory& buffer) override {
+    return register_with_cufile(gpu_, buffer);
   }
 
 private:

@@ -1,7 +1,7 @@
 #include <towpath/core/gpu/cuda/stream.hpp>
 
 #include <towpath/core/gpu/cuda/libraries.hpp>
-#include <towpath/core/units.hpp>
+#include <towpath/core/time.hpp>
 
 // From kernel_image.s.
 extern "C" const char towpath_gpu_kernels[];
@@ -9,7 +9,22 @@ extern "C" const char towpath_gpu_kernels[];
 namespace towpath::gpu::cuda {
 namespace {
 
-constexpr unsigned warps_per_block = 8;
+using namespace std::chrono_literals;
+
+// The driver's own waits spin until the end, or sleep at once and wake tens of microseconds late.
+// So a wait spins for a while, and then sleeps. Whoever waits for an event has more work queued
+// behind it, which hides the delay. Nothing hides it at the end of a stream.
+constexpr auto event_spin_time = 100us;
+constexpr auto drain_spin_time = 1ms;
+
+template <class Query>
+CUresult spin(duration longest, Query query) {
+  const auto until = steady_clock::now() + longest;
+  auto outcome = query();
+  while (outcome == CUDA_ERROR_NOT_READY && steady_clock::now() < until)
+    outcome = query();
+  return outcome;
+}
 
 template <class... Jobs>
 constexpr auto kernel_names(const std::variant<Jobs...>*) {
@@ -35,8 +50,13 @@ public:
 
   status wait() override {
     const context::entered cuda{gpu_};
-    return cuda->check(cuda->cuEventSynchronize(handle_), "finish its work");
+    const auto outcome = spin(event_spin_time, [&] { return cuda->cuEventQuery(handle_); });
+    return cuda->check(outcome == CUDA_ERROR_NOT_READY ? cuda->cuEventSynchronize(handle_)
+                                                       : outcome,
+                       "finish its work");
   }
+
+  CUevent handle() const { return handle_; }
 
 private:
   context gpu_;
@@ -61,8 +81,22 @@ public:
     return cuda->check(cuda->cuMemcpyAsync(to, from, size, handle_), "copy");
   }
 
+  status copy_rows(const row_copy& rows) override {
+    const CUDA_MEMCPY2D described{.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
+                                  .srcDevice = rows.from,
+                                  .srcPitch = rows.from_pitch,
+                                  .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
+                                  .dstDevice = rows.to,
+                                  .dstPitch = rows.to_pitch,
+                                  .WidthInBytes = rows.width,
+                                  .Height = rows.rows};
+    const context::entered cuda{gpu_};
+    return cuda->check(cuda->cuMemcpy2DAsync(&described, handle_), "copy");
+  }
+
   status launch(const job& work) override {
-    return std::visit([&](auto each) { return launch(each, kernels_[work.index()]); }, work);
+    return std::visit(
+        [&](auto each) { return launch(each, kernels_[work.index()], shape_of(work)); }, work);
   }
 
   status multiply(const matrix_product& product) override {
@@ -76,22 +110,35 @@ public:
 
   result<std::shared_ptr<event>> record() override { return record_event(gpu_, handle_); }
 
+  status wait_for(event& point) override {
+    const context::entered cuda{gpu_};
+    return cuda->check(cuda->cuStreamWaitEvent(handle_, static_cast<cuda_event&>(point).handle(),
+                                               CU_EVENT_WAIT_DEFAULT),
+                       "order two streams");
+  }
+
   status drain() override {
     const context::entered cuda{gpu_};
+    const auto outcome = spin(drain_spin_time, [&] { return cuda->cuStreamQuery(handle_); });
+    if (outcome == CUDA_SUCCESS)
+      return {};
+    // Whether a stream's own wait spins is a flag of the context, which belongs to the engine.
+    if (outcome == CUDA_ERROR_NOT_READY)
+      if (const auto end = record())
+        static_cast<void>((*end)->wait());
     return cuda->check(cuda->cuStreamSynchronize(handle_), "finish its work");
   }
 
 private:
   template <class Job>
-  status launch(Job& work, CUfunction kernel) {
+  status launch(Job& work, CUfunction kernel, launch_shape shape) {
     std::uint64_t items = work.items();
     if (items == 0)
       return {};
-    const auto blocks = divide_up(std::min<std::uint64_t>(items, Job::max_warps), warps_per_block);
     std::array<void*, 2> arguments{&work, &items};
     const context::entered cuda{gpu_};
-    return cuda->check(cuda->cuLaunchKernel(kernel, static_cast<unsigned>(blocks), 1, 1,
-                                            warps_per_block * warp_lanes, 1, 1, 0, handle_,
+    return cuda->check(cuda->cuLaunchKernel(kernel, shape.blocks, 1, 1,
+                                            shape.warps_per_block * warp_lanes, 1, 1, 0, handle_,
                                             arguments.data(), nullptr),
                        "launch a kernel");
   }
@@ -119,14 +166,16 @@ result<kernel_table> load_kernels(const context& gpu) {
 }
 
 result<std::unique_ptr<stream>> make_stream(device& owner, const context& gpu,
-                                            const kernel_table& kernels) {
+                                            const kernel_table& kernels, priority rank) {
   const context::entered cuda{gpu};
-  // With the highest priority, our few blocks need not wait behind an engine's many.
+  int lowest = 0;
   int highest = 0;
-  cuda->cuCtxGetStreamPriorityRange(nullptr, &highest);
+  cuda->cuCtxGetStreamPriorityRange(&lowest, &highest);
   CUstream handle = nullptr;
-  TOWPATH_CHECK(cuda->check(
-      cuda->cuStreamCreateWithPriority(&handle, CU_STREAM_NON_BLOCKING, highest), "make a stream"));
+  TOWPATH_CHECK(
+      cuda->check(cuda->cuStreamCreateWithPriority(&handle, CU_STREAM_NON_BLOCKING,
+                                                   rank == priority::high ? highest : lowest),
+                  "make a stream"));
   return std::unique_ptr<stream>{std::make_unique<cuda_stream>(owner, gpu, kernels, handle)};
 }
 
@@ -134,7 +183,8 @@ result<std::shared_ptr<event>> record_event(const context& gpu, CUstream queue) 
   const context::entered cuda{gpu};
   CUevent handle = nullptr;
   TOWPATH_CHECK(
-      cuda->check(cuda->cuEventCreate(&handle, CU_EVENT_DISABLE_TIMING), "make an event"));
+      cuda->check(cuda->cuEventCreate(&handle, CU_EVENT_DISABLE_TIMING | CU_EVENT_BLOCKING_SYNC),
+                  "make an event"));
   std::shared_ptr<event> made = std::make_shared<cuda_event>(gpu, handle);
   TOWPATH_CHECK(cuda->check(cuda->cuEventRecord(handle, queue), "record an event"));
   return made;

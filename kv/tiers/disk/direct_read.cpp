@@ -9,8 +9,7 @@
 #include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/units.hpp>
 #include <towpath/kv/tiers/disk/gds_file.hpp>
-
-#include <fcntl.h>
+#include <towpath/kv/tiers/disk/kept_files.hpp>
 
 #include <algorithm>
 
@@ -18,28 +17,11 @@ namespace towpath::kv::disk {
 namespace {
 
 constexpr std::uint64_t batch_bytes = 32 * mib;
-constexpr std::uint32_t max_threads = 64;
-
-struct open_file {
-  unique_fd descriptor;
-  std::unique_ptr<gpu::direct_file> direct;
-};
 
 struct file_read {
   std::uint32_t file;
   file_operation operation;
 };
-
-result<open_file> open_for(gpu::device& reader, const std::string& path) {
-  constexpr int flags = O_RDONLY | O_CLOEXEC | O_NOFOLLOW;
-  unique_fd descriptor{::open(path.c_str(), flags | O_DIRECT)};
-  if (!descriptor)
-    descriptor = unique_fd{::open(path.c_str(), flags)};
-  if (!descriptor)
-    return fail_errno(errc::io, "cannot open {}", quote(path));
-  TOWPATH_TRY(direct, reader.open_file(descriptor.get()));
-  return open_file{std::move(descriptor), std::move(direct)};
-}
 
 /// Takes a block's runs off the front of `runs`. They must fill `into` exactly.
 status add_reads(const file_locations::block& block, std::size_t files,
@@ -63,17 +45,16 @@ status add_reads(const file_locations::block& block, std::size_t files,
 result<transfer_report> read_directly(const file_locations& places, const transfer_request& request,
                                       const gpu::stop_check& stopped) {
   auto& way = *request.gpu.way;
-  std::vector<open_file> files;
+  std::vector<std::shared_ptr<gpu::direct_file>> files;
   for (const auto& path : places.paths) {
-    TOWPATH_TRY(file, open_for(way.hardware(), path));
+    TOWPATH_TRY(file, open_kept_file(way, path));
     files.push_back(std::move(file));
   }
   const auto size = round_up(request.layout->record_bytes, page_size);
   const auto total = places.blocks.size();
   const auto batch = std::clamp<std::uint64_t>(batch_bytes / size, 1, total);
   TOWPATH_TRY(mine, way.take_lane());
-  TOWPATH_TRY(buffer, mine->scratch.of_size(batch * size));
-  thread_pool readers{std::clamp(places.threads, 1U, max_threads)};
+  TOWPATH_TRY(buffer, mine->file_scratch.of_size(batch * size));
   transfer_report report{.current = total};
   std::span runs{places.runs};
   for (std::size_t first = 0; first < total; first += batch) {
@@ -85,15 +66,17 @@ result<transfer_report> read_directly(const file_locations& places, const transf
       TOWPATH_CHECK(
           add_reads(places.blocks[first + at], files.size(), runs, records.spans.back(), reads));
     }
-    TOWPATH_CHECK(readers.try_each(reads.size(), [&](std::size_t at) -> status {
-      if (stopped())
-        return transfer_stopped();
-      const auto& [file, operation] = reads[at];
-      const int failure = run_directly(*files[file].direct, file_direction::read, operation);
-      return failure == 0 ? status{}
-                          : fail(errc::io, "cannot read {}: {}", quote(places.paths[file]),
-                                 describe_errno(failure));
-    }));
+    parallel_for(reads.size(), places.threads, [&](std::size_t at) {
+      auto& [file, operation] = reads[at];
+      if (!stopped())
+        operation.failure = run_directly(*files[file], file_direction::read, operation);
+    });
+    if (stopped())
+      return transfer_stopped();
+    for (const auto& [file, operation] : reads)
+      if (operation.failure != 0)
+        return fail(errc::io, "cannot read {}: {}", quote(places.paths[file]),
+                    describe_errno(operation.failure));
     TOWPATH_TRY(checksums,
                 gpu::paged_copy(*mine, copy_direction::unpack, *request.layout,
                                 std::span{request.pages}.subspan(first, records.spans.size()),

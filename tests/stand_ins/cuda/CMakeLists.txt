@@ -45,6 +45,8 @@ endfunction()
 
 add_dependencies(gpu_tests cuda_stand_in)
 add_dependencies(transport_tests cuda_stand_in)
+towpath_test_on_stand_in(arena COMMAND gpu_tests -t gpu_arena_test -t !@double)
+towpath_test_on_stand_in(bus COMMAND gpu_tests -t gpu_bus_test -t !@double)
 towpath_test_on_stand_in(copy COMMAND gpu_tests -t gpu_copy_test -t !@double)
 towpath_test_on_stand_in(path COMMAND gpu_tests -t gpu_path_test -t !@double)
 towpath_test_on_stand_in(kv NEEDS cufile COMMAND gpu_tests -t gpu_kv_test -t !@double)
