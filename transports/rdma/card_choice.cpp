@@ -31,6 +31,31 @@ struct survey {
   std::vector<std::string> reasons;
 };
 
+/// Looks at the cards that are `named`, or else at all, until `enough` have a link that is up.
+result<survey> look_at_cards(const rdma_settings& settings, const std::vector<std::string>& named,
+                             std::size_t enough) {
+  TOWPATH_TRY(api, load_table<verbs>());
+  int count = 0;
+  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list{api->get_device_list(&count),
+                                                                  api->free_device_list};
+  const std::span listed{list.get(), list ? static_cast<std::size_t>(count) : 0};
+  if (listed.empty())
+    return fail(errc::no_capable_backend, "no RDMA device was found");
+  std::vector<std::string> present;
+  for (auto* each : listed)
+    present.emplace_back(api->get_device_name(each));
+  survey found;
+  for (const auto& name : named.empty() ? present : named)
+    if (const auto at = std::ranges::find(present, name); at == present.end())
+      found.reasons.push_back(fmt::format("{} is not one of {}", quote(name), join(present)));
+    else if (found.routes.size() < enough)
+      found.add(*api, *listed[at - present.begin()], settings, !named.empty());
+  if (found.routes.empty())
+    return fail(errc::no_capable_backend, "no RDMA device can be used ({})",
+                join(found.reasons, "; "));
+  return found;
+}
+
 std::vector<std::string> names_in(const std::string& list) {
   std::vector<std::string> names;
   for (auto& name : split(list, ','))
@@ -73,34 +98,22 @@ std::ptrdiff_t shared_prefix(const gid& ours, const gid& theirs) {
 
 } // namespace
 
+status check_for_cards() {
+  TOWPATH_CHECK(look_at_cards({}, {}, 1));
+  return {};
+}
+
 result<card_list> open_cards(const rdma_settings& settings, const gpu::device* target) {
-  TOWPATH_TRY(api, load_table<verbs>());
-  int count = 0;
-  const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> list{api->get_device_list(&count),
-                                                                  api->free_device_list};
-  const std::span listed{list.get(), list ? static_cast<std::size_t>(count) : 0};
-  std::vector<std::string> present;
-  for (auto* each : listed)
-    present.emplace_back(api->get_device_name(each));
-  if (listed.empty())
-    return fail(errc::no_capable_backend, "no RDMA device was found");
   const auto named = names_in(settings.device);
   if (named.size() > max_cards)
     return fail(errc::invalid_argument, "rdma_device names {} cards; the limit is {}", named.size(),
                 max_cards);
-  survey found;
-  for (const auto& name : named.empty() ? present : named)
-    if (const auto at = std::ranges::find(present, name); at != present.end())
-      found.add(*api, *listed[at - present.begin()], settings, !named.empty());
-    else
-      found.reasons.push_back(fmt::format("{} is not one of {}", quote(name), join(present)));
-  const auto reasons = join(found.reasons, "; ");
-  if (found.routes.empty())
-    return fail(errc::no_capable_backend, "no RDMA device can be used ({})", reasons);
+  TOWPATH_TRY(found, look_at_cards(settings, named, SIZE_MAX));
   if (named.empty())
     return nearest_of(fastest_of(found), target);
-  if (!reasons.empty())
-    note_warning("rdma_card_down", settings.device, "some RDMA cards cannot be used: " + reasons);
+  if (!found.reasons.empty())
+    note_warning("rdma_card_down", settings.device,
+                 "some RDMA cards cannot be used: " + join(found.reasons, "; "));
   return found.cards;
 }
 

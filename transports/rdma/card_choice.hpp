@@ -4,6 +4,9 @@
 
 namespace towpath::rdma {
 
+/// Why RDMA cannot be used here, if so. Every client asks, so this stops at the first good card.
+status check_for_cards();
+
 /// Opens the cards that `settings` names. If it names none, they are the fastest of the machine,
 /// and of those the nearest to `target`, or without one to this thread's processors.
 result<card_list> open_cards(const rdma_settings& settings, const gpu::device* target = nullptr);

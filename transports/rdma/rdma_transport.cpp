@@ -298,8 +298,8 @@ backend rdma_backend() {
   for (auto& [name, needs] : described.operations)
     needs.probe = [] {
       static const auto reason = [] {
-        const auto cards = open_cards({});
-        return cards ? std::nullopt : std::optional{cards.error().message};
+        const auto usable = check_for_cards();
+        return usable ? std::nullopt : std::optional{usable.error().message};
       }();
       return reason;
     };

@@ -23,7 +23,7 @@ class Settings(_rdma.RdmaOptions):
     @classmethod
     def of(cls, config: Any) -> "Settings":
         given = config.kv_transfer_config.kv_connector_extra_config
-        known = [each.name for each in sorted(fields(cls), key=lambda each: each.kw_only)]
+        known = [*(each.name for each in fields(cls) if not each.kw_only), *_rdma.NAMES]
         if unknown := sorted(set(given) - set(known)):
             raise InvalidArgument(
                 f"kv_connector_extra_config has no key {unknown[0]!r}; known: {', '.join(known)}"

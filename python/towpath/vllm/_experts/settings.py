@@ -37,7 +37,7 @@ class ExpertSettings(_rdma.RdmaOptions):
     def _of(cls, given: Any) -> "ExpertSettings":
         if not isinstance(given, dict):
             raise _arguments.refusal("the value", 'like {"node": "HOST:PORT"}', given)
-        known = [each.name for each in sorted(fields(cls), key=lambda each: each.kw_only)]
+        known = [*(each.name for each in fields(cls) if not each.kw_only), *_rdma.NAMES]
         if unknown := [name for name in given if name not in known]:
             raise InvalidArgument(f"there is no setting {unknown[0]!r}; known: {', '.join(known)}")
         if not given.get("node") or not isinstance(given["node"], str | list | tuple | dict):
