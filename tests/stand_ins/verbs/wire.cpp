@@ -3,6 +3,7 @@
 #include <stand_ins/verbs/world.hpp>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <random>
 #include <thread>
@@ -84,6 +85,16 @@ void deliver(const queue_pair& pair, queue_pair& peer, const request& next) {
   complete(peer.recv_cq, {report});
 }
 
+/// A card reads a counter whole, even while its owner changes it.
+void read_bytes(std::byte* from, std::size_t size, std::byte* to) {
+  std::uint64_t counter = 0;
+  if (size == sizeof counter && reinterpret_cast<std::uintptr_t>(from) % sizeof counter == 0) {
+    counter = std::atomic_ref{*reinterpret_cast<std::uint64_t*>(from)};
+    from = reinterpret_cast<std::byte*>(&counter);
+  }
+  std::copy_n(from, size, to);
+}
+
 ibv_wc_status execute(queue_pair& pair, queue_pair& peer, const request& next) {
   const bool writes = next.work.opcode == IBV_WR_RDMA_WRITE;
   if (!writes)
@@ -105,7 +116,7 @@ ibv_wc_status execute(queue_pair& pair, queue_pair& peer, const request& next) {
   if (writes)
     peer.posted_writes.emplace_back(theirs, std::vector(ours, ours + size));
   else
-    std::copy_n(theirs, size, ours);
+    read_bytes(theirs, size, ours);
   auto& own = card_of(pair.context);
   own.counted.bytes += size;
   own.counted.gpu_bytes += own.regions.at(next.local.lkey)->on_gpu ? size : 0;
