@@ -97,8 +97,6 @@ void broken_rule(const char* rule) {
   std::abort();
 }
 
-// These take their parameters' names from no header, and the library's own names are reserved ones.
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name, bugprone-reserved-identifier)
 extern "C" {
 
 fabric* stand_in_fabric() {
@@ -238,6 +236,5 @@ const char* ibv_wc_status_str(ibv_wc_status status) {
 }
 
 } // extern "C"
-// NOLINTEND(readability-inconsistent-declaration-parameter-name, bugprone-reserved-identifier)
 
 } // namespace towpath::test::verbs

@@ -98,7 +98,6 @@ void flush(queue_pair& pair) {
     complete(pair.recv_cq, {{.wr_id = id, .status = IBV_WC_WR_FLUSH_ERR, .qp_num = pair.qp_num}});
 }
 
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
 
 ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
@@ -198,6 +197,5 @@ int ibv_destroy_qp(ibv_qp* handle) {
 }
 
 } // extern "C"
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 } // namespace towpath::test::verbs
