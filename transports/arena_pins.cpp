@@ -12,8 +12,8 @@ using namespace std::chrono_literals;
 
 // While the driver pins or unpins, the engine's own calls into it wait, and its lock is not fair.
 // So there is a pause after each segment, which is longer if no request has needed the next.
-constexpr duration short_pause = 20ms;
-constexpr duration long_pause = 200ms;
+constexpr duration short_pause = 100ms;
+constexpr duration long_pause = 300ms;
 
 } // namespace
 

@@ -177,9 +177,11 @@ CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
 }
 
 // A priority is a hint, and one that is out of range is clamped.
-CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int priority) {
   return call(__func__, needs::context, [&] {
     require(flags <= CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE, "there is no such flag");
+    if (priority < 0)
+      count("urgent stream");
     *stream = make_stream(flags != CU_STREAM_NON_BLOCKING);
   });
 }
@@ -232,6 +234,8 @@ CUresult cuEventCreate(CUevent* event, unsigned flags) {
   return call(__func__, needs::context, [&] {
     require((flags & ~(CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING)) == 0,
             CUDA_ERROR_INVALID_VALUE, "the stand-in does not know a flag");
+    if ((flags & CU_EVENT_BLOCKING_SYNC) == 0)
+      count("spinning event");
     *event = known.events.add({current_context()});
   });
 }
@@ -257,6 +261,8 @@ CUresult cuEventQuery(CUevent event) {
 }
 
 CUresult cuEventSynchronize(CUevent event) {
-  return call(__func__, needs::context,
-              [&] { wait_until([end = awaited_point_of(event)] { return end.is_reached(); }); });
+  return call(__func__, needs::context, [&] {
+    count("begun event wait");
+    wait_until([end = awaited_point_of(event)] { return end.is_reached(); });
+  });
 }

@@ -178,6 +178,29 @@ TOWPATH_PROCESS_CASE(a_failed_call_is_an_error_and_the_next_one_works, beside_an
   BOOST_TEST(cuStandInCount("cuEventCreate") == cuStandInCount("cuEventDestroy"));
 }
 
+TOWPATH_PROCESS_CASE(a_long_wait_sleeps_on_an_event, beside_an_engine) {
+  const auto queue = must(hardware.make_stream());
+  for (const std::uint64_t waits : {1, 2}) {
+    auto& gate = hold(reinterpret_cast<CUstream>(gpu::pointer_to(queue->handle())));
+    bool slept = false;
+    std::thread opener{[&] {
+      slept = eventually([&] { return cuStandInCount("begun event wait") == waits; });
+      std::atomic_ref{gate} = 1;
+    }};
+    BOOST_CHECK(waits == 1 ? queue->drain() : must(queue->record())->wait());
+    opener.join();
+    BOOST_TEST(slept);
+  }
+  BOOST_TEST(cuStandInCount("spinning event") == 0U);
+}
+
+TOWPATH_PROCESS_CASE(a_stream_of_low_priority_has_the_engines, beside_an_engine) {
+  must(hardware.make_stream(gpu::priority::low));
+  BOOST_TEST(cuStandInCount("urgent stream") == 0U);
+  must(hardware.make_stream(gpu::priority::high));
+  BOOST_TEST(cuStandInCount("urgent stream") == 1U);
+}
+
 TOWPATH_PROCESS_CASE(a_forked_child_is_told_why_and_its_parent_goes_on, beside_an_engine) {
   const auto tensor = words_at(allocate(), 1000);
   auto kept = must(hardware.allocate(page));
