@@ -68,5 +68,6 @@ def test_a_node_that_needs_one_does_not_start(reason, tmp_path, flags):
 def test_the_benchmark_names_the_rows_that_it_skips(reason):
     done = run_towpath("bench", "gpu", "--json")
     assert (done.returncode, json.loads(done.stdout)) == (0, [])
-    for row in ["kv.load.cuda", "kv.store.cuda", "relay.cuda", "experts.decode.cuda"]:
+    kv_rows = ["kv.load.cuda", "kv.store.cuda", "kv.cuda.interference"]
+    for row in [*kv_rows, "relay.cuda", "experts.decode.cuda"]:
         assert f"skipped {row}: {reason}" in done.stderr
