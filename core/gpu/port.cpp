@@ -1,6 +1,7 @@
 #include <towpath/core/gpu/port.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/unprobed.hpp>
 #include <towpath/core/time.hpp>
 #include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/units.hpp>
@@ -159,6 +160,8 @@ result<std::shared_ptr<port>> open(device_id where) {
 
 std::function<std::optional<std::string>()> probe_for(library needed) {
   return [needed]() -> std::optional<std::string> {
+    if (scoped_unprobed::is_active())
+      return scoped_unprobed::reason;
     std::unique_lock lock{machine().mutex};
     const auto gpus = machine().gpus;
     lock.unlock();

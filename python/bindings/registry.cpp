@@ -1,6 +1,7 @@
 #include <towpath/python/bindings/common.hpp>
 
 #include <towpath/client/backends.hpp>
+#include <towpath/core/gpu/unprobed.hpp>
 #include <towpath/core/request_id.hpp>
 #include <towpath/node/config/plugins.hpp>
 
@@ -19,7 +20,8 @@ std::vector<std::string> names_of(const Values& values) {
   return names;
 }
 
-nb::list list_backends() {
+nb::list list_backends(bool probe_gpus) {
+  const gpu::scoped_unprobed scope{!probe_gpus};
   nb::list rows;
   for (const auto& each : backends().list())
     rows.append(nb::make_tuple(each.kind, each.name, each.available, each.reason, each.priority,
@@ -82,6 +84,7 @@ nb::object with_overrides(const std::map<std::string, std::string>& names,
 
 void bind_registry(nb::module_& module) {
   module.def("list_backends", list_backends);
+  module.attr("GPU_NOT_PROBED") = gpu::scoped_unprobed::reason;
   module.def("load_plugin", [](const std::string& path) { unwrap(load_plugin(path)); });
   module.def("constraints", constraints_of);
   module.def("select_backend", select_backend);

@@ -21,12 +21,26 @@ def holds(value: Any) -> bool:
 def export(value: Any) -> tuple[object, int]:
     """A capsule, and a stream of ours that now waits for the caller's current one."""
     index = value.__dlpack_device__()[1]
-    stream = _native.intake_stream(index)
     torch = sys.modules.get("torch")
     # torch exports only from the current device.
     is_torch = torch is not None and isinstance(value, torch.Tensor)
     with torch.cuda.device(index) if torch and is_torch else contextlib.nullcontext():
+        # Exporting would make our stream a part of the capture, which could then never end.
+        if (
+            torch.cuda.is_current_stream_capturing()
+            if torch and is_torch
+            else _cupy_captures(value)
+        ):
+            raise InvalidArgument("the tensor's stream is capturing a CUDA graph")
+        stream = _native.intake_stream(index)
         return value.__dlpack__(stream=stream), stream
+
+
+def _cupy_captures(value: Any) -> bool:
+    cupy = sys.modules.get("cupy")
+    if cupy is None or not isinstance(value, cupy.ndarray):
+        return False
+    return bool(cupy.cuda.get_current_stream().is_capturing())
 
 
 def sample(tensors: Any) -> Any:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from towpath import _arguments, _foreign_relays, _native, _request_id
+from towpath import _arguments, _foreign_relays, _gpu_probe, _native, _request_id
 
 __all__ = [
     "Backend",
@@ -40,10 +40,24 @@ class Backend(NamedTuple):
 
 
 def list_backends(kind: str | None = None) -> list[Backend]:
-    """By kind, and then in order of priority."""
+    """By kind, and then in order of priority. It does not start CUDA in this process."""
     kind = None if kind is None else _arguments.text("kind", kind)
     _foreign_relays.register()
-    return [Backend(*row) for row in _native.list_backends() if kind in (None, row[0])]
+    listed = _list(kind, probe_gpus=False)
+    unprobed = [(each.kind, each.name) for each in listed if each.reason == _native.GPU_NOT_PROBED]
+    if not unprobed:
+        return listed
+    if not _gpu_probe.would_start_cuda():
+        return _list(kind, probe_gpus=True)
+    reasons = dict(zip(unprobed, _gpu_probe.reasons(unprobed), strict=True))
+    for at, each in enumerate(listed):
+        if (reason := reasons.get((each.kind, each.name))) is not None:
+            listed[at] = each._replace(available=not reason, reason=reason)
+    return listed
+
+
+def _list(kind: str | None, *, probe_gpus: bool) -> list[Backend]:
+    return [Backend(*row) for row in _native.list_backends(probe_gpus) if kind in (None, row[0])]
 
 
 def load_plugin(path: str | os.PathLike[str]) -> None:
@@ -100,7 +114,7 @@ def use(kind: str, name: str) -> Iterator[None]:
     """Asks for a backend in this thread or task. If it cannot serve, calls fail."""
     kind, name = _named(kind, name)
     if kind not in _KINDS:
-        kinds = [*_KINDS, *(each.kind for each in list_backends())]
+        kinds = [*_KINDS, *(each.kind for each in _list(None, probe_gpus=False))]
         _arguments.warn_if_unknown("no backend has the kind", kind, kinds)
     token = _overrides.set({**(_overrides.get() or {}), kind: name})
     try:

@@ -167,6 +167,21 @@ def test_pages_that_are_cleared_before_the_first_hook_never_reach_the_node(start
         consumer(tokens)
 
 
+@pytest.mark.parametrize("unmap", ["sleep", "discard"])
+def test_saves_end_before_their_pages_are_unmapped(start, store, unmap):
+    """`discard` is how `release_kv_cache_memory` reaches a worker."""
+    producer = start(role="kv_producer", settings={"timeout": 1})
+    producer(text("first", 1))
+    store.node.freeze()
+    producer(text(0, 3 * BLOCK + 1), forget=False, handoff={"do_remote_decode": True})
+    saves = producer.worker.connector.kv_connector._worker._transfers.saves
+    calls = [call for save in saves for _, call in save.calls]
+    assert not all(call.reached(True) for call in calls)
+    getattr(producer.worker, unmap)()
+    assert all(call.reached(True) for call in calls)
+    store.node.thaw()
+
+
 def test_a_failed_load_that_fills_most_of_the_engine_does_not_wait_for_itself(start):
     engine, tokens = start(pages=22, max_model_len=320), text(0, 15 * BLOCK + 1)
     engine(tokens)

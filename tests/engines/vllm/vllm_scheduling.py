@@ -111,7 +111,7 @@ class Worker(WorkerBase):
         return self.model
 
     def sleep(self):
-        """The connector wraps this and the next, and no test calls them."""
+        """The connector wraps this and the next."""
 
     discard = reload_weights = update_weights = finish_weight_update = apply_model = sleep
 

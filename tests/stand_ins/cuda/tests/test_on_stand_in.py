@@ -197,6 +197,21 @@ def test_work_on_the_cpu_leaves_cuda_to_a_child_that_is_forked_later():
     assert run_forking(program) == ["cpu 9.0", "cuda:0 9.0"]
 
 
+def test_listing_the_backends_leaves_cuda_to_a_child_that_is_forked_later():
+    program = """
+        def show(kind):
+            listed = towpath.backends.list_backends(kind)
+            print({each.available for each in listed if each.name == "cuda"}, flush=True)
+
+        show("relay")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        show(None)
+        del os.environ["CUDA_VISIBLE_DEVICES"]
+        in_child(lambda: hand_over("cuda:0"))
+    """
+    assert run_forking(program) == ["{True}", "{False}", "cuda:0 9.0"]
+
+
 def test_a_child_that_is_forked_after_cuda_has_started_is_told_so_and_keeps_the_cpu():
     program = """
         def try_both():
