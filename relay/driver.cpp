@@ -105,7 +105,9 @@ private:
   }
 
   time_point time() override { return now(); }
-  transport& path(std::size_t index) override { return *paths_[index].carrier; }
+  const std::shared_ptr<transport>& path(std::size_t index) override {
+    return paths_[index].carrier;
+  }
 
   void post_frame(link_id link, frame content) override {
     send(io_[link.path], msg::send_frame{link.channel, std::move(content)});
@@ -120,6 +122,12 @@ private:
     });
   }
 
+  std::function<void(std::function<void()>)> make_reporter() override {
+    return [mailbox = mailbox_](std::function<void()> then) {
+      mailbox->post(order{continuation{std::move(then)}});
+    };
+  }
+
   void page_in(page_ranges wanted, std::function<void()> then) override {
     pager_->page_in(std::move(wanted), [mailbox = mailbox_, then = std::move(then)] {
       mailbox->post(order{continuation{then}});
@@ -128,9 +136,9 @@ private:
 
   void pull(link_id link, std::shared_ptr<pull_request> wanted, bool may_stall,
             std::function<void(status)> then) override {
-    if (path(link.path).maps_arenas() && wanted->range.size() <= brief_pull_bytes && !wanted->gpu &&
-        wanted->source.key.empty() && !may_stall) {
-      const auto report = run_transfer(path(link.path), link.channel, *wanted);
+    if (path(link.path)->maps_arenas() && wanted->range.size() <= brief_pull_bytes &&
+        !wanted->gpu && wanted->source.key.empty() && !may_stall) {
+      const auto report = run_transfer(*path(link.path), link.channel, *wanted);
       return send(this, order{continuation{
                             [then = std::move(then), outcome = report ? status{} : report.error()] {
                               then(outcome);

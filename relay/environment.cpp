@@ -88,6 +88,9 @@ result<environment> open_environment(const relay_options& options,
   TOWPATH_TRY(memory, arena::create(size, 1, new_incarnation()));
   // Tensors from `allocate` lie here, and a forked child that touched one would otherwise crash.
   ::madvise(memory->bytes().data(), memory->bytes().size(), MADV_DOFORK);
+  // The pinning goes on in the background, so that the first put need not be copied twice.
+  if (world.gpu)
+    memory->pin(*world.gpu, 0);
   TOWPATH_CHECK(add_paths(world, choices,
                           {.listen = true,
                            .exported = memory,

@@ -1,24 +1,19 @@
 #include <towpath/relay/fetcher.hpp>
 
 #include <towpath/core/fail.hpp>
-#include <towpath/core/log.hpp>
+#include <towpath/core/gpu/port.hpp>
+#include <towpath/core/warnings.hpp>
+#include <towpath/transports/staging.hpp>
 
 #include <algorithm>
 
 namespace towpath::detail::relay {
 namespace {
 
-using namespace std::chrono_literals;
-
-// NCCL may take this long to open a channel.
-constexpr duration open_timeout = 30s;
-constexpr duration ticket_timeout = 5s;
-
 constexpr int max_tries = 5;
 
-std::pair<std::string, incarnation> key_of(const relay_metadata& metadata) {
-  return {metadata.address, metadata.sender};
-}
+// `explain` knows of each of a sender's last so many puts why it was staged.
+constexpr std::size_t remembered_puts = 256;
 
 } // namespace
 
@@ -39,12 +34,7 @@ void fetcher::start(get_order order) {
   auto& work = gets_[id];
   work.offsets = packed_offsets(order.metadata.tensors);
   work.order = std::move(order);
-  auto sender = peers_.find(key);
-  if (sender == peers_.end()) {
-    sender = peers_.emplace(key, peer{peer_link{{{key.first}, path_names_, open_timeout}}}).first;
-    connecting_.insert(key);
-  }
-  sender->second.gets.insert(id);
+  reach(key).gets.insert(id);
   open(work);
 }
 
@@ -62,105 +52,28 @@ std::optional<relay_route> fetcher::route_to(const relay_metadata& sender) const
   relay_route route{known.connection.transport()};
   for (const auto& each : known.connection.passed_over())
     route.reasons.push_back(each.message);
-  if (const auto cause = known.staged_because.find(known.link->path);
-      cause != known.staged_because.end())
-    route.reasons.push_back("the sender stages: " + cause->second);
+  const auto& puts = known.latest_puts;
+  const auto got = std::find_if(puts.rbegin(), puts.rend(),
+                                [&sender](const auto& each) { return each.first == sender.put; });
+  if (got != puts.rend() && !got->second.empty())
+    route.reasons.push_back("the sender stages: " + got->second);
+  for (const auto& [refused, cause] : known.always_staged)
+    if (got == puts.rend() && std::get<0>(refused) == known.link->path)
+      route.reasons.push_back("the sender stages: " + cause);
   return route;
 }
 
-void fetcher::advance(time_point now) {
-  for (auto next = connecting_.begin(); next != connecting_.end();) {
-    const auto key = *next++;
-    auto& sender = peers_.at(key);
-    if (sender.link && now >= sender.connection.next_wakeup()) {
-      host_.close(*sender.link);
-      links_.erase(*std::exchange(sender.link, std::nullopt));
-    }
-    if (!sender.link && sender.gets.empty() && sender.connection.is_waiting()) {
-      connecting_.erase(key);
-      peers_.erase(key);
-    } else if (const auto attempt = sender.connection.advance(now)) {
-      host_.connect(attempt->address, {control::service::relay, key.second, attempt->transport},
-                    sender.connection.transport_index(), ticket_timeout,
-                    [this, key](const result<link_id>& link) { on_dialed(key, link); });
-    }
-  }
-}
-
-time_point fetcher::next_wakeup() const {
-  auto next = never;
-  for (const auto& key : connecting_)
-    next = std::min(next, peers_.at(key).connection.next_wakeup());
-  return next;
-}
-
-void fetcher::on_dialed(const peer_key& key, const result<link_id>& link) {
-  if (!link)
-    return on_attempt_failed(key, link.error(), link.error().code == errc::no_capable_backend);
-  auto& sender = peers_.at(key);
-  sender.connection.on_ticket(host_.time());
-  sender.link = *link;
-  links_.emplace(*link, key);
-}
-
-/// Once every path has been tried, only a sender that is silent is worth another round.
-void fetcher::on_attempt_failed(const peer_key& key, const error& reason, bool path_failed) {
-  auto& sender = peers_.at(key);
-  const auto now = host_.time();
-  sender.connection.on_failed(reason, now);
-  if (sender.connection.next_wakeup() <= now)
-    return;
-  if (path_failed)
-    fail_peer(key, {errc::unreachable, sender.connection.failure()->message});
-  else if (reason.code != errc::timeout)
-    fail_peer(key, reason);
-}
-
-void fetcher::fail_peer(const peer_key& key, const error& reason) {
-  connecting_.erase(key);
-  const auto failed = peers_.extract(key);
-  for (const auto id : failed.mapped().gets)
-    stop(gets_.at(id), reason);
-}
-
-void fetcher::on_opened(link_id link) {
-  const auto& key = links_.at(link);
-  auto& sender = peers_.at(key);
-  sender.connection.on_opened();
-  connecting_.erase(key);
-  say_alive(link);
-  for (const auto id : sender.gets)
-    if (auto& work = gets_.at(id); !work.pull)
-      open(work);
-}
-
-void fetcher::say_alive(link_id link) {
-  host_.post_frame(link, {frame_kind::notice, 0, encode(request{.wanted = verb::alive})});
-}
-
-void fetcher::on_closed(link_id link, const error& reason) {
-  const auto key = links_.extract(link).mapped();
-  auto& sender = peers_.at(key);
-  sender.link.reset();
-  if (!sender.connection.is_open())
-    return on_attempt_failed(key, reason, true);
-  if (reason.code != errc::io && reason.code != errc::unreachable)
-    return fail_peer(key,
-                     fail(errc::peer_lost, "lost the sender at {}: {}", key.first, reason.message));
-  connecting_.insert(key);
+void fetcher::restart_gets(peer& sender, link_id link, const error& reason) {
   for (const auto id : std::set{sender.gets}) {
     auto& work = gets_.at(id);
+    if (work.link != link)
+      continue;
     work.link.reset();
     if (work.pull && !work.pull->gate.stop())
       continue;
     work.pull = nullptr;
     restart(work, reason);
   }
-  if (reason.code == errc::io)
-    return sender.connection.on_failed(reason, host_.time());
-  log(log_level::warning, "the {} path to {} has failed: {}", path_names_[link.path], key.first,
-      reason.message);
-  on_attempt_failed(key, reason, true);
 }
 
 fetcher::peer& fetcher::peer_of(const get& work) {
@@ -182,9 +95,12 @@ void fetcher::open(get& work) {
   work.index = 0;
   work.position = 0;
   auto message = request_for(work, verb::open);
-  message.mode = work.order.borrow                                 ? read_mode::borrow
-                 : sender.staged_because.contains(work.link->path) ? read_mode::staged_copy
-                                                                   : read_mode::copy;
+  if (const auto lasting = sender.always_staged.find(way_of(work));
+      lasting != sender.always_staged.end() && !work.order.borrow)
+    work.staged_because = lasting->second;
+  message.mode = work.order.borrow             ? read_mode::borrow
+                 : work.staged_because.empty() ? read_mode::copy
+                                               : read_mode::staged_copy;
   ask(work, message);
 }
 
@@ -231,6 +147,8 @@ status fetcher::on_reply(get& work, reply answer) {
     open(work);
     return {};
   }
+  if (answer.failure.code == errc::out_of_memory && !work.staged_because.empty())
+    answer.failure.message += ". It is staged because " + work.staged_because;
   if (answer.failure.code != errc{})
     return answer.failure;
   if (work.asked == verb::confirm) {
@@ -249,6 +167,7 @@ status fetcher::on_reply(get& work, reply answer) {
       (answer.has_bytes != 0 && (answer.bytes.size() != work.offsets.back() || work.order.gpu)))
     return fail(errc::invalid_argument, "the metadata does not describe the sender's tensors");
   work.granted = std::move(answer);
+  note_grant(work);
   if (work.order.borrow)
     return lend(work);
   if (work.granted.has_bytes == 0) {
@@ -271,7 +190,7 @@ status fetcher::lend(get& work) {
     lent.views.push_back(tensor.view_at(nullptr));
     if (lent.views.back().elements() == 0)
       continue;
-    TOWPATH_TRY(mapped, host_.path(work.link->path).map(work.link->channel, tensor));
+    TOWPATH_TRY(mapped, host_.path(work.link->path)->map(work.link->channel, tensor));
     lent.views.back() = std::move(mapped.view);
     memory->push_back(std::move(mapped.hold));
   }
@@ -301,7 +220,7 @@ void fetcher::proceed(get& work) {
   pull->range = {work.position, ready};
   pull->kernels = work.order.kernels;
   pull->gpu = work.order.gpu;
-  if (!pull->gpu && host_.path(work.link->path).batches_pulls())
+  if (!pull->gpu && host_.path(work.link->path)->batches_pulls())
     for (auto next = work.index + 1;
          next < destinations.size() &&
          work.offsets[next] + destinations[next].bytes() <= work.granted.ready;
@@ -331,10 +250,43 @@ void fetcher::on_pulled(operation_id id, const std::shared_ptr<pull_request>& pu
   }
   if (outcome.error().code == errc::invalid_argument || outcome.error().code == errc::protocol)
     return end(work, outcome);
-  if (outcome.error().code == errc::not_implemented)
-    peer_of(work).staged_because[work.link->path] = outcome.error().message;
+  auto cause = outcome.error();
+  if (cause.code == errc::not_implemented || cause.code == stage_this_time) {
+    ask_for_staging(work, *pull, cause);
+    if (work.granted.failure.message == too_large_to_stage)
+      cause = fail(errc::out_of_memory, "{}, and {}", cause.message, too_large_to_stage);
+  }
   // Asking again also finds the true cause, if the put was aborted or the sender has died.
-  restart(work, outcome.error());
+  restart(work, cause);
+}
+
+fetcher::way fetcher::way_of(const get& work) {
+  const auto device = work.order.gpu ? work.order.gpu.way->id() : device_id{};
+  return {work.link->path, device.kind, device.index};
+}
+
+void fetcher::ask_for_staging(get& work, const pull_request& failed, const error& cause) {
+  work.staged_because = cause.message;
+  // Gets into a GPU mostly come from one, and a refusal to read host memory says nothing of those.
+  if (cause.code == errc::not_implemented && !(work.order.gpu && failed.source.key.empty()))
+    peer_of(work).always_staged[way_of(work)] = cause.message;
+}
+
+void fetcher::note_grant(const get& work) {
+  const auto& senders_cause = work.granted.failure.message;
+  const bool is_our_wish = senders_cause.empty() && work.granted.has_bytes == 0;
+  auto& known = peer_of(work).latest_puts;
+  if (known.size() == remembered_puts)
+    known.pop_front();
+  known.emplace_back(work.order.metadata.put, is_our_wish ? work.staged_because
+                                              : senders_cause == too_large_to_stage
+                                                  ? ""
+                                                  : senders_cause);
+  // The sender logs its own reasons.
+  if (is_our_wish && !work.staged_because.empty())
+    note_warning("relay_staging", work.staged_because,
+                 "a relay has its sender stage tensors: " + work.staged_because, 1,
+                 work.order.gpu ? log_level::warning : log_level::info);
 }
 
 void fetcher::stop(get& work, const error& reason) {

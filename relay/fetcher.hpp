@@ -5,12 +5,14 @@
 #include <towpath/relay/protocol.hpp>
 #include <towpath/transports/net/peer_link.hpp>
 
+#include <deque>
+
 namespace towpath::detail::relay {
 
 /// The receiving half of a relay: its gets, and one connection to each of their senders.
 ///
 /// A get is safe to repeat until it is confirmed, so one whose link fails starts again on a new
-/// link, or on the next path.
+/// link, or on the next path. A better path that has failed is tried again beside the gets.
 class fetcher {
 public:
   fetcher(host& world, operation_table& operations, std::vector<std::string> path_names,
@@ -38,13 +40,29 @@ public:
 private:
   using peer_key = std::pair<std::string, incarnation>;
 
+  /// A path, and the device that a get writes to.
+  using way = std::tuple<std::size_t, device_kind, int>;
+
   struct peer {
     peer_link connection;
-    /// The channel that is opening or open.
+    /// The channel that is opening or open. New gets use it.
     std::optional<link_id> link;
     std::set<operation_id> gets;
-    /// By path, why the sender has to stage for us.
-    std::map<std::size_t, std::string> staged_because;
+    /// Looks for a better path while gets go on over `link`, and the channel that it is opening.
+    std::optional<peer_link> search;
+    std::optional<link_id> search_link;
+    /// Names the search, whose tickets may come after its end.
+    std::uint64_t search_number = 0;
+    /// A path that opens and then fails again is tried ever more rarely.
+    backoff relapses{std::chrono::seconds{10}, std::chrono::minutes{5}};
+    std::optional<time_point> returned_at;
+    /// By path, the open channels that a better one has replaced. They stay open for their gets and
+    /// for the next failure, and since the sender would take their end for ours.
+    std::map<std::size_t, link_id> spares;
+    /// Why the sender always has to stage for us.
+    std::map<way, std::string> always_staged;
+    /// The latest puts that it has granted, each with why it was staged, if it was.
+    std::deque<std::pair<std::uint64_t, std::string>> latest_puts;
   };
 
   struct get {
@@ -60,6 +78,8 @@ private:
     std::shared_ptr<pull_request> pull;
     std::optional<error> stopping;
     int tries = 0;
+    /// Why it asks the sender to stage, if it does.
+    std::string staged_because;
   };
 
   struct borrowed {
@@ -67,6 +87,21 @@ private:
     request release_notice;
   };
 
+  static peer_key key_of(const relay_metadata& metadata) {
+    return {metadata.address, metadata.sender};
+  }
+
+  /// Adds the sender if it is new, and goes on with a search that is due.
+  peer& reach(const peer_key& key);
+  void connect(const peer_key& key, time_point now);
+  void on_connected(const peer_key& key);
+  void advance_search(const peer_key& key, time_point now);
+  void on_search_dialed(const peer_key& key, std::uint64_t number, const result<link_id>& link);
+  void take_better_path(const peer_key& key);
+  void end_search(const peer_key& key);
+  void drop(link_id link);
+  /// Starts again the gets that were on a link that has closed.
+  void restart_gets(peer& sender, link_id link, const error& reason);
   void on_dialed(const peer_key& key, const result<link_id>& link);
   /// Unless `path_failed`, the sender's control port did.
   void on_attempt_failed(const peer_key& key, const error& reason, bool path_failed);
@@ -81,6 +116,9 @@ private:
   status lend(get& work);
   void proceed(get& work);
   void on_pulled(operation_id id, const std::shared_ptr<pull_request>& pull, const status& outcome);
+  static way way_of(const get& work);
+  void ask_for_staging(get& work, const pull_request& failed, const error& cause);
+  void note_grant(const get& work);
   void stop(get& work, const error& reason);
   void end(get& work, const status& outcome, pooled_tensors tensors = {});
 
@@ -93,6 +131,9 @@ private:
   std::map<peer_key, peer> peers_;
   /// The peers that have no open channel.
   std::set<peer_key> connecting_;
+  /// Those whose search is in the middle of a round. Only a get starts one.
+  std::set<peer_key> searching_;
+  std::uint64_t last_search_ = 0;
   std::map<link_id, peer_key> links_;
   std::map<operation_id, get> gets_;
   std::map<std::uint64_t, operation_id> calls_;

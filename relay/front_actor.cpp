@@ -100,7 +100,10 @@ private:
   operation_origin origin(std::uint64_t tag) { return {watch_sender(), tag}; }
 
   msg::relay_published put(msg::relay_put& wanted) {
-    auto started = calls_->put(std::move(wanted.tensors), wanted.options, origin(wanted.tag));
+    auto options = std::move(wanted.options);
+    if (options.keep_alive.use_count() == 0)
+      options.keep_alive = wanted.keep_alive;
+    auto started = calls_->put(std::move(wanted.tensors), options, origin(wanted.tag));
     if (!started)
       return {started.error()};
     hold(*started->completion, std::move(wanted.keep_alive));

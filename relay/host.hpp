@@ -20,12 +20,15 @@ public:
   virtual ~host() = default;
 
   virtual time_point time() = 0;
-  virtual transport& path(std::size_t index) = 0;
+  virtual const std::shared_ptr<transport>& path(std::size_t index) = 0;
   virtual void post_frame(link_id link, frame content) = 0;
   virtual void close(link_id link) = 0;
 
   /// Runs `job` on an executor.
   virtual void run(std::function<void()> job, std::function<void()> then) = 0;
+
+  /// A function by which a job reports before it has ended. It may be called on any thread.
+  virtual std::function<void(std::function<void()> then)> make_reporter() = 0;
 
   /// See `pager`. Nothing waits for it, not even the relay's end.
   virtual void page_in(page_ranges wanted, std::function<void()> then) = 0;

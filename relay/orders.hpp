@@ -44,6 +44,7 @@ struct put_order {
   gpu::access gpu;
   /// What must be paged in before anybody reads the tensors.
   page_ranges absent;
+  std::shared_ptr<void> keep_alive;
 };
 
 struct get_order {
@@ -72,7 +73,7 @@ struct cancel_order {
   operation_id id = 0;
 };
 
-/// Gives back what an allocation or a borrow lent.
+/// Gives back what an allocation or a borrow lent, or says that a put's memory has been closed.
 struct release_order {
   operation_id id = 0;
 };

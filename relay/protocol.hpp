@@ -47,7 +47,8 @@ struct request {
 };
 
 struct reply {
-  /// Its code is zero after a success.
+  /// Its code is zero after a success. The message then says why the sender has had to stage, if it
+  /// has, which the first release ignores.
   error failure{errc{}};
   /// How much of the packed tensors can be read.
   std::uint64_t ready = 0;
@@ -72,6 +73,10 @@ std::vector<std::uint64_t> packed_offsets(const Tensors& tensors) {
 
 /// What `more` and `confirm` fail with if the bytes have moved, so that the get has to start again.
 inline constexpr errc bytes_moved = errc::io;
+
+/// The message of a reply that offers tensors in place although the receiver asked for staging.
+inline constexpr std::string_view too_large_to_stage =
+    "the put does not fit the sender's pool, so it cannot be staged; raise credits or slot_size_mb";
 
 byte_buffer encode(const request& message);
 byte_buffer encode(const reply& message);

@@ -22,25 +22,36 @@ error taken() {
   return fail(errc::stale_handle, "another get has taken this put");
 }
 
+/// Part of a tensor, on its way into the pool.
+struct staged_part {
+  tensor_view into;
+  tensor_view from;
+  byte_range range;
+  /// Of the tensor's first byte, among those of the put.
+  std::uint64_t offset;
+};
+
+status stage_with_gpu(gpu::bus_copier& copier, const std::vector<staged_part>& parts,
+                      const copy_plan& plan, const gpu::stop_check& stopped) {
+  for (const auto& each : parts) {
+    const auto on_cpu = [&](byte_range piece) {
+      copy_range(each.into, each.from, piece, {plan.kernel, 1});
+      return status{};
+    };
+    TOWPATH_CHECK(gpu::holds(each.from)
+                      ? copier.add(each.into, each.from, each.range, each.offset)
+                      : for_each_piece(each.range, plan.threads, stopped, on_cpu));
+  }
+  return {};
+}
+
+} // namespace
+
 error too_large(std::string_view what, std::uint64_t size, std::uint64_t capacity) {
   return fail(errc::out_of_memory,
               "{} of {} does not fit the relay's pool of {}; raise credits or slot_size_mb", what,
               format_size(size), format_size(capacity));
 }
-
-/// Copies part of a GPU's tensor into the pool, which the GPU writes to itself if it can.
-status stage_from_gpu(gpu::port& way, const arena& pool, const tensor_view& into,
-                      const tensor_view& from, byte_range part, const copy_kernels& kernels,
-                      const gpu::stop_check& stopped) {
-  const auto start = *pool.offset_of(into);
-  const bool in_one_segment =
-      (start + part.begin) / arena::segment_bytes == (start + part.end - 1) / arena::segment_bytes;
-  return in_one_segment && pool.pin(way, start + part.begin)
-             ? gpu::copy_directly(way, into, from, part)
-             : gpu::copy_range(way, into, from, part, kernels, stopped);
-}
-
-} // namespace
 
 void publisher::start(put_order order) {
   const auto id = order.facts.id;
@@ -48,6 +59,7 @@ void publisher::start(put_order order) {
     auto& work = puts_.at(id);
     if (reason.code == errc::timeout)
       reason.message += ": " + what_it_awaits(work);
+    work.stopped = true;
     close(work, reason);
     advance(work);
   };
@@ -109,9 +121,13 @@ void publisher::start(const allocate_order& order) {
   });
 }
 
-void publisher::release(operation_id allocation) {
-  if (const auto offset = allocation_offsets_.extract(allocation))
+void publisher::release(operation_id id) {
+  if (const auto offset = allocation_offsets_.extract(id))
     allocations_.erase(offset.mapped());
+  if (const auto found = puts_.find(id); found != puts_.end()) {
+    --found->second.open_memory_leases;
+    advance(found->second);
+  }
 }
 
 /// Returns whether all of the put's tensors lie whole in the pool, where any transport can read
@@ -196,12 +212,15 @@ status publisher::open(put& work, link_id link, std::uint64_t call, const reques
       (!ranks.empty() &&
        (work.settled_ranks.contains(wanted.rank) || std::ranges::any_of(work.readers, same_rank))))
     return taken();
+  // A GPU's tensor that the pool cannot hold is offered in place again, which may work this time.
+  const bool wants_staging =
+      wanted.mode == read_mode::borrow || (wanted.mode == read_mode::staged_copy &&
+                                           !(work.order.gpu && work.size() > pool_.capacity()));
   work.readers[key] = {.link = link,
                        .rank = wanted.rank,
                        .mode = wanted.mode,
                        .takes_bytes = wanted.takes_bytes != 0,
-                       .staged =
-                           !work.in_pool && (work.order.stage || wanted.mode != read_mode::copy),
+                       .staged = !work.in_pool && (work.order.stage || wants_staging),
                        .call = call};
   return {};
 }
@@ -253,74 +272,24 @@ void publisher::advance(put& work) {
     }
     for (const auto& [rank, reason] : refused)
       settle_receiver(work, rank, reason);
-    if (!work.order.stage)
+    if (!work.order.stage) {
       work.order.facts.completion->admit();
-    else if (work.is_staged())
+    } else if (work.is_staged()) {
+      work.order.keep_alive = nullptr;
       work.order.facts.completion->end({});
+    }
     if (work.reads_the_pool())
       stage(work);
   }
-  if (!work.closing || work.staging)
+  if (!work.closing || work.staging || work.slow_exposures != 0 ||
+      (work.open_memory_leases != 0 && !work.stopped))
     return;
+  work.order.keep_alive = nullptr;
   if (!std::exchange(work.ended, true))
     operations_.end(id, work.verdict);
   // A borrowed view keeps its bytes from being reused.
   if (work.readers.empty())
     puts_.erase(id);
-}
-
-status publisher::answer(put& work, reader& asking) {
-  if (!asking.call || (asking.granted && work.staged_bytes <= asking.have))
-    return {};
-  auto content = asking.granted ? reply{} : grant(work, asking);
-  if (content && !asking.granted)
-    return {};
-  if (content)
-    content->ready = asking.staged ? work.staged_bytes : work.size();
-  send_reply(asking.link, *std::exchange(asking.call, std::nullopt),
-             content ? *content : reply{content.error()});
-  TOWPATH_CHECK(content);
-  return {};
-}
-
-/// Leaves `asking` ungranted if it has to wait for the staging.
-result<reply> publisher::grant(put& work, reader& asking) {
-  const auto& tensors = work.order.tensors;
-  // This thread reads only what is in the CPU's memory.
-  const bool inlined = work.size() <= inline_bytes && asking.mode != read_mode::borrow &&
-                       asking.takes_bytes && (!work.order.gpu || asking.staged);
-  asking.staged = asking.staged && (!inlined || work.order.stage || work.order.gpu);
-  if (asking.staged && work.size() > pool_.capacity())
-    return too_large("a tensor that must be staged", work.size(), pool_.capacity());
-  if (asking.staged && !work.credit) {
-    ask_for_credit(work);
-    return reply{};
-  }
-  if (asking.staged && !work.is_staged() && (inlined || asking.mode == read_mode::borrow))
-    return reply{};
-  reply content{.has_bytes = inlined, .bytes = byte_buffer(inlined ? work.size() : 0)};
-  for (std::size_t index = 0; index < tensors.size(); ++index) {
-    const auto source = asking.staged ? staged_view(work, index) : tensors[index];
-    if (inlined || source.elements() == 0) {
-      content.tensors.push_back({0, 0, source.type, source.shape, source.strides});
-      if (source.elements() != 0)
-        gather(&content.bytes[work.offsets[index]], source, {0, source.bytes()},
-               {work.order.kernels.cached, 1});
-      continue;
-    }
-    auto exposed = host_.path(asking.link.path).expose(asking.link.channel, source);
-    if (!exposed && exposed.error().code == errc::not_implemented && !asking.staged &&
-        !work.in_pool) {
-      asking.holds.clear();
-      asking.staged = true;
-      return grant(work, asking);
-    }
-    TOWPATH_CHECK(exposed);
-    content.tensors.push_back(std::move(exposed->remote));
-    asking.holds.push_back(std::move(exposed->hold));
-  }
-  asking.granted = true;
-  return content;
 }
 
 tensor_view publisher::staged_view(const put& work, std::size_t index) const {
@@ -335,9 +304,10 @@ void publisher::stage(put& work) {
     return;
 
   const bool followed = !work.readers.empty();
-  const auto end =
-      std::min(work.size(), work.staged_bytes + (followed ? followed_stage_step : lone_stage_step));
-  std::vector<std::tuple<tensor_view, tensor_view, byte_range>> copies;
+  // A GPU's copy is one job that reports as it goes, since the bus would idle between jobs.
+  const auto step = work.order.gpu ? work.size() : followed ? followed_stage_step : lone_stage_step;
+  const auto end = std::min(work.size(), work.staged_bytes + step);
+  std::vector<staged_part> parts;
   for (std::size_t index = 0; index < work.order.tensors.size(); ++index) {
     const auto& source = work.order.tensors[index];
     const auto start = work.offsets[index];
@@ -345,22 +315,48 @@ void publisher::stage(put& work) {
       return std::clamp<std::uint64_t>(at, start, start + source.bytes()) - start;
     };
     if (const byte_range part{clamp(work.staged_bytes), clamp(end)}; part.size() != 0)
-      copies.emplace_back(staged_view(work, index), source, part);
+      parts.push_back({staged_view(work, index), source, part, start});
   }
   // A receiver that follows closely needs a core of its own.
   const auto plan = plan_copy(work.order.kernels, work.size(), {.threads = followed ? 1U : 0U});
+  const auto then = [end](put& staged) {
+    staged.staged_bytes = end;
+    staged.stage_job = 0;
+  };
+  if (!work.order.gpu)
+    return run_for(
+        work,
+        [parts = std::move(parts), plan, memory = pool_.memory()](const gpu::stop_check&) {
+          for (const auto& each : parts)
+            copy_range(each.into, each.from, each.range, plan);
+          return status{};
+        },
+        then);
+
+  const auto on_progress = [this, report = host_.make_reporter(), id = work.order.facts.id,
+                            job = work.stage_job = ++last_job_](std::uint64_t bytes) {
+    report([this, id, job, bytes] { on_staged(id, job, bytes); });
+  };
   run_for(
       work,
-      [copies = std::move(copies), plan, kernels = work.order.kernels, way = work.order.gpu.way,
-       memory = pool_.memory()](const gpu::stop_check& stopped) -> status {
-        for (const auto& [into, from, part] : copies)
-          if (gpu::holds(from))
-            TOWPATH_CHECK(stage_from_gpu(*way, *memory, into, from, part, kernels, stopped));
-          else
-            copy_range(into, from, part, plan);
-        return {};
+      [parts = std::move(parts), plan, kernels = work.order.kernels, way = work.order.gpu.way,
+       memory = pool_.memory(), offset = work.credit->offset,
+       on_progress](const gpu::stop_check& stopped) {
+        // This only starts the pinning. Until it is done, the copy goes through buffers.
+        memory->pin(*way, offset);
+        gpu::bus_copier copier{*way, kernels, stopped, on_progress};
+        return copier.finish(guarded([&] { return stage_with_gpu(copier, parts, plan, stopped); }));
       },
-      [end](put& staged) { staged.staged_bytes = end; });
+      then);
+}
+
+void publisher::on_staged(operation_id id, std::uint64_t job, std::uint64_t bytes) {
+  const auto found = puts_.find(id);
+  // Only the job's end says that all is staged, since it may still fail.
+  if (found == puts_.end() || found->second.stage_job != job || bytes == found->second.size())
+    return;
+  found->second.staged_bytes = std::max(found->second.staged_bytes, bytes);
+  advance(found->second);
 }
 
 void publisher::await_caller(put& work) {

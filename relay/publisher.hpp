@@ -25,7 +25,7 @@ public:
 
   void start(put_order order);
   void start(const allocate_order& order);
-  void release(operation_id allocation);
+  void release(operation_id id);
 
   void on_frame(link_id link, const frame& received);
   void on_closed(link_id link, const error& reason);
@@ -36,6 +36,8 @@ public:
   /// What receivers still borrow of puts that have ended.
   std::uint64_t quarantined_bytes() const;
 
+  std::uint64_t staging_fallbacks() const { return staging_fallbacks_; }
+
 private:
   /// The far end of a link that has asked for a put.
   struct receiver {
@@ -43,6 +45,9 @@ private:
     /// Higher for one that came later.
     std::uint64_t arrival = 0;
   };
+
+  /// A put's tensors, as one receiver may pull them. Dropping it withdraws them.
+  using exposures = std::shared_ptr<result<std::vector<exposure>>>;
 
   struct reader {
     link_id link;
@@ -56,7 +61,11 @@ private:
     /// The request that it awaits a reply to, and how much it had then.
     std::optional<std::uint64_t> call;
     std::uint64_t have = 0;
-    std::vector<std::shared_ptr<void>> holds;
+    exposures exposed;
+    /// Names the job that is exposing the tensors for it. Zero if there is none.
+    std::uint64_t exposing = 0;
+    /// Why it is staged, if the cause lies on this side.
+    std::string staged_because;
 
     bool borrows() const { return granted && mode == read_mode::borrow; }
   };
@@ -80,6 +89,16 @@ private:
     std::uint64_t staged_bytes = 0;
     /// The job that waits for the tensors, or stages some of them.
     std::shared_ptr<stop_gate> staging;
+    /// Names the job that is staging it, whose reports may come late. Zero if there is none.
+    std::uint64_t stage_job = 0;
+    /// Exposures that an executor makes and withdraws. The put ends only after them.
+    std::size_t slow_exposures = 0;
+    /// While receivers have its memory open and only the caller keeps that allocated, the put waits
+    /// for the release of this lease.
+    std::weak_ptr<void> open_memory;
+    std::size_t open_memory_leases = 0;
+    /// It was cancelled or has timed out, and waits for no receiver.
+    bool stopped = false;
     std::map<reader_key, reader> readers;
     std::set<std::uint32_t> settled_ranks;
     std::size_t settled = 0;
@@ -120,8 +139,16 @@ private:
   /// Fails if the reader had to be refused.
   status answer(put& work, reader& asking);
   result<reply> grant(put& work, reader& asking);
+  /// Those that a reader gets: the put's own, or their copies in the pool.
+  std::vector<tensor_view> sources_for(const put& work, const reader& asking) const;
+  /// Leaves `asking.exposed` empty if that is slow, and has an executor do it.
+  void expose(put& work, reader& asking);
+  void on_exposed(operation_id id, std::uint64_t job, const exposures& made);
+  void keep_while_open(put& work, const exposure& exposed);
+  void note_staging(const put& work, const reader& asking);
   tensor_view staged_view(const put& work, std::size_t index) const;
   void stage(put& work);
+  void on_staged(operation_id id, std::uint64_t job, std::uint64_t bytes);
   void await_caller(put& work);
   void page_in(put& work);
   /// Runs `job` on an executor, and then `then` if the put is still there.
@@ -144,8 +171,12 @@ private:
   std::map<operation_id, std::uint64_t> allocation_offsets_;
   std::map<link_id, receiver> receivers_;
   std::uint64_t arrivals_ = 0;
+  std::uint64_t last_job_ = 0;
+  std::uint64_t staging_fallbacks_ = 0;
   /// The links that answer probes, each with the time of its unanswered one, or `never`.
   std::map<link_id, time_point> probes_;
 };
+
+error too_large(std::string_view what, std::uint64_t size, std::uint64_t capacity);
 
 } // namespace towpath::detail::relay

@@ -116,7 +116,7 @@ void publisher::evict_silent_readers(put& work, time_point now) {
       continue;
     each.staged = false;
     each.evicted = true;
-    each.holds.clear();
+    each.exposed = nullptr;
   }
 }
 

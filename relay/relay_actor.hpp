@@ -15,6 +15,7 @@ struct relay_put {
   /// The sender's own name for this request, for `relay_cancel`.
   std::uint64_t tag = 0;
   /// Held until the operation has ended. An actor that may end first gives the tensors' owner here.
+  /// It also serves as `options.keep_alive`.
   std::shared_ptr<void> keep_alive;
 };
 

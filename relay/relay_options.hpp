@@ -5,6 +5,7 @@
 #include <towpath/core/time.hpp>
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -56,6 +57,9 @@ struct put_options {
   bool stage = false;
   /// Without one it has 30 s, which `wait_for_completion` can extend.
   std::optional<duration> timeout;
+  /// The tensors' owner. It is held until the put has ended, and until no receiver has the tensors'
+  /// GPU memory open. Without one, a put by CUDA IPC ends only once that memory has been closed.
+  std::shared_ptr<void> keep_alive{};
 };
 
 struct get_options {
@@ -70,6 +74,8 @@ struct relay_stats {
   /// Of puts that have ended while a receiver still borrows them.
   std::uint64_t quarantined_bytes = 0;
   std::size_t operations = 0;
+  /// How often it has staged a put because a receiver could not read it in place.
+  std::uint64_t staging_fallbacks = 0;
 };
 
 struct relay_route {

@@ -62,7 +62,8 @@ void relay_state::handle(const release_order& wanted) {
 
 void relay_state::handle(const report_order& wanted) {
   auto& made = *wanted.into;
-  made.stats = {pool_.capacity(), pool_.used(), publisher_.quarantined_bytes(), operations_.size()};
+  made.stats = {pool_.capacity(), pool_.used(), publisher_.quarantined_bytes(), operations_.size(),
+                publisher_.staging_fallbacks()};
   made.route = fetcher_.route_to(wanted.about);
   if (made.route)
     made.route->reasons.insert(made.route->reasons.begin(), paths_left_out_.begin(),

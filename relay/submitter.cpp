@@ -82,7 +82,8 @@ result<submission> submitter::put(std::vector<tensor_view> tensors, const put_op
                    options.stage,
                    means.kernels,
                    std::move(means.gpu),
-                   std::move(means.absent)};
+                   std::move(means.absent),
+                   options.keep_alive};
   return start(std::move(wanted), options.timeout, std::move(metadata));
 }
 

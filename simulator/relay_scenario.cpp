@@ -190,7 +190,7 @@ private:
                                     {.credits = credits, .slot_size_mb = 0.125, .rank = rank});
     if (gpu_) {
       world.gpu = gpu_->port();
-      world.paths[0].carrier = cuda::over_channels(world.paths[0].carrier, world.gpu, {});
+      world.paths[0].carrier = cuda::over_channels(world.paths[0].carrier, world.gpu);
     }
     return {process, start_relay(run_, *control_, process, std::move(world))};
   }

@@ -120,7 +120,7 @@ endif()
 add_executable(transport_tests transports/transport_test.cpp)
 target_link_libraries(transport_tests PRIVATE test_support)
 add_executable(relay_tests client/relay_test.cpp client/relay_actor_test.cpp
-                           client/relay_faults_test.cpp)
+                           client/relay_faults_test.cpp client/relay_paths_test.cpp)
 target_link_libraries(relay_tests PRIVATE test_support towpath::client)
 add_executable(relay_peer client/relay_peer.cpp)
 target_link_libraries(relay_peer PRIVATE test_support towpath::client)
@@ -136,7 +136,7 @@ foreach(variant shm tcp tls)
   add_test(NAME remote/${variant} COMMAND remote_tests -- ${variant})
 endforeach()
 add_executable(gpu_tests gpu/gpu_copy_test.cpp gpu/gpu_experts_test.cpp gpu/gpu_kv_test.cpp
-                         gpu/gpu_process_test.cpp gpu/gpu_relay_test.cpp)
+                         gpu/gpu_path_test.cpp gpu/gpu_process_test.cpp gpu/gpu_relay_test.cpp)
 target_link_libraries(gpu_tests PRIVATE test_support towpath::client towpath::testing)
 target_sources(gpu_tests PRIVATE gpu/gpu_arena_test.cpp gpu/gpu_bus_test.cpp
   ../cli/bench/gpu_interference.cpp ../cli/bench/measure.cpp ../cli/output.cpp ../cli/progress.cpp)

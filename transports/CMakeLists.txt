@@ -2,7 +2,7 @@ towpath_add_layer(transports
   SOURCES arena.cpp frame_stream.cpp io_actor.cpp ranged_transfer.cpp record_batches.cpp
           relay_completion.cpp relay_metadata.cpp run_transfer.cpp shared_file.cpp transport.cpp
           arena_pins.cpp staged_transfer.cpp mover_reads.cpp mover_transport.cpp
-          cuda/cuda_transport.cpp cuda/mapping_cache.cpp
+          cuda/cuda_transport.cpp cuda/loan_table.cpp cuda/mapping_cache.cpp cuda/notices.cpp
           nccl/gpu_pair.cpp nccl/link.cpp nccl/nccl_transport.cpp
           net/acceptor.cpp net/address.cpp net/credentials.cpp net/curl.cpp net/openssl.cpp
           net/peer_link.cpp net/spare_descriptor.cpp net/tcp_socket.cpp net/ticket_table.cpp

@@ -145,7 +145,7 @@ private:
       relay_->cleanup("aborted");
       return reply({});
     }
-    auto put = relay_->put_async({sources_.at(order)}, {});
+    auto put = relay_->put_async({sources_.at(order)}, {.keep_alive = on_gpu_.owner});
     const auto admitted = put.wait_for_admission();
     reply(admitted, put.metadata().serialize());
     if (admitted)

@@ -12,6 +12,12 @@ namespace {
 // A stop is noticed after this much, which takes milliseconds on the slowest bus.
 constexpr std::uint64_t direct_piece_bytes = std::uint64_t{1} << 30U;
 
+// Nobody follows such a copy, so its pieces only bound how late a stop is noticed.
+constexpr std::uint64_t unfollowed_piece_bytes = std::uint64_t{64} << 20U;
+
+// The bus stays busy for this many pieces while the thread that feeds it wakes up.
+constexpr std::size_t pieces_ahead = 4;
+
 /// With the fewest axes. The first counts bytes.
 unit_stream byte_stream_of(const tensor_view& tensor) {
   const auto element = size_of(tensor.type);
@@ -51,6 +57,33 @@ status queue_copy(stream& queue, const tensor_view& destination, const tensor_vi
   return queue.launch(work);
 }
 
+/// Queues a copy between a tensor on the GPU and a contiguous one in pinned memory. A strided
+/// tensor is packed in the GPU's own memory, since a kernel that crossed the bus would keep its
+/// multiprocessors from the engine for as long as the bus takes.
+status queue_crossing(const port& way, lane& mine, const tensor_view& destination,
+                      const tensor_view& source, byte_range range) {
+  if ((holds(source) ? source : destination).is_contiguous())
+    return queue_copy(*mine.queue, destination, source, range);
+  TOWPATH_TRY(scratch, mine.scratch.of_size(std::min(range.size(), staged_piece_bytes)));
+  for (std::size_t index = 0; index < range.pieces(staged_piece_bytes); ++index) {
+    const auto piece = range.piece(index, staged_piece_bytes);
+    const auto packed = window_on(way, source, piece.begin, scratch);
+    TOWPATH_CHECK(queue_copy(*mine.queue, packed, source, piece));
+    TOWPATH_CHECK(queue_copy(*mine.queue, destination, packed, piece));
+  }
+  return {};
+}
+
+/// The start of `range` that lies in one pinned allocation, which is all that one copy may span.
+byte_range pinned_part(port& way, const tensor_view& on_cpu, byte_range range) {
+  const auto first = address_of(on_cpu.data) + range.begin;
+  const auto found = way.hardware().allocation_of(first);
+  if (!found || !found->on_host || !found->covers(first, 1) || !on_cpu.is_contiguous())
+    return {range.begin, range.begin};
+  const auto size = std::min(range.size(), found->start + found->size - first);
+  return {range.begin, range.begin + size - size % size_of(on_cpu.type)};
+}
+
 status check_running(const stop_check& stopped) {
   return stopped && stopped() ? transfer_stopped() : status{};
 }
@@ -69,6 +102,7 @@ result<staging_pipeline> staging_pipeline::open(port& way, const tensor_view& te
   TOWPATH_TRY(mine, way.take_lane());
   TOWPATH_TRY(buffers, mine->staging.of_size(std::min(range.size(), 2 * staged_piece_bytes)));
   staging_pipeline made;
+  made.way_ = &way;
   made.lane_ = mine;
   made.tensor_ = &tensor;
   made.range_ = range;
@@ -84,8 +118,8 @@ result<tensor_view> staging_pipeline::await_buffer(std::size_t index) const {
 
 status staging_pipeline::queue(std::size_t index, bool to_gpu) {
   const auto staged = window(index);
-  TOWPATH_CHECK(queue_copy(*lane_->queue, to_gpu ? *tensor_ : staged, to_gpu ? staged : *tensor_,
-                           piece(index)));
+  TOWPATH_CHECK(queue_crossing(*way_, *lane_, to_gpu ? *tensor_ : staged,
+                               to_gpu ? staged : *tensor_, piece(index)));
   TOWPATH_TRY(copied, lane_->queue->record());
   copied_[index % 2] = copied;
   return {};
@@ -101,6 +135,13 @@ tensor_view staging_pipeline::window(std::size_t index) const {
 
 tensor_view window_on(const tensor_view& like, std::uint64_t begin, std::uint64_t start) {
   return tensor_view::contiguous(pointer_to(start - begin), like.type, {like.elements()});
+}
+
+tensor_view window_on(const port& way, const tensor_view& like, std::uint64_t begin,
+                      std::uint64_t start) {
+  auto made = window_on(like, begin, start);
+  made.device = way.id();
+  return made;
 }
 
 status upload(port& way, const tensor_view& destination, byte_range range,
@@ -128,6 +169,77 @@ status download(port& way, const tensor_view& source, byte_range range, const pi
   return pieces.finish(outcome);
 }
 
+status bus_copier::add(const tensor_view& destination, const tensor_view& source, byte_range range,
+                       std::uint64_t start) {
+  while (range.size() != 0) {
+    const auto pinned = pinned_part(way_, holds(source) ? destination : source, range);
+    if (pinned.size() == 0)
+      return add_unpinned(destination, source, range, start);
+    TOWPATH_CHECK(add_pinned(destination, source, pinned, start));
+    range.begin = pinned.end;
+  }
+  return {};
+}
+
+status bus_copier::add_pinned(const tensor_view& destination, const tensor_view& source,
+                              byte_range range, std::uint64_t start) {
+  if (!lane_) {
+    TOWPATH_TRY(taken, way_.take_lane());
+    lane_ = taken;
+  }
+  const auto piece_bytes = on_progress_ ? staged_piece_bytes : unfollowed_piece_bytes;
+  for (std::size_t index = 0; index < range.pieces(piece_bytes); ++index) {
+    const auto piece = range.piece(index, piece_bytes);
+    TOWPATH_CHECK(check_running(stopped_));
+    TOWPATH_CHECK(queue_crossing(way_, *lane_, destination, source, piece));
+    // Small tensors share an event.
+    if ((unmarked_bytes_ += piece.size()) < piece_bytes)
+      continue;
+    unmarked_bytes_ = 0;
+    TOWPATH_TRY(recorded, lane_->queue->record());
+    marks_.push_back({recorded, start + piece.end});
+    if (marks_.size() == pieces_ahead)
+      TOWPATH_CHECK(await_oldest_mark());
+  }
+  return {};
+}
+
+status bus_copier::add_unpinned(const tensor_view& destination, const tensor_view& source,
+                                byte_range range, std::uint64_t start) {
+  // Progress is reported in order, so what came before has to arrive first.
+  TOWPATH_CHECK(finish({}));
+  if (holds(destination)) {
+    const auto fill = [&](const tensor_view& staged, byte_range piece) {
+      towpath::copy_range(staged, source, piece, plan_copy(kernels_, piece.size()));
+      return status{};
+    };
+    return upload(way_, destination, range, fill, stopped_);
+  }
+  const auto take = [&](const tensor_view& staged, byte_range piece) {
+    towpath::copy_range(destination, staged, piece, plan_copy(kernels_, piece.size()));
+    if (on_progress_ && piece.size() == staged_piece_bytes)
+      on_progress_(start + piece.end);
+    return status{};
+  };
+  return download(way_, source, range, take, stopped_);
+}
+
+status bus_copier::await_oldest_mark() {
+  TOWPATH_CHECK(marks_.front().reached->wait());
+  if (on_progress_)
+    on_progress_(marks_.front().position);
+  marks_.pop_front();
+  return {};
+}
+
+status bus_copier::finish(const status& so_far) {
+  auto outcome = so_far;
+  while (outcome && on_progress_ && !marks_.empty())
+    outcome = await_oldest_mark();
+  marks_.clear();
+  return lane_ ? std::exchange(lane_, nullptr)->finish(outcome) : outcome;
+}
+
 status copy_directly(port& way, const tensor_view& destination, const tensor_view& source,
                      byte_range range, const stop_check& stopped) {
   TOWPATH_TRY(mine, way.take_lane());
@@ -143,13 +255,8 @@ status copy_range(port& way, const tensor_view& destination, const tensor_view& 
                   byte_range range, const copy_kernels& kernels, const stop_check& stopped) {
   if (holds(destination) && holds(source))
     return copy_directly(way, destination, source, range, stopped);
-  const auto on_cpu = [&](const tensor_view& staged, byte_range piece) {
-    towpath::copy_range(holds(destination) ? staged : destination, holds(source) ? staged : source,
-                        piece, plan_copy(kernels, piece.size()));
-    return status{};
-  };
-  return holds(destination) ? upload(way, destination, range, on_cpu, stopped)
-                            : download(way, source, range, on_cpu, stopped);
+  bus_copier copier{way, kernels, stopped};
+  return copier.finish(copier.add(destination, source, range));
 }
 
 status copy_tensor(const tensor_view& destination, const tensor_view& source,
@@ -164,7 +271,7 @@ status copy_tensor(const tensor_view& destination, const tensor_view& source,
   if (!to || !from || to.way == from.way)
     return copy_range(to ? *to.way : *from.way, destination, source, all, kernels, stopped);
   const auto onward = [&](const tensor_view& staged, byte_range piece) {
-    return copy_directly(*to.way, destination, staged, piece);
+    return copy_range(*to.way, destination, staged, piece, kernels);
   };
   return download(*from.way, source, all, onward, stopped);
 }

@@ -4,6 +4,7 @@
 #include <towpath/core/gpu/access.hpp>
 
 #include <array>
+#include <deque>
 
 // `byte_stream.hpp` for tensors on a GPU. Each call returns only once the GPU has let go, and none
 // waits for the caller's stream.
@@ -17,6 +18,10 @@ using piece_handler = std::function<status(const tensor_view& staged, byte_range
 
 /// A flat tensor as large as `like`, whose bytes from `begin` on are at `start`.
 tensor_view window_on(const tensor_view& like, std::uint64_t begin, std::uint64_t start);
+
+/// The same in the memory of `way`'s GPU.
+tensor_view window_on(const port& way, const tensor_view& like, std::uint64_t begin,
+                      std::uint64_t start);
 
 struct lane;
 
@@ -41,6 +46,7 @@ public:
 private:
   tensor_view window(std::size_t index) const;
 
+  const port* way_ = nullptr;
   std::shared_ptr<lane> lane_;
   const tensor_view* tensor_ = nullptr;
   byte_range range_;
@@ -53,7 +59,48 @@ status upload(port& way, const tensor_view& destination, byte_range range,
 status download(port& way, const tensor_view& source, byte_range range, const piece_handler& take,
                 const stop_check& stopped);
 
-/// For tensors that this GPU reaches itself: in its memory, a peer's that is mapped, or pinned.
+/// Copies between a GPU and the CPU's memory, with the next pieces queued while one crosses the
+/// bus. Pinned memory is the copy engine's own end, and only other memory goes through buffers.
+class bus_copier {
+public:
+  /// Hears of a position up to which all that was added has arrived.
+  using progress_handler = std::function<void(std::uint64_t position)>;
+
+  bus_copier(port& way, const copy_kernels& kernels, stop_check stopped,
+             progress_handler on_progress = {})
+      : way_(way), kernels_(kernels), stopped_(std::move(stopped)),
+        on_progress_(std::move(on_progress)) {}
+
+  /// One of the two is on the GPU. The tensors' first byte counts as the position `start`. The GPU
+  /// may go on using their memory until `finish`.
+  status add(const tensor_view& destination, const tensor_view& source, byte_range range,
+             std::uint64_t start = 0);
+
+  /// Must come last, whatever has failed. Waits for the GPU, and returns the first failure.
+  status finish(const status& so_far);
+
+private:
+  struct mark {
+    std::shared_ptr<event> reached;
+    std::uint64_t position;
+  };
+
+  status add_pinned(const tensor_view& destination, const tensor_view& source, byte_range range,
+                    std::uint64_t start);
+  status add_unpinned(const tensor_view& destination, const tensor_view& source, byte_range range,
+                      std::uint64_t start);
+  status await_oldest_mark();
+
+  port& way_;
+  copy_kernels kernels_;
+  stop_check stopped_;
+  progress_handler on_progress_;
+  std::shared_ptr<lane> lane_;
+  std::deque<mark> marks_;
+  std::uint64_t unmarked_bytes_ = 0;
+};
+
+/// For tensors in this GPU's memory, or in a peer's that is mapped.
 status copy_directly(port& way, const tensor_view& destination, const tensor_view& source,
                      byte_range range, const stop_check& stopped = {});
 

@@ -145,6 +145,12 @@ struct pending_call {
   std::shared_ptr<const std::atomic<double>> seconds;
 };
 
+/// Stands for Python objects in a `keep_alive`, which is dropped on threads that have no GIL. Its
+/// end tells a notifier, and Python then drops the objects.
+struct claim {
+  std::shared_ptr<void> owner;
+};
+
 /// A put's metadata as users get it.
 nb::dict describe(const relay_metadata& metadata);
 

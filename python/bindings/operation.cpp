@@ -11,6 +11,13 @@ namespace {
 /// Tells an event loop which operations have moved on, so that no thread of ours needs the GIL.
 struct notifier {
   struct queue {
+    void push(std::uint64_t token) {
+      const std::lock_guard lock{mutex};
+      if (signal && tokens.empty())
+        ::eventfd_write(signal.get(), 1);
+      tokens.push_back(token);
+    }
+
     /// Made once an event loop asks for it.
     unique_fd signal;
     std::mutex mutex;
@@ -41,12 +48,12 @@ relay_step step_of(bool ended) {
 }
 
 void notify(const pending_call& call, bool ended, const notifier& listener, std::uint64_t token) {
-  call.operation.get()->completion().when(step_of(ended), [queue = listener.shared, token] {
-    const std::lock_guard lock{queue->mutex};
-    if (queue->signal && queue->tokens.empty())
-      ::eventfd_write(queue->signal.get(), 1);
-    queue->tokens.push_back(token);
-  });
+  call.operation.get()->completion().when(step_of(ended),
+                                          [queue = listener.shared, token] { queue->push(token); });
+}
+
+claim make_claim(const notifier& listener, std::uint64_t token) {
+  return {{nullptr, [queue = listener.shared, token](void*) { queue->push(token); }}};
 }
 
 std::vector<nb::object> take_tensors(const pending_call& call, bool writable) {
@@ -67,9 +74,11 @@ auto released(const pending_call& call, Action action) {
 } // namespace
 
 void bind_operation(nb::module_& module) {
+  static_cast<void>(nb::class_<claim>{module, "Claim"});
   nb::class_<notifier>{module, "Notifier"}
       .def(nb::init<>())
       .def("fileno", &notifier::descriptor)
+      .def("claim", make_claim)
       .def("take", &notifier::take);
   nb::class_<pending_call>{module, "Call"}
       .def("reached",

@@ -23,8 +23,11 @@ std::optional<duration> timeout_of(std::optional<double> time) {
 
 pending_call put(const bound_relay& self, const tensor_list& tensors, const nb::bytes& request_id,
                  const std::vector<std::uint32_t>& ranks, std::uint32_t receivers, bool stage,
-                 std::optional<double> timeout) {
-  const put_options options{text_of(request_id), ranks, receivers, stage, timeout_of(timeout)};
+                 std::optional<double> timeout, claim* kept) {
+  const put_options options{
+      text_of(request_id), ranks,
+      receivers,           stage,
+      timeout_of(timeout), kept != nullptr ? std::move(kept->owner) : nullptr};
   return call(self, [&](relay& running) { return running.put_async(views_of(tensors), options); });
 }
 
@@ -123,7 +126,8 @@ void bind_relay(nb::module_& module) {
     return bound_relay{unwrap(without_gil([&] { return create_relay(name, options); }))};
   });
   nb::class_<bound_relay>{module, "Relay"}
-      .def("put", put, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("put", put, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
+           nb::arg().none())
       .def("get", get, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
       .def("get_now", get_now, nb::keep_alive<0, 3>())
       .def("allocate",
@@ -150,7 +154,8 @@ void bind_relay(nb::module_& module) {
            })
       .def("stats", [](const bound_relay& self) {
         const auto now = without_gil([running = self.get()] { return running->stats(); });
-        return std::tuple{now.pool_bytes, now.used_bytes, now.quarantined_bytes, now.operations};
+        return std::tuple{now.pool_bytes, now.used_bytes, now.quarantined_bytes, now.operations,
+                          now.staging_fallbacks};
       });
 }
 

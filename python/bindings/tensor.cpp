@@ -219,6 +219,7 @@ void bind_tensor(nb::module_& module) {
                      unwrap(self.view.validate());
                      return self.view.bytes();
                    })
+      .def_prop_ro("on_gpu", [](const tensor& self) { return gpu::holds(self.view); })
       .def_ro("storage", &tensor::storage)
       .def("hold_storage", hold_storage)
       .def("check_mapped", check_mapped);

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from towpath import _arguments, _native, _torch, _waiting
+from towpath import _arguments, _loans, _native, _torch, _waiting
 from towpath._errors import Error, InvalidArgument
 from towpath.backends import _submit
 
@@ -64,6 +64,7 @@ def _shut(native: _native.Relay, in_flight: _waiting.InFlight, owner: int) -> No
     if os.getpid() == owner:
         native.close()
         in_flight.prune()
+        _loans.release()
 
 
 def _hold_storages(call: _native.Call, views: list[_native.Tensor]) -> object:
@@ -233,12 +234,15 @@ class Relay:
             self._finalizer()
 
     def explain(self, metadata: Metadata) -> dict[str, Any]:
-        """The `transport` to a put's sender, and the `reasons` against better ways. After a get."""
+        """The `transport` to a put's sender, and the `reasons` against better ways. After a get.
+
+        If this put had to be staged, the last reason says why.
+        """
         transport, reasons = self._native.explain(self._parse(metadata))
         return {"transport": transport, "reasons": reasons}
 
     def stats(self) -> dict[str, int]:
-        names = ("pool_bytes", "used_bytes", "quarantined_bytes", "operations")
+        names = ("pool_bytes", "used_bytes", "quarantined_bytes", "operations", "staging_fallbacks")
         return dict(zip(names, self._native.stats(), strict=True))
 
     def __enter__(self) -> "Relay":
@@ -277,9 +281,12 @@ class Relay:
         if ranks and count not in (1, len(ranks)):
             _arguments.warn("receivers is ignored, since dst_rank names the receivers")
         stage = stage is not False and _arguments.flag("stage", stage)
+        # Only a relay that has a GPU shares its memory.
+        lends = self.device != "cpu" and not stage and any(each.on_gpu for each in views)
+        claim = _loans.keep(views) if lends else None
         call = _submit(
             lambda: self._native.put(
-                views, _request(request_id), ranks, count, stage, _timeout(timeout)
+                views, _request(request_id), ranks, count, stage, _timeout(timeout), claim
             )
         )
         if stage:

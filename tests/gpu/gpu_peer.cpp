@@ -1,8 +1,8 @@
-// The sender of gpu_process_test. It exits when stdin closes.
+// The other stage of gpu_process_test. It exits when stdin closes.
 //   gpu_peer VARIANT CREDENTIALS BYTES
 // For a line "FIRST [BYTES]", it puts a tensor that counts up from FIRST, and prints the metadata.
 // For "free", it ends its puts, gives their memory back to the driver, and prints how many of them
-// succeeded.
+// succeeded. For "get METADATA", it prints the last number that it gets.
 
 #include <support/gpu_numbers.hpp>
 
@@ -30,6 +30,13 @@ int main(int argc, char** argv) {
       puts.clear();
       tensors.clear();
       std::cout << done << std::endl;
+      continue;
+    }
+    if (line.starts_with("get ")) {
+      const auto offer = test::must(relay_metadata::parse(line.substr(4)));
+      test::gpu_numbers got{*gpu.way, offer.bytes()};
+      test::must(stage->get_async(offer, {got.view()}, {}).wait_for_completion());
+      std::cout << got.fetched().values.back() << std::endl;
       continue;
     }
     std::uint32_t first = 0;

@@ -86,6 +86,30 @@ BOOST_AUTO_TEST_CASE(a_killed_sender_fails_its_get_and_leaves_the_gpu_usable) {
   check_arrives(next.put("3"), 3);
 }
 
+BOOST_AUTO_TEST_CASE(a_tensor_is_kept_for_a_frozen_receiver_until_that_is_killed) {
+  // The two change roles.
+  auto& peer = sender;
+  auto source = std::make_shared<gpu_numbers>(*way, large, 1);
+  const std::weak_ptr kept = source;
+  auto put =
+      receiver->put_async({gpus ? source->here.view() : source->view()}, {.keep_alive = source});
+  source = nullptr;
+  peer.tell("get " + put.metadata().serialize());
+  BOOST_TEST(peer.hear() == std::to_string(large / 4));
+  peer.freeze();
+  must(put.wait_for_completion());
+  if (variant() == "cuda") {
+    // The sender has recalled the memory by then.
+    std::this_thread::sleep_for(2500ms);
+    BOOST_CHECK(!kept.expired());
+  }
+  // The stand-in counts a process as alive for a moment after its sockets have closed.
+  source = kept.lock();
+  peer.kill();
+  source = nullptr;
+  BOOST_CHECK(eventually([&kept] { return kept.expired(); }));
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 } // namespace towpath::test

@@ -1,54 +1,10 @@
 // Relays of tensors on a GPU, once for each way to carry them.
 
-#include <support/gpu_numbers.hpp>
+#include <support/gpu_stages.hpp>
 
 #include <deque>
 
 namespace towpath::test {
-namespace {
-
-struct gpu_stages : with_gpu {
-  static std::unique_ptr<relay> stage(const std::string& way, std::uint32_t rank) {
-    return make_relay(way, rank == 0,
-                      {.slot_size_mb = 4,
-                       .device = {device_kind::cuda},
-                       .rank = rank,
-                       .credentials = test_credentials()});
-  }
-
-  explicit gpu_stages(const std::string& way = variant())
-      : sender(stage(way, 0)), receiver(stage(way, 1)) {}
-
-  status get(const relay_operation& put, const tensor_view& into,
-             duration timeout = default_timeout) const {
-    return receiver->get_async(put.metadata(), {into}, {.timeout = timeout}).wait_for_completion();
-  }
-
-  /// Returns why the sender had to stage, if it did.
-  std::string hand_over(std::size_t size) const {
-    gpu_numbers source{*way, size, 5};
-    gpu_numbers got{*way, size};
-    auto put = sender->put_async({source.view()}, {});
-    must(get(put, got.view()));
-    must(put.wait_for_completion());
-    BOOST_CHECK(got.fetched() == source.here);
-    const auto reasons = must(receiver->explain(put.metadata())).reasons;
-    return reasons.empty() ? "" : reasons.back();
-  }
-
-  std::unique_ptr<relay> sender;
-  std::unique_ptr<relay> receiver;
-};
-
-struct over_cuda : gpu_stages {
-  over_cuda() : gpu_stages("cuda") {}
-};
-
-struct over_nccl : gpu_stages {
-  over_nccl() : gpu_stages("nccl") {}
-};
-
-} // namespace
 
 BOOST_FIXTURE_TEST_SUITE(gpu_relay_test, gpu_stages)
 
@@ -64,6 +20,18 @@ BOOST_AUTO_TEST_CASE(tensors_of_any_size_go_between_any_devices) {
       BOOST_REQUIRE((sides % 3 == 1 ? got.here : got.fetched()) == source.here);
     }
   BOOST_CHECK(eventually([this] { return sender->stats().used_bytes == 0; }));
+}
+
+BOOST_AUTO_TEST_CASE(explain_says_why_a_tensor_was_staged) {
+  const auto reason = hand_over(100'000);
+  // A real driver neither shares memory with its own process, nor has two ranks on one GPU.
+  const std::string_view expected = variant() == "cuda"   ? "open the sender's memory"
+                                    : variant() == "nccl" ? "NCCL cannot connect"
+                                                          : "cannot read the tensor's GPU";
+  const bool is_direct =
+      variant() == "rdma" || (gpus && (variant() == "cuda" || variant() == "nccl"));
+  BOOST_TEST((is_direct ? reason.empty() : reason.find(expected) != std::string::npos), reason);
+  BOOST_TEST(sender->stats().staging_fallbacks == (is_direct ? 0U : 1U));
 }
 
 BOOST_AUTO_TEST_CASE(gets_in_another_order_than_the_puts_get_their_own_bytes) {
@@ -143,76 +111,6 @@ BOOST_AUTO_TEST_CASE(tensors_on_two_gpus_are_refused, TOWPATH_ON_THE_DOUBLE) {
   elsewhere.device.index = 1;
   BOOST_CHECK(fails(sender->put_async({source.view(), elsewhere}, {}).wait_for_completion(),
                     errc::invalid_argument, "GPUs 0 and 1"));
-}
-
-BOOST_AUTO_TEST_SUITE_END()
-
-BOOST_AUTO_TEST_SUITE(gpu_path_test)
-
-BOOST_FIXTURE_TEST_CASE(a_senders_memory_is_opened_once_and_closed_when_idle, over_cuda,
-                        TOWPATH_ON_THE_DOUBLE) {
-  // More than the pool, so it cannot have been staged.
-  gpu_numbers source{*way, 20 * one_mib, 5};
-  gpu_numbers got{*way, 20 * one_mib};
-  auto put = sender->put_async({source.view()}, {.receivers = 2});
-  auto first = receiver->get_async(put.metadata(), {got.view()}, {});
-  must(get(put, got.view()));
-  must(first.wait_for_completion());
-  BOOST_CHECK(got.fetched() == source.here);
-  BOOST_TEST(gpus->count().shares_opened == 1U);
-  BOOST_CHECK(eventually([this] { return gpus->count().shares_closed == 1; }));
-}
-
-BOOST_FIXTURE_TEST_CASE(memory_that_cannot_be_shared_or_pinned_is_staged, over_cuda,
-                        TOWPATH_ON_THE_DOUBLE) {
-  gpus->set({.can_pin = false, .can_share = false});
-  hand_over(5 * one_mib);
-  BOOST_TEST(gpus->count().shares_opened == 0U);
-}
-
-BOOST_FIXTURE_TEST_CASE(nccl_carries_a_large_tensor_in_pieces, over_nccl, TOWPATH_ON_THE_DOUBLE) {
-  BOOST_TEST(hand_over(70 * one_mib) == "");
-  BOOST_TEST(gpus->count().sends == 3U);
-}
-
-BOOST_FIXTURE_TEST_CASE(gpus_that_nccl_cannot_connect_fall_back_with_the_reason, over_nccl,
-                        TOWPATH_ON_THE_DOUBLE) {
-  gpus->set({.can_connect = false});
-  BOOST_TEST(hand_over(100'000).find("NCCL cannot connect") != std::string::npos);
-}
-
-BOOST_FIXTURE_TEST_CASE(a_stuck_send_is_aborted_at_the_deadline_and_the_next_works, over_nccl,
-                        TOWPATH_ON_THE_DOUBLE) {
-  hand_over(100'000);
-  gpu_numbers source{*way, 100'000, 5};
-  gpu_numbers got{*way, 100'000};
-  gpus->hold(0, true);
-  auto put = sender->put_async({source.view()}, {});
-  BOOST_CHECK(fails(get(put, got.view(), 500ms), errc::timeout));
-  BOOST_CHECK(eventually([this] { return gpus->count().aborts == 2; }));
-  gpus->hold(0, false);
-  BOOST_TEST(hand_over(100'000) == "");
-  BOOST_CHECK(got.fetched() == numbers{100'000});
-}
-
-BOOST_FIXTURE_TEST_CASE(a_sender_that_goes_aborts_the_receive, over_nccl, TOWPATH_ON_THE_DOUBLE) {
-  gpu_numbers source{*way, 100'000, 5};
-  gpu_numbers got{*way, 100'000};
-  gpus->hold(0, true);
-  auto put = sender->put_async({source.view()}, {});
-  auto getting = receiver->get_async(put.metadata(), {got.view()}, {});
-  BOOST_REQUIRE(eventually([this] { return gpus->count().queued == 2; }));
-  sender->close({});
-  BOOST_CHECK(fails(getting.wait_for_completion(), errc::peer_lost));
-  BOOST_TEST(gpus->count().queued == 0U);
-}
-
-BOOST_AUTO_TEST_CASE(auto_takes_cuda_ipc_on_one_machine) {
-  const gpu_stages automatic{"auto"};
-  gpu_numbers source{*automatic.way, 400, 5};
-  auto put = automatic.sender->put_async({source.view()}, {});
-  must(automatic.get(put, source.here.view()));
-  BOOST_TEST(must(automatic.receiver->explain(put.metadata())).transport == "cuda");
 }
 
 BOOST_AUTO_TEST_SUITE_END()

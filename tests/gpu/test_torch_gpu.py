@@ -13,6 +13,7 @@ SIZE = 10_000_000
 # This is more than a relay's pool, so only the direct paths can carry it.
 LARGE = 300_000_000
 DIRECT = ("cuda", "nccl")
+STAGED = "the sender stages: this transport cannot read the tensor's GPU"
 # About a tenth of a second, in which a copy that did not wait would run.
 SLEEP_CYCLES = 200_000_000
 
@@ -52,7 +53,9 @@ def test_tensors_follow_both_streams_and_arrive_in_any_order(name, monkeypatch):
             got = late(9)
             relay.get(offers[at], got, timeout=120)
             assert bool((got == at + 1).all())
-            assert relay.explain(offers[at]) == {"transport": name, "reasons": []}
+            route = relay.explain(offers[at])
+            assert route["transport"] == name
+            assert route["reasons"] == ([] if name in DIRECT else [STAGED])
         if name in DIRECT:
             got = torch.zeros(LARGE, dtype=torch.uint8, device="cuda")
             relay.get(ours.recv(), got, timeout=120)

@@ -297,6 +297,9 @@ BOOST_AUTO_TEST_CASE(a_range_of_an_exposed_tensor_is_pulled_and_nothing_else) {
 }
 
 BOOST_AUTO_TEST_CASE(a_range_is_pulled_into_a_gpu_and_nothing_else) {
+  // The cuda transport lends only to a peer that it has heard from, as a relay's sender has.
+  must(guest.path->send(channel, {frame_kind::notice}));
+  host.await_frames(1);
   std::vector<std::uint32_t> own(variant() == "rdma" ? 30'000 : 2'300'000);
   std::iota(own.begin(), own.end(), 0);
   const gpu_mirror own_on_gpu{*way, own};

@@ -7,9 +7,10 @@ namespace towpath::cuda {
 /// Shared memory, over which a receiver also reads a sender's GPU in place, by CUDA IPC.
 result<std::shared_ptr<transport>> make_cuda_transport(const transport_config& config);
 
-/// The same over any channels. With no `keep_open`, a peer's memory is closed after each pull.
+/// Only the reading, over any channels, for the simulator. It has no thread and no loans: a peer's
+/// memory is closed after each pull.
 std::shared_ptr<transport> over_channels(std::shared_ptr<transport> inner,
-                                         std::shared_ptr<gpu::port> own, duration keep_open);
+                                         std::shared_ptr<gpu::port> own);
 
 backend cuda_backend();
 

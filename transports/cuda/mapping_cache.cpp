@@ -1,53 +1,109 @@
 #include <towpath/transports/cuda/mapping_cache.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/transfer_errors.hpp>
+#include <towpath/transports/shm/shm_transport.hpp>
 
-#include <algorithm>
 #include <utility>
 
 namespace towpath::cuda {
 namespace {
 
-constexpr std::size_t max_entries = 256;
+// Far more than the allocations that a GPU has room for.
+constexpr std::uint64_t max_open_loans = std::uint64_t{1} << 20U;
 
 } // namespace
 
-result<gpu::memory> mapping_cache::open(gpu::device& into, const peer_allocation& wanted) {
-  if (idle_time_ == duration{})
-    return into.open_shared(wanted.handle);
-  const std::lock_guard lock{mutex_};
-  const auto found = std::ranges::find_if(
-      entries_, [&](const entry& each) { return each.holder == &into && each.name == wanted; });
-  if (found != entries_.end()) {
-    entries_.splice(entries_.end(), entries_, found);
-  } else {
-    // The peer has freed whatever else it had at these addresses.
-    entries_.remove_if([&](const entry& each) {
-      return each.name != wanted && each.name.process == wanted.process &&
-             each.name.start < wanted.start + wanted.size &&
-             wanted.start < each.name.start + each.name.size;
-    });
-    if (entries_.size() == max_entries)
-      entries_.pop_front();
-    if (!timer_started_)
-      timer_.start("towpath-ipc", [this] { expire(); });
-    timer_started_ = true;
-    TOWPATH_TRY(mapped, into.open_shared(wanted.handle));
-    entries_.push_back({&into, wanted, mapped});
-    timer_.wake_by(steady_clock::now() + idle_time_);
-  }
-  entries_.back().expires = steady_clock::now() + idle_time_;
-  return entries_.back().mapped;
+struct mapping_cache::loan {
+  /// The members end from the last to the first, so this tells the sender after the closing.
+  std::shared_ptr<void> receipt;
+  /// Opening takes a while, and holds up only the pulls of this allocation.
+  std::mutex opening;
+  std::map<std::pair<gpu::device*, std::vector<std::byte>>, gpu::memory> mappings;
+};
+
+mapping_cache::mapping_cache(std::shared_ptr<transport> channels) : channels_(std::move(channels)) {
+  closer_.start("towpath-ipc", [this] {
+    decltype(closing_) ended;
+    const std::lock_guard lock{mutex_};
+    ended.swap(closing_);
+  });
 }
 
-void mapping_cache::expire() {
-  // Declared before the lock: closing can wait for the GPU, and must hold up no copy.
-  std::list<entry> closing;
+void mapping_cache::on_opened(channel_id channel) {
   const std::lock_guard lock{mutex_};
-  while (!entries_.empty() && entries_.front().expires <= steady_clock::now())
-    closing.splice(closing.end(), entries_, entries_.begin());
-  if (!entries_.empty())
-    timer_.wake_by(entries_.front().expires);
+  lenders_[channel].link = shm::keep_open(*channels_, channel);
+  tell(*channels_, channel, {verb::hello});
+}
+
+result<gpu::memory> mapping_cache::open(channel_id channel, loan_number number, gpu::device& into,
+                                        const std::vector<std::byte>& handle) {
+  std::unique_lock lock{mutex_};
+  const auto from = lenders_.find(channel);
+  if (from == lenders_.end())
+    return closed_channel();
+  if (number <= from->second.highest_recalled && !from->second.passed_over.contains(number))
+    return fail(errc::stale_handle, "the sender has taken its memory back");
+  const auto lent = loan_of(channel, from->second, number);
+  lock.unlock();
+  const std::lock_guard opening{lent->opening};
+  auto found = lent->mappings.find({&into, handle});
+  if (found == lent->mappings.end()) {
+    TOWPATH_TRY(mapped, into.open_shared(handle));
+    found = lent->mappings.emplace(std::pair{&into, handle}, mapped).first;
+  }
+  return gpu::memory{found->second.start, found->second.size, lent};
+}
+
+status mapping_cache::on_recall(channel_id channel, loan_number number) {
+  const std::lock_guard lock{mutex_};
+  const auto found = lenders_.find(channel);
+  if (found == lenders_.end())
+    return fail(errc::protocol, "a receiver has recalled a loan");
+  auto& from = found->second;
+  if (number > from.highest_recalled + max_open_loans - from.passed_over.size())
+    return fail(errc::protocol, "the sender has too many loans");
+  while (from.highest_recalled < number)
+    from.passed_over.insert(++from.highest_recalled);
+  from.passed_over.erase(number);
+  // One that was never opened is returned in the same way.
+  auto ended = loan_of(channel, from, number);
+  from.loans.erase(number);
+  close_later(std::move(ended));
+  return {};
+}
+
+void mapping_cache::on_closed(channel_id channel) {
+  const std::lock_guard lock{mutex_};
+  if (const auto gone = lenders_.extract(channel))
+    for (auto& [number, each] : gone.mapped().loans)
+      close_later(std::move(each));
+}
+
+void mapping_cache::shut() {
+  closer_.stop();
+  decltype(lenders_) left;
+  decltype(closing_) ended;
+  const std::lock_guard lock{mutex_};
+  left.swap(lenders_);
+  ended.swap(closing_);
+}
+
+std::shared_ptr<mapping_cache::loan> mapping_cache::loan_of(channel_id channel, lender& from,
+                                                            loan_number number) {
+  auto& entry = from.loans[number];
+  if (!entry) {
+    entry = std::make_shared<loan>();
+    entry->receipt = {nullptr, [channels = channels_, link = from.link, channel, number](void*) {
+                        tell(*channels, channel, {verb::returned, number});
+                      }};
+  }
+  return entry;
+}
+
+void mapping_cache::close_later(std::shared_ptr<loan> ended) {
+  closing_.push_back(std::move(ended));
+  closer_.wake_by(steady_clock::now());
 }
 
 } // namespace towpath::cuda

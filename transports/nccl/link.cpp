@@ -3,6 +3,7 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/range_copy.hpp>
 #include <towpath/core/version.hpp>
+#include <towpath/transports/staging.hpp>
 
 namespace towpath::nccl {
 namespace {
@@ -112,8 +113,8 @@ status link::gather(const message& got) {
   if (got.range.begin >= got.range.end || got.range.end > tensor.bytes() ||
       got.range.size() > gpu_pair::buffer_bytes)
     return fail(errc::protocol, "the range lies outside the tensor");
-  return gpu::copy_directly(own_, gpu::window_on(tensor, got.range.begin, pair_->buffer()), tensor,
-                            got.range);
+  return gpu::copy_directly(own_, gpu::window_on(own_, tensor, got.range.begin, pair_->buffer()),
+                            tensor, got.range);
 }
 
 status link::pull(const pull_request& request, const gpu::stop_check& stopped) {
@@ -127,8 +128,7 @@ status link::pull(const pull_request& request, const gpu::stop_check& stopped) {
     TOWPATH_CHECK(connect(stopped));
     const auto piece = request.range.piece(index, gpu_pair::buffer_bytes);
     TOWPATH_CHECK(receive({verb::want, request.source.region, piece}, stopped));
-    auto arrived = gpu::window_on(request.destination, piece.begin, pair_->buffer());
-    arrived.device = own_.id();
+    const auto arrived = gpu::window_on(own_, request.destination, piece.begin, pair_->buffer());
     TOWPATH_CHECK(gpu::copy_range(own_, request.destination, arrived, piece, request.kernels));
   }
   return {};
@@ -144,6 +144,7 @@ status link::connect(const gpu::stop_check& stopped) {
       TOWPATH_TRY(id, own_.hardware().new_communicator_id());
       TOWPATH_TRY(fresh, gpu_pair::start(own_, id, 1));
       pair_ = std::move(fresh);
+      forget_answer();
       TOWPATH_CHECK(tell({.wanted = verb::connect, .id = id}));
     }
     const auto answer = await_answer(give_up).value_or(no_answer());
@@ -153,8 +154,10 @@ status link::connect(const gpu::stop_check& stopped) {
   if (outcome || give_up())
     return outcome;
   pair_ = nullptr;
-  return refusal_ = fail(errc::not_implemented, "NCCL cannot connect the two GPUs: {}",
-                         outcome.error().message);
+  const auto words = "NCCL cannot connect the two GPUs: " + outcome.error().message;
+  if (outcome.error().code == errc::out_of_memory)
+    return error{stage_this_time, words};
+  return refusal_ = error{errc::not_implemented, words};
 }
 
 status link::receive(const message& wanted, const gpu::stop_check& stopped) {
@@ -164,16 +167,18 @@ status link::receive(const message& wanted, const gpu::stop_check& stopped) {
       limit = steady_clock::now() + grace;
     return closed_ || steady_clock::now() > limit;
   };
-  {
-    const std::lock_guard lock{mutex_};
-    answer_.reset();
-  }
+  forget_answer();
   TOWPATH_CHECK(tell(wanted));
   const auto answer = await_answer(give_up);
   if (answer && !*answer)
     return *answer;
   const auto outcome = answer ? pair_->receive(wanted.range.size(), give_up) : no_answer();
   return outcome ? outcome : abort(outcome.error());
+}
+
+void link::forget_answer() {
+  const std::lock_guard lock{mutex_};
+  answer_.reset();
 }
 
 /// Nothing if it gave up first.

@@ -43,6 +43,7 @@ private:
   status gather(const message& got);
   status connect(const gpu::stop_check& stopped);
   status receive(const message& wanted, const gpu::stop_check& stopped);
+  void forget_answer();
   std::optional<status> await_answer(const gpu::stop_check& give_up);
   status tell(const message& content);
   error abort(const error& cause);

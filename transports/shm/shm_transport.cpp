@@ -90,6 +90,14 @@ public:
                        stopped);
   }
 
+  status pull_to_gpu(channel_id channel, const pull_request& request,
+                     const std::function<bool()>& stopped) override {
+    if (!is_in_arena(request.source))
+      return transport::pull_to_gpu(channel, request, stopped);
+    TOWPATH_TRY(open, find(channel));
+    return upload_from_arena(request, open->remote(), stopped);
+  }
+
   result<mapped_tensor> map(channel_id channel, const remote_tensor& tensor) override {
     TOWPATH_TRY(open, find(channel));
     TOWPATH_TRY(mapped, map_privately(tensor, open->remote(), open->remote_file()));
@@ -103,7 +111,6 @@ public:
 
   void poll_briefly(const std::function<bool()>& done) override { attend(done); }
 
-private:
   result<std::shared_ptr<link>> find(channel_id channel) {
     const std::lock_guard lock{table_mutex_};
     const auto found = links_.find(channel);
@@ -112,6 +119,7 @@ private:
     return found->second;
   }
 
+private:
   void run() {
     auto deadline = never;
     while (!loop_.has_stopped()) {
@@ -272,6 +280,12 @@ result<std::shared_ptr<transport>> make_shm_transport(const transport_config& co
   auto made = std::make_shared<shm_transport>(config, std::move(events));
   TOWPATH_CHECK(made->listen());
   return made;
+}
+
+std::shared_ptr<void> keep_open(transport& path, channel_id channel) {
+  auto* own = dynamic_cast<shm_transport*>(&path);
+  const auto open = own != nullptr ? own->find(channel) : closed_channel();
+  return open ? *open : nullptr;
 }
 
 backend shm_backend() {

@@ -1,6 +1,8 @@
 #include <towpath/transports/shm/tensor_access.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/core/gpu/range_copy.hpp>
+#include <towpath/transports/staging.hpp>
 
 #include <sys/mman.h>
 
@@ -24,7 +26,10 @@ status read_process(pid_t owner, const std::vector<iovec>& into, const std::vect
     return {};
   if (count < 0 && errno == ESRCH)
     return fail(errc::peer_lost, "the sender has died");
-  // EFAULT is also what memory gives that the kernel will not pin, such as a device's.
+  // This says nothing of other tensors: the kernel will not pin some memory, such as a device's,
+  // and a sender may have freed the source of a put that it has aborted.
+  if (count >= 0 || errno == EFAULT || errno == ENOMEM)
+    return fail(stage_this_time, "the kernel cannot read this tensor in the sender's memory");
   return fail_errno(errc::not_implemented,
                     "the kernel does not let this process read the sender's memory");
 }
@@ -63,6 +68,19 @@ result<mapped_tensor> map_privately(const remote_tensor& tensor, const arena* re
     return fail_errno(errc::out_of_memory, "cannot map {} of the sender's pool", format_size(size));
   view.data = start + (tensor.address - begin);
   return mapped_tensor{std::move(view), std::make_shared<mapping>(std::move(room))};
+}
+
+bool is_in_arena(const remote_tensor& tensor) {
+  return tensor.region == in_arena;
+}
+
+status upload_from_arena(const pull_request& request, const arena* remote,
+                         const std::function<bool()>& stopped) {
+  TOWPATH_TRY(source, view_in_arena(request.source, remote));
+  // This only starts the pinning. Until it is done, the copy goes through buffers.
+  remote->pin(*request.gpu.way, request.source.address);
+  return gpu::copy_range(*request.gpu.way, request.destination, source, request.range,
+                         request.kernels, stopped);
 }
 
 status pull_tensor(const pull_request& request, const arena* remote, pid_t owner,

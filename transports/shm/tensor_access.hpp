@@ -14,6 +14,12 @@ result<tensor_view> view_in_arena(const remote_tensor& tensor, const arena* remo
 /// read-only, so a write must neither fault nor reach the owner or another borrower.
 result<mapped_tensor> map_privately(const remote_tensor& tensor, const arena* remote, int file);
 
+bool is_in_arena(const remote_tensor& tensor);
+
+/// Has a GPU copy a tensor straight from the peer's arena, once that is pinned here too.
+status upload_from_arena(const pull_request& request, const arena* remote,
+                         const std::function<bool()>& stopped);
+
 /// `owner` is zero if its ordinary memory is not to be read.
 status pull_tensor(const pull_request& request, const arena* remote, pid_t owner,
                    const std::function<bool()>& stopped);
