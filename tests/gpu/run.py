@@ -35,7 +35,8 @@ def steps(root, programs):
         yield f"relay/{variant}", suite("relay", variant)
     for variant in ("cuda", "nccl"):
         yield f"processes/{variant}", suite("process", variant)
-    yield "torch", [sys.executable, "-m", "pytest", "-q", root / "tests/gpu"]
+    for name, file in (("streams", "test_torch_gpu.py"), ("memory", "test_torch_memory.py")):
+        yield f"torch/{name}", [sys.executable, "-m", "pytest", "-q", root / "tests/gpu" / file]
     yield "bench", [programs / "towpath", "bench", "gpu"]
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     # Between them, these two suites launch every kernel.
