@@ -103,10 +103,7 @@ BOOST_AUTO_TEST_CASE(a_tensor_is_kept_for_a_frozen_receiver_until_that_is_killed
     std::this_thread::sleep_for(2500ms);
     BOOST_CHECK(!kept.expired());
   }
-  // The stand-in counts a process as alive for a moment after its sockets have closed.
-  source = kept.lock();
   peer.kill();
-  source = nullptr;
   BOOST_CHECK(eventually([&kept] { return kept.expired(); }));
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <fstream>
 #include <random>
 
 #include <fcntl.h>
@@ -14,6 +15,8 @@ constexpr std::uint64_t gpu_capacity = std::uint64_t{16} << 30U;
 
 /// Filling all of a larger allocation would only cost time.
 constexpr std::size_t max_filled = std::size_t{16} << 20U;
+
+constexpr off_t max_processes = off_t{1} << 22U;
 
 struct own_file {
   int descriptor = -1;
@@ -30,10 +33,30 @@ unique_fd reopen(const storage_name& name) {
   return unique_fd{::open(path.c_str(), O_RDWR | O_CLOEXEC)};
 }
 
-/// An importer holds a read lock for as long as its mapping lives, so the kernel drops it when
-/// that process dies.
-struct flock lock_on(const storage_name& name, short type) {
-  return {.l_type = type, .l_whence = SEEK_SET, .l_start = off_t(name.offset), .l_len = 1};
+/// An importer holds a read lock for as long as its mapping lives, so the kernel drops it when that
+/// process dies. Each allocation has a range for locks, with a byte for each process id.
+struct flock lock_on(const storage_name& name, short type, off_t first_process, off_t processes) {
+  return {.l_type = type,
+          .l_whence = SEEK_SET,
+          .l_start = off_t(name.offset / page_bytes) * max_processes + first_process,
+          .l_len = processes};
+}
+
+/// A process that exits loses its memory first, and may close its sockets before its locks.
+bool has_memory(off_t process) {
+  std::size_t pages = 0;
+  std::ifstream{fmt::format("/proc/{}/statm", process)} >> pages;
+  return pages != 0;
+}
+
+bool is_open_in(const storage_name& name, off_t first_process, off_t end) {
+  auto lock = lock_on(name, F_WRLCK, first_process, end - first_process);
+  if (first_process == end || ::fcntl(own.descriptor, F_OFD_GETLK, &lock) != 0 ||
+      lock.l_type == F_UNLCK)
+    return false;
+  const auto holder = lock.l_start % max_processes;
+  return has_memory(holder) || is_open_in(name, first_process, holder) ||
+         is_open_in(name, holder + 1, end);
 }
 
 } // namespace
@@ -60,7 +83,7 @@ storage::storage(std::size_t size, int gpu) : owned_(true) {
 storage::storage(const storage_name& theirs) : name_(theirs), owned_(false) {
   const auto file = reopen(name_);
   std::uint64_t stamp = 0;
-  auto lock = lock_on(name_, F_RDLCK);
+  auto lock = lock_on(name_, F_RDLCK, ::getpid(), 1);
   decline_if(!file || ::fcntl(file.get(), F_OFD_SETLK, &lock) != 0 ||
                  ::pread(file.get(), &stamp, sizeof stamp, off_t(name_.offset)) != sizeof stamp ||
                  stamp != name_.stamp,
@@ -90,8 +113,7 @@ bool storage::was_freed() const {
 }
 
 bool storage::is_open_elsewhere() const {
-  auto lock = lock_on(name_, F_WRLCK);
-  return ::fcntl(own.descriptor, F_OFD_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+  return is_open_in(name_, 0, max_processes);
 }
 
 unique_fd storage::open_at(std::uint64_t byte) const {

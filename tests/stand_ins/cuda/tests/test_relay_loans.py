@@ -5,7 +5,6 @@ import ctypes
 import multiprocessing
 import os
 import sys
-import threading
 import types
 
 import numpy as np
@@ -19,8 +18,6 @@ if os.environ.get("TOWPATH_TEST_GPU") != "stand-in":
 from cuda_tensors import Tensor, count, driver, make
 
 OUT_OF_MEMORY, PEER_ACCESS_UNSUPPORTED = 2, 217
-# The stand-in counts a process as alive for a moment after its sockets have closed.
-killing = threading.Lock()
 
 
 def numbers(first):
@@ -45,9 +42,8 @@ class FreedTensor(Tensor):
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def free_tensor(managed):
     # The stand-in reports a misuse if another process has it open.
-    with killing:
-        driver.cuCtxPushCurrent_v2(make("cuDevicePrimaryCtxRetain", 0))
-        driver.cuMemFree_v2(FreedTensor.live[managed].start)
+    driver.cuCtxPushCurrent_v2(make("cuDevicePrimaryCtxRetain", 0))
+    driver.cuMemFree_v2(FreedTensor.live[managed].start)
     del FreedTensor.live[managed]
 
 
@@ -78,9 +74,8 @@ def receiver(capfd):
         return "".join(reasons)
 
     def kill():
-        with killing:
-            process.kill()
-            process.join()
+        process.kill()
+        process.join()
 
     yield types.SimpleNamespace(give=give, kill=kill)
     kill()
