@@ -11,12 +11,13 @@ import threading
 
 from towpath import _native
 from towpath._errors import from_code
+from towpath._waiting import InFlight
 
 
 class _Keeper:
     def __init__(self) -> None:
         self.returned = _native.Notifier()
-        self.tensors: dict[int, object] = {}
+        self.tensors: dict[int, tuple[object, InFlight]] = {}
         self._releasing = threading.RLock()
         events = select.poll()
         events.register(self.returned.fileno(), select.POLLIN)
@@ -30,8 +31,10 @@ class _Keeper:
 
     def release(self) -> None:
         with self._releasing:
-            for token in self.returned.take():
-                del self.tensors[token]
+            relays = {self.tensors.pop(token)[1] for token in self.returned.take()}
+        # A relay too holds the tensors of an ended put until it is next used.
+        for each in relays:
+            each.prune()
 
     def _run(self, events: "select.poll") -> None:
         while events.poll():
@@ -43,12 +46,12 @@ _keepers: dict[int, _Keeper] = {}
 _tokens = itertools.count()
 
 
-def keep(tensors: object) -> _native.Claim:
+def keep(tensors: object, in_flight: InFlight) -> _native.Claim:
     """Holds `tensors` until the claim, or the put that has taken it over, lets go."""
     process = os.getpid()
     keeper = _keepers.get(process) or _keepers.setdefault(process, _Keeper())
     token = next(_tokens)
-    keeper.tensors[token] = tensors
+    keeper.tensors[token] = (tensors, in_flight)
     return keeper.returned.claim(token)
 
 

@@ -283,7 +283,7 @@ class Relay:
         stage = stage is not False and _arguments.flag("stage", stage)
         # Only a relay that has a GPU shares its memory.
         lends = self.device != "cpu" and not stage and any(each.on_gpu for each in views)
-        claim = _loans.keep(views) if lends else None
+        claim = _loans.keep(views, self._in_flight) if lends else None
         call = _submit(
             lambda: self._native.put(
                 views, _request(request_id), ranks, count, stage, _timeout(timeout), claim

@@ -67,7 +67,7 @@ public:
     if (!controls_->is_down)
       return inner().pull(channel, request, stopped);
     close(channel, {errc::unreachable, "the cable is out"});
-    eventually(stopped);
+    eventually([&stopped] { return stopped(); });
     return fail(errc::io, "the cable is out");
   }
 

@@ -3,10 +3,12 @@
 `scripts/test gpu` runs these. A process takes seconds to start PyTorch, so most share one peer.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import towpath
@@ -42,9 +44,7 @@ def receive(relay, metadata, size, first):
     return torch.equal(got, numbers(size, first)), relay.explain(metadata)["reasons"]
 
 
-def serve(pipe, variables):
-    # PyTorch reads its allocator's settings when it first uses the GPU.
-    os.environ.update(variables)
+def serve(pipe):
     relays, puts = {}, []
     while True:
         verb, name, *arguments = pipe.recv()
@@ -63,8 +63,10 @@ class Peer:
     def __init__(self, **variables):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=serve, args=(theirs, variables))
-        self._process.start()
+        self._process = context.Process(target=serve, args=(theirs,))
+        # PyTorch may read its allocator's settings as early as its import.
+        with mock.patch.dict(os.environ, variables):
+            self._process.start()
         theirs.close()
 
     def __call__(self, *order):
@@ -105,10 +107,11 @@ def peer(credentials):
         yield made
 
 
-def reserved():
-    """What PyTorch cannot give back to the driver."""
+def holds_a_large_tensor():
+    """Whether there is that much which PyTorch cannot give back to the driver."""
+    gc.collect()
     torch.cuda.empty_cache()
-    return torch.cuda.memory_reserved()
+    return torch.cuda.memory_reserved() >= LARGE
 
 
 def give_away(relay, peer, first):
@@ -174,20 +177,19 @@ def test_a_get_that_runs_during_a_capture_leaves_the_graph_whole(peer, name):
 
 
 def test_empty_cache_frees_a_tensor_only_once_its_receiver_has_closed_it(peer):
-    before = reserved()
     with open_relay("cuda") as relay:
         # Later rounds are likely to get the address that the one before had.
         for first in (1, 2):
             give_away(relay, peer, first)
-            wait_until(lambda: reserved() <= before)
+            wait_until(lambda: not holds_a_large_tensor())
         give_away(relay, peer, 3)
         peer.freeze()
         try:
             time.sleep(RECALL_SECONDS)
-            assert reserved() >= before + LARGE
+            assert holds_a_large_tensor()
         finally:
             peer.thaw()
-        wait_until(lambda: reserved() <= before)
+        wait_until(lambda: not holds_a_large_tensor())
 
 
 def test_tensors_that_are_given_away_in_a_row_do_not_pile_up(peer):
@@ -200,7 +202,6 @@ def test_tensors_that_are_given_away_in_a_row_do_not_pile_up(peer):
 
 
 def test_a_killed_peer_gives_back_our_memory_and_fails_its_puts():
-    before = reserved()
     with Peer() as doomed, open_relay("cuda") as relay:
         assert receive(relay, doomed("put", "cuda", LARGE, 1), LARGE, 1) == (True, [])
         offer = doomed("put", "cuda", LARGE, 2)
@@ -208,5 +209,5 @@ def test_a_killed_peer_gives_back_our_memory_and_fails_its_puts():
         doomed.kill()
         with pytest.raises((towpath.PeerLost, towpath.Unreachable)):
             relay.get(offer, zeros(LARGE))
-        wait_until(lambda: reserved() <= before)
+        wait_until(lambda: not holds_a_large_tensor())
     assert int(numbers(MIB, 4)[0]) == 4

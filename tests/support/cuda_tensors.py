@@ -15,6 +15,7 @@ driver.cuStandInCount.restype = c_uint64
 new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, c_void_p, c_char_p, c_void_p)(
     ("PyCapsule_New", ctypes.pythonapi)
 )
+exported = []
 
 
 class ManagedTensor(ctypes.Structure):
@@ -133,4 +134,6 @@ class Tensor:
         call("cuEventRecord", event, own)
         call("cuStreamWaitEvent", c_void_p(stream), event, 0)
         call("cuEventDestroy_v2", event)
+        # The capsule has no deleter, and its user may outlive the caller's reference.
+        exported.append(self)
         return new_capsule(ctypes.addressof(self.managed), b"dltensor", None)

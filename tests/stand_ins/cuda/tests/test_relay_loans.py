@@ -65,11 +65,12 @@ def receiver(capfd):
     process.start()
     theirs.close()
 
-    def give(relay, first, failure=0):
+    def give(relay, first, failure=0, waits=True):
         put = relay.put(FreedTensor(numbers(first)))
         ours.send((put.metadata, failure))
         got, reasons = ours.recv()
-        put.wait()
+        if waits:
+            put.wait()
         assert got == first
         return "".join(reasons)
 
@@ -87,7 +88,7 @@ def test_a_dropped_tensor_is_freed_once_its_receiver_has_closed_it_or_died(recei
         # No call on the relay is needed for that, and the next tensor may get the same address.
         for first, ending in enumerate([lambda: None, receiver.kill], 1):
             frees = count("cuMemFree")
-            assert receiver.give(relay, first) == ""
+            assert receiver.give(relay, first, waits=False) == ""
             ending()
             wait_until(lambda: not FreedTensor.live)
             assert count("cuMemFree") == frees + 1
