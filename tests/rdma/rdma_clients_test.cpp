@@ -186,6 +186,25 @@ BOOST_AUTO_TEST_CASE(a_router_falls_back_to_tcp_and_returns_to_rdma_with_no_fail
   BOOST_TEST(router.hosts().at(0).transport == "rdma");
 }
 
+BOOST_AUTO_TEST_CASE(a_relay_falls_back_to_tcp_and_returns_to_rdma_with_no_failed_get,
+                     TOWPATH_ON_THE_STAND_IN) {
+  stand_in().install({roce_card("rxe0", 0, 1), roce_card("rxe1", 0, 2)});
+  const two_stages stages;
+  const auto gets_over_rdma = [&] {
+    const auto before = stand_in().report("rxe1").bytes;
+    BOOST_REQUIRE(stages.hands_over(one_mib));
+    return stand_in().report("rxe1").bytes >= before + one_mib;
+  };
+  BOOST_TEST(gets_over_rdma());
+  // The second time, it falls back to the channel that it has kept.
+  for (const bool returns : {true, false}) {
+    stand_in().set_link("rxe1", link_state::down);
+    BOOST_TEST(!gets_over_rdma());
+    stand_in().set_link("rxe1", link_state::up);
+    BOOST_TEST((!returns || eventually(gets_over_rdma)));
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_relay_takes_the_same_settings_and_its_older_ones_win,
                      TOWPATH_ON_THE_STAND_IN) {
   stand_in().install({roce_card("rxe0", 0, 1), roce_card("rxe1", 0, 2), roce_card("other", 0, 3)});
