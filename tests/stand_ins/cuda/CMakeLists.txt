@@ -68,13 +68,17 @@ add_executable(cuda_stand_in_tests tests/cuda_layer_test.cpp tests/memory_rules_
 set_source_files_properties(tests/stream_rules_test.cpp PROPERTIES
   COMPILE_DEFINITIONS TOWPATH_WRONG_KERNELS="${wrong_kernels}")
 if(cublas_header AND cufile_header AND nccl_header)
-  target_sources(cuda_stand_in_tests PRIVATE tests/library_rules_test.cpp)
+  target_sources(cuda_stand_in_tests PRIVATE tests/library_layer_test.cpp tests/library_rules_test.cpp)
+else()
+  towpath_test_on_stand_in(libraries COMMAND sh -c
+    "echo SKIPPED stand_in/libraries: this build lacks cuBLASLt, cuFile or NCCL && exit 77")
 endif()
 target_link_libraries(cuda_stand_in_tests PRIVATE test_support cuda_stand_in towpath::client)
 # Each case forks before the driver starts, so TOWPATH_TEST_GPU must not start it first. The rules'
 # tests misuse it on purpose.
-add_test(NAME stand_in/layer COMMAND cuda_stand_in_tests -t cuda_layer_test)
+add_test(NAME stand_in/layer COMMAND cuda_stand_in_tests -t *_layer_test)
 add_test(NAME stand_in/rules COMMAND cuda_stand_in_tests -t *_rules_test)
-set_tests_properties(stand_in/layer stand_in/rules PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=0,1)
+set_tests_properties(stand_in/layer stand_in/rules PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=0,1
+  ENVIRONMENT_MODIFICATION LD_LIBRARY_PATH=path_list_prepend:${folder})
 set_tests_properties(stand_in/layer PROPERTIES FAIL_REGULAR_EXPRESSION "CUDA misuse")
 towpath_test_on_stand_in(python COMMAND ${TOWPATH_PYTHON} -m pytest ${CMAKE_CURRENT_SOURCE_DIR}/tests)

@@ -12,6 +12,6 @@ extern "C" {
 /// wait", and "misuse".
 std::uint64_t cuStandInCount(const char* name);
 
-/// Makes the next calls of a function of the driver fail with the `CUresult` that is given.
+/// Makes the next calls of a function fail as with this `CUresult`.
 void cuStandInFail(const char* function, int code, unsigned times);
 }

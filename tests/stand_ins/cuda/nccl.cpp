@@ -39,6 +39,8 @@ struct communicator {
   bool aborted = false;
   /// A send or receive that has been called, and is not on its stream yet.
   std::function<void()> pending;
+  /// How often the communicator must still be asked before that is queued.
+  int delay = 0;
 
   meeting_place::member& own() const { return place->ranks.at(rank); }
   meeting_place::member& peer() const { return place->ranks.at(1 - rank); }
@@ -91,6 +93,7 @@ ncclResult_t start_transfer(std::string_view function, bool sends, address start
             "the communicator's last call is still in progress");
     require(type == ncclUint8 && peer == 1 - end->rank && stream->owner == end->owner,
             CUDA_ERROR_INVALID_VALUE, "the type, the peer or the stream's GPU is wrong");
+    end->delay = 3;
     end->pending = [=] {
       enqueue(*stream, [=, done = std::size_t{0}](memory_view& memory) mutable {
         if (end->aborted)
@@ -163,8 +166,11 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
   return nccl_call(__func__, [&] {
     const auto end = communicators.at(handle);
     *state = ncclInProgress;
-    if (end->pending)
-      return std::exchange(end->pending, {})();
+    if (end->pending) {
+      if (--end->delay == 0)
+        std::exchange(end->pending, {})();
+      return;
+    }
     if (!end->peer().joined)
       return;
     end->connected = end->peer().host != end->own().host || end->peer().gpu != end->own().gpu;

@@ -84,6 +84,16 @@ TOWPATH_PROCESS_CASE(a_tensor_goes_between_two_gpus, beside_an_engine) {
   BOOST_CHECK(go_round(strided, words_at(on_first, 100'000)));
 }
 
+TOWPATH_PROCESS_CASE(memory_that_one_gpu_has_pinned_serves_the_other, beside_an_engine) {
+  const auto registered = must(hardware.pin({map_pages(1), page}));
+  const auto allocated = must(hardware.allocate_pinned(page));
+  const auto queue = must(must(gpu::open({device_kind::cuda, 1}))->hardware().make_stream());
+  *gpu::pointer_to(registered.start) = std::byte{7};
+  must(queue->launch(word_copy(allocated.start, registered.start)));
+  must(queue->drain());
+  BOOST_CHECK(*gpu::pointer_to(allocated.start) == std::byte{7});
+}
+
 TOWPATH_PROCESS_CASE(a_graph_that_the_engine_is_capturing_is_not_spoiled, beside_an_engine) {
   auto tensor = words_at(allocate(), 1000);
   for (const auto flags : {CU_STREAM_NON_BLOCKING, CU_STREAM_DEFAULT}) {

@@ -75,6 +75,10 @@ struct with_nccl : on_first_gpu {
     return state;
   }
 
+  static bool settles(ncclComm_t end) {
+    return eventually([end] { return state_of(end) == ncclSuccess; });
+  }
+
   bool send(ncclComm_t end, int peer = 1) const {
     return ncclSend(pointer_to(scratch), 4, ncclUint8, peer, end, stream) == ncclInProgress;
   }
@@ -150,9 +154,10 @@ TOWPATH_PROCESS_CASE(a_send_holds_up_its_stream_until_it_is_aborted, with_nccl) 
   TOWPATH_REFUSED(send(first, 0));
   BOOST_CHECK(send(first));
   TOWPATH_REFUSED(send(first));
-  // It is not on the stream until the communicator has been asked.
-  TOWPATH_SUCCEEDS(cuStreamQuery(stream));
+  // It is not on the stream while it is in progress.
   BOOST_TEST(state_of(first) == ncclInProgress);
+  TOWPATH_SUCCEEDS(cuStreamQuery(stream));
+  BOOST_REQUIRE(settles(first));
   BOOST_CHECK(never_succeeds([&] { return cuStreamQuery(stream); }));
   BOOST_TEST(ncclCommAbort(first) == ncclSuccess);
   TOWPATH_SUCCEEDS(cuStreamSynchronize(stream));
@@ -164,9 +169,9 @@ TOWPATH_PROCESS_CASE(a_receive_has_the_size_of_its_send, with_nccl) {
   enter(1);
   auto* second = join(1);
   auto* receiving = make_stream();
-  BOOST_REQUIRE(state_of(first) == ncclSuccess && state_of(second) == ncclSuccess && send(first));
+  BOOST_REQUIRE(settles(first) && settles(second) && send(first));
   ncclRecv(pointer_to(allocate()), 8, ncclUint8, 0, second, receiving);
-  BOOST_REQUIRE(state_of(first) == ncclInProgress && state_of(second) == ncclInProgress);
+  BOOST_REQUIRE(settles(first) && settles(second));
   TOWPATH_MISUSE(ILLEGAL_ADDRESS, cuStreamSynchronize(receiving));
 }
 
