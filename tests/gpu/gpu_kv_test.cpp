@@ -268,9 +268,9 @@ BOOST_AUTO_TEST_CASE(gds_reads_from_the_files_into_the_gpu) {
     BOOST_TEST(both.load() == 4U);
     BOOST_CHECK(both.reader.fetched(both.into) == both.writer.contents(both.from));
     BOOST_TEST(must(worker.transfer({"memory", "memory", both.keys(1)}).wait()) == 1U);
-    const auto bounced = stand_in_count("bounced cuFile call");
+    const auto bounced = stand_in_count("bounced cuFile read");
     BOOST_TEST(both.load() == 4U);
-    BOOST_CHECK(stand_in_count("bounced cuFile call") == bounced);
+    BOOST_CHECK(stand_in_count("bounced cuFile read") == bounced);
     BOOST_CHECK(!both.gpus || both.gpus->count().direct_bytes == 6 * both.model.block_bytes());
   }
 }

@@ -7,7 +7,7 @@
 extern "C" {
 
 /// How many calls of a function have succeeded in this process. It also counts "pageable copy",
-/// "bounced cuFile call" for memory that cuFile has not registered, "urgent stream" for a priority
+/// "bounced cuFile read" for memory that cuFile has not registered, "urgent stream" for a priority
 /// above the default, "spinning event" for one made without `CU_EVENT_BLOCKING_SYNC`, "begun event
 /// wait", and "misuse".
 std::uint64_t cuStandInCount(const char* name);

@@ -51,8 +51,8 @@ ssize_t move_bytes(std::string_view function, Move move, CUfileHandle_t handle, 
     if (const auto found = buffers.find(base); found != buffers.end())
       require(offset + size <= found->second, CUDA_ERROR_INVALID_VALUE,
               "the range overruns its registered buffer");
-    else
-      count("bounced cuFile call");
+    else if (function == "cuFileRead")
+      count("bounced cuFile read");
     const auto start = base + offset;
     auto* bytes = is_gpu_address(start)
                       ? memory_view{current_context(), newest_region()}.reach(start, size)

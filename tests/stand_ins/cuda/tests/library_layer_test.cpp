@@ -45,7 +45,7 @@ TOWPATH_PROCESS_CASE(a_read_uses_a_buffers_registration_while_that_lasts, with_l
   auto registered = must(hardware.register_for_files(buffer));
   const std::span inside{gpu::pointer_to(buffer.start + 512), 512};
   BOOST_TEST(file->read(inside, 0) == 512);
-  BOOST_TEST(cuStandInCount("bounced cuFile call") == 0U);
+  BOOST_TEST(cuStandInCount("bounced cuFile read") == 0U);
   BOOST_TEST(file->write(inside, 0) == -EBADF);
   registered = {};
   BOOST_TEST(cuStandInCount("cuFileBufDeregister") == 1U);

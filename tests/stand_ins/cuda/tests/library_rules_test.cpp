@@ -128,9 +128,9 @@ TOWPATH_PROCESS_CASE(a_file_and_a_buffer_are_registered_once_and_stay_valid, on_
   TOWPATH_REFUSED(cuFileRead(handle, buffer, 16, 0, 4) >= 0);
   BOOST_TEST(cuFileRead(handle, buffer, 4, 0, 4) == 4);
   BOOST_TEST(read(scratch + 4) == 0x464c457fU);
-  BOOST_TEST(cuStandInCount("bounced cuFile call") == 0U);
+  BOOST_TEST(cuStandInCount("bounced cuFile read") == 0U);
   BOOST_TEST(cuFileRead(handle, buffer + 4, 4, 0, 0) == 4);
-  BOOST_TEST(cuStandInCount("bounced cuFile call") == 1U);
+  BOOST_TEST(cuStandInCount("bounced cuFile read") == 1U);
   file = {};
   TOWPATH_REFUSED(cuFileRead(handle, buffer, 4, 0, 0) >= 0);
   TOWPATH_SUCCEEDS(cuMemFree(scratch));
