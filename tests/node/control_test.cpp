@@ -160,6 +160,31 @@ BOOST_AUTO_TEST_CASE(a_link_tries_each_transport_and_address_and_then_backs_off)
   BOOST_TEST(next() == "a tcp");
 }
 
+BOOST_AUTO_TEST_CASE(a_link_looks_for_a_better_transport_only_if_its_failure_may_pass) {
+  time_point now;
+  const auto open_after = [&now](errc of_shm, errc of_rdma) {
+    peer_link link{{{"a"}, {"shm", "rdma", "tcp"}}};
+    for (const auto code : {of_shm, of_rdma}) {
+      link.advance(now);
+      link.on_ticket(now);
+      link.on_failed({code, "no"}, now);
+    }
+    link.advance(now);
+    link.on_opened();
+    return link;
+  };
+  BOOST_CHECK(!open_after(errc::unreachable, errc::no_capable_backend).better(now));
+  auto search = open_after(errc::no_capable_backend, errc::unreachable).better(now).value();
+  for (const auto pause : {2s, 4s, 8s, 16s, 30s, 30s}) {
+    BOOST_CHECK(search.next_wakeup() == (now += pause));
+    for (const auto* transport : {"shm", "rdma"}) {
+      BOOST_TEST(search.advance(now).value().transport == transport);
+      search.on_ticket(now);
+      search.on_failed({errc::unreachable, "no"}, now);
+    }
+  }
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 } // namespace towpath::test

@@ -3,7 +3,6 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/text.hpp>
 
-#include <algorithm>
 #include <utility>
 
 namespace towpath {
@@ -15,6 +14,12 @@ std::string list_of(const std::vector<error>& reasons) {
   for (const auto& each : reasons)
     messages.push_back(each.message);
   return join(messages, "; ");
+}
+
+/// A Unix socket that cannot be reached is in another container, where it will stay.
+bool is_lasting(const std::string& transport, const error& reason) {
+  return reason.code == errc::no_capable_backend ||
+         (reason.code == errc::unreachable && (transport == "shm" || transport == "cuda"));
 }
 
 } // namespace
@@ -98,8 +103,10 @@ void peer_link::rewind() {
 }
 
 std::optional<peer_link> peer_link::better(time_point now) const {
-  const auto may_pass = [](const error& reason) { return reason.code != errc::no_capable_backend; };
-  if (!is_open() || std::ranges::none_of(passed_over_, may_pass))
+  bool may_pass = false;
+  for (std::size_t at = 0; at < passed_over_.size(); ++at)
+    may_pass = may_pass || !is_lasting(settings_.transports[at], passed_over_[at]);
+  if (!is_open() || !may_pass)
     return std::nullopt;
   peer_link search{{{address()}, settings_.transports, settings_.timeout, settings_.retry}};
   search.better_transports_ = transport_;
