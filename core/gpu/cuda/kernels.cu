@@ -60,7 +60,7 @@ __device__ void run_items(const Job& work, std::uint64_t items) {
 // Each is named by its job's `kernel`.
 #define TOWPATH_DEFINE_KERNEL(name, Job)                                                           \
   static_assert(std::string_view{Job::kernel} == #name);                                           \
-  extern "C" __global__ void __launch_bounds__(warps_per_block<Job> * warp_lanes, 1)               \
+  extern "C" __global__ void __launch_bounds__(warps_per_block<Job>* warp_lanes, 1)                \
       name(const __grid_constant__ Job work, std::uint64_t items) {                                \
     run_items(work, items);                                                                        \
   }
