@@ -58,7 +58,7 @@ private:
     auto exported = exported_;
     for (auto* place : {&exported.bytes, &exported.guards})
       if (!place->keys.empty())
-        place->keys = {place->keys[card]};
+        place->keys = key_list(1, place->keys[card]);
     return answer(offer, rail_id{offers_}, card, exported);
   }
 
