@@ -8,6 +8,10 @@ inline error transfer_stopped() {
   return {errc::cancelled, "the transfer was stopped"};
 }
 
+inline error write_lease_ended() {
+  return {errc::stale_handle, "the space to write to is no longer leased"};
+}
+
 inline error closed_channel() {
   return {errc::peer_lost, "the channel is closed"};
 }

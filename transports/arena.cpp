@@ -124,7 +124,7 @@ result<transfer_report> arena::transfer(const transfer_request& request,
     records.spans.emplace_back(bytes_.data() + offset_of(piece), piece.size);
   const bool writing = request.direction == transfer_direction::write;
   if (writing && count_current(remote) != remote.locations.size())
-    return fail(errc::stale_handle, "the space to write to is no longer leased");
+    return write_lease_ended();
   if (request.gpu)
     return transfer_with_gpu(request, records, stopped);
   auto checksums = packed_copy(writing ? copy_direction::pack : copy_direction::unpack,

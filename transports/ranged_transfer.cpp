@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/port.hpp>
+#include <towpath/core/transfer_errors.hpp>
 #include <towpath/core/wire.hpp>
 #include <towpath/transports/arena.hpp>
 #include <towpath/transports/record_batches.hpp>
@@ -129,7 +130,7 @@ task<result<transfer_report>> transfer_by_ranges(const arena_shape& remote,
   if (request.direction == transfer_direction::write) {
     TOWPATH_CO_TRY(current, co_await count_current(request.remote, carrier));
     if (current != records)
-      co_return fail(errc::stale_handle, "the space to write to is no longer leased");
+      co_return write_lease_ended();
   }
   record_batches batches{request, batch_bytes};
   batch_buffer buffer;

@@ -63,13 +63,15 @@ void link_table::dial(link_id id, link& self, time_point now, effects& into) {
   if (!self.dialing || self.lost || self.dialing->is_open())
     return;
   const bool is_search = self.replaces != no_node;
-  self.lost = is_search && !is_in_use(self.replaces);
-  const auto& failure = self.dialing->failure();
-  if (auto attempt =
-          self.lost || (failure && !is_search) ? std::nullopt : self.dialing->advance(now))
+  if (is_search && !is_in_use(self.replaces)) {
+    self.lost = true;
+    return;
+  }
+  const auto is_spent = [&] { return !is_search && self.dialing->failure(); };
+  if (auto attempt = is_spent() ? std::nullopt : self.dialing->advance(now))
     into.dials.push_back({id, std::move(*attempt), self.holder});
-  else if (failure && !is_search)
-    lose(id, *failure, now);
+  else if (is_spent())
+    lose(id, *self.dialing->failure(), now);
 }
 
 bool link_table::is_in_use(link_id id) const {

@@ -34,7 +34,7 @@ private:
     start_check(0);
     TOWPATH_CHECK(finish_check());
     if (current_ != request_.pages.size())
-      return fail(errc::stale_handle, "the space to write to is no longer leased");
+      return write_lease_ended();
     for (std::size_t index = 0; index < batches_.size();) {
       if (auto* buffer = ring_.claim(batches_.bytes_of(index))) {
         TOWPATH_CHECK(batches_.copy(index, buffer, lane_, 0, stopped_));

@@ -68,9 +68,11 @@ status pull_through_ring(connection& link, ring_pool& rings, const remote_place&
                               return status{};
                             });
     }
-    auto staged = gpu::window_on(into, batch.begin, gpu::address_of(buffer_of(index)));
-    staged.device = ring->where().on_gpu ? way->id() : staged.device;
-    return gpu::copy_directly(*way, into, staged, batch);
+    const auto start = gpu::address_of(buffer_of(index));
+    return gpu::copy_range(*way, into,
+                           ring->where().on_gpu ? gpu::window_on(*way, into, batch.begin, start)
+                                                : gpu::window_on(into, batch.begin, start),
+                           batch, request.kernels);
   };
   return read_batches(link, ring->bytes(), source, request.range, batch_bytes, buffer_of, copy_on,
                       stopped);
