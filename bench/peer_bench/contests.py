@@ -27,6 +27,8 @@ class Entrant:
     suffix: str = ""
     #: In a contest that goes row by row, the only parts that it does. Empty stands for all.
     parts: tuple[str, ...] = ()
+    #: For one with a suffix, the least ratio to every peer, in place of its row's. May be none.
+    target: float | None = None
 
     def does(self, row: "Row") -> bool:
         return not self.parts or row.part in self.parts
@@ -87,16 +89,26 @@ def _mooncake() -> list[Entrant]:
     ]
 
 
-def _relay(name: str, size: int, count: int, unit: str, target: float) -> Contest:
+def _relay(
+    name: str, unit: str, target: float, ordinary_target: float | None, **work: Any
+) -> Contest:
+    # Mooncake's notices share the socket with the announcements, so it can push only one by one.
+    mooncake = [each for each in _mooncake() if "window" not in work or "push" not in each.options]
     return Contest(
         [Row(name, "relay", unit, {"": target})],
-        {"size": size, "count": count},
+        work,
         [
             Entrant(TOWPATH, "source in its pool", "relay.Towpath", {"pooled": True}),
-            Entrant(TOWPATH, "ordinary memory", "relay.Towpath", suffix=".ordinary"),
+            Entrant(
+                TOWPATH,
+                "ordinary memory",
+                "relay.Towpath",
+                suffix=".ordinary",
+                target=ordinary_target,
+            ),
             Entrant("sglang-omni", "shm", "relay_peers.SglangOmni", environment="sglang_omni"),
             *_nixl("all"),
-            *_mooncake(),
+            *mooncake,
         ],
     )
 
@@ -151,11 +163,14 @@ def _moe_q4(name: str, tokens: int, calls: int, target: float) -> Contest:
 
 
 CONTESTS = [
-    _relay("relay.4k", 4 * KIB, 1024, "µs", 1.0),
-    _relay("relay.1m", MIB, 256, "GB/s", 1.0),
-    _relay("relay.64m", 64 * MIB, 4, "GB/s", 1.5),
+    _relay("relay.4k", "µs", 1.2, 1.0, size=4 * KIB, count=1024),
+    _relay("relay.4k.async", "µs", 1.0, None, size=4 * KIB, count=1024, awaited=True),
+    _relay("relay.64k", "µs", 1.1, None, size=64 * KIB, count=1024),
+    _relay("relay.stream", "GB/s", 1.2, None, size=64 * KIB, count=1024, window=32),
+    _relay("relay.1m", "GB/s", 1.2, 1.0, size=MIB, count=256),
+    _relay("relay.64m", "GB/s", 1.5, 1.2, size=64 * MIB, count=4),
     Contest(
-        [Row("relay.tcp", "relay", "GB/s", {"": 1.1})],
+        [Row("relay.tcp", "relay", "GB/s", {"": 1.2})],
         {"size": 64 * MIB, "count": 4},
         [
             Entrant(TOWPATH, "ordinary memory", "relay.Towpath", {"transport": "tcp"}),

@@ -1,6 +1,7 @@
 """The peers of the relay rows. NIXL and Mooncake get both sides' buffers registered beforehand."""
 
 import asyncio
+import collections
 import itertools
 from typing import Any
 
@@ -15,29 +16,38 @@ class SglangOmni(Stages):
         import torch
         from sglang_omni.relay.shm import ShmRelay
 
-        self.relay = ShmRelay("stage", slot_size_mb=64, credits=4)
+        self.relay = ShmRelay("stage", slot_size_mb=64, credits=max(4, self.window))
         self.tensors = list(torch.from_numpy(self.buffers))
-        self.loop = asyncio.new_event_loop()
 
     def send_all(self) -> None:
-        self.loop.run_until_complete(self._send_all())
+        self.loop.run_until_complete(self.send_all_async())
 
     def receive_all(self) -> None:
-        self.loop.run_until_complete(self._receive_all())
+        self.loop.run_until_complete(self.receive_all_async())
 
-    async def _send_all(self) -> None:
+    async def send_all_async(self) -> None:
+        in_flight: collections.deque[Any] = collections.deque()
         for source in self.tensors:
-            put = await self.relay.put_async(source, request_id="request")
+            in_flight.append(put := await self.relay.put_async(source, request_id="request"))
             self.tell(put.metadata)
-            self.hear()
-            put.mark_receiver_done()
-            await put.wait_for_completion()
+            if len(in_flight) == self.window:
+                await self._finish(in_flight.popleft())
+        for put in in_flight:
+            await self._finish(put)
 
-    async def _receive_all(self) -> None:
+    async def _finish(self, put: Any) -> None:
+        await self._hear()
+        put.mark_receiver_done()
+        await put.wait_for_completion()
+
+    async def receive_all_async(self) -> None:
         for destination in self.tensors:
-            get = await self.relay.get_async(self.hear(), destination)
+            get = await self.relay.get_async(await self._hear(), destination)
             await get.wait_for_completion()
             self.tell("done")
+
+    async def _hear(self) -> Any:
+        return await self.hear_async() if self.awaited else self.hear()
 
 
 class OneSided(Stages):
@@ -56,20 +66,46 @@ class OneSided(Stages):
     def await_move(self) -> None:
         raise NotImplementedError
 
+    async def await_move_async(self) -> None:
+        raise NotImplementedError
+
     def send_all(self) -> None:
+        in_flight: collections.deque[int] = collections.deque()
+        for source in self.addresses:
+            in_flight.append(source)
+            self.tell(source)
+            if len(in_flight) == self.window:
+                oldest = in_flight.popleft()
+                self.move(oldest, self.hear()) if self.push else self.await_move()
+        for oldest in in_flight:
+            self.move(oldest, self.hear()) if self.push else self.await_move()
+
+    def receive_all(self) -> None:
+        for started, destination in enumerate(self.addresses, 1):
+            source = self.hear()
+            if not self.push:
+                self.move(destination, source)
+                continue
+            self.tell(destination)
+            if started >= self.window:
+                self.await_move()
+        for _ in range(self.window - 1 if self.push else 0):
+            self.await_move()
+
+    async def send_all_async(self) -> None:
         for source in self.addresses:
             self.tell(source)
             if self.push:
-                self.move(source, self.hear())
+                self.move(source, await self.hear_async())
             else:
-                self.await_move()
+                await self.await_move_async()
 
-    def receive_all(self) -> None:
+    async def receive_all_async(self) -> None:
         for destination in self.addresses:
-            source = self.hear()
+            source = await self.hear_async()
             if self.push:
                 self.tell(destination)
-                self.await_move()
+                await self.await_move_async()
             else:
                 self.move(destination, source)
 
@@ -93,6 +129,7 @@ class Nixl(OneSided):
         self.agent.register_memory([(self.buffers.ctypes.data, self.buffers.nbytes, 0, "")], "DRAM")
         other = self.meet(self.agent.get_agent_metadata(), options.get("push", False))
         self.other = self.agent.add_remote_agent(other)
+        self.notices = 0
         self.prepared: dict[tuple[int, int], Any] = {}
 
     def _describe(self, address: int) -> Any:
@@ -116,8 +153,14 @@ class Nixl(OneSided):
         require(state == "DONE", "a transfer failed")
 
     def await_move(self) -> None:
+        while not self.notices:
+            if news := self.agent.get_new_notifs():
+                self.notices = len(news.popitem()[1])
+        self.notices -= 1
+
+    async def await_move_async(self) -> None:
         while not self.agent.get_new_notifs():
-            pass
+            await asyncio.sleep(0)
 
 
 class Mooncake(OneSided):
@@ -139,3 +182,6 @@ class Mooncake(OneSided):
 
     def await_move(self) -> None:
         self.hear()
+
+    async def await_move_async(self) -> None:
+        await self.hear_async()

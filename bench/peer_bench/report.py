@@ -51,7 +51,8 @@ def _peer(ours: Record, theirs: Record, row: Row) -> Result:
     peer |= _figures(theirs, row)
     if finished:
         peer["ratio"] = _ratio(ours, theirs, row)
-        peer["target"] = row.targets.get(entrant.system, row.targets.get(""))
+        target = row.targets.get(entrant.system, row.targets.get(""))
+        peer["target"] = ours.entrant.target if ours.entrant.suffix else target
     return peer
 
 
