@@ -58,6 +58,8 @@ def test_the_excerpts_in_the_manual_come_from_the_examples():
         block
         for page in ROOT.glob("docs/*.md")
         for block in re.findall(r"```(?:cpp|python)\n(.*?)```", page.read_text(), re.S)
+        # Whole programs are run instead.
+        if not block.startswith("import ")
     ]
     assert blocks
     assert {line.strip() for block in blocks for line in block.splitlines()} <= examples
