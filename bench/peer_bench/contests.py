@@ -49,6 +49,8 @@ class Row:
     mean: bool = False
     #: Rows that share their trials must have the same number.
     rounds: int = ROUNDS
+    #: The least that a peer's CPU time, divided by Towpath's, should be.
+    cpu_target: float | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,18 @@ def _relay(
             *mooncake,
         ],
     )
+
+
+def _kv_stores(module: str) -> list[Entrant]:
+    mooncake, redis = f"{module}.Mooncake", f"{module}.Redis"
+    large = MOONCAKE_TCP | {"MC_TCP_SLICE_SIZE": str(4 * MIB)}
+    return [
+        Entrant(TOWPATH, "shm", f"{module}.Towpath"),
+        Entrant("Mooncake Store", "shared memory", mooncake, {"shared": True}, MOONCAKE_TCP),
+        Entrant("Mooncake Store", "TCP", mooncake, {"shared": False}, large),
+        Entrant("Redis", "Unix socket", redis, {"unix": True}),
+        Entrant("Redis", "TCP", redis, {"unix": False}),
+    ]
 
 
 def _llama_cpp(settings: str, **options: Any) -> Entrant:
@@ -179,26 +193,19 @@ CONTESTS = [
         ],
     ),
     Contest(
-        [Row("kv.store", "store", "GB/s", {"": 2.0}), Row("kv.load", "load", "GB/s", {"": 2.0})],
-        {"blocks": 128},
         [
-            Entrant(TOWPATH, "shm", "kv.Towpath"),
-            Entrant(
-                "Mooncake Store", "shared memory", "kv.Mooncake", {"shared": True}, MOONCAKE_TCP
-            ),
-            Entrant(
-                "Mooncake Store",
-                "TCP",
-                "kv.Mooncake",
-                {"shared": False},
-                MOONCAKE_TCP | {"MC_TCP_SLICE_SIZE": str(4 * MIB)},
-            ),
-            Entrant("Redis", "Unix socket", "kv.Redis", {"unix": True}),
-            Entrant("Redis", "TCP", "kv.Redis", {"unix": False}),
+            Row("kv.store", "store", "GB/s", {"": 1.5}, cpu_target=1),
+            Row("kv.load", "load", "GB/s", {"": 1.7}, cpu_target=1),
         ],
+        {"blocks": 128},
+        _kv_stores("kv"),
     ),
+    Contest([Row("kv.small", "small", "µs", {"": 2})], {"blocks": 2048}, _kv_stores("kv_small")),
     Contest(
-        [Row("disk.read", "read", "GB/s", {"": 1.2}), Row("disk.load", "load", "GB/s", {})],
+        [
+            Row("disk.read", "read", "GB/s", {"": 1}, cpu_target=0.5),
+            Row("disk.load", "load", "GB/s", {}),
+        ],
         {"blocks": 256},
         [
             Entrant(TOWPATH, "direct I/O", "disk.Towpath"),

@@ -18,7 +18,8 @@ Towpath. Each system takes nine turns in alternating order while the \
 others are stopped, on the same cores, and every result is verified. A ratio is the median of \
 those nine pairs, and above 1 means that Towpath is better. Ratios in bold miss their target. \
 Peers run with several settings, of which the table shows the best and the JSON all. CPU is \
-the time of all of a system's processes for one operation, divided by Towpath's."""
+the time of all of a system's processes for one operation, divided by Towpath's; a target \
+of "CPU 0.5" allows Towpath twice the peer's time."""
 WORK = """\
 - **Relay:** tensors of 4 KiB, 1 MiB or 64 MiB (also for `tcp`) go to a second process one by
   one, each announced on a Unix socket and timed until its source is free again. NIXL and
@@ -29,6 +30,9 @@ WORK = """\
 - **KV:** 128 blocks of 2 MiB go to a server and come back. Towpath evicts and takes checksums
   as it goes; the peers are emptied outside the timing. Redis is spoken to straight from and
   into the blocks.
+  - `small` is the time to look up a prompt of eight 64 KiB blocks and then load it, for 256
+    prompts in turn, each into pages of its own. Mooncake takes one batch call for each step.
+    Redis takes one `EXISTS` and one `MGET`, whose reply one system call scatters into the blocks.
 - **Disk:** 256 blocks of 2 MiB are read into the cache's memory (`read`), or on into an
   engine's tensors (`load`). The kernel's counters must show that all came from the disk; a
   hypervisor may still cache them. Towpath alone verifies checksums. `fs_native` is LMCache's

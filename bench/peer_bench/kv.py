@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,22 +31,38 @@ BLOCK = 2 * MIB
 LAYERS, TOKENS, HEADS, HEAD_SIZE = 32, 16, 8, 128
 
 
-def open_worker(node: str | None, blocks: Any, **options: Any) -> Any:
+class Shape(NamedTuple):
+    """Of a block of `TOKENS` tokens in FP16."""
+
+    layers: int = LAYERS
+    heads: int = HEADS
+    head_size: int = HEAD_SIZE
+
+    @property
+    def size(self) -> int:
+        return self.layers * 2 * TOKENS * self.heads * self.head_size * 2
+
+
+LARGE = Shape()
+
+
+def open_worker(node: str | None, blocks: Any, shape: Shape = LARGE, **options: Any) -> Any:
     """A worker whose pages are `blocks`, each in one piece as the peers want them."""
     import towpath
 
-    shaped = blocks.view(np.float16).reshape(len(blocks), LAYERS, 2, TOKENS, HEADS, HEAD_SIZE)
+    layers, heads, head_size = shape
+    shaped = blocks.view(np.float16).reshape(len(blocks), layers, 2, TOKENS, heads, head_size)
     return towpath.KVWorker(
         node,
-        [shaped[:, layer] for layer in range(LAYERS)],
+        [shaped[:, layer] for layer in range(layers)],
         num_blocks=len(blocks),
         page_size=TOKENS,
         layout="page_kv_token_head",
         model="peers",
         dtype="float16",
-        layers=LAYERS,
-        kv_heads=HEADS,
-        head_size=HEAD_SIZE,
+        layers=layers,
+        kv_heads=heads,
+        head_size=head_size,
         **options,
     )
 
@@ -94,6 +110,7 @@ def serve_mooncake(program: str, port_flag: str, **flags: object) -> str:
 
 class Store(Versioned):
     blocks: Any
+    shape = LARGE
 
     def store(self, keys: list[str]) -> None:
         raise NotImplementedError
@@ -130,8 +147,9 @@ class Towpath(Store):
     package = "towpath"
 
     def __init__(self, blocks: int) -> None:
-        self.blocks = pages(blocks, BLOCK)
-        self.worker = open_worker(serve_towpath(2 * blocks * BLOCK), self.blocks, require="shm")
+        self.blocks = pages(blocks, self.shape.size)
+        node = serve_towpath(2 * self.blocks.nbytes)
+        self.worker = open_worker(node, self.blocks, self.shape, require="shm")
 
     def store(self, keys: list[str]) -> None:
         transfer_all(self.worker, "device", "memory", keys)
@@ -148,7 +166,7 @@ class Mooncake(ThreadedStore):
     def __init__(self, blocks: int, shared: bool) -> None:
         from mooncake.store import MooncakeDistributedStore
 
-        size = blocks * BLOCK
+        size = blocks * self.shape.size
         # Heartbeats pause between turns.
         master = serve_mooncake("mooncake_master", "rpc_port", metrics_port=0, client_ttl=3600)
         holder = serve_mooncake(
@@ -164,16 +182,18 @@ class Mooncake(ThreadedStore):
         if shared:
             require(client.setup_dummy(size, 16 * MIB, holder) == 0, "it did not connect")
             memory = (ctypes.c_uint8 * size).from_address(client.alloc_from_mem_pool(size))
-            self.blocks = np.ctypeslib.as_array(memory).reshape(blocks, BLOCK)
+            self.blocks = np.ctypeslib.as_array(memory).reshape(blocks, -1)
         else:
             started = client.setup("127.0.0.1", "P2PHANDSHAKE", 0, 16 * MIB, "tcp", "", master)
             require(started == 0, "it did not connect")
-            self.blocks = pages(blocks, BLOCK)
+            self.blocks = pages(blocks, self.shape.size)
         require(client.register_buffer(self.blocks.ctypes.data, size) == 0, "it did not register")
 
     def _batches(self, call: Any, keys: list[str], success: int) -> None:
         def batch(_thread: int, names: list[str], blocks: Any) -> None:
-            codes = call(names, [each.ctypes.data for each in blocks], [BLOCK] * len(names))
+            codes = call(
+                names, [each.ctypes.data for each in blocks], [self.shape.size] * len(names)
+            )
             require(set(codes) == {success}, f"a batch returned {set(codes)}")
 
         self.share_out(batch, keys)
@@ -182,7 +202,7 @@ class Mooncake(ThreadedStore):
         self._batches(self.client.batch_put_from, keys, 0)
 
     def load(self, keys: list[str]) -> None:
-        self._batches(self.client.batch_get_into, keys, BLOCK)
+        self._batches(self.client.batch_get_into, keys, self.shape.size)
 
     def make_room(self) -> None:
         self.client.remove_all(True)
@@ -192,7 +212,7 @@ class Redis(ThreadedStore):
     """Speaks RESP straight from and into the blocks, which saves the copies that redis-py makes."""
 
     def __init__(self, blocks: int, unix: bool) -> None:
-        self.blocks = pages(blocks, BLOCK)
+        self.blocks = pages(blocks, self.shape.size)
         port = free_port()
         flags = {"port": port, "bind": "127.0.0.1", "unixsocket": "redis", "save": ""}
         flags |= {"io-threads": THREADS, "io-threads-do-reads": "yes", "disable-thp": "no"}
@@ -224,7 +244,7 @@ class Redis(ThreadedStore):
         def batch(thread: int, names: list[str], blocks: Any) -> None:
             link = self.links[thread]
             for name, block in zip(names, blocks, strict=True):
-                head = f"*3\r\n$3\r\nSET\r\n${len(name)}\r\n{name}\r\n${BLOCK}\r\n"
+                head = f"*3\r\n$3\r\nSET\r\n${len(name)}\r\n{name}\r\n${len(block)}\r\n"
                 link.sendall(head.encode())
                 link.sendall(block)
                 link.sendall(b"\r\n")
@@ -236,8 +256,8 @@ class Redis(ThreadedStore):
         def batch(thread: int, names: list[str], blocks: Any) -> None:
             link = self.links[thread]
             for name, block in zip(names, blocks, strict=True):
-                self._expect(link, b"$%d\r\n" % BLOCK, after=f"GET {name}\r\n".encode())
-                link.recv_into(block, BLOCK, socket.MSG_WAITALL)
+                self._expect(link, b"$%d\r\n" % len(block), after=f"GET {name}\r\n".encode())
+                link.recv_into(block, len(block), socket.MSG_WAITALL)
                 self._expect(link, b"\r\n")
 
         self.share_out(batch, keys)

@@ -53,6 +53,7 @@ def _peer(ours: Record, theirs: Record, row: Row) -> Result:
         peer["ratio"] = _ratio(ours, theirs, row)
         target = row.targets.get(entrant.system, row.targets.get(""))
         peer["target"] = ours.entrant.target if ours.entrant.suffix else target
+        peer["cpu_target"] = row.cpu_target
     return peer
 
 
@@ -91,6 +92,14 @@ def misses(peer: Result) -> bool:
     return bool(peer.get("target") and peer["ratio"] < peer["target"])
 
 
+def cpu_ratio(peer: Result, result: Result) -> float:
+    return float(peer["cpu_seconds"] / result["cpu_seconds"])
+
+
+def misses_cpu(peer: Result, result: Result) -> bool:
+    return bool(peer.get("cpu_target") and cpu_ratio(peer, result) < peer["cpu_target"])
+
+
 def as_text(results: list[Result]) -> str:
     lines = []
     for result in results:
@@ -109,6 +118,9 @@ def as_text(results: list[Result]) -> str:
             elif each["ratio"]:
                 line += f"   ratio {each['ratio']:.2f}"
                 line += f", under the target of {each['target']}" if misses(each) else ""
+                if misses_cpu(each, result):
+                    line += f"; CPU ratio {cpu_ratio(each, result):.2f}"
+                    line += f", under the target of {each['cpu_target']}"
             lines.append(line)
             if details := each.get("details"):
                 listed = (f"{name} {amount(value)}" for name, value in details.items())

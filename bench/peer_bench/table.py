@@ -8,7 +8,7 @@ import textwrap
 from dataclasses import dataclass
 
 from peer_bench.chart import Bar
-from peer_bench.report import Result, amount, misses
+from peer_bench.report import Result, amount, cpu_ratio, misses, misses_cpu
 
 WIDTH = 108
 _HEAD = ["row", "Towpath", "peer", "its figure", "its CPU", "ratio", "target"]
@@ -59,13 +59,14 @@ def _cells(peer: Result, result: Result) -> list[str]:
     if "ratio" not in peer:
         problem = peer.get("problem", "it left after the warm-up").replace("|", "/")
         return [peer["name"], f"did not run: {problem}", "", "", ""]
-    ratio = f"{peer['ratio']:.2f}"
+    ratio, cpu = f"{peer['ratio']:.2f}", f"{cpu_ratio(peer, result):.2f}"
+    cpu_target = f", CPU {peer['cpu_target']:g}" if peer.get("cpu_target") else ""
     return [
         f"{peer['name']} ({peer['settings']})",
         f"{amount(peer['value'])} {result['unit']}",
-        f"{peer['cpu_seconds'] / result['cpu_seconds']:.2f}",
+        f"**{cpu}**" if misses_cpu(peer, result) else cpu,
         f"**{ratio}**" if misses(peer) else ratio,
-        f"{peer['target']:g}" if peer["target"] else "",
+        f"{peer['target']:g}{cpu_target}" if peer["target"] else "",
     ]
 
 

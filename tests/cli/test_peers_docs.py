@@ -45,3 +45,12 @@ def test_moe_rows_are_rewritten_and_all_others_are_kept(tmp_path, monkeypatch):
     assert rest(readme) == rest(old_readme) and others(page) == others(old_page) != []
     written = [each.bar() for each in docs.table.parse(section(page)) if "moe." in each.name]
     assert written == [(f"moe.{row}", ratio, "llama.cpp") for row, ratio in ratios.items()]
+
+
+def test_a_cpu_target_is_shown_and_its_miss_is_marked(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    table = importlib.import_module("peer_bench.table")
+    row = result("disk.read", "LMCache", 1.2)
+    for seconds, cell in (0.6, "0.60"), (0.4, "**0.40**"):
+        row["peers"][0] |= {"cpu_seconds": seconds, "cpu_target": 0.5}
+        assert table.Entry.of(row, "").lines[0][-3:] == [cell, "1.20", "1.1, CPU 0.5"]
