@@ -85,6 +85,10 @@ public:
     }
   }
 
+  bool wait_for(duration time) override {
+    return driver_->wait(*work_, deadline_after(steady_clock::now(), time));
+  }
+
   bool done() const override { return work_->done; }
   void cancel() override { driver_->cancel(*work_); }
   void on_done(std::function<void()> callback) override {
@@ -208,6 +212,16 @@ operation<std::size_t> kv_cache::submit(kv_call call) {
 
 operation<kv_outcome> kv_cache::call_async(kv_call call) {
   return start<kv_outcome>(mode::asynchronous, std::move(call));
+}
+
+result<kv_outcome> kv_cache::call(kv_call call, const std::function<bool()>& interrupted) {
+  auto started = call_async(std::move(call));
+  while (!started.wait_for(std::chrono::milliseconds{50}))
+    if (interrupted && interrupted()) {
+      started.cancel();
+      break;
+    }
+  return started.wait();
 }
 
 void kv_cache::note_stop(const kv_keys& keys, stop_reason why) {

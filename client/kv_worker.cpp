@@ -18,6 +18,7 @@ public:
   }
 
   result<std::size_t> wait() override { return outcome_; }
+  bool wait_for(duration) override { return true; }
   bool done() const override { return true; }
   void cancel() override {}
   void on_done(std::function<void()> callback) override { callback(); }

@@ -21,6 +21,9 @@ public:
   /// Blocks until it has ended. Returns how many leading blocks the destination now has.
   result<std::size_t> wait() { return whole_.wait(); }
 
+  /// Internal. As for an `operation`.
+  bool wait_for(duration time) { return whole_.wait_for(time); }
+
   bool done() const { return whole_.done(); }
   void cancel() { whole_.cancel(); }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <towpath/core/result.hpp>
+#include <towpath/core/time.hpp>
 
 #include <functional>
 #include <memory>
@@ -14,6 +15,7 @@ class operation_state {
 public:
   virtual ~operation_state() = default;
   virtual result<T> wait() = 0;
+  virtual bool wait_for(duration time) = 0;
   virtual bool done() const = 0;
   virtual void cancel() = 0;
   virtual void on_done(std::function<void()> callback) = 0;
@@ -33,6 +35,9 @@ public:
 
   /// Blocks until it has ended.
   result<T> wait() { return state_->wait(); }
+
+  /// Internal. As `wait`, but gives up after about `time`. Returns whether it has ended.
+  bool wait_for(duration time) { return state_->wait_for(time); }
 
   bool done() const { return state_->done(); }
 

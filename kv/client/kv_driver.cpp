@@ -2,6 +2,7 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/random.hpp>
+#include <towpath/core/units.hpp>
 #include <towpath/transports/transport.hpp>
 
 namespace towpath {
@@ -10,6 +11,12 @@ namespace {
 // Transfers share the copy pool, so a second thread only keeps small ones from waiting for large.
 constexpr unsigned copy_threads = 2;
 constexpr unsigned fetch_threads = 16;
+
+/// Whether a copy takes only milliseconds, so that it cannot keep a waiter long past its time.
+bool is_short(const transfer_request& request) {
+  return !request.gpu && !request.local_work &&
+         request.pages.size() * request.layout->record_bytes <= 32 * mib;
+}
 
 } // namespace
 
@@ -113,24 +120,37 @@ std::shared_ptr<kv_driver::pending> kv_driver::submit(kv_call call, bool caller_
   return work;
 }
 
-void kv_driver::wait(pending& work) {
+bool kv_driver::wait(pending& work, time_point until) {
   const auto needs_caller = [&work] { return work.needs_caller.load(); };
   while (!work.done) {
     guard lock{mutex_};
+    ++work.waiters;
     if (!needs_caller() && !connections_.empty() && connections_.begin()->second.path) {
       const auto path = connections_.begin()->second.path;
       lock.unlock();
       path->poll_briefly(needs_caller);
       lock.lock();
     }
-    work.changed.wait(lock, needs_caller);
+    if (until == never)
+      work.changed.wait(lock, needs_caller);
+    else
+      work.changed.wait_until(lock, until, needs_caller);
+    --work.waiters;
     if (work.done)
-      return;
-    work.needs_caller = false;
-    const auto transfer = std::exchange(work.transfer, nullptr);
-    lock.unlock();
-    transfer();
+      break;
+    take_transfer(work, std::move(lock));
+    if (until != never && steady_clock::now() >= until)
+      break;
   }
+  return work.done;
+}
+
+void kv_driver::take_transfer(pending& work, guard lock) {
+  work.needs_caller = work.done.load();
+  const auto transfer = std::exchange(work.transfer, nullptr);
+  lock.unlock();
+  if (transfer)
+    transfer();
 }
 
 void kv_driver::cancel(const pending& work) {
@@ -216,7 +236,7 @@ void kv_driver::settle(guard lock) {
 }
 
 std::function<void()> kv_driver::dispatch(const kv::cluster_session::transfer_order& order) {
-  auto& work = *pending_.at(order.operation);
+  const auto& work = pending_.at(order.operation);
   const auto found = connections_.find(order.link);
   const auto over = found == connections_.end() ? connection{} : found->second;
   const auto request = order.part.request;
@@ -225,7 +245,7 @@ std::function<void()> kv_driver::dispatch(const kv::cluster_session::transfer_or
     self->on_transferred(link, part, std::move(report));
   };
   // A caller's own copy watches the clock itself, since no timer need have a core then.
-  const auto deadline = work.caller_copies ? order.part.deadline : never;
+  const auto deadline = work->caller_copies ? order.part.deadline : never;
   if (over.path && !over.is_shared_memory())
     return [over, request, done, deadline, blocking = fetcher_] {
       post_transfer(over.path, over.channel, request, *blocking, done, deadline);
@@ -235,13 +255,15 @@ std::function<void()> kv_driver::dispatch(const kv::cluster_session::transfer_or
                    : run_local_copy(*request, deadline));
   };
   // A caller that waits for one holder must not hold up its own call's other parts.
-  if (!work.caller_copies || work.transfer) {
+  if (work->transfer || !(work->caller_copies || is_short(*request))) {
     copier_->post(std::move(copy));
     return nullptr;
   }
-  work.transfer = std::move(copy);
-  work.needs_caller = true;
-  work.changed.notify_all();
+  work->transfer = std::move(copy);
+  work->needs_caller = true;
+  work->changed.notify_all();
+  if (!work->caller_copies && work->waiters == 0)
+    copier_->post([self = shared_from_this(), work] { take_transfer(*work, guard{self->mutex_}); });
   return nullptr;
 }
 

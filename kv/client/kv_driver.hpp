@@ -24,8 +24,9 @@ struct kv_worker_parts {
 };
 
 /// Carries out what a `cluster_session` decides, for `kv_cache` and for the KV actors alike.
-/// Thread-safe. A blocking call does its own polling and copying, so it waits for no other thread;
-/// executors serve the asynchronous ones.
+/// Thread-safe. A blocking call does its own polling and copying, so it waits for no other thread.
+/// Executors serve the asynchronous ones, but a thread that waits for such a call polls too, and
+/// makes the short copies that no executor has begun.
 class kv_driver final : public std::enable_shared_from_this<kv_driver> {
 public:
   /// One operation. All but `needs_caller` and `done` is guarded by the driver's mutex.
@@ -35,6 +36,8 @@ public:
     std::atomic<bool> needs_caller{false};
     std::atomic<bool> done{false};
     std::condition_variable changed;
+    unsigned waiters = 0;
+    /// A copy for the first thread that takes it.
     std::function<void()> transfer;
     std::vector<std::function<void()>> callbacks;
     /// Fixed once `done`.
@@ -58,7 +61,8 @@ public:
   /// With `caller_copies`, the operation makes progress only inside `wait`.
   std::shared_ptr<pending> submit(kv_call call, bool caller_copies);
 
-  void wait(pending& work);
+  /// Returns whether it has ended.
+  bool wait(pending& work, time_point until = never);
   void cancel(const pending& work);
   void on_done(pending& work, std::function<void()> callback);
   status release(lease_id lease);
@@ -84,6 +88,8 @@ private:
   void settle(guard lock);
   /// Returns what is left to do once the mutex is unlocked, if anything.
   std::function<void()> dispatch(const kv::cluster_session::transfer_order& order);
+  /// Makes the copy of `work`, unless another thread has taken it. Unlocks.
+  static void take_transfer(pending& work, guard lock);
   void on_transferred(kv::link_id link, kv::operation_id part, result<transfer_report> report);
 
   std::function<time_point()> clock_;

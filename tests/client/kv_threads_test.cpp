@@ -8,6 +8,8 @@
 #include <towpath/kv/leader/leader_state.hpp>
 #include <towpath/kv/tiers/memory/memory_store.hpp>
 
+#include <future>
+
 namespace towpath::test {
 namespace {
 
@@ -129,6 +131,41 @@ BOOST_AUTO_TEST_CASE(a_cache_closes_with_calls_in_flight) {
     }
     BOOST_CHECK(std::ranges::all_of(stores, &operation<store_counts>::done));
   }
+}
+
+BOOST_AUTO_TEST_CASE(a_waiter_makes_a_short_copy_itself_while_the_copying_threads_are_busy) {
+  auto cache = connect("shm:1");
+  const auto keys = must(cache.keys(prompt(1, 2)));
+  const kv_data source{model, 8, 1};
+  const std::array<kv_data, 3> loaded{{{model, 8}, {model, 8}, {model, 8}}};
+  must(cache.store(keys, source.tensors()));
+  std::atomic<int> stalled{0};
+  std::vector<operation<kv_outcome>> slow;
+  std::promise<void> resume;
+  const auto stall = [&stalled, resumed = resume.get_future().share()](std::size_t) {
+    ++stalled;
+    resumed.wait();
+  };
+  for (const auto& each : std::span{loaded}.first(2))
+    slow.push_back(cache.call_async(
+        {.verb = kv_verb::load, .keys = keys, .tensors = each.tensors(), .on_layer = stall}));
+  BOOST_REQUIRE(eventually([&] { return stalled == 2; }));
+  BOOST_CHECK(!slow[0].wait_for(1ms));
+  BOOST_CHECK(cache.load_async(keys, loaded[2].tensors()).wait_for(20s));
+  BOOST_CHECK(loaded[2].equals(source, 8));
+  resume.set_value();
+  BOOST_CHECK_EQUAL(must(slow[0].wait()).blocks, 2U);
+}
+
+BOOST_AUTO_TEST_CASE(an_interrupted_call_is_cancelled) {
+  auto cache = connect("shm:1");
+  const auto all = must(cache.allocate(must(cache.keys(prompt(1, node_bytes / 4096)))));
+  int asked = 0;
+  const auto waits_for_room =
+      cache.call({.verb = kv_verb::allocate, .keys = must(cache.keys(prompt(2, 1)))},
+                 [&] { return ++asked == 2; });
+  BOOST_CHECK(fails(waits_for_room, errc::cancelled));
+  BOOST_CHECK_EQUAL(asked, 2);
 }
 
 BOOST_AUTO_TEST_SUITE_END()
