@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 from checkpoints import Checkpoint
+from manual import assert_shown
 from namespaces import ip, machines
 from processes import ROOT, Node, run
 from tools import needs, needs_namespaces
@@ -54,18 +55,6 @@ class Shell:
             assert line, f"{code} failed, and said:\n{said}"
             said += line
         return said.replace(str(self.home), "/home/you")
-
-
-def shape(text):
-    """The lines without their alignment, and without the program's version."""
-    text = re.sub(r" \d+\.\d+\.\d+ ", " VERSION ", text)
-    return [" ".join(line.split()) for line in text.splitlines()]
-
-
-def assert_shown(said, promised):
-    """A line of three dots stands for any lines."""
-    lines = ("(?:.*\n)*" if x == "..." else re.escape(x) + "\n" for x in shape(promised))
-    assert re.fullmatch("".join(lines), "".join(f"{x}\n" for x in shape(said))), said
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from manual import blocks, for_each, paste
 from processes import ROOT, TRACES, run
-from readme import blocks, paste
 
 TOOLCHAIN = ROOT / "build/toolchain"
 RELAY = """
@@ -65,6 +65,6 @@ def test_the_stable_abi_passes_the_suites_of_the_python_package_and_grpc(fresh):
     print(run(installed.python, "-m", "pytest", "-q", *suites, cwd=ROOT, env=variables))
 
 
-def test_the_readme_installs_it(fresh):
-    for language, code in blocks("wheel"):
-        paste(language, code, fresh("3.12").folder / "bin")
+@for_each(blocks("wheel"))
+def test_the_manual_installs_it(fresh, block):
+    assert paste(block, fresh("3.12").folder / "bin")

@@ -1,7 +1,6 @@
 """The L2 adapter in LMCache's real multiprocess server, and under its own benchmark."""
 
 import json
-import os
 import re
 import signal
 import socket
@@ -13,6 +12,7 @@ import pytest
 from l2_adapters import spec_of
 from lmcache.cli.commands.bench.server_bench.client import ServerBenchClient
 from lmcache.cli.commands.bench.server_bench.config import BenchConfig
+from manual import blocks, for_each, paste
 from processes import ROOT, Process, free_port, run, wait_until
 
 CHUNK, RANKS = 32, 2
@@ -161,13 +161,14 @@ def test_the_docs_give_the_settings_that_are_tested():
         assert json.loads(spec) == spec_of(node="127.0.0.1:7411")
 
 
-def test_lmcaches_benchmark_verifies_the_adapter_as_the_docs_say(start_node):
-    node = start_node(memory="128MiB")
-    code = DOCS_COMMANDS[1].replace("127.0.0.1:7411", node.address)
-    variables = os.environ | {"PATH": f"{PROGRAMS}:{os.environ['PATH']}"}
-    said = run("bash", "-e", "-c", code, env=variables)
-    assert "All 128 keys data verified OK" in said and "found=128/128" in said
-    assert [each["model"] for each in node.status()["namespaces"]] == ["lmcache-object-sizes"]
+@for_each(blocks("lmcache"))
+def test_lmcaches_benchmark_verifies_the_adapter_as_the_docs_say(block):
+    # The status comes after the block's purge, and shows what that has left.
+    code = block.code.replace("kill $node", "towpath status --json\nkill $node")
+    said = paste(block._replace(code=code))
+    assert "found=128/128" in said
+    status, _ = json.JSONDecoder().raw_decode(said[said.rindex("\n{") + 1 :])
+    assert [each["model"] for each in status["namespaces"]] == ["lmcache-object-sizes"]
 
 
 def test_lmcaches_benchmark_finds_over_tcp_what_an_earlier_run_stored(start_node, tmp_path):
