@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/python/bindings/common.hpp>
+#include <towpath/python/bindings/pending_call.hpp>
 
 #include <towpath/client/kv_cache.hpp>
 
@@ -38,13 +38,13 @@ pending_call as_call(const std::shared_ptr<Started>& started) {
     *took = std::chrono::duration<double>{steady_clock::now() - began}.count();
     completion->end({});
   });
-  return {process_bound{std::make_shared<relay_operation>(
+  return {.operation = process_bound{std::make_shared<relay_operation>(
               completion, relay_operation::controls{[started] { started->cancel(); }})},
-          [work = started.get()]() -> result<std::size_t> {
+          .count = [work = started.get()]() -> result<std::size_t> {
             const auto& outcome = work->wait();
             return outcome ? result<std::size_t>{count_of(*outcome)} : outcome.error();
           },
-          took};
+          .seconds = took};
 }
 
 } // namespace towpath::python

@@ -52,8 +52,8 @@ pending_call layer_of(const bound_transfer& self, std::size_t layer) {
                       transfer->layers())};
   const auto completion = std::make_shared<relay_completion>();
   transfer->on_layer(layer, [completion] { completion->end({}); });
-  return {process_bound{std::make_shared<relay_operation>(
-      completion, relay_operation::controls{[completion] { completion->end({}); }})}};
+  return {.operation = process_bound{std::make_shared<relay_operation>(
+              completion, relay_operation::controls{[completion] { completion->end({}); }})}};
 }
 
 } // namespace

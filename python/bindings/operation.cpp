@@ -1,4 +1,6 @@
-#include <towpath/python/bindings/common.hpp>
+#include <towpath/python/bindings/arguments.hpp>
+#include <towpath/python/bindings/metadata.hpp>
+#include <towpath/python/bindings/pending_call.hpp>
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/os/unique_fd.hpp>
@@ -71,6 +73,20 @@ auto released(const pending_call& call, Action action) {
   return without_gil([&] { return action(*operation); });
 }
 
+void set_timeout(pending_call& call, nb::handle timeout) {
+  const auto limit = limit_from(timeout);
+  if (!has_reached(call, relay_step::ended))
+    released(call, [limit](relay_operation& each) { each.set_timeout(limit); });
+}
+
+/// The whole of `Operation.wait`.
+void finish(pending_call& call, nb::handle timeout) {
+  const auto limit = limit_from(timeout);
+  if (!has_reached(call, relay_step::ended))
+    block(call, relay_step::ended, limit);
+  check(call);
+}
+
 } // namespace
 
 void bind_operation(nb::module_& module) {
@@ -80,34 +96,39 @@ void bind_operation(nb::module_& module) {
       .def("fileno", &notifier::descriptor)
       .def("claim", make_claim)
       .def("take", &notifier::take);
+  module.def("keep_in_flight",
+             [](nb::handle call) { keep_in_flight(nb::cast<pending_call&>(call), call); });
+  module.def("drop_ended", drop_ended);
   nb::class_<pending_call>{module, "Call"}
       .def("reached",
-           [](const pending_call& self, bool ended) {
-             return self.operation.get()->completion().reached(step_of(ended));
-           })
+           [](pending_call& self, bool ended) { return has_reached(self, step_of(ended)); })
+      .def("linger", [](pending_call& self, bool ended) { return linger(self, step_of(ended)); })
       .def("wait",
-           [](const pending_call& self, bool ended, double time) {
-             return released(self, [&](relay_operation& each) {
+           [](pending_call& self, bool ended, double time) {
+             const bool reached = released(self, [&](relay_operation& each) {
                return each.wait_for(step_of(ended), seconds(time));
              });
+             let_go(self);
+             return reached;
            })
-      .def("set_timeout",
-           [](const pending_call& self, double time) {
-             released(self, [time](relay_operation& each) { each.set_timeout(seconds(time)); });
+      .def("block",
+           [](pending_call& self) {
+             block(self, relay_step::ended);
+             check(self);
            })
+      .def("end", end)
+      .def("finish", finish, any)
+      .def("set_timeout", set_timeout, any)
       .def("cancel",
            [](const pending_call& self) {
              released(self, [](relay_operation& each) { each.cancel(); });
            })
-      .def("check",
-           [](const pending_call& self) { unwrap(self.operation.get()->completion().outcome()); })
+      .def("check", check)
       .def("seconds",
            [](const pending_call& self) { return self.seconds ? self.seconds->load() : 0; })
       .def("count", [](const pending_call& self) { return unwrap(self.count()); })
       .def("metadata",
            [](const pending_call& self) { return describe(self.operation.get()->metadata()); })
-      .def("secret",
-           [](const pending_call& self) { return self.operation.get()->metadata().secret; })
       .def("notify", notify)
       .def("take_tensors", take_tensors);
 }

@@ -1,8 +1,7 @@
-#include <towpath/python/bindings/common.hpp>
+#include <towpath/python/bindings/arguments.hpp>
 
 #include <towpath/client/backends.hpp>
 #include <towpath/core/gpu/unprobed.hpp>
-#include <towpath/core/request_id.hpp>
 #include <towpath/node/config/plugins.hpp>
 
 #include <nanobind/stl/map.h>
@@ -68,15 +67,8 @@ std::string select_backend(const std::string& kind, const std::string& name,
   return unwrap(backends().select(call, backend_choice::current_or(kind, name)))->name;
 }
 
-/// Runs `work` under these overrides and this request id. Python keeps them itself, by task and not
-/// by thread.
-nb::object with_overrides(const std::map<std::string, std::string>& names,
-                          const nb::bytes& request_id, const nb::callable& work) {
-  const scoped_request_id named{text_of(request_id)};
-  auto choice = backend_choice::current();
-  for (const auto& [kind, name] : names)
-    choice = choice.with(kind, name);
-  const scoped_backend chosen{choice};
+nb::object in_caller_context(const nb::callable& work) {
+  const caller_context context;
   return call_python(work);
 }
 
@@ -88,7 +80,7 @@ void bind_registry(nb::module_& module) {
   module.def("load_plugin", [](const std::string& path) { unwrap(load_plugin(path)); });
   module.def("constraints", constraints_of);
   module.def("select_backend", select_backend);
-  module.def("with_overrides", with_overrides);
+  module.def("in_caller_context", in_caller_context);
   module.def("add_relay_type", [](const std::string& name, int priority) {
     unwrap(backends().add(
         {.kind = "relay", .name = name, .priority = priority, .operations = {{"create", {}}}}));

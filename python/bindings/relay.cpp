@@ -1,4 +1,8 @@
-#include <towpath/python/bindings/common.hpp>
+#include <towpath/python/bindings/arguments.hpp>
+#include <towpath/python/bindings/metadata.hpp>
+#include <towpath/python/bindings/pending_call.hpp>
+
+#include <towpath/core/gpu/port.hpp>
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
@@ -8,51 +12,155 @@ namespace towpath::python {
 namespace {
 
 using bound_relay = process_bound<relay>;
-using tensor_list = std::vector<const tensor*>;
 
-template <class Start>
-pending_call call(const bound_relay& self, Start start) {
+/// Starting a put of this size takes less time than another thread would keep the GIL.
+constexpr std::uint64_t max_bytes_with_gil = 64 << 10;
+
+python_function python_request{"towpath._relay_arguments", "request"};
+python_function python_receivers{"towpath._relay_arguments", "receivers"};
+python_function python_loan{"towpath._loans", "keep"};
+
+std::string request_from(nb::handle given) {
+  if (auto plain = plain_text(given))
+    return std::move(*plain);
+  return text_of(nb::bytes{python_request(given)});
+}
+
+void set_receivers(put_options& options, nb::handle dst_rank, nb::handle receivers) {
+  const auto count = plain_whole(receivers).value_or(0);
+  if (dst_rank.is_none() && count != 0)
+    options.receivers = count;
+  else if (const auto rank = plain_whole(dst_rank); rank && count == 1)
+    options.dst_ranks = {*rank};
+  else
+    std::tie(options.dst_ranks, options.receivers) =
+        nb::cast<std::pair<std::vector<std::uint32_t>, std::uint32_t>>(
+            python_receivers(dst_rank, receivers));
+}
+
+std::optional<duration> timeout_from(nb::handle given) {
+  return given.is_none() ? std::nullopt : std::optional{duration_from("timeout", given)};
+}
+
+/// Of tensors that nothing has validated yet. It only decides how to wait.
+std::uint64_t rough_bytes(const std::vector<tensor>& tensors) {
+  std::uint64_t total = 0;
+  for (const auto& each : tensors) {
+    std::uint64_t bytes = size_of(each.view.type);
+    for (const auto size : each.view.shape)
+      bytes *= static_cast<std::uint64_t>(size);
+    total += bytes;
+  }
+  return total;
+}
+
+process_bound<relay_operation> bound(relay_operation started) {
+  return process_bound{std::make_shared<relay_operation>(std::move(started))};
+}
+
+/// With `lends`, receivers may open the memory of tensors on a GPU. With `blocking`, it returns
+/// once the put is admitted.
+nb::object put(const bound_relay& self, nb::handle given, nb::handle request_id,
+               nb::handle dst_rank, nb::handle timeout, nb::handle receivers, nb::handle stage,
+               bool lends, bool blocking) {
+  auto tensors = tensors_from("tensor", given, false);
+  put_options options;
+  set_receivers(options, dst_rank, receivers);
+  options.stage = flag_from("stage", stage);
+  options.request_id = request_from(request_id);
+  options.timeout = timeout_from(timeout);
   const auto running = self.get();
-  return {process_bound{
-      without_gil([&] { return std::make_shared<relay_operation>(start(*running)); })}};
+  const bool on_gpu =
+      std::ranges::any_of(tensors, [](const tensor& each) { return gpu::holds(each.view); });
+  if (lends && on_gpu && !options.stage)
+    options.keep_alive = std::move(nb::cast<claim&>(python_loan(std::vector{tensors})).owner);
+  storage_hold hold{tensors};
+  const auto bytes = rough_bytes(tensors);
+  const auto start = [&] { return running->put_async(views_of(tensors), options); };
+  const caller_context context;
+  auto operation =
+      bound(on_gpu || options.stage || bytes > max_bytes_with_gil ? without_gil(start) : start());
+  auto made = nb::cast(
+      pending_call{.tensors = std::move(tensors),
+                   .hold = std::move(hold),
+                   .operation = std::move(operation),
+                   .kind = call_kind::put,
+                   .bytes = bytes,
+                   .uses_tensors_until = options.stage ? relay_step::admitted : relay_step::ended});
+  auto& call = *nb::inst_ptr<pending_call>(made);
+  keep_in_flight(call, made);
+  if (blocking) {
+    block(call, relay_step::admitted);
+    check(call);
+  }
+  return made;
 }
 
-std::optional<duration> timeout_of(std::optional<double> time) {
-  return time ? std::optional{seconds(*time)} : std::nullopt;
+std::vector<tensor> destinations_from(nb::handle given, const relay_metadata& metadata) {
+  auto tensors = tensors_from("dest_tensor", given, true);
+  check_apart_from_put(tensors, metadata.secret);
+  return tensors;
 }
 
-pending_call put(const bound_relay& self, const tensor_list& tensors, const nb::bytes& request_id,
-                 const std::vector<std::uint32_t>& ranks, std::uint32_t receivers, bool stage,
-                 std::optional<double> timeout, claim* kept) {
-  const put_options options{
-      text_of(request_id), ranks,
-      receivers,           stage,
-      timeout_of(timeout), kept != nullptr ? std::move(kept->owner) : nullptr};
-  return call(self, [&](relay& running) { return running.put_async(views_of(tensors), options); });
-}
-
-/// With no destinations, it borrows.
-pending_call get(const bound_relay& self, const relay_metadata& metadata,
-                 const std::optional<tensor_list>& destinations, const nb::bytes& request_id,
-                 std::optional<double> timeout) {
-  const get_options options{text_of(request_id), timeout_of(timeout)};
-  return call(self, [&](relay& running) {
-    return destinations ? running.get_async(metadata, views_of(*destinations), options)
-                        : running.borrow_async(metadata, options);
+nb::object start_get(const bound_relay& self, nb::handle described, nb::handle given,
+                     nb::handle request_id, nb::handle timeout) {
+  const auto metadata = metadata_from(described);
+  auto tensors = destinations_from(given, metadata);
+  const get_options options{request_from(request_id), timeout_from(timeout)};
+  storage_hold hold{tensors};
+  const auto bytes = rough_bytes(tensors);
+  const caller_context context;
+  auto operation = without_gil([&, running = self.get()] {
+    return bound(running->get_async(metadata, views_of(tensors), options));
   });
+  // Any other failure is not the caller's mistake, so waiting reports it, however soon it came.
+  if (const auto outcome = operation.get()->completion().outcome();
+      !outcome && outcome.error().code == errc::invalid_argument)
+    unwrap(outcome);
+  auto made = nb::cast(pending_call{.tensors = std::move(tensors),
+                                    .hold = std::move(hold),
+                                    .operation = std::move(operation),
+                                    .kind = call_kind::get,
+                                    .bytes = bytes});
+  keep_in_flight(*nb::inst_ptr<pending_call>(made), made);
+  return made;
 }
 
-/// Waits for up to `first_wait` at once. Going back to Python first would leave a small put's reply
-/// to wake the transport's thread.
-pending_call get_now(const bound_relay& self, const relay_metadata& metadata,
-                     const tensor_list& destinations, const nb::bytes& request_id, double timeout,
-                     double first_wait) {
-  const get_options options{text_of(request_id), seconds(timeout)};
-  return call(self, [&](relay& running) {
-    auto started = running.get_async(metadata, views_of(destinations), options);
-    started.wait_for(relay_step::ended, seconds(first_wait));
-    return started;
-  });
+void get(const bound_relay& self, nb::handle described, nb::handle given, nb::handle request_id,
+         nb::handle timeout) {
+  const auto metadata = metadata_from(described);
+  auto tensors = destinations_from(given, metadata);
+  const get_options options{request_from(request_id), limit_from(timeout)};
+  auto operation = [&] {
+    const caller_context context;
+    // Taking the GIL between these two would leave a reply to wake the transport's thread.
+    return without_gil([&, running = self.get()] {
+      auto started = running->get_async(metadata, views_of(tensors), options);
+      started.wait_for(relay_step::ended, wait_slice);
+      return bound(std::move(started));
+    });
+  }();
+  pending_call call{.tensors = std::move(tensors), .operation = std::move(operation)};
+  block(call, relay_step::ended);
+  check(call);
+}
+
+pending_call borrow(const bound_relay& self, nb::handle described, nb::handle request_id,
+                    nb::handle timeout) {
+  const auto metadata = metadata_from(described);
+  const get_options options{request_from(request_id), timeout_from(timeout)};
+  return {.operation = without_gil([&, running = self.get()] {
+            return bound(running->borrow_async(metadata, options));
+          }),
+          .kind = call_kind::get};
+}
+
+pending_call allocate(const bound_relay& self, const std::string& type,
+                      const std::vector<std::int64_t>& shape, double timeout) {
+  const auto parsed = unwrap(parse_dtype(type));
+  return {.operation = without_gil([&, running = self.get()] {
+            return bound(running->allocate_async(parsed, shape, seconds(timeout)));
+          })};
 }
 
 void bind_options(nb::module_& module) {
@@ -91,67 +199,41 @@ void bind_options(nb::module_& module) {
       .def_rw("transport_settings", &relay_options::extra);
 }
 
-void bind_metadata(nb::module_& module) {
-  nb::class_<relay_metadata>{module, "Metadata"}
-      .def("describe", describe)
-      .def_ro("secret", &relay_metadata::secret);
-  module.def("parse_metadata",
-             [](const nb::bytes& text) { return unwrap(relay_metadata::parse(text_of(text))); });
-}
-
 } // namespace
-
-nb::dict describe(const relay_metadata& metadata) {
-  nb::list tensors;
-  for (const auto& each : metadata.tensors) {
-    nb::dict tensor;
-    tensor["dtype"] = std::string{to_string(each.type)};
-    tensor["shape"] = each.shape;
-    tensors.append(tensor);
-  }
-  nb::dict transfer_info;
-  transfer_info["size"] = metadata.bytes();
-  nb::dict all;
-  all["towpath"] = metadata.serialize();
-  all["address"] = metadata.address;
-  all["transfer_info"] = transfer_info;
-  all["tensors"] = tensors;
-  return all;
-}
 
 void bind_relay(nb::module_& module) {
   bind_options(module);
-  bind_metadata(module);
   module.def("create_relay", [](const std::string& name, const relay_options& options) {
     return bound_relay{unwrap(without_gil([&] { return create_relay(name, options); }))};
   });
   nb::class_<bound_relay>{module, "Relay"}
-      .def("put", put, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(),
-           nb::arg().none())
-      .def("get", get, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none())
-      .def("get_now", get_now, nb::keep_alive<0, 3>())
-      .def("allocate",
-           [](const bound_relay& self, const std::string& type,
-              const std::vector<std::int64_t>& shape, double timeout) {
-             return call(self, [&, parsed = unwrap(parse_dtype(type))](relay& running) {
-               return running.allocate_async(parsed, shape, seconds(timeout));
-             });
-           })
-      .def("cleanup",
-           [](const bound_relay& self, const nb::bytes& request_id) {
-             without_gil(
-                 [running = self.get(), id = text_of(request_id)] { running->cleanup(id); });
-           })
+      .def("put", put, any, any, any, any, any, any, nb::arg(), nb::arg())
+      .def("start_get", start_get, any, any, any, any)
+      .def("get", get, any, any, any, any)
+      .def("borrow", borrow, any, any, any)
+      .def("allocate", allocate)
+      .def(
+          "cleanup",
+          [](const bound_relay& self, nb::handle request_id) {
+            without_gil(
+                [id = request_from(request_id), running = self.get()] { running->cleanup(id); });
+            drop_ended();
+          },
+          any)
       .def("close",
            [](const bound_relay& self) {
              without_gil([running = self.get()] { running->close({}); });
+             drop_ended();
            })
-      .def("explain",
-           [](const bound_relay& self, const relay_metadata& metadata) {
-             const auto way = unwrap(
-                 without_gil([&, running = self.get()] { return running->explain(metadata); }));
-             return std::pair{way.transport, way.reasons};
-           })
+      .def(
+          "explain",
+          [](const bound_relay& self, nb::handle described) {
+            const auto metadata = metadata_from(described);
+            const auto way = unwrap(
+                without_gil([&, running = self.get()] { return running->explain(metadata); }));
+            return std::pair{way.transport, way.reasons};
+          },
+          any)
       .def("stats", [](const bound_relay& self) {
         const auto now = without_gil([running = self.get()] { return running->stats(); });
         return std::tuple{now.pool_bytes, now.used_bytes, now.quarantined_bytes, now.operations,

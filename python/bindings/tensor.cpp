@@ -68,14 +68,14 @@ tensor import_tensor(nb::handle object, bool writable,
   tensor made;
   nb::ndarray<> for_writing;
   if (writable && nb::try_cast(object, for_writing, false))
-    made.owner = nb::ndarray<nb::ro>{for_writing};
-  else if (!nb::try_cast(object, made.owner, false))
+    made.imported = nb::ndarray<nb::ro>{for_writing};
+  else if (!nb::try_cast(object, made.imported, false))
     throw raised{fail(errc::invalid_argument,
                       "a {} is no tensor that DLPack or the buffer protocol can pass",
                       nb::inst_name(object).c_str())};
   else if (writable)
     throw raised{fail(errc::invalid_argument, "the destination is read-only")};
-  const auto& array = made.owner;
+  const auto& array = made.imported;
   const auto place = array.device_type();
   const bool on_cpu = place == nb::device::cpu::value || place == nb::device::cuda_host::value;
   if (!on_cpu && place != nb::device::cuda::value)
@@ -107,20 +107,6 @@ std::optional<std::pair<std::uintptr_t, std::uintptr_t>> range_of(const tensor_v
   return std::pair{address + lowest, address + highest};
 }
 
-void hold_storage(tensor& self, nb::object storage, std::uintptr_t address, std::uint64_t size) {
-  const auto& view = self.view;
-  if (address == 0 && view.elements() != 0)
-    throw raised{fail(errc::invalid_argument,
-                      "its shape is {}, but its storage has no memory, as after FSDP has freed it",
-                      format_shape(view.shape))};
-  if (const auto range = range_of(view);
-      range && (range->first < address || range->second > address + size))
-    throw raised{fail(errc::invalid_argument,
-                      "its storage has been resized to {} bytes, which is too few for {} {}", size,
-                      to_string(view.type), format_shape(view.shape))};
-  self.storage = std::move(storage);
-}
-
 /// For exporters that we know nothing about. A wrapper with no storage gives its offset from null.
 void check_mapped(const tensor& self) {
   const auto is_mapped = [](std::uintptr_t address) {
@@ -134,16 +120,6 @@ void check_mapped(const tensor& self) {
       !(is_mapped(range->first) && is_mapped(range->second - 1)))
     throw raised{fail(errc::invalid_argument,
                       "it has no memory at the address that it exports; pass a plain tensor")};
-}
-
-void check_tensors_apart(const std::vector<const tensor*>& destinations,
-                         const std::vector<const tensor*>& sources) {
-  const auto written = views_of(destinations);
-  const auto read = views_of(sources);
-  for (const auto* side : {&written, &read})
-    for (const auto& each : *side)
-      unwrap(each.validate());
-  unwrap(check_apart(written, read));
 }
 
 /// Views each entry along the first axis as one state of `bytes`, or the whole tensor if it is no
@@ -204,6 +180,35 @@ std::vector<tensor_view> views_of(const std::vector<const tensor*>& tensors) {
   return views;
 }
 
+std::vector<tensor_view> views_of(const std::vector<tensor>& tensors) {
+  std::vector<tensor_view> views;
+  views.reserve(tensors.size());
+  for (const auto& each : tensors)
+    views.push_back(each.view);
+  return views;
+}
+
+void hold_storage(tensor& self, nb::object storage, std::uintptr_t address, std::uint64_t size) {
+  const auto& view = self.view;
+  if (address == 0 && view.elements() != 0)
+    throw raised{fail(errc::invalid_argument,
+                      "its shape is {}, but its storage has no memory, as after FSDP has freed it",
+                      format_shape(view.shape))};
+  if (const auto range = range_of(view);
+      range && (range->first < address || range->second > address + size))
+    throw raised{fail(errc::invalid_argument,
+                      "its storage has been resized to {} bytes, which is too few for {} {}", size,
+                      to_string(view.type), format_shape(view.shape))};
+  self.storage = std::move(storage);
+}
+
+status check_views_apart(std::span<const tensor_view> written, std::span<const tensor_view> read) {
+  for (const auto side : {written, read})
+    for (const auto& each : side)
+      TOWPATH_CHECK(each.validate());
+  return check_apart(written, read);
+}
+
 nb::object export_tensor(const tensor_view& view, const std::shared_ptr<void>& lease,
                          bool writable) {
   const nb::capsule owner{new process_bound<void>{lease}, [](void* held) noexcept {
@@ -219,11 +224,11 @@ void bind_tensor(nb::module_& module) {
                      unwrap(self.view.validate());
                      return self.view.bytes();
                    })
-      .def_prop_ro("on_gpu", [](const tensor& self) { return gpu::holds(self.view); })
-      .def_ro("storage", &tensor::storage)
       .def("hold_storage", hold_storage)
       .def("check_mapped", check_mapped);
-  module.def("check_apart", check_tensors_apart);
+  module.def("check_apart", [](const std::vector<const tensor*>& destinations) {
+    unwrap(check_views_apart(views_of(destinations), {}));
+  });
   module.def("import_tensor", import_tensor, nb::arg().none(), nb::arg(), nb::arg().none());
   module.def("import_gpu_tensor", import_gpu_tensor, nb::arg(), nb::arg(), nb::arg().none());
   module.def("view_as_states", view_as_states);

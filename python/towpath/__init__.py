@@ -1,6 +1,6 @@
 """Towpath: relays tensors between stages, shares a KV cache, and runs experts on other hosts."""
 
-from towpath import backends
+from towpath import _native, backends
 from towpath._errors import (
     Cancelled,
     DeadlineExceeded,
@@ -26,6 +26,8 @@ from towpath._kv_worker import KVPool, KVTransfer, KVWorker
 from towpath._relay import Operation, Relay
 from towpath._relay_types import create_relay, register_relay
 from towpath._request_id import request_id
+
+_native.find_python_functions()
 
 __all__ = [
     "Cancelled",

@@ -1,7 +1,8 @@
 """Turns what users pass into what the native module takes, or says what is wrong with it.
 
 Every public argument goes through one of these, before anything else looks at it. They raise only
-`InvalidArgument`, with the name that they are given.
+`InvalidArgument`, with the name that they are given. For the frequent calls, the bindings take
+the plainest good values as they are, and call these for all others.
 """
 
 import contextlib
@@ -53,6 +54,10 @@ def warn_if_unknown(what: str, name: str, known: Iterable[str]) -> None:
 
 
 def tensor(value: Any, *, writable: bool, name: str = "tensor") -> _native.Tensor:
+    return _native.tensor_from(name, value, writable)
+
+
+def unusual_tensor(name: str, value: Any, writable: bool) -> _native.Tensor:
     try:
         return _tensors.importer_for(value.__class__)(value, writable)
     except Exception as problem:

@@ -394,7 +394,7 @@ class KVCache:
             )
         ids = _token_array(tokens)
         if loading:
-            _native.check_apart([*views, *(each for each in halves if each is not None)], [])
+            _native.check_apart([*views, *(each for each in halves if each is not None)])
         else:
             check_boundary(len(ids), self.block_tokens)
         call = self._state_call(ids, salt, extra, timeout)

@@ -3,7 +3,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from towpath import _arguments, _gpu, _native, _torch, _waiting
+from towpath import _arguments, _gpu, _native, _waiting
 from towpath._errors import InvalidArgument
 from towpath._kv_cache import KVCache, _token_array, pack_extra
 from towpath._kv_states import (
@@ -72,6 +72,7 @@ def _stop(worker: _native.Worker, cache: _native.Cache, _tensors: object) -> Non
     """Holds the tensors until all transfers have ended."""
     worker.close()
     cache.close()
+    _native.drop_ended()
 
 
 class KVTransfer:
@@ -164,8 +165,7 @@ class KVWorker(KVCache):
         super().__init__(node, **options)
         self._worker, self._native = _native.start_worker(self._native, described, *joining)
         self._startup = self._worker.startup()
-        self._in_flight = _waiting.InFlight()
-        hold = _torch.StorageHold([each for pool in described for each in pool[1]], lambda: False)
+        hold = _native.StorageHold([each for pool in described for each in pool[1]])
         self._close = weakref.finalize(self, _stop, self._worker, self._native, (described, hold))
         if wait:
             try:
@@ -263,7 +263,8 @@ class KVWorker(KVCache):
                 stream,
             )
         )
-        return KVTransfer(native, self._in_flight.add(native.whole(), None))
+        _native.keep_in_flight(call := native.whole())
+        return KVTransfer(native, call)
 
     def close(self) -> None:
         """Ends the transfers, leaves the group, and lets go of the tensors."""

@@ -11,13 +11,12 @@ import threading
 
 from towpath import _native
 from towpath._errors import from_code
-from towpath._waiting import InFlight
 
 
 class _Keeper:
     def __init__(self) -> None:
         self.returned = _native.Notifier()
-        self.tensors: dict[int, tuple[object, InFlight]] = {}
+        self.tensors: dict[int, object] = {}
         self._releasing = threading.RLock()
         events = select.poll()
         events.register(self.returned.fileno(), select.POLLIN)
@@ -31,10 +30,10 @@ class _Keeper:
 
     def release(self) -> None:
         with self._releasing:
-            relays = {self.tensors.pop(token)[1] for token in self.returned.take()}
-        # A relay too holds the tensors of an ended put until it is next used.
-        for each in relays:
-            each.prune()
+            for token in self.returned.take():
+                del self.tensors[token]
+        # The tensors of an ended put are also held until a relay is next used.
+        _native.drop_ended()
 
     def _run(self, events: "select.poll") -> None:
         while events.poll():
@@ -46,12 +45,12 @@ _keepers: dict[int, _Keeper] = {}
 _tokens = itertools.count()
 
 
-def keep(tensors: object, in_flight: InFlight) -> _native.Claim:
+def keep(tensors: object) -> _native.Claim:
     """Holds `tensors` until the claim, or the put that has taken it over, lets go."""
     process = os.getpid()
     keeper = _keepers.get(process) or _keepers.setdefault(process, _Keeper())
     token = next(_tokens)
-    keeper.tensors[token] = (tensors, in_flight)
+    keeper.tensors[token] = tensors
     return keeper.returned.claim(token)
 
 

@@ -1,83 +1,24 @@
-import functools
 import os
 import time
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from towpath import _arguments, _loans, _native, _torch, _waiting
-from towpath._errors import Error, InvalidArgument
-from towpath.backends import _submit
+from towpath import _arguments, _loans, _native, _waiting
 
 Metadata = Mapping[str, Any]
 
-# What all relays of this process have in flight. A put's token is its secret, so that a get can
-# find its sources.
-_calls: _waiting.HeldCalls = {}
-os.register_at_fork(after_in_child=_calls.clear)
 
-
-def _contains(given: Any, expected: Any) -> bool:
-    """Equality that allows for added keys, and for lists that a serializer has made tuples."""
-    if isinstance(expected, dict):
-        return isinstance(given, Mapping) and all(
-            _contains(given.get(key), value) for key, value in expected.items()
-        )
-    if isinstance(expected, list):
-        return (
-            isinstance(given, list | tuple)
-            and len(given) == len(expected)
-            and all(map(_contains, given, expected))
-        )
-    return type(given) is type(expected) and bool(given == expected)
-
-
-def _request(request_id: object) -> bytes:
-    if request_id is None:
-        return b""
-    return _arguments.raw("request_id", _arguments.label("request_id", request_id))
-
-
-def _ranks(dst_rank: Any) -> list[int]:
-    if isinstance(dst_rank, int) or not isinstance(dst_rank, Sequence):
-        return [_arguments.whole("dst_rank", dst_rank)]
-    named = _arguments.items("dst_rank", dst_rank, "a rank or a list of ranks")
-    return [_arguments.whole("dst_rank", rank) for rank in named]
-
-
-def _destinations(dest_tensor: Any, metadata: _native.Metadata) -> list[_native.Tensor]:
-    views = _arguments.tensors(dest_tensor, writable=True, name="dest_tensor")
-    if (put := _calls.get(metadata.secret)) and not put[0].reached(True):
-        _native.check_apart(views, put[1])
-    return views
-
-
-def _timeout(seconds: float | None) -> float | None:
-    return None if seconds is None else _arguments.amount("timeout", seconds)
-
-
-def _limit(seconds: float | None) -> float:
-    return float("inf") if seconds is None else _arguments.amount("timeout", seconds)
-
-
-def _shut(native: _native.Relay, in_flight: _waiting.InFlight, owner: int) -> None:
+def _shut(native: _native.Relay, owner: int) -> None:
     if os.getpid() == owner:
         native.close()
-        in_flight.prune()
         _loans.release()
-
-
-def _hold_storages(call: _native.Call, views: list[_native.Tensor]) -> object:
-    for each in views:
-        if each.storage is not None:
-            return _torch.StorageHold(views, functools.partial(call.reached, True))
-    return None
 
 
 class Operation:
     """A put or a get in flight. It goes on whether or not anyone waits for it."""
 
-    def __init__(self, relay: "Relay", call: _native.Call, *, is_put: bool) -> None:
+    def __init__(self, relay: "Relay", call: _native.Call, is_put: bool) -> None:
         self._relay = relay
         self._call = call
         self._is_put = is_put
@@ -96,19 +37,12 @@ class Operation:
 
     async def wait_for_completion(self, timeout: float | None = 30.0) -> None:
         """However this returns or raises, the operation has ended and the tensors are yours."""
-        self._call.set_timeout(_limit(timeout))
-        try:
-            await _waiting.until(self._call)
-        finally:
-            self._relay._in_flight.prune()
+        self._call.set_timeout(timeout)
+        await _waiting.until(self._call)
 
     def wait(self, timeout: float | None = 30.0) -> None:
         """The blocking form of `wait_for_completion`."""
-        self._call.set_timeout(_limit(timeout))
-        try:
-            _waiting.block(self._call)
-        finally:
-            self._relay._in_flight.prune()
+        self._call.finish(timeout)
 
 
 class Relay:
@@ -121,9 +55,11 @@ class Relay:
         self.engine_id = engine_id
         self.device = device
         self._native = native
-        self._in_flight = _waiting.InFlight(_calls)
+        # Only a relay that has a GPU shares its memory.
+        self._lends = device != "cpu"
+        self._owner = os.getpid()
         # Also at exit, and before the tensors in flight are freed.
-        self._finalizer = weakref.finalize(self, _shut, native, self._in_flight, os.getpid())
+        self._finalizer = weakref.finalize(self, _shut, native, self._owner)
 
     async def put_async(
         self,
@@ -139,10 +75,18 @@ class Relay:
 
         With `stage`, it is copied into the pool, and the put has ended when this returns.
         """
-        views = self._sources(tensor)
-        call = self._start_put(views, request_id, dst_rank, timeout, receivers, stage)
+        call = self._native.put(
+            self._sources(tensor),
+            request_id,
+            dst_rank,
+            timeout,
+            receivers,
+            stage,
+            self._lends,
+            False,
+        )
         await _waiting.until(call, ended=False)
-        return Operation(self, call, is_put=True)
+        return Operation(self, call, True)
 
     def put(
         self,
@@ -155,10 +99,17 @@ class Relay:
         stage: bool = False,
     ) -> Operation:
         """The blocking form of `put_async`. It too returns before a receiver has the data."""
-        views = self._sources(tensor)
-        call = self._start_put(views, request_id, dst_rank, timeout, receivers, stage)
-        _waiting.block(call, ended=False)
-        return Operation(self, call, is_put=True)
+        call = self._native.put(
+            self._sources(tensor),
+            request_id,
+            dst_rank,
+            timeout,
+            receivers,
+            stage,
+            self._lends,
+            True,
+        )
+        return Operation(self, call, True)
 
     async def get_async(
         self,
@@ -168,7 +119,8 @@ class Relay:
         timeout: float | None = None,
     ) -> Operation:
         """Starts to fill a tensor of the put's dtype and shape. Either may be flat instead."""
-        return self._start_get(metadata, dest_tensor, request_id, timeout)
+        call = self._native.start_get(self._received(metadata), dest_tensor, request_id, timeout)
+        return Operation(self, call, False)
 
     def get(
         self,
@@ -178,13 +130,7 @@ class Relay:
         timeout: float | None = 30.0,
     ) -> None:
         """Fills a tensor, and returns when it is full."""
-        parsed = self._parse(metadata)
-        views = _destinations(dest_tensor, parsed)
-        request, seconds = _request(request_id), _limit(timeout)
-        first_wait = _waiting.SLICE_SECONDS
-        _waiting.block(
-            _submit(lambda: self._native.get_now(parsed, views, request, seconds, first_wait))
-        )
+        self._native.get(self._received(metadata), dest_tensor, request_id, timeout)
 
     async def borrow_async(
         self, metadata: Metadata, request_id: str | None = None, timeout: float | None = None
@@ -193,18 +139,14 @@ class Relay:
 
         torch writes to them all the same, which changes only this borrower's copy of the page.
         """
-        call = self._native.get(
-            self._parse(metadata), None, _request(request_id), _timeout(timeout)
-        )
+        call = self._native.borrow(self._received(metadata), request_id, timeout)
         await _waiting.until(call)
         return call.take_tensors(False)
 
     def borrow(
         self, metadata: Metadata, request_id: str | None = None, timeout: float | None = None
     ) -> list[Any]:
-        call = self._native.get(
-            self._parse(metadata), None, _request(request_id), _timeout(timeout)
-        )
+        call = self._native.borrow(self._received(metadata), request_id, timeout)
         _waiting.block(call)
         return call.take_tensors(False)
 
@@ -221,11 +163,15 @@ class Relay:
 
     def cleanup(self, request_id: str) -> None:
         """Aborts all of a request's operations, and returns once they have ended."""
-        self._native.cleanup(_request(request_id))
-        self._in_flight.prune()
+        self._native.cleanup(request_id)
 
     def close(self, timeout: float = 5.0) -> None:
-        """Gives what is in flight `timeout` seconds to end, and aborts the rest."""
+        """Gives what is in flight `timeout` seconds to end, and aborts the rest.
+
+        In a forked child it does nothing, and the parent's relay goes on.
+        """
+        if os.getpid() != self._owner:
+            return
         deadline = time.monotonic() + _arguments.amount("timeout", timeout)
         try:
             while self.stats()["operations"] and time.monotonic() < deadline:
@@ -238,7 +184,7 @@ class Relay:
 
         If this put had to be staged, the last reason says why.
         """
-        transport, reasons = self._native.explain(self._parse(metadata))
+        transport, reasons = self._native.explain(self._received(metadata))
         return {"transport": transport, "reasons": reasons}
 
     def stats(self) -> dict[str, int]:
@@ -251,66 +197,16 @@ class Relay:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _sources(self, tensor: Any) -> list[_native.Tensor]:
-        return _arguments.tensors(tensor, writable=False)
+    # The relay types of other libraries override these three.
+
+    def _sources(self, tensor: Any) -> Any:
+        return tensor
 
     def _describe(self, put: _native.Call) -> dict[str, Any]:
         return put.metadata()
 
-    def _parse(self, metadata: Metadata) -> _native.Metadata:
-        handle = metadata.get("towpath") if isinstance(metadata, Mapping) else None
-        if not isinstance(handle, str):
-            raise InvalidArgument("the metadata is malformed: it is not from a Towpath put")
-        parsed = _native.parse_metadata(_arguments.raw("metadata", handle))
-        # Receivers size their tensors by these fields, so they must not lie.
-        if metadata != (expected := parsed.describe()) and not _contains(metadata, expected):
-            raise InvalidArgument("the metadata is malformed: its fields were altered")
-        return parsed
-
-    def _start_put(
-        self,
-        views: list[_native.Tensor],
-        request_id: object,
-        dst_rank: Any,
-        timeout: float | None,
-        receivers: int,
-        stage: bool,
-    ) -> _native.Call:
-        ranks = [] if dst_rank is None else _ranks(dst_rank)
-        count = _arguments.whole("receivers", receivers, 1)
-        if ranks and count not in (1, len(ranks)):
-            _arguments.warn("receivers is ignored, since dst_rank names the receivers")
-        stage = stage is not False and _arguments.flag("stage", stage)
-        # Only a relay that has a GPU shares its memory.
-        lends = self.device != "cpu" and not stage and any(each.on_gpu for each in views)
-        claim = _loans.keep(views, self._in_flight) if lends else None
-        call = _submit(
-            lambda: self._native.put(
-                views, _request(request_id), ranks, count, stage, _timeout(timeout), claim
-            )
-        )
-        if stage:
-            # The caller holds the views until it has ended.
-            return call
-        return self._in_flight.add(call, views, _hold_storages(call, views), call.secret())
-
-    def _start_get(
-        self, metadata: Metadata, destination: Any, request_id: object, timeout: float | None
-    ) -> Operation:
-        parsed = self._parse(metadata)
-        views = _destinations(destination, parsed)
-        call = _submit(
-            lambda: self._native.get(parsed, views, _request(request_id), _timeout(timeout))
-        )
-        self._in_flight.add(call, views, _hold_storages(call, views))
-        try:
-            call.check()
-        except InvalidArgument:
-            raise
-        except Error:
-            # Not the caller's mistake, so it is reported by waiting, however soon it came.
-            pass
-        return Operation(self, call, is_put=False)
+    def _received(self, metadata: Metadata) -> Metadata:
+        return metadata
 
     def _start_allocation(self, shape: Sequence[int], dtype: Any, timeout: float) -> _native.Call:
         listed = _arguments.items("shape", shape, "a list of sizes")

@@ -52,8 +52,19 @@ def _buffer(value: Any, writable: bool) -> _native.Tensor:
     return _native.import_tensor(view, writable, None)
 
 
+def _introduce(kind: type) -> None:
+    """Has the bindings read plain tensors of this type themselves from now on, if they can."""
+    torch = sys.modules.get("torch")
+    parameter = getattr(sys.modules.get("torch.nn.parameter"), "Parameter", None)
+    if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+        _native.set_array_type(kind)
+    elif kind is getattr(torch, "Tensor", None) or kind is parameter:
+        _native.add_torch_type(kind, getattr(kind, "__dlpack_c_exchange_api__", None))
+
+
 @functools.lru_cache(256)
 def importer_for(kind: type) -> Importer:
+    _introduce(kind)
     known: list[tuple[str, str, Importer]] = [
         ("torch", "Tensor", _torch.tensor),
         ("numpy.ma", "MaskedArray", _masked),

@@ -1,9 +1,7 @@
 """Finds the memory of a torch tensor, which DLPack alone reports even where there is none."""
 
 import functools
-import os
 import sys
-from collections.abc import Callable, Iterable
 from typing import Any
 
 from towpath import _gpu, _native
@@ -19,6 +17,9 @@ def _describe(dtype: Any) -> tuple[str, Any]:
     """The dtype's name, and the integers that DLPack is to see instead, if any."""
     name = str(dtype).removeprefix("torch.")
     size = _native.dtype_size(name)
+    # Only these cannot be conjugated lazily, which the bindings do not look for.
+    if not dtype.is_complex:
+        _native.add_torch_dtype(dtype, name)
     if name in _EXPORTED or name in _INTEGERS.values():
         return name, None
     return name, getattr(sys.modules["torch"], _INTEGERS[size])
@@ -87,46 +88,3 @@ def tensor(value: Any, _writable: bool) -> _native.Tensor:
         raise InvalidArgument(
             f"torch gives no access to its memory, as within vmap or a trace: {problem}"
         ) from None
-
-
-class _ResizeGuard:
-    """Stands in for one storage's `resize_`."""
-
-    def __init__(self, storage: Any) -> None:
-        self._storage = storage
-        self._process = os.getpid()
-        #: Each says whether a user of the storage has ended.
-        self.users: set[Callable[[], bool]] = set()
-
-    def __call__(self, size: int) -> Any:
-        if os.getpid() == self._process and not all(ended() for ended in tuple(self.users)):
-            raise InvalidArgument(
-                "cannot resize a storage that Towpath is using; first wait for the put or get, "
-                "or close the KVWorker. A put with stage=True needs no wait"
-            )
-        return type(self._storage).resize_(self._storage, size)
-
-
-class StorageHold:
-    """While it lives, and until `has_ended`, the tensors' storages refuse `resize_`.
-
-    FSDP frees a parameter that way, however many references it has. torch's own way to forbid
-    that cannot be undone.
-    """
-
-    def __init__(self, tensors: Iterable[_native.Tensor], has_ended: Callable[[], bool]) -> None:
-        self._has_ended = has_ended
-        self._attributes = []
-        for each in tensors:
-            if (storage := each.storage) is not None:
-                attributes = vars(storage)
-                guard = attributes.setdefault("resize_", _ResizeGuard(storage))
-                if isinstance(guard, _ResizeGuard):
-                    guard.users.add(has_ended)
-                    self._attributes.append((attributes, guard))
-
-    def __del__(self) -> None:
-        for attributes, guard in self._attributes:
-            guard.users.discard(self._has_ended)
-            if not guard.users and attributes.get("resize_") is guard:
-                attributes.pop("resize_", None)

@@ -4,24 +4,17 @@ import asyncio
 import contextlib
 import itertools
 import os
-import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 from towpath import _native
-from towpath._errors import StaleHandle
 
-# How long Ctrl-C can go unnoticed.
-SLICE_SECONDS = 0.05
+# A forked child lets go of what its parent has in flight.
+os.register_at_fork(after_in_child=_native.drop_ended)
 
 
-def _end(call: _native.Call) -> None:
-    # A forked child that drops its parent's coroutine has nothing to end.
-    with contextlib.suppress(StaleHandle):
-        call.cancel()
-        while not call.wait(True, SLICE_SECONDS):
-            pass
+def checkpoint() -> None:
+    """A native wait calls this now and then, since Python raises what is pending on any call."""
 
 
 @contextlib.contextmanager
@@ -30,20 +23,13 @@ def ending_if_interrupted(call: _native.Call) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        _end(call)
+        call.end()
         raise
 
 
-def block(call: _native.Call, *, ended: bool = True) -> None:
-    """Returns when the call has ended, or else has been admitted. Raises its error."""
-    # Not `ending_if_interrupted`, which would cost a small transfer several microseconds.
-    try:
-        while not call.wait(ended, SLICE_SECONDS):
-            pass
-    except BaseException:
-        _end(call)
-        raise
-    call.check()
+def block(call: _native.Call) -> None:
+    """Returns when the call has ended. Raises its error."""
+    call.block()
 
 
 class _LoopWaker:
@@ -71,43 +57,26 @@ _tokens = itertools.count()
 os.register_at_fork(after_in_child=_wakers.clear)
 
 
+async def _sleep(call: _native.Call, ended: bool) -> None:
+    loop = asyncio.get_running_loop()
+    waker = _wakers.get(loop) or _wakers.setdefault(loop, _LoopWaker(loop))
+    token = next(_tokens)
+    future = waker.futures[token] = loop.create_future()
+    call.notify(ended, waker.notifier, token)
+    await future
+
+
 async def until(call: _native.Call, *, ended: bool = True) -> None:
-    """As `block`, for a coroutine."""
-    if not call.reached(ended):
-        # Setting up can fail too, as when no descriptor is left for the waker.
-        with ending_if_interrupted(call):
-            loop = asyncio.get_running_loop()
-            waker = _wakers.get(loop) or _wakers.setdefault(loop, _LoopWaker(loop))
-            token = next(_tokens)
-            future = waker.futures[token] = loop.create_future()
-            call.notify(ended, waker.notifier, token)
-            await future
+    """Returns when the call has ended, or else has been admitted. Raises its error."""
+    # Setting up can fail too, as when no descriptor is left for the waker. This is not
+    # `ending_if_interrupted`, which would cost a small transfer several microseconds.
+    try:
+        if not call.linger(ended):
+            # Being woken is costly, and what the call waits for may be on this very loop.
+            await asyncio.sleep(0)
+            if not call.linger(ended):
+                await _sleep(call, ended)
+    except BaseException:
+        call.end()
+        raise
     call.check()
-
-
-#: A call, its tensors, and whatever else must last as long, by a token.
-HeldCalls = dict[int, tuple[_native.Call, Any, object]]
-
-
-class InFlight:
-    """Keeps calls and their tensors alive until they have ended, whether or not anyone waits."""
-
-    def __init__(self, calls: HeldCalls | None = None) -> None:
-        self._ended = _native.Notifier()
-        self._lock = threading.RLock()
-        self._calls = {} if calls is None else calls
-
-    def add(
-        self, call: _native.Call, tensors: object, hold: object = None, token: int | None = None
-    ) -> _native.Call:
-        token = next(_tokens) if token is None else token
-        with self._lock:
-            self._calls[token] = (call, tensors, hold)
-        call.notify(True, self._ended, token)
-        self.prune()
-        return call
-
-    def prune(self) -> None:
-        with self._lock:
-            for token in self._ended.take():
-                del self._calls[token]

@@ -27,6 +27,8 @@ _T = TypeVar("_T")
 _overrides: contextvars.ContextVar[Mapping[str, str] | None] = contextvars.ContextVar(
     "towpath.backends", default=None
 )
+#: The bindings call this.
+_current_overrides = _overrides.get
 
 
 class Backend(NamedTuple):
@@ -128,5 +130,6 @@ def _named(kind: Any, name: Any) -> tuple[str, str]:
 
 
 def _submit(work: Callable[[], _T]) -> _T:
-    names, request = _overrides.get(), _request_id.current.get()
-    return _native.with_overrides(names or {}, request, work) if names or request else work()
+    if _overrides.get() or _request_id.current():
+        return _native.in_caller_context(work)
+    return work()

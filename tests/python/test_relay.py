@@ -191,9 +191,10 @@ def test_a_forked_child_makes_its_own_relay_and_cannot_use_ours(stages):
     child = os.fork()
     if child == 0:
         try:
-            for use in (lambda: stages[1].get(metadata, source), put.wait, stages[0].close):
+            for use in (lambda: stages[1].get(metadata, source), put.wait, stages[0].stats):
                 with pytest.raises(towpath.Error, match="fork"):
                     use()
+            stages[0].close()
             got = np.zeros_like(source)
             towpath.create_relay("auto", slot_size_mb=1).get(metadata, got)
             os._exit(0 if got.all() else 1)

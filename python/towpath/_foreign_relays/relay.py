@@ -1,5 +1,4 @@
 import functools
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -25,7 +24,6 @@ class ForeignRelay(Relay):
             native, str(options.get("engine_id", "")), str(options.get("device") or "cpu")
         )
         self._kind = kind
-        self._owner = os.getpid()
         self._pool_bytes = self.stats()["pool_bytes"]
 
     def borrow(self, *_: object, **__: object) -> NoReturn:
@@ -34,12 +32,8 @@ class ForeignRelay(Relay):
 
     borrow_async = borrow
 
-    def close(self, timeout: float = 5.0) -> None:
-        if os.getpid() == self._owner:
-            super().close(timeout)
-
     def explain(self, metadata: Metadata) -> dict[str, Any]:
-        self._parse(metadata)
+        _native.check_metadata(self._received(metadata))
         return {"transport": self._kind, "reasons": []}
 
     def stats(self) -> dict[str, int]:
@@ -60,10 +54,10 @@ class ForeignRelay(Relay):
     def _describe(self, put: _native.Call) -> dict[str, Any]:
         return put.metadata() | {"relay": self._kind, "version": _native.MOVER_VERSION}
 
-    def _parse(self, metadata: Metadata) -> _native.Metadata:
+    def _received(self, metadata: Metadata) -> Metadata:
         match metadata:
             case {"relay": self._kind, "version": _native.MOVER_VERSION, **rest}:
-                return super()._parse(rest)
+                return rest
             case {"relay": self._kind, "version": int(version)}:
                 raise from_code(
                     "protocol",

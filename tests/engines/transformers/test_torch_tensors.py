@@ -167,6 +167,19 @@ def test_tensors_that_only_look_odd_arrive(relay):
         relay.get(relay.put(torch.ones(5, 4)).metadata, torch.zeros(8).unfold(0, 4, 1))
 
 
+def test_a_plain_tensor_needs_no_python_converter(relay, monkeypatch):
+    def exchange():
+        for dtype in (torch.float32, torch.bfloat16, torch.int64):
+            source = torch.arange(24).to(dtype).view(4, 6)[1:, ::2].T
+            got = torch.nn.Parameter(torch.zeros_like(source), dtype.is_floating_point)
+            relay.get(relay.put(source).metadata, got)
+            assert torch.equal(got, source)
+
+    exchange()
+    monkeypatch.setattr("towpath._torch._export", None)
+    exchange()
+
+
 def test_a_put_keeps_its_memory_when_the_tensor_is_given_other_data(relay):
     source, got = torch.ones(10 << 20), torch.zeros(10 << 20)
     put = relay.put(source)
