@@ -1,5 +1,6 @@
 #include <towpath/transports/arena.hpp>
 
+#include <towpath/core/copy/cold_memory.hpp>
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/paged_copy.hpp>
 #include <towpath/core/gpu/port.hpp>
@@ -127,8 +128,10 @@ result<transfer_report> arena::transfer(const transfer_request& request,
     return write_lease_ended();
   if (request.gpu)
     return transfer_with_gpu(request, records, stopped);
-  auto checksums = packed_copy(writing ? copy_direction::pack : copy_direction::unpack,
-                               *request.layout, request.pages, records, request.kernels, stopped);
+  const auto stores = stores_for_cold_memory(request.pages.size() * request.layout->record_bytes);
+  auto checksums =
+      packed_copy(writing ? copy_direction::pack : copy_direction::unpack, *request.layout,
+                  request.pages, records, request.kernels, stopped, {.stores = stores});
   if (!checksums)
     return transfer_stopped();
   return transfer_report{std::move(*checksums), count_current(remote)};

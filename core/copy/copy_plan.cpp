@@ -1,5 +1,6 @@
 #include <towpath/core/copy/copy_plan.hpp>
 
+#include <towpath/core/copy/cold_memory.hpp>
 #include <towpath/core/units.hpp>
 
 #if defined(__x86_64__)
@@ -11,6 +12,9 @@ namespace {
 
 // Below this the destination may still be in a cache when it is next read.
 constexpr std::size_t min_streamed_bytes = 2 * mib;
+
+// For cold memory streaming halves the time, which pays even if the bytes are read again at once.
+constexpr std::size_t min_streamed_cold_bytes = 256 * kib;
 
 // Waking a helper costs about as much as copying this.
 constexpr std::size_t min_bytes_per_thread = copy_piece_bytes;
@@ -57,6 +61,11 @@ std::vector<backend> copy_backends() {
 
 result<copy_kernels> select_copy_kernels() {
   return backend_registry::global().implementation<copy_kernels>({"copy", "copy"});
+}
+
+store_mode stores_for_cold_memory(std::size_t bytes) {
+  return bytes >= min_streamed_cold_bytes && streaming_pays() ? store_mode::streaming
+                                                              : store_mode::cached;
 }
 
 copy_plan plan_copy(const copy_kernels& kernels, std::size_t bytes, const copy_options& options) {

@@ -10,6 +10,17 @@
 namespace towpath {
 namespace {
 
+// Groups of this size lie in pages of their own, which the processor first has to look up.
+constexpr std::uint64_t min_far_group_bytes = 16 * kib;
+
+constexpr std::uint64_t max_cached_group_bytes = 128 * kib;
+
+// By integer, since the address may lie outside any object.
+void prefetch(const std::byte* at, std::uint64_t ahead) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(at) + ahead));
+}
+
 /// Walks forward through the spans of one record.
 class record_cursor {
 public:
@@ -39,8 +50,8 @@ public:
   }
 
   /// Returns the tile's checksum. `next_tile` is where the work continues.
-  std::uint64_t move(std::byte* tile, const std::byte* next_tile, const std::byte* later_runs,
-                     std::uint64_t position, record_cursor& record) const {
+  std::uint64_t move(std::byte* tile, const std::byte* next_tile, std::uint64_t position,
+                     record_cursor& record) const {
     std::uint64_t sum = 0;
     for (std::uint64_t done = 0; done < bytes_;) {
       const auto packed = record.at(position + done);
@@ -59,12 +70,43 @@ public:
                          .size = size,
                          .position = position + done,
                          .packed_ahead = prefetch_distance,
-                         .run_ahead = distance_ahead(tile, next_tile),
-                         .later_runs = later_runs != nullptr ? later_runs + done : nullptr};
+                         .run_ahead = distance_ahead(tile, next_tile)};
       sum += pack_ ? kernel_.pack(job) : kernel_.unpack(job);
       done += size;
     }
     return sum;
+  }
+
+  /// Whether the tiles' rows take turns in one piece of memory, and are whole cache lines.
+  bool interleaves() const {
+    const auto row_bytes = static_cast<std::int64_t>(row_bytes_);
+    return dense_rows_ && bytes_ != 0 && row_bytes_ % cache_line == 0 && group_.tiles > 1 &&
+           group_.tile_stride == row_bytes && group_.row_stride == row_bytes * group_.tiles;
+  }
+
+  /// Packs tiles that interleave, up to `step` bytes of each in turn, while it fetches their memory
+  /// in order. `packed` has room for all of them, and `next_group` is where the work continues.
+  void pack_in_strips(std::byte* first, const std::byte* next_group, std::byte* packed,
+                      std::uint64_t step, std::span<std::uint64_t> sums) const {
+    const auto group_bytes = group_.tiles * bytes_;
+    const auto strip_bytes = group_.tiles * round_up(step, row_bytes_);
+    auto fetched = std::min(std::max<std::uint64_t>(strip_bytes, prefetch_distance), group_bytes);
+    run_move job{.run_bytes = row_bytes_,
+                 .run_stride = group_.row_stride,
+                 .packed_ahead = prefetch_distance};
+    for (std::uint64_t done = 0; done < bytes_; done += step) {
+      auto* row = first + static_cast<std::int64_t>(done / row_bytes_) * group_.row_stride;
+      job.into_run = done % row_bytes_;
+      job.size = std::min(step, bytes_ - done);
+      for (std::uint32_t tile = 0; tile < group_.tiles; ++tile, fetched += job.size) {
+        job.packed = packed + tile * bytes_ + done;
+        job.position = group_.packed_offset + tile * bytes_ + done;
+        job.run = row + tile * row_bytes_;
+        job.later_runs =
+            fetched < group_bytes ? first + fetched : next_group + (fetched - group_bytes);
+        sums[tile] += kernel_.pack(job);
+      }
+    }
   }
 
 private:
@@ -152,14 +194,6 @@ std::uint64_t checksum_of_tile(const copy_kernel& kernel, record_cursor& record,
   return sum;
 }
 
-/// Whether the tiles' rows take turns in one piece of memory, which is small enough for a cache.
-bool interleaves(const tile_group& group) {
-  const std::int64_t row_bytes = std::int64_t{group.columns} * group.element_bytes;
-  return group.tiles > 1 && group.tile_stride == row_bytes &&
-         group.row_stride == row_bytes * group.tiles &&
-         group.tiles * group.tile_bytes() <= 128 * kib;
-}
-
 /// One call of `packed_copy`. An item is one group of one record.
 struct packed_job {
   copy_direction direction;
@@ -167,11 +201,12 @@ struct packed_job {
   std::span<const std::int64_t> pages;
   const packed_records& records;
   const copy_kernel& kernel;
+  bool streams;
   std::vector<std::uint64_t>& checksums;
 
   std::byte* first_tile(std::size_t record, std::size_t group) const {
-    if (group == layout.groups.size()) {
-      group = 0;
+    while (group >= layout.groups.size()) {
+      group -= layout.groups.size();
       record = std::min(record + 1, pages.size() - 1);
     }
     return layout.groups[group].data + pages[record] * layout.groups[group].page_stride;
@@ -203,17 +238,25 @@ struct packed_job {
     const auto& group = layout.groups[index];
     const tile_mover mover{direction, kernel, group};
     auto* tile = first_tile(record, index);
-    // Tiles that interleave are fetched as one piece, a group ahead, which memory serves faster.
-    const auto* next_group =
-        interleaves(group) && interleaves(layout.groups[(index + 1) % layout.groups.size()])
-            ? first_tile(record, index + 1)
-            : nullptr;
+    const auto bytes = group.tiles * group.tile_bytes();
+    if (bytes >= min_far_group_bytes) {
+      // Asking for both its ends has the page tables read by the time that the copy gets there.
+      const auto* later = first_tile(record, index + 2);
+      prefetch(later, 0);
+      prefetch(later, bytes - 1);
+    }
+    if (direction == copy_direction::pack && mover.interleaves() &&
+        (streams || bytes <= max_cached_group_bytes))
+      if (const auto packed = cursor.at(group.packed_offset); packed.size() >= bytes)
+        // Strips of one chunk stay in the nearest cache, but ordinary stores are faster in order.
+        return mover.pack_in_strips(tile, first_tile(record, index + 1), packed.data(),
+                                    streams ? checksum_chunk : group.tile_bytes(),
+                                    std::span{sums}.subspan(group.first_checksum));
     for (std::uint32_t number = 0; number < group.tiles; ++number) {
       auto* next =
           number + 1 < group.tiles ? tile + group.tile_stride : first_tile(record, index + 1);
-      sums[group.first_checksum + number] += mover.move(
-          tile, next, next_group != nullptr ? next_group + number * group.tile_bytes() : nullptr,
-          group.packed_offset + number * group.tile_bytes(), cursor);
+      sums[group.first_checksum + number] +=
+          mover.move(tile, next, group.packed_offset + number * group.tile_bytes(), cursor);
       tile = next;
     }
   }
@@ -234,7 +277,8 @@ packed_copy(copy_direction direction, const packed_layout& layout,
     return checksums;
 
   const auto plan = plan_copy(kernels, bytes_per_record * pages.size(), options);
-  const packed_job job{direction, layout, pages, records, plan.kernel, checksums};
+  const bool streams = plan.kernel.pack == kernels.streaming.pack;
+  const packed_job job{direction, layout, pages, records, plan.kernel, streams, checksums};
   const auto items = pages.size() * layout.groups.size();
   const auto items_per_task = divide_up(copy_piece_bytes * layout.groups.size(), bytes_per_record);
   std::atomic<bool> cut_short{false};

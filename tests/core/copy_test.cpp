@@ -217,6 +217,28 @@ BOOST_AUTO_TEST_CASE(checksums_depend_on_the_packed_bytes_alone) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(heads_that_interleave_are_packed_in_order_with_the_usual_checksums) {
+  const auto kernels = must(select_copy_kernels());
+  for (int round = 0; round < 200; ++round) {
+    const std::vector<std::int64_t> shape{2, 1 + below(40), 2 + below(8), 32 * (1 + below(20))};
+    bytes storage(2 * shape[0] * shape[1] * shape[2] * shape[3]);
+    std::ranges::generate(storage, [this] { return static_cast<std::byte>(below(256)); });
+    const auto from =
+        must(tensor_view::contiguous(storage.data(), dtype::bf16, shape).transpose(1, 2));
+    const auto layout = layout_of(from);
+    bytes packed(storage.size() + 64);
+    auto* start = packed.data() + -reinterpret_cast<std::uintptr_t>(packed.data()) % 64;
+    const packed_records records{
+        {{start, layout.record_bytes}, {start + layout.record_bytes, layout.record_bytes}}, {0, 1}};
+    const auto stored = packed_copy(copy_direction::pack, layout, std::array<std::int64_t, 2>{0, 1},
+                                    records, kernels, {}, any_options());
+    const auto flat = flatten(from);
+    BOOST_REQUIRE_MESSAGE(std::equal(flat.begin(), flat.end(), start) &&
+                              stored == packed_checksums(layout, records, portable_copy_kernels),
+                          "round " << round);
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_stopped_copy_reports_no_checksums) {
   auto storage = noise(4096);
   bytes packed(4096);
