@@ -11,7 +11,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS STABLE_ABI NOMINSIZE
   bindings/experts.cpp bindings/mover_relay.cpp bindings/node_settings.cpp
   bindings/kv_cache.cpp bindings/kv_worker.cpp bindings/module.cpp bindings/operation.cpp
   bindings/arguments.cpp bindings/in_flight.cpp bindings/metadata.cpp bindings/plain_tensors.cpp
-  bindings/storage_hold.cpp bindings/waiting.cpp
+  bindings/kv_arguments.cpp bindings/kv_requests.cpp bindings/storage_hold.cpp bindings/waiting.cpp
   bindings/registry.cpp bindings/relay.cpp bindings/tensor.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra -Wno-missing-field-initializers
                        $<$<BOOL:${TOWPATH_WERROR}>:-Werror>)

@@ -9,6 +9,7 @@ namespace {
 
 python_function python_whole{"towpath._arguments", "whole"};
 python_function python_flag{"towpath._arguments", "flag"};
+python_function python_optional_text{"towpath._arguments", "optional_text"};
 python_function python_raw{"towpath._arguments", "raw"};
 python_function python_amount{"towpath._arguments", "amount"};
 python_function python_tensor{"towpath._arguments", "unusual_tensor"};
@@ -56,7 +57,16 @@ bool flag_from(const char* name, nb::handle given) {
   return PyBool_Check(given.ptr()) ? given.is(Py_True) : python_flag(name, given).is(Py_True);
 }
 
+std::string optional_text_from(const char* name, nb::handle given) {
+  auto plain = plain_text(given);
+  if (plain && std::ranges::all_of(*plain, [](char each) { return each >= ' ' && each <= '~'; }))
+    return std::move(*plain);
+  return nb::cast<std::string>(python_optional_text(name, given));
+}
+
 std::string raw_from(const char* name, nb::handle given) {
+  if (PyBytes_CheckExact(given.ptr()))
+    return text_of(nb::borrow<nb::bytes>(given));
   auto plain = plain_text(given);
   return plain ? std::move(*plain) : text_of(nb::bytes{python_raw(name, given)});
 }

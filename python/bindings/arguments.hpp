@@ -22,6 +22,7 @@ std::optional<tensor> plain_tensor(nb::handle given, bool writable);
 
 std::uint32_t whole_from(const char* name, nb::handle given);
 bool flag_from(const char* name, nb::handle given);
+std::string optional_text_from(const char* name, nb::handle given);
 std::string raw_from(const char* name, nb::handle given);
 duration duration_from(const char* name, nb::handle given);
 

@@ -216,6 +216,9 @@ struct tensor {
 std::vector<tensor_view> views_of(const std::vector<const tensor*>& tensors);
 std::vector<tensor_view> views_of(const std::vector<tensor>& tensors);
 
+/// Of tensors that nothing has validated yet, so it is good only for deciding how to wait.
+std::uint64_t rough_bytes(const std::vector<tensor>& tensors);
+
 /// Keeps a torch tensor's storage, of `size` bytes at `address`. Throws unless the view lies in it.
 void hold_storage(tensor& self, nb::object storage, std::uintptr_t address, std::uint64_t size);
 

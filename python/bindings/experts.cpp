@@ -1,4 +1,4 @@
-#include <towpath/python/bindings/common.hpp>
+#include <towpath/python/bindings/arguments.hpp>
 
 #include <towpath/client/experts.hpp>
 #include <towpath/core/text.hpp>
@@ -65,11 +65,18 @@ experts_proof verify(const bound_experts& self, const nb::bytes& checkpoint,
   return unwrap(std::move(proof));
 }
 
-void forward(const bound_experts& self, std::uint32_t layer, const tensor& x, const tensor& ids,
-             const tensor& weights, const tensor& out, double timeout, const nb::bytes& traceparent,
-             const nb::bytes& tracestate, const std::optional<nb::callable>& meanwhile,
-             bool yield_cores) {
-  forward_options options{seconds(timeout), has_signal, text_of(traceparent), text_of(tracestate)};
+void forward(const bound_experts& self, nb::handle given_layer, nb::handle given_x,
+             nb::handle given_ids, nb::handle given_weights, nb::handle given_out,
+             nb::handle timeout, nb::handle traceparent, nb::handle tracestate,
+             const std::optional<nb::callable>& meanwhile, bool yield_cores) {
+  const auto layer = whole_from("layer", given_layer);
+  const auto x = tensor_from("x", given_x, false);
+  const auto ids = tensor_from("expert_ids", given_ids, false);
+  const auto weights = tensor_from("weights", given_weights, false);
+  const auto out = tensor_from("out", given_out, true);
+  forward_options options{duration_from("timeout", timeout), has_signal,
+                          raw_from("traceparent", traceparent), raw_from("tracestate", tracestate)};
+  const caller_context context;
   if (meanwhile)
     options.meanwhile = [&](const std::function<void()>& finish) {
       if (succeeds(*meanwhile))
@@ -100,8 +107,7 @@ void bind_experts(nb::module_& module) {
       .def_ro("experts", &experts_proof::experts)
       .def_ro("compared", &experts_proof::compared);
   nb::class_<bound_experts>{module, "Experts"}
-      .def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+      .def("forward", forward, any, any, any, any, any, any, any, any, any, nb::arg())
       .def("verify", verify)
       .def("verify_again",
            [](const bound_experts& self, const experts_proof& proof) {

@@ -1,3 +1,4 @@
+#include <towpath/python/bindings/kv_arguments.hpp>
 #include <towpath/python/bindings/kv_common.hpp>
 
 #include <towpath/kv/directory/directory_protocol.hpp>
@@ -71,6 +72,12 @@ kv_keys make_keys(const bound_cache& self, const nb::bytes& packed_tokens, const
   return unwrap(without_gil([&, cache = self.get()] { return cache->keys(tokens, scope); }));
 }
 
+kv_keys keys_of_tokens(const bound_cache& self, nb::handle tokens, nb::handle salt,
+                       nb::handle extra) {
+  const auto source = token_source(tokens, salt, extra);
+  return without_gil([&, cache = self.get()] { return source.keys_for(*cache); });
+}
+
 /// Keys and values in turn, with null for a layer that has no values.
 std::vector<kv_layer> layers_of(const std::vector<std::optional<const tensor*>>& halves) {
   const auto view_of = [&halves](std::size_t at) {
@@ -97,6 +104,7 @@ public:
   explicit kept_outcome(operation<T> started) : started_(std::move(started)) {}
 
   void cancel() { started_.cancel(); }
+  bool wait_for(duration time) { return started_.wait_for(time); }
   void on_done(std::function<void()> callback) { started_.on_done(std::move(callback)); }
 
   result<T>& wait() {
@@ -246,8 +254,10 @@ void bind_kv_cache(nb::module_& module) {
   });
   module.def("open_cache", open_cache, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
              nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
-  nb::class_<bound_cache>{module, "Cache"}
-      .def("keys", make_keys)
+  nb::class_<bound_cache> cache_class{module, "Cache"};
+  bind_kv_requests(cache_class);
+  cache_class.def("keys", make_keys)
+      .def("keys_of_tokens", keys_of_tokens, any, any, any)
       .def("engine_keys", make_engine_keys, nb::arg(), nb::arg().none(), nb::arg(), nb::arg())
       .def("flush",
            [](const bound_cache& self, double timeout) {

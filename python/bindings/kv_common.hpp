@@ -44,7 +44,10 @@ pending_call as_call(const std::shared_ptr<Started>& started) {
             const auto& outcome = work->wait();
             return outcome ? result<std::size_t>{count_of(*outcome)} : outcome.error();
           },
+          .attend = [work = started.get()](duration time) { return work->wait_for(time); },
           .seconds = took};
 }
+
+void bind_kv_requests(nb::class_<bound_cache>& cache);
 
 } // namespace towpath::python

@@ -1,3 +1,4 @@
+#include <towpath/python/bindings/kv_arguments.hpp>
 #include <towpath/python/bindings/kv_common.hpp>
 
 #include <towpath/client/kv_worker.hpp>
@@ -56,6 +57,44 @@ pending_call layer_of(const bound_transfer& self, std::size_t layer) {
               completion, relay_operation::controls{[completion] { completion->end({}); }})}};
 }
 
+/// The whole of `KVWorker.transfer`, whose result is the transfer and its call. For states and for
+/// GPUs, `adjust` gives other keys and a stream.
+nb::tuple start_transfer(const bound_worker& self, nb::handle source, nb::handle destination,
+                         nb::handle tokens, nb::handle keys, nb::handle parent,
+                         nb::handle src_blocks, nb::handle dst_blocks, nb::handle salt,
+                         nb::handle extra, nb::handle by_layer, nb::handle timeout,
+                         nb::handle adjust) {
+  kv_transfer_order order{optional_text_from("source", source),
+                          optional_text_from("destination", destination)};
+  const auto named =
+      keys.is_none()
+          ? token_source(tokens.is_none() ? nb::tuple{} : nb::borrow(tokens), salt, extra)
+          : engine_source(keys, parent, salt, extra);
+  order.from_blocks = block_ids_from("src_blocks", src_blocks);
+  order.to_blocks = block_ids_from("dst_blocks", dst_blocks);
+  order.timeout = duration_from("timeout", timeout);
+  order.by_layer = flag_from("by_layer", by_layer);
+  order.stream = 0;
+  if (!adjust.is_none()) {
+    const auto made =
+        without_gil([&, worker = self.get()] { return named.keys_for(worker->cache()); });
+    std::tie(order.keys, order.stream) = nb::cast<std::pair<kv_keys, std::uintptr_t>>(
+        call_python(adjust, order.from, order.to, made, named.tokens.size(),
+                    std::max(order.from_blocks.size(), order.to_blocks.size())));
+  }
+  auto transfer = [&] {
+    const caller_context context;
+    return without_gil([&, worker = self.get()] {
+      if (adjust.is_none())
+        order.keys = named.keys_for(worker->cache());
+      return std::make_shared<kv_transfer>(worker->transfer(order));
+    });
+  }();
+  const auto call = nb::cast(as_call(transfer));
+  keep_in_flight(*nb::inst_ptr<pending_call>(call), call);
+  return nb::make_tuple(bound_transfer{process_bound{std::move(transfer)}}, call);
+}
+
 } // namespace
 
 void bind_kv_worker(nb::module_& module) {
@@ -72,6 +111,8 @@ void bind_kv_worker(nb::module_& module) {
              return as_call(
                  std::make_shared<operation<std::size_t>>(std::move(self.get()->startup())));
            })
+      .def("start_transfer", start_transfer, any, any, any, any, any, any, any, any, any, any, any,
+           any)
       .def("transfer",
            [](const bound_worker& self, const std::string& from, const std::string& to,
               const kv_keys& keys, const std::vector<std::int64_t>& from_blocks,

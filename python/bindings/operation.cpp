@@ -96,8 +96,6 @@ void bind_operation(nb::module_& module) {
       .def("fileno", &notifier::descriptor)
       .def("claim", make_claim)
       .def("take", &notifier::take);
-  module.def("keep_in_flight",
-             [](nb::handle call) { keep_in_flight(nb::cast<pending_call&>(call), call); });
   module.def("drop_ended", drop_ended);
   nb::class_<pending_call>{module, "Call"}
       .def("reached",

@@ -18,11 +18,13 @@ struct pending_call {
   process_bound<relay_operation> operation;
   /// A KV call's outcome, once it has ended.
   std::function<result<std::size_t>()> count;
+  /// Waits for a KV call's end for about this long, and polls and copies for it meanwhile.
+  std::function<bool(duration)> attend;
   /// How long a KV call took, which whoever polls for its end cannot tell.
   std::shared_ptr<const std::atomic<double>> seconds;
   call_kind kind = call_kind::other;
-  /// How much it moves, if that is known.
-  std::uint64_t bytes = 0;
+  /// At most how much it moves.
+  std::uint64_t bytes = UINT64_MAX;
   relay_step uses_tensors_until = relay_step::ended;
   /// Its place among the calls that are kept in flight.
   std::optional<std::size_t> position;
@@ -70,9 +72,5 @@ bool linger(pending_call& call, relay_step step);
 
 /// Raises the call's error, after letting go of what has ended.
 void check(pending_call& call);
-
-/// Runs signal handlers, and takes an exception that another thread has set for this one. If that
-/// raises, the exception stays set and this returns true.
-bool is_interrupted();
 
 } // namespace towpath::python

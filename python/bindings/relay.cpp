@@ -42,18 +42,6 @@ std::optional<duration> timeout_from(nb::handle given) {
   return given.is_none() ? std::nullopt : std::optional{duration_from("timeout", given)};
 }
 
-/// Of tensors that nothing has validated yet. It only decides how to wait.
-std::uint64_t rough_bytes(const std::vector<tensor>& tensors) {
-  std::uint64_t total = 0;
-  for (const auto& each : tensors) {
-    std::uint64_t bytes = size_of(each.view.type);
-    for (const auto size : each.view.shape)
-      bytes *= static_cast<std::uint64_t>(size);
-    total += bytes;
-  }
-  return total;
-}
-
 process_bound<relay_operation> bound(relay_operation started) {
   return process_bound{std::make_shared<relay_operation>(std::move(started))};
 }
@@ -152,7 +140,8 @@ pending_call borrow(const bound_relay& self, nb::handle described, nb::handle re
   return {.operation = without_gil([&, running = self.get()] {
             return bound(running->borrow_async(metadata, options));
           }),
-          .kind = call_kind::get};
+          .kind = call_kind::get,
+          .bytes = 0};
 }
 
 pending_call allocate(const bound_relay& self, const std::string& type,

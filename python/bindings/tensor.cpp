@@ -188,6 +188,17 @@ std::vector<tensor_view> views_of(const std::vector<tensor>& tensors) {
   return views;
 }
 
+std::uint64_t rough_bytes(const std::vector<tensor>& tensors) {
+  std::uint64_t total = 0;
+  for (const auto& each : tensors) {
+    std::uint64_t bytes = size_of(each.view.type);
+    for (const auto size : each.view.shape)
+      bytes *= static_cast<std::uint64_t>(size);
+    total += bytes;
+  }
+  return total;
+}
+
 void hold_storage(tensor& self, nb::object storage, std::uintptr_t address, std::uint64_t size) {
   const auto& view = self.view;
   if (address == 0 && view.elements() != 0)

@@ -41,6 +41,8 @@ bool poll_for_a_moment(const pending_call& call, relay_step step) {
     for (const auto limit = steady_clock::now() + linger_time; !poll(call, *operation, step);) {
       if (steady_clock::now() >= limit)
         return false;
+      if (call.attend && call.attend({}))
+        continue;
       // The peer may be waiting for this very core.
       std::this_thread::yield();
     }
@@ -51,6 +53,15 @@ bool poll_for_a_moment(const pending_call& call, relay_step step) {
   return reached;
 }
 
+/// Runs signal handlers, and takes an exception that another thread has set for this one. If that
+/// raises, the exception stays set and this returns true.
+bool is_interrupted() {
+  return park_if_ended([checkpoint = python_checkpoint.get()] {
+    return PyErr_CheckSignals() != 0 ||
+           !nb::steal(PyObject_CallNoArgs(checkpoint.ptr())).is_valid();
+  });
+}
+
 } // namespace
 
 bool has_reached(pending_call& call, relay_step step) {
@@ -58,13 +69,6 @@ bool has_reached(pending_call& call, relay_step step) {
   if (reached)
     let_go(call);
   return reached;
-}
-
-bool is_interrupted() {
-  return park_if_ended([checkpoint = python_checkpoint.get()] {
-    return PyErr_CheckSignals() != 0 ||
-           !nb::steal(PyObject_CallNoArgs(checkpoint.ptr())).is_valid();
-  });
 }
 
 void end(pending_call& call) {
@@ -83,7 +87,7 @@ void block(pending_call& call, relay_step step, std::optional<duration> timeout)
     const bool reached = without_gil([&] {
       if (timeout)
         operation->set_timeout(*std::exchange(timeout, {}));
-      return operation->wait_for(step, wait_slice);
+      return (!call.attend || call.attend(wait_slice)) && operation->wait_for(step, wait_slice);
     });
     // A put that is admitted goes on, and nobody would have it if Python raised a moment later.
     if (reached && step == relay_step::ended)

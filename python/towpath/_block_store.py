@@ -13,7 +13,8 @@ from towpath._block_link import BlockLink, Start, counted, result_of, side_by_si
 from towpath._block_pins import Key, Pin, Pins
 from towpath._block_runs import Addresses, Run, runs_of
 from towpath._errors import InvalidArgument
-from towpath._kv_cache import KVCache, pack_extra
+from towpath._kv_arguments import pack_extra
+from towpath._kv_cache import KVCache
 from towpath._leading import count_leading
 
 _CONNECTION_OPTIONS = ("credentials", "require", "tls", *_rdma.NAMES)

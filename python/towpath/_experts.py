@@ -155,20 +155,14 @@ class Experts:
 
         With `yield_cores`, this thread's OpenMP team sleeps from then until the call ends.
         """
-        trace = {} if trace is None else trace
-        if not isinstance(trace, Mapping):
-            raise InvalidArgument(f"trace must be a dict, not {type(trace).__name__}")
-        given = (
-            _arguments.whole("layer", layer),
-            _arguments.tensor(x, writable=False, name="x"),
-            _arguments.tensor(expert_ids, writable=False, name="expert_ids"),
-            _arguments.tensor(weights, writable=False, name="weights"),
-            _arguments.tensor(out, writable=True, name="out"),
-            _arguments.amount("timeout", timeout),
-            _arguments.raw("traceparent", trace.get("traceparent")),
-            _arguments.raw("tracestate", trace.get("tracestate")),
+        parent = state = None
+        if trace is not None:
+            if not isinstance(trace, Mapping):
+                raise InvalidArgument(f"trace must be a dict, not {type(trace).__name__}")
+            parent, state = trace.get("traceparent"), trace.get("tracestate")
+        self._native.forward(
+            layer, x, expert_ids, weights, out, timeout, parent, state, meanwhile, yield_cores
         )
-        _submit(lambda: self._native.forward(*given, meanwhile, yield_cores))
 
     def verify(
         self,

@@ -1,12 +1,11 @@
-import array
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal
 
-from towpath import _arguments, _native, _rdma, _waiting
+from towpath import _arguments, _kv_arguments, _native, _rdma, _waiting
 from towpath._errors import InvalidArgument
+from towpath._kv_arguments import pack_extra, token_array
 from towpath._kv_states import StateCall, StateSizes, Steps, check_boundary, run, run_async
 from towpath._leading import count_leading
 from towpath._stop_reasons import StopReason
@@ -73,51 +72,6 @@ def _layer_shapes(
             )
         shapes.append((*key, value[1] if value else 0, False, 0, 0))
     return shapes
-
-
-def _token_array(tokens: Any) -> "array.array[int]":
-    wanted = "a flat sequence of integers from 0 to 2**32 - 1"
-    listed = tokens if type(tokens) is list else _arguments.integers("tokens", tokens, wanted)
-    try:
-        return array.array("I", listed)
-    except Exception as problem:
-        raise InvalidArgument(f"tokens must be {wanted}: {problem}") from None
-
-
-def _pack_tokens(tokens: Any) -> bytes:
-    return _token_array(tokens).tobytes()
-
-
-def _halves(kv: Layers, *, writable: bool) -> list[_native.Tensor | None]:
-    layers = _arguments.items("kv", kv, "a (keys, values) pair for each layer")
-    try:
-        halves = [half for keys, values in layers for half in (keys, values)]
-    except Exception:
-        raise InvalidArgument("kv must have a (keys, values) pair for each layer") from None
-    return [
-        None if half is None else _arguments.tensor(half, writable=writable, name="kv")
-        for half in halves
-    ]
-
-
-def _tag_bytes(value: object) -> list[str]:
-    if not isinstance(value, bytes):
-        raise TypeError(f"{type(value).__name__} has no form that is the same in every process")
-    return ["\0bytes", value.hex()]
-
-
-def pack_extra(extra: Any) -> list[bytes]:
-    """A string stands as itself, as in C++. Anything else is JSON, after a byte that text lacks."""
-    values = [] if extra is None else extra if isinstance(extra, list | tuple) else [extra]
-    try:
-        return [
-            _arguments.raw("extra", each)
-            if isinstance(each, str)
-            else b"\xff" + json.dumps(each, sort_keys=True, default=_tag_bytes).encode()
-            for each in values
-        ]
-    except Exception as problem:
-        raise InvalidArgument(f"extra cannot be part of a key: {problem}") from None
 
 
 class KVCache:
@@ -209,7 +163,7 @@ class KVCache:
         """How many leading tokens are cached, together with their states if the model has any."""
         if self._states:
             return run(self._state_call(tokens, salt, extra, timeout).lookup()) * self.block_tokens
-        return self._finish(self._start_lookup(tokens, salt, extra, timeout))
+        return self._native.lookup_tokens(tokens, salt, extra, timeout) * self.block_tokens
 
     async def lookup_async(
         self, tokens: Any, *, salt: str | None = None, extra: Any = None, timeout: float = 30.0
@@ -217,7 +171,9 @@ class KVCache:
         if self._states:
             steps = self._state_call(tokens, salt, extra, timeout).lookup()
             return await run_async(steps) * self.block_tokens
-        return await self._finish_async(self._start_lookup(tokens, salt, extra, timeout))
+        return await self._finish_async(
+            self._native.start_lookup_tokens(tokens, salt, extra, timeout)
+        )
 
     def load(
         self,
@@ -236,7 +192,7 @@ class KVCache:
         """
         if self._states or states is not None:
             return run(self._copy_states(tokens, kv, states, salt, extra, timeout, loading=True))
-        return self._finish(*self._start_copy(tokens, kv, salt, extra, timeout, loading=True))
+        return self._native.load_tokens(tokens, kv, salt, extra, timeout) * self.block_tokens
 
     async def load_async(
         self,
@@ -253,7 +209,7 @@ class KVCache:
                 self._copy_states(tokens, kv, states, salt, extra, timeout, loading=True)
             )
         return await self._finish_async(
-            *self._start_copy(tokens, kv, salt, extra, timeout, loading=True)
+            self._native.start_load_tokens(tokens, kv, salt, extra, timeout)
         )
 
     def store(
@@ -274,7 +230,7 @@ class KVCache:
         """
         if self._states or states is not None:
             return run(self._copy_states(tokens, kv, states, salt, extra, timeout, loading=False))
-        return self._finish(*self._start_copy(tokens, kv, salt, extra, timeout, loading=False))
+        return self._native.store_tokens(tokens, kv, salt, extra, timeout) * self.block_tokens
 
     async def store_async(
         self,
@@ -291,7 +247,7 @@ class KVCache:
                 self._copy_states(tokens, kv, states, salt, extra, timeout, loading=False)
             )
         return await self._finish_async(
-            *self._start_copy(tokens, kv, salt, extra, timeout, loading=False)
+            self._native.start_store_tokens(tokens, kv, salt, extra, timeout)
         )
 
     def note_stop(
@@ -334,15 +290,7 @@ class KVCache:
         self.close()
 
     def _keys(self, tokens: Any, salt: str | None, extra: Any) -> _native.Keys:
-        return self._native.keys(
-            _pack_tokens(tokens), _arguments.raw("salt", salt), pack_extra(extra)
-        )
-
-    def _start_lookup(
-        self, tokens: Any, salt: str | None, extra: Any, timeout: float
-    ) -> _native.Call:
-        keys = self._keys(tokens, salt, extra)
-        return _submit(lambda: self._native.lookup(keys, _arguments.amount("timeout", timeout)))
+        return self._native.keys_of_tokens(tokens, salt, extra)
 
     def _lookup_blocks(self, tokens: Any, *, salt: str | None, extra: Any) -> int:
         """How many leading tokens have their keys and values, with or without a state. The node
@@ -365,7 +313,7 @@ class KVCache:
         return [(address, blocks * self.block_tokens) for address, blocks in found]
 
     def _state_call(self, tokens: Any, salt: str | None, extra: Any, timeout: float) -> StateCall:
-        ids = _token_array(tokens)
+        ids = token_array(tokens)
         scope = _arguments.raw("salt", salt), pack_extra(extra)
 
         def prefix(blocks: int | None) -> _native.Keys:
@@ -386,13 +334,13 @@ class KVCache:
         loading: bool,
     ) -> Steps[int]:
         views = self._states.views(states, writable=loading)
-        halves = _halves(kv, writable=loading)
+        halves = _kv_arguments.halves(kv, loading)
         if len(halves) != 2 * self._attention_layers:
             raise InvalidArgument(
                 f"kv has {len(halves) // 2} layers, but the model has "
                 f"{self._attention_layers or 'no'} attention layers"
             )
-        ids = _token_array(tokens)
+        ids = token_array(tokens)
         if loading:
             _native.check_apart([*views, *(each for each in halves if each is not None)])
         else:
@@ -401,30 +349,10 @@ class KVCache:
         blocks = yield from (call.load if loading else call.store)(halves, views)
         return blocks * self.block_tokens
 
-    def _start_copy(
-        self,
-        tokens: Any,
-        kv: Layers,
-        salt: str | None,
-        extra: Any,
-        timeout: float,
-        *,
-        loading: bool,
-    ) -> tuple[_native.Call, object]:
-        keys = self._keys(tokens, salt, extra)
-        views = _halves(kv, writable=loading)
-        start = self._native.load if loading else self._native.store
-        call = _submit(
-            lambda: start(keys, _native.kv_tensors(views), _arguments.amount("timeout", timeout))
-        )
-        return call, views
-
-    # `_tensors` is held until the call has ended.
-
-    def _finish(self, call: _native.Call, _tensors: object = None) -> int:
+    def _finish(self, call: _native.Call) -> int:
         _waiting.block(call)
         return call.count() * self.block_tokens
 
-    async def _finish_async(self, call: _native.Call, _tensors: object = None) -> int:
+    async def _finish_async(self, call: _native.Call) -> int:
         await _waiting.until(call)
         return call.count() * self.block_tokens

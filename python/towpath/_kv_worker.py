@@ -1,3 +1,4 @@
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -5,7 +6,8 @@ from typing import Any
 
 from towpath import _arguments, _gpu, _native, _waiting
 from towpath._errors import InvalidArgument
-from towpath._kv_cache import KVCache, _token_array, pack_extra
+from towpath._kv_arguments import key_list, pack_extra
+from towpath._kv_cache import KVCache
 from towpath._kv_states import (
     STATE_GROUP,
     StateCall,
@@ -16,7 +18,6 @@ from towpath._kv_states import (
     run_async,
     state_after,
 )
-from towpath.backends import _submit
 
 _STATES_LAYOUT = "states"
 _DEFAULT_PAGE_SIZE = 16
@@ -54,20 +55,6 @@ def _describe(
     return name, tensors, blocks, "page_token_latent", STATE_GROUP
 
 
-def _block_ids(name: str, ids: Any) -> list[int]:
-    if ids is None:
-        return []
-    listed = _arguments.integers(name, ids, "a sequence of block ids")
-    entry = f"a block id in {name}"
-    return [_arguments.whole(entry, each, 0, 2**63 - 1) for each in listed]
-
-
-def _key_list(keys: Any) -> Sequence[Any]:
-    if isinstance(keys, str | bytes):
-        raise InvalidArgument("give either tokens, or a sequence of keys")
-    return _arguments.items("keys", keys, "a sequence of keys", 2**24)
-
-
 def _stop(worker: _native.Worker, cache: _native.Cache, _tensors: object) -> None:
     """Holds the tensors until all transfers have ended."""
     worker.close()
@@ -93,7 +80,7 @@ class KVTransfer:
 
     def wait(self) -> int:
         """Returns how many leading blocks the destination now has."""
-        _waiting.block(self._call)
+        self._call.block()
         return self._call.count()
 
     async def wait_async(self) -> int:
@@ -162,6 +149,7 @@ class KVWorker(KVCache):
         described = [_describe(name, pool, states) for name, pool in registered]
         self._state_pools = {name for name, pool in registered if pool.layout == _STATES_LAYOUT}
         self._on_gpu = {name: _gpu.sample(pool.tensors) for name, pool in registered}
+        self._is_plain = not self._state_pools and all(on is None for on in self._on_gpu.values())
         super().__init__(node, **options)
         self._worker, self._native = _native.start_worker(self._native, described, *joining)
         self._startup = self._worker.startup()
@@ -194,7 +182,9 @@ class KVWorker(KVCache):
         timeout: float = 30.0,
     ) -> int:
         """A `lookup` by the engine's own keys, which counts in blocks."""
-        return run(self._lookup_keys(keys, salt, extra, timeout))
+        if self._states:
+            return run(self._lookup_with_states(keys, salt, extra, timeout))
+        return self._native.lookup_keys(keys, salt, extra, timeout)
 
     async def lookup_keys_async(
         self,
@@ -204,7 +194,10 @@ class KVWorker(KVCache):
         extra: Any = None,
         timeout: float = 30.0,
     ) -> int:
-        return await run_async(self._lookup_keys(keys, salt, extra, timeout))
+        if self._states:
+            return await run_async(self._lookup_with_states(keys, salt, extra, timeout))
+        await _waiting.until(call := self._native.start_lookup_keys(keys, salt, extra, timeout))
+        return call.count()
 
     def transfer(
         self,
@@ -232,38 +225,15 @@ class KVWorker(KVCache):
         """
         if keys is not None and tokens is not None:
             raise InvalidArgument("give either tokens, or a sequence of keys")
-        source = _arguments.optional_text("source", source)
-        destination = _arguments.optional_text("destination", destination)
-        states = _arguments.flag("states", states)
-        ids = _token_array([] if tokens is None else tokens)
-        if keys is None:
-            if _arguments.raw("parent", parent):
-                _arguments.warn("parent is ignored without keys; give all the leading tokens")
-            made = self._keys(ids, salt, extra)
-        else:
-            made = self._engine_keys(_key_list(keys), parent, salt, extra)
-        from_ids, to_ids = (
-            _block_ids("src_blocks", src_blocks),
-            _block_ids("dst_blocks", dst_blocks),
+        if keys is None and parent is not None and _arguments.raw("parent", parent):
+            _arguments.warn("parent is ignored without keys; give all the leading tokens")
+        adjust = None
+        if states is not False or not self._is_plain:
+            adjust = functools.partial(self._adjust, _arguments.flag("states", states))
+        blocks = tokens, keys, parent, src_blocks, dst_blocks, salt, extra
+        native, call = self._worker.start_transfer(
+            source, destination, *blocks, by_layer, timeout, adjust
         )
-        between_pools = source in self._on_gpu and destination in self._on_gpu
-        if not between_pools and (states or self._state_pools & {source, destination}):
-            check_boundary(len(ids), self.block_tokens)
-            made = self._state_key(made, max(len(from_ids), len(to_ids)))
-        stream = _gpu.follow([self._on_gpu.get(name) for name in (source, destination)])
-        native = _submit(
-            lambda: self._worker.transfer(
-                source,
-                destination,
-                made,
-                from_ids,
-                to_ids,
-                _arguments.amount("timeout", timeout),
-                _arguments.flag("by_layer", by_layer),
-                stream,
-            )
-        )
-        _native.keep_in_flight(call := native.whole())
         return KVTransfer(native, call)
 
     def close(self) -> None:
@@ -274,15 +244,21 @@ class KVWorker(KVCache):
     def __enter__(self) -> "KVWorker":
         return self
 
-    def _engine_keys(
-        self, keys: Sequence[str | bytes], parent: str | bytes | None, salt: str | None, extra: Any
-    ) -> _native.Keys:
-        return self._native.engine_keys(
-            [_arguments.raw("a key in keys", each) for each in keys],
-            None if parent is None else _arguments.raw("parent", parent),
-            _arguments.raw("salt", salt),
-            pack_extra(extra),
-        )
+    def _adjust(
+        self,
+        states: bool,
+        source: str,
+        destination: str,
+        keys: _native.Keys,
+        tokens: int,
+        block_ids: int,
+    ) -> tuple[_native.Keys, int]:
+        """A transfer's keys, which differ for a state, and the GPU's stream that it follows."""
+        between_pools = source in self._on_gpu and destination in self._on_gpu
+        if not between_pools and (states or self._state_pools & {source, destination}):
+            check_boundary(tokens, self.block_tokens)
+            keys = self._state_key(keys, block_ids)
+        return keys, _gpu.follow([self._on_gpu.get(name) for name in (source, destination)])
 
     def _state_key(self, keys: _native.Keys, block_ids: int) -> _native.Keys:
         if not self._states:
@@ -295,17 +271,13 @@ class KVWorker(KVCache):
             )
         return state_after(keys, len(keys))
 
-    def _lookup_keys(
+    def _lookup_with_states(
         self, keys: Sequence[str | bytes], salt: str | None, extra: Any, timeout: float
     ) -> Steps[int]:
-        listed = _key_list(keys)
+        names = [_arguments.raw("a key in keys", each) for each in key_list(keys)]
+        scope = _arguments.raw("salt", salt), pack_extra(extra)
 
         def prefix(blocks: int | None) -> _native.Keys:
-            return self._engine_keys(listed[:blocks], None, salt, extra)
+            return self._native.engine_keys(names[:blocks], None, *scope)
 
-        if self._states:
-            steps = StateCall(self._native, prefix, self._attention_layers > 0, timeout).lookup()
-            return (yield from steps)
-        made, seconds = prefix(None), _arguments.amount("timeout", timeout)
-        yield (call := _submit(lambda: self._native.lookup(made, seconds)))
-        return call.count()
+        return StateCall(self._native, prefix, self._attention_layers > 0, timeout).lookup()

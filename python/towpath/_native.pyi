@@ -104,6 +104,29 @@ class Relay:
     def stats(self) -> tuple[int, int, int, int, int]: ...
 
 class Cache:
+    def keys_of_tokens(self, tokens: object, salt: object, extra: object, /) -> Keys: ...
+    def lookup_tokens(
+        self, tokens: object, salt: object, extra: object, timeout: object, /
+    ) -> int: ...
+    def start_lookup_tokens(
+        self, tokens: object, salt: object, extra: object, timeout: object, /
+    ) -> Call: ...
+    def lookup_keys(self, keys: object, salt: object, extra: object, timeout: object, /) -> int: ...
+    def start_lookup_keys(
+        self, keys: object, salt: object, extra: object, timeout: object, /
+    ) -> Call: ...
+    def load_tokens(
+        self, tokens: object, kv: object, salt: object, extra: object, timeout: object, /
+    ) -> int: ...
+    def start_load_tokens(
+        self, tokens: object, kv: object, salt: object, extra: object, timeout: object, /
+    ) -> Call: ...
+    def store_tokens(
+        self, tokens: object, kv: object, salt: object, extra: object, timeout: object, /
+    ) -> int: ...
+    def start_store_tokens(
+        self, tokens: object, kv: object, salt: object, extra: object, timeout: object, /
+    ) -> Call: ...
     def keys(self, tokens: bytes, salt: bytes, extra: Sequence[bytes], /) -> Keys: ...
     def engine_keys(
         self, keys: Sequence[bytes], parent: bytes | None, salt: bytes, extra: Sequence[bytes], /
@@ -140,6 +163,22 @@ class Transfer:
 
 class Worker:
     def startup(self) -> Call: ...
+    def start_transfer(
+        self,
+        source: object,
+        destination: object,
+        tokens: object,
+        keys: object,
+        parent: object,
+        src_blocks: object,
+        dst_blocks: object,
+        salt: object,
+        extra: object,
+        by_layer: object,
+        timeout: object,
+        adjust: Callable[[str, str, Keys, int, int], tuple[Keys, int]] | None,
+        /,
+    ) -> tuple[Transfer, Call]: ...
     def transfer(
         self,
         source: str,
@@ -165,14 +204,14 @@ class Experts:
     def missing(self) -> dict[int, list[int]]: ...
     def forward(
         self,
-        layer: int,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        out: Tensor,
-        timeout: float,
-        traceparent: bytes,
-        tracestate: bytes,
+        layer: object,
+        x: object,
+        ids: object,
+        weights: object,
+        out: object,
+        timeout: object,
+        traceparent: object,
+        tracestate: object,
         meanwhile: Callable[[], object] | None,
         yield_cores: bool,
         /,
@@ -216,7 +255,6 @@ def tensor_from(name: str, tensor: object, writable: bool, /) -> Tensor: ...
 def set_array_type(kind: type, /) -> None: ...
 def add_torch_type(kind: type, exchange_api: object, /) -> None: ...
 def add_torch_dtype(dtype: object, name: str, /) -> None: ...
-def keep_in_flight(call: Call, /) -> None: ...
 def find_python_functions() -> None: ...
 def drop_ended() -> None: ...
 def check_metadata(metadata: object, /) -> None: ...

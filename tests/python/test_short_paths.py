@@ -6,6 +6,8 @@ import collections
 import copy
 import ctypes
 import inspect
+import os
+import signal
 import sys
 import threading
 import weakref
@@ -179,3 +181,82 @@ def test_a_task_whose_waits_end_at_once_lets_others_run(relay):
         return list(others)
 
     assert asyncio.run(run()) == ["ran"]
+
+
+MODEL = {"model": "m", "layers": 2, "kv_heads": 2, "head_size": 4, "dtype": "float32"}
+TOKENS = [*range(31), 2**32 - 1]
+
+
+@pytest.fixture
+def cache():
+    with towpath.KVCache(None, memory="1MiB", **MODEL) as made:
+        yield made
+
+
+def test_every_form_of_tokens_and_scope_has_the_same_keys(cache):
+    class Text(str):
+        pass
+
+    kv = np.ones((2, 2, 2, 32, 4), "f4")
+    assert cache.store(iter(TOKENS), kv, salt=Text("é"), extra=["lora"]) == 32
+    for tokens in (
+        TOKENS,
+        tuple(TOKENS),
+        [np.int64(each) for each in TOKENS],
+        array.array("I", TOKENS),
+        np.array(TOKENS, "u4"),
+        np.array(TOKENS[::-1]).repeat(2)[::-2],
+    ):
+        assert cache.lookup(tokens, salt="é", extra="lora") == 32
+        assert asyncio.run(cache.lookup_async(tokens, salt="é".encode(), extra=("lora",))) == 32
+    assert cache.lookup(np.arange(32, dtype="i4"), salt="é", extra="lora") == 16
+    assert cache.lookup(TOKENS, salt="é", extra="") == cache.lookup(TOKENS, extra="lora") == 0
+    for bad in (-1, 2**32):
+        for tokens in ([bad], np.array([bad])):
+            with pytest.raises(towpath.InvalidArgument, match="tokens must be"):
+                cache.lookup(tokens)
+
+
+@pytest.mark.parametrize(
+    "arrange", [lambda kv: kv, list, iter, lambda kv: [tuple(each) for each in kv]]
+)
+def test_every_form_of_kv_has_the_same_layers(cache, arrange):
+    stored = np.arange(1024, dtype="f4").reshape(2, 2, 2, 32, 4)
+    assert cache.store(TOKENS, stored.view(Unusual)) == 32
+    for load in (cache.load, lambda *given: asyncio.run(cache.load_async(*given))):
+        got = np.zeros((32, 4, 2, 2, 2), "f4").transpose(4, 3, 2, 0, 1)[::-1]
+        assert load(TOKENS, arrange(got)) == 32
+        assert np.array_equal(got, stored)
+    got.flags.writeable = False
+    with pytest.raises(towpath.InvalidArgument, match="kv: the destination is read-only"):
+        cache.load(TOKENS, arrange(got))
+
+
+def test_plain_kv_calls_run_no_converter():
+    pool = {"num_blocks": 2, "layout": "kv_page_head_token", "memory": "1MiB"}
+    pages, kv = np.ones((2, 2, 2, 2, 16, 4), "f4"), np.ones((2, 2, 2, 32, 4), "f4")
+    with towpath.KVWorker(None, list(pages), **pool, **MODEL) as worker:
+
+        def use():
+            worker.store(TOKENS, kv)
+            assert worker.lookup(TOKENS) == worker.load(TOKENS, kv) == 32
+            worker.transfer("device", None, keys=["a", b"b"], src_blocks=[0, 1]).wait()
+            assert worker.lookup_keys([b"a", "b"]) == 2
+
+        public = {"store", "lookup", "load", "transfer", "wait", "lookup_keys"}
+        assert python_calls(use) == public | {"__init__", "__len__"}
+
+
+@pytest.mark.parametrize("end", ["close", "interrupt"])
+def test_a_blocking_kv_call_ends_on_close_and_on_ctrl_c(start_node, cleanup, end):
+    node = start_node()
+    cache = cleanup.enter_context(towpath.KVCache(node.address, **MODEL))
+    node.freeze()
+    cleanup.callback(node.thaw)
+    if end == "close":
+        action, error = cache.close, towpath.Cancelled
+    else:
+        action, error = lambda: os.kill(os.getpid(), signal.SIGINT), KeyboardInterrupt
+    threading.Timer(0.1, action).start()
+    with pytest.raises(error):
+        cache.load(TOKENS, np.ones((2, 2, 2, 32, 4), "f4"), timeout=3600)

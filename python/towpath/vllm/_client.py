@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from towpath import _arguments, _gpu, _native, _rdma, _waiting
-from towpath._kv_cache import pack_extra
+from towpath._kv_arguments import pack_extra
 from towpath.vllm._messages import Layout, Scope
 from towpath.vllm._settings import Settings
 
