@@ -11,6 +11,9 @@ namespace {
 
 constexpr std::uint64_t max_polled_bytes = std::uint64_t{2} << 20U;
 
+// No poll lasts this long, so a longer wait need not look at the clock while it polls.
+constexpr duration long_wait = std::chrono::milliseconds{2};
+
 /// Long enough for a slow copy.
 duration time_to_poll(std::uint64_t put_bytes) {
   return std::chrono::microseconds{put_bytes <= max_polled_bytes ? put_bytes / 3000 : 0};
@@ -68,14 +71,19 @@ bool relay_operation::wait_until(relay_step step, time_point deadline) {
   if (there())
     return true;
   // A put that is soon read is worth polling for: its receiver then waits for no thread to wake.
-  const auto limit = std::min(deadline, steady_clock::now() + time_to_poll(metadata_.bytes()));
+  const auto start = steady_clock::now();
+  const auto limit = std::min(deadline, start + time_to_poll(metadata_.bytes()));
+  const bool is_brief = deadline - start < long_wait;
+  const std::function<bool()> done = [&] {
+    return there() || (is_brief && steady_clock::now() >= deadline);
+  };
   while (controls_.poll) {
-    controls_.poll(there);
+    controls_.poll(done);
     if (there() || steady_clock::now() >= limit)
       break;
     std::this_thread::yield();
   }
-  return there() || completion_->wait_until(step, deadline);
+  return there() || (!done() && completion_->wait_until(step, deadline));
 }
 
 relay_operation failed_operation(const error& reason) {

@@ -72,7 +72,9 @@ private:
         std::move(started->completion),
         {[stage = stage_, id] { stage->calls().cancel(id); },
          [stage = stage_, id](duration time) { stage->calls().set_timeout(id, time); },
-         [stage = stage_](const std::function<bool()>& done) { stage->poll_briefly(done); }},
+         [stage = stage_, id](const std::function<bool()>& done) {
+           stage->poll_briefly(id, done);
+         }},
         std::move(started->metadata)};
   }
 

@@ -18,7 +18,7 @@ void use_registry_of_host(backend_registry& host);
 /// and its function registers tiers or transports with the same calls as a program would.
 struct plugin {
   /// It rises whenever a type that passes between a node and a plugin changes its layout.
-  static constexpr std::uint32_t current_version = 3;
+  static constexpr std::uint32_t current_version = 4;
 
   constexpr explicit plugin(status (*function)()) noexcept : register_backends(function) {}
 

@@ -10,10 +10,30 @@
 #include <towpath/core/warnings.hpp>
 #include <towpath/relay/protocol.hpp>
 
+#include <sodium.h>
+
+#include <array>
+
 #include <sys/mman.h>
 
 namespace towpath::detail::relay {
 namespace {
+
+// A put whose slot an earlier one still has goes by frames.
+constexpr std::size_t slot_count = 512;
+
+/// A keyed hash of the put's number is as hard to guess as a random one, and needs no system call.
+std::function<std::uint64_t(std::uint64_t)> secret_source() {
+  std::array<unsigned char, crypto_shorthash_KEYBYTES> key{};
+  ensure_sodium();
+  ::crypto_shorthash_keygen(key.data());
+  return [key](std::uint64_t put) {
+    std::array<unsigned char, crypto_shorthash_BYTES> hash{};
+    ::crypto_shorthash(hash.data(), reinterpret_cast<const unsigned char*>(&put), sizeof put,
+                       key.data());
+    return std::bit_cast<std::uint64_t>(hash);
+  };
+}
 
 result<host_port> advertised(const relay_options& options, const host_port& bound) {
   if (options.advertise.empty() && bound.is_wildcard())
@@ -69,8 +89,9 @@ result<environment> open_environment(const relay_options& options,
                 options.data_port, UINT16_MAX - 2);
   TOWPATH_CHECK(options.rdma.validate());
   TOWPATH_TRY(size, pool_bytes(options));
-  environment world{.make_executor = make_thread_executor,
-                    .new_secret = [] { return static_cast<std::uint64_t>(new_incarnation()); },
+  environment world{.slot_count = slot_count,
+                    .make_executor = make_thread_executor,
+                    .new_secret = secret_source(),
                     .delivery = event_delivery::inline_on_poller,
                     .rank = options.rank,
                     .world_size = options.world_size,
@@ -85,7 +106,7 @@ result<environment> open_environment(const relay_options& options,
   TOWPATH_TRY(context, tls_context::load(files));
   TOWPATH_TRY(port, control_port::open(listen, context));
   TOWPATH_TRY(address, advertised(options, port->address()));
-  TOWPATH_TRY(memory, arena::create(size, 1, new_incarnation()));
+  TOWPATH_TRY(memory, arena::create(size + world.slot_count * slot_bytes, 1, new_incarnation()));
   // Tensors from `allocate` lie here, and a forked child that touched one would otherwise crash.
   ::madvise(memory->bytes().data(), memory->bytes().size(), MADV_DOFORK);
   // The pinning goes on in the background, so that the first put need not be copied twice.

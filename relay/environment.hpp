@@ -4,6 +4,7 @@
 #include <towpath/control/control_client.hpp>
 #include <towpath/core/executor.hpp>
 #include <towpath/relay/relay_options.hpp>
+#include <towpath/relay/slot_table.hpp>
 #include <towpath/transports/arena.hpp>
 #include <towpath/transports/transport.hpp>
 
@@ -30,15 +31,16 @@ struct environment {
   /// Serves the handler at `address`, until what it returns is dropped. May be empty.
   std::function<std::shared_ptr<void>(control::handler)> serve;
   std::shared_ptr<control_client> control;
-  /// The pool. Its id is the relay's incarnation.
+  /// The pool, and after it the slots. Its id is the relay's incarnation.
   std::shared_ptr<arena> memory;
+  std::size_t slot_count = 0;
   /// The best first. They export `memory`, and have not been started.
   std::vector<named_transport> paths;
   /// Why each other transport that was wanted is missing.
   std::vector<std::string> paths_left_out;
   std::function<std::shared_ptr<executor>(unsigned threads)> make_executor;
-  /// Draws a put's secret, on any thread.
-  std::function<std::uint64_t()> new_secret;
+  /// Draws the secret of the put with this number, on any thread.
+  std::function<std::uint64_t(std::uint64_t)> new_secret;
   event_delivery delivery = event_delivery::scheduled;
   /// The relay's own GPU. May be null.
   std::shared_ptr<gpu::port> gpu;
@@ -46,6 +48,11 @@ struct environment {
   std::uint32_t world_size = 0;
   /// Whether to ask the kernel which pages of a tensor are in memory, which no seed decides.
   bool checks_pages = false;
+
+  std::uint64_t pool_size() const { return memory->bytes().size() - slot_count * slot_bytes; }
+  slot_table slots() const {
+    return slot_table{{memory->bytes().data() + pool_size(), slot_count * slot_bytes}};
+  }
 };
 
 result<std::uint64_t> pool_bytes(const relay_options& options);

@@ -88,12 +88,15 @@ void fetcher::restart(get& work, const error& cause) {
 }
 
 void fetcher::open(get& work) {
+  end_claim(work, slot_phase::offered);
   auto& sender = peer_of(work);
   if (!sender.link || !sender.connection.is_open())
     return;
   work.link = sender.link;
   work.index = 0;
   work.position = 0;
+  if (claim(work, sender))
+    return;
   auto message = request_for(work, verb::open);
   if (const auto lasting = sender.always_staged.find(way_of(work));
       lasting != sender.always_staged.end() && !work.order.borrow)
@@ -126,6 +129,8 @@ void fetcher::on_frame(link_id link, const frame& received) {
   // A sender's only notice asks whether we still run.
   if (received.kind == frame_kind::notice)
     return say_alive(link);
+  if (received.call == join_call)
+    return on_joined(link, received);
   const auto awaited = calls_.find(received.call);
   if (awaited == calls_.end() || gets_.at(awaited->second).link != link)
     return;
@@ -207,7 +212,7 @@ void fetcher::proceed(get& work) {
        ++work.index)
     work.position = 0;
   if (work.index == destinations.size())
-    return ask(work, request_for(work, verb::confirm));
+    return work.claimed_in ? confirm_claim(work) : ask(work, request_for(work, verb::confirm));
   const auto& into = destinations[work.index];
   const auto start = work.offsets[work.index];
   auto ready = std::clamp<std::uint64_t>(work.granted.ready, start, start + into.bytes()) - start;
@@ -218,7 +223,6 @@ void fetcher::proceed(get& work) {
   pull->source = work.granted.tensors[work.index];
   pull->destination = into;
   pull->range = {work.position, ready};
-  pull->kernels = work.order.kernels;
   pull->gpu = work.order.gpu;
   if (!pull->gpu && host_.path(work.link->path)->batches_pulls())
     for (auto next = work.index + 1;
@@ -226,8 +230,13 @@ void fetcher::proceed(get& work) {
          work.offsets[next] + destinations[next].bytes() <= work.granted.ready;
          ++next)
       pull->further.emplace_back(work.granted.tensors[next], destinations[next]);
-  host_.pull(*work.link, pull, work.order.may_stall,
-             [this, id = work.order.facts.id, pull](const status& outcome) {
+  start_pull(work);
+}
+
+void fetcher::start_pull(get& work) {
+  work.pull->kernels = work.order.kernels;
+  host_.pull(*work.link, work.pull, work.order.may_stall,
+             [this, id = work.order.facts.id, pull = work.pull](const status& outcome) {
                on_pulled(id, pull, outcome);
              });
 }
@@ -301,7 +310,9 @@ void fetcher::stop(get& work, const error& reason) {
 void fetcher::end(get& work, const status& outcome, pooled_tensors tensors) {
   const auto id = work.order.facts.id;
   const auto ended = gets_.extract(id);
-  if (!outcome && work.link)
+  if (work.claimed_in)
+    end_claim(work, slot_phase::abandoned);
+  else if (!outcome && work.link)
     host_.post_frame(*work.link, {frame_kind::notice, 0, encode(request_for(work, verb::abandon))});
   calls_.erase(work.call);
   if (const auto sender = peers_.find(key_of(work.order.metadata)); sender != peers_.end())

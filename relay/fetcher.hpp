@@ -3,6 +3,7 @@
 #include <towpath/relay/host.hpp>
 #include <towpath/relay/operation_table.hpp>
 #include <towpath/relay/protocol.hpp>
+#include <towpath/relay/slot_table.hpp>
 #include <towpath/transports/net/peer_link.hpp>
 
 #include <deque>
@@ -13,6 +14,8 @@ namespace towpath::detail::relay {
 ///
 /// A get is safe to repeat until it is confirmed, so one whose link fails starts again on a new
 /// link, or on the next path. A better path that has failed is tried again beside the gets.
+///
+/// Over shared memory, a get first tries to claim its put's slot, and asks in frames if that fails.
 class fetcher {
 public:
   fetcher(host& world, operation_table& operations, std::vector<std::string> path_names,
@@ -38,6 +41,9 @@ public:
   std::optional<relay_route> route_to(const relay_metadata& sender) const;
 
 private:
+  /// The number of the request to join, which no other call has.
+  static constexpr std::uint64_t join_call = 0;
+
   using peer_key = std::pair<std::string, incarnation>;
 
   /// A path, and the device that a get writes to.
@@ -65,6 +71,13 @@ private:
     std::deque<std::pair<std::uint64_t, std::string>> latest_puts;
   };
 
+  /// A sender's slots, as one link may claim them.
+  struct shared_slots {
+    std::shared_ptr<const arena> memory;
+    slot_table table;
+    receiver_number number{};
+  };
+
   struct get {
     get_order order;
     std::vector<std::uint64_t> offsets;
@@ -80,6 +93,12 @@ private:
     int tries = 0;
     /// Why it asks the sender to stage, if it does.
     std::string staged_because;
+    bool has_tried_slot = false;
+    /// Set while it has claimed the put's slot.
+    std::shared_ptr<const shared_slots> claimed_in;
+    /// The offer's witness until it is pulled, and what that has brought.
+    std::optional<remote_tensor> witness;
+    std::uint64_t secret_seen = 0;
   };
 
   struct borrowed {
@@ -108,6 +127,15 @@ private:
   void fail_peer(const peer_key& key, const error& reason);
   peer& peer_of(const get& work);
   void say_alive(link_id link);
+  void join(link_id link);
+  void on_joined(link_id link, const frame& received);
+  /// Returns whether the get goes on by the slot, and so may have ended.
+  bool claim(get& work, const peer& sender);
+  /// Comes after the last tensor.
+  void confirm_claim(get& work);
+  /// Returns whether the claim was still ours. Tells the sender, if it wants to know.
+  bool end_claim(get& work, slot_phase phase);
+  void start_pull(get& work);
   void restart(get& work, const error& cause);
   void open(get& work);
   request request_for(const get& work, verb wanted) const;
@@ -135,6 +163,7 @@ private:
   std::set<peer_key> searching_;
   std::uint64_t last_search_ = 0;
   std::map<link_id, peer_key> links_;
+  std::map<link_id, std::shared_ptr<const shared_slots>> slots_;
   std::map<operation_id, get> gets_;
   std::map<std::uint64_t, operation_id> calls_;
   std::map<operation_id, borrowed> borrowed_;

@@ -108,11 +108,13 @@ void fetcher::fail_peer(const peer_key& key, const error& reason) {
 void fetcher::drop(link_id link) {
   host_.close(link);
   links_.erase(link);
+  slots_.erase(link);
 }
 
 void fetcher::on_opened(link_id link) {
   const auto key = links_.at(link);
   say_alive(link);
+  join(link);
   if (peers_.at(key).search_link == link)
     take_better_path(key);
   else
@@ -132,7 +134,7 @@ void fetcher::on_connected(const peer_key& key) {
   sender.search_number = ++last_search_;
   if (sender.search)
     note_warning("slower_transport", key.first, sender.connection.describe_fallback());
-  for (const auto id : sender.gets)
+  for (const auto id : std::set{sender.gets})
     if (auto& work = gets_.at(id); !work.pull && !work.link)
       open(work);
 }
@@ -143,6 +145,7 @@ void fetcher::say_alive(link_id link) {
 
 void fetcher::on_closed(link_id link, const error& reason) {
   const auto key = links_.extract(link).mapped();
+  slots_.erase(link);
   auto& sender = peers_.at(key);
   if (sender.search_link == link) {
     sender.search_link.reset();

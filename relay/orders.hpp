@@ -73,6 +73,11 @@ struct cancel_order {
   operation_id id = 0;
 };
 
+/// Somebody waits for a put's end, so it must not go unnoticed in its slot.
+struct watch_order {
+  operation_id id = 0;
+};
+
 /// Gives back what an allocation or a borrow lent, or says that a put's memory has been closed.
 struct release_order {
   operation_id id = 0;
@@ -117,9 +122,9 @@ struct continuation {
 };
 
 struct order {
-  std::variant<put_order, get_order, allocate_order, retime_order, cancel_order, release_order,
-               cancel_actor_order, cleanup_order, close_order, report_order, control::call,
-               continuation>
+  std::variant<put_order, get_order, allocate_order, retime_order, cancel_order, watch_order,
+               release_order, cancel_actor_order, cleanup_order, close_order, report_order,
+               control::call, continuation>
       content;
 };
 

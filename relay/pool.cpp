@@ -11,13 +11,11 @@ constexpr time_point whenever{};
 
 } // namespace
 
-pool::pool(std::shared_ptr<arena> memory)
-    : memory_(std::move(memory)),
-      capacity_(memory_->bytes().size() / pool_alignment * pool_alignment),
-      ledger_({.kind = credit_kind::ranges,
-               .capacity = capacity_,
-               .unit = pool_alignment,
-               .queue_limit = SIZE_MAX}) {}
+pool::pool(std::shared_ptr<arena> memory, std::uint64_t capacity)
+    : memory_(std::move(memory)), capacity_(capacity), ledger_({.kind = credit_kind::ranges,
+                                                                .capacity = capacity_,
+                                                                .unit = pool_alignment,
+                                                                .queue_limit = SIZE_MAX}) {}
 
 void pool::acquire(std::uint64_t tag, std::uint64_t size, std::function<void(pool_share)> then) {
   tags_.emplace(ledger_.acquire({.holder = self, .size = size, .tag = tag}, whenever), tag);
@@ -30,7 +28,7 @@ void pool::cancel(std::uint64_t tag) {
 }
 
 void pool::settle() {
-  for (bool changed = true; changed;) {
+  for (bool changed = !dropped_->empty() || !tags_.empty(); changed;) {
     for (const auto lease : std::exchange(*dropped_, {}))
       static_cast<void>(ledger_.release(self, lease, whenever));
     const auto decisions = ledger_.take_decisions();

@@ -11,7 +11,8 @@ using pool_share = std::shared_ptr<const range>;
 /// A relay's arena, lent out in bytes and in order of arrival.
 class pool {
 public:
-  explicit pool(std::shared_ptr<arena> memory);
+  /// It has the first `capacity` bytes, a multiple of `pool_alignment`.
+  pool(std::shared_ptr<arena> memory, std::uint64_t capacity);
 
   const std::shared_ptr<arena>& memory() const { return memory_; }
   std::uint64_t capacity() const { return capacity_; }
@@ -24,6 +25,7 @@ public:
   void settle();
 
   std::uint64_t used() const { return ledger_.stats().used; }
+  bool has_waiters() const { return !waiting_.empty(); }
   status audit() const { return ledger_.audit(); }
 
 private:

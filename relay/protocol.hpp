@@ -28,6 +28,9 @@ enum class verb : std::uint8_t {
   /// A receiver sends it when its link opens, and in answer to the sender's. The first release
   /// ignores it.
   alive = 6,
+  /// Asks where the sender's slots are, and for a number to claim them by. `have` is the version of
+  /// their layout. The first release refuses it.
+  join = 7,
 };
 
 enum class read_mode : std::uint8_t { copy = 0, staged_copy = 1, borrow = 2 };
@@ -57,16 +60,25 @@ struct reply {
   std::vector<remote_tensor> tensors;
 };
 
+/// The content of a slot.
+struct offer {
+  std::vector<remote_tensor> tensors;
+  /// If the tensors are not in the pool, where the sender's own memory has the put's secret. A
+  /// slot outlasts a sender that dies or runs another program, and the process with its id then has
+  /// other bytes at the tensors' addresses. So a receiver reads this too, after the tensors.
+  std::optional<remote_tensor> witness;
+};
+
 /// Where each tensor starts when they are packed, and then where the last one ends.
 template <class Tensors>
 std::vector<std::uint64_t> packed_offsets(const Tensors& tensors) {
-  std::vector<std::uint64_t> offsets{0};
+  std::vector<std::uint64_t> offsets;
+  offsets.reserve(tensors.size() + 1);
+  offsets.push_back(0);
   for (const auto& each : tensors) {
     offsets.back() += -offsets.back() % pool_alignment;
     // Saturates, so that absurd sizes stay absurd.
-    offsets.push_back(
-        std::min(offsets.back() + tensor_view{.type = each.type, .shape = each.shape}.bytes(),
-                 std::uint64_t{1} << 62U));
+    offsets.push_back(std::min(offsets.back() + each.bytes(), std::uint64_t{1} << 62U));
   }
   return offsets;
 }
@@ -80,6 +92,8 @@ inline constexpr std::string_view too_large_to_stage =
 
 byte_buffer encode(const request& message);
 byte_buffer encode(const reply& message);
+byte_buffer encode(const offer& content);
+result<offer> decode_offer(std::span<const std::byte> bytes);
 result<request> decode_request(std::span<const std::byte> bytes);
 result<reply> decode_reply(std::span<const std::byte> bytes);
 

@@ -13,15 +13,6 @@ namespace {
 constexpr std::uint64_t followed_stage_step = 2 * mib;
 constexpr std::uint64_t lone_stage_step = 16 * mib;
 
-error gone() {
-  return fail(errc::stale_handle,
-              "the sender no longer has this put: it was received, aborted or timed out");
-}
-
-error taken() {
-  return fail(errc::stale_handle, "another get has taken this put");
-}
-
 /// Part of a tensor, on its way into the pool.
 struct staged_part {
   tensor_view into;
@@ -46,6 +37,19 @@ status stage_with_gpu(gpu::bus_copier& copier, const std::vector<staged_part>& p
 }
 
 } // namespace
+
+error put_is_gone() {
+  return fail(errc::stale_handle,
+              "the sender no longer has this put: it was received, aborted or timed out");
+}
+
+error put_is_taken() {
+  return fail(errc::stale_handle, "another get has taken this put");
+}
+
+error receiver_gave_up() {
+  return fail(errc::cancelled, "the receiver gave up before it had the data");
+}
 
 error too_large(std::string_view what, std::uint64_t size, std::uint64_t capacity) {
   return fail(errc::out_of_memory,
@@ -96,7 +100,9 @@ std::string publisher::what_it_awaits(const put& work) const {
     return "its pages have not come in from their file or from swap";
   if (!work.written)
     return "the work on its stream has not ended";
-  return work.readers.empty() ? "a receiver never came for it" : "a receiver is still reading it";
+  const bool is_claimed = slots_.state(work.order.facts.id).phase == slot_phase::claimed;
+  return work.readers.empty() && !is_claimed ? "a receiver never came for it"
+                                             : "a receiver is still reading it";
 }
 
 void publisher::start(const allocate_order& order) {
@@ -158,16 +164,22 @@ void publisher::on_frame(link_id link, const frame& received) {
     probes_[link] = never;
     return;
   }
+  if (wanted->wanted == verb::join)
+    return join(link, received.call, *wanted);
   const auto found = puts_.find(wanted->put);
   if (found == puts_.end() || found->second.order.secret != wanted->secret)
-    return refuse(gone());
+    return refuse(put_is_gone());
   auto& work = found->second;
+  if (collect(work)) {
+    refuse(put_is_gone());
+    return advance(work);
+  }
   const auto asking = work.readers.find({wanted->receiver, wanted->get});
   if (wanted->wanted == verb::open) {
     if (const auto opened = open(work, link, received.call, *wanted); !opened)
       return refuse(opened.error());
   } else if (asking == work.readers.end()) {
-    return refuse(gone());
+    return refuse(put_is_gone());
   } else if (asking->second.evicted &&
              (wanted->wanted == verb::more || wanted->wanted == verb::confirm)) {
     return refuse(fail(bytes_moved, "the put has moved while its receiver was silent"));
@@ -179,17 +191,14 @@ void publisher::on_frame(link_id link, const frame& received) {
     work.readers.erase(asking);
     if (wanted->wanted == verb::confirm)
       send_reply(link, received.call, {});
-    settle_receiver(work, rank,
-                    wanted->wanted == verb::abandon
-                        ? fail(errc::cancelled, "the receiver gave up before it had the data")
-                        : status{});
+    settle_receiver(work, rank, wanted->wanted == verb::abandon ? receiver_gave_up() : status{});
   }
   advance(work);
 }
 
 status publisher::open(put& work, link_id link, std::uint64_t call, const request& wanted) {
   if (work.closing)
-    return gone();
+    return put_is_gone();
   const auto arrival =
       receivers_.try_emplace(link, receiver{wanted.rank, ++arrivals_}).first->second.arrival;
   const reader_key key{wanted.receiver, wanted.get};
@@ -197,6 +206,7 @@ status publisher::open(put& work, link_id link, std::uint64_t call, const reques
   const auto& ranks = work.order.ranks;
   if (!ranks.empty() && std::ranges::count(ranks, wanted.rank) == 0)
     return fail(errc::invalid_argument, "the put is not for rank {}", wanted.rank);
+  TOWPATH_CHECK(leave_slot_for(work, receivers_.at(link)));
   // A rank's replacement takes over from the process before it, which may only be frozen.
   std::erase_if(work.readers, [&](const auto& each) {
     const auto& [name, earlier] = each;
@@ -204,14 +214,14 @@ status publisher::open(put& work, link_id link, std::uint64_t call, const reques
                              name.first != wanted.receiver && !earlier.borrows() &&
                              receivers_.at(earlier.link).arrival < arrival;
     if (is_replaced && earlier.call)
-      send_reply(earlier.link, *earlier.call, {taken()});
+      send_reply(earlier.link, *earlier.call, {put_is_taken()});
     return is_replaced;
   });
   const auto same_rank = [&wanted](const auto& each) { return each.second.rank == wanted.rank; };
   if (work.readers.size() + work.settled >= work.order.receivers ||
       (!ranks.empty() &&
        (work.settled_ranks.contains(wanted.rank) || std::ranges::any_of(work.readers, same_rank))))
-    return taken();
+    return put_is_taken();
   // A GPU's tensor that the pool cannot hold is offered in place again, which may work this time.
   const bool wants_staging =
       wanted.mode == read_mode::borrow || (wanted.mode == read_mode::staged_copy &&
@@ -230,6 +240,7 @@ void publisher::on_closed(link_id link, const error& reason) {
   const auto closed = receivers_.extract(link);
   if (closed.empty())
     return;
+  std::erase_if(joined_, [link](const auto& each) { return each.second == link; });
   const auto rank = closed.mapped().rank;
   const bool has_replacement = std::ranges::any_of(
       receivers_, [rank](const auto& each) { return each.second.rank == rank; });
@@ -238,6 +249,10 @@ void publisher::on_closed(link_id link, const error& reason) {
     auto& work = next++->second;
     auto failures =
         std::erase_if(work.readers, [link](const auto& each) { return each.second.link == link; });
+    if (const auto seen = slots_.state(work.order.facts.id);
+        !collect(work) && work.in_slot && seen.phase == slot_phase::claimed && !claimant(seen) &&
+        leave_slot(work, seen))
+      ++failures;
     if (std::ranges::count(work.order.ranks, rank) != 0)
       failures = has_replacement || work.settled_ranks.contains(rank) ? 0 : 1;
     // After any other failure of the link, the receiver comes back on a new one.
@@ -272,6 +287,7 @@ void publisher::advance(put& work) {
     }
     for (const auto& [rank, reason] : refused)
       settle_receiver(work, rank, reason);
+    offer_in_slot(work);
     if (!work.order.stage) {
       work.order.facts.completion->admit();
     } else if (work.is_staged()) {
@@ -425,6 +441,10 @@ void publisher::close(put& work, const status& outcome) {
   if (std::exchange(work.closing, true))
     return;
   work.verdict = outcome;
+  if (std::exchange(work.in_slot, false))
+    if (const auto last = slots_.withdraw(work.order.facts.id); last.is_finished())
+      work.verdict = outcome_of(last);
+  work.offered.clear();
   pool_.cancel(work.order.facts.id);
   queued_.erase(work.order.facts.id);
   if (const auto window = windows_.find(work.order.ranks); window != windows_.end())
@@ -433,7 +453,7 @@ void publisher::close(put& work, const status& outcome) {
     work.staging = nullptr;
   std::erase_if(work.readers, [this](const auto& each) {
     if (each.second.call)
-      send_reply(each.second.link, *each.second.call, {gone()});
+      send_reply(each.second.link, *each.second.call, {put_is_gone()});
     return !each.second.borrows();
   });
 }

@@ -5,8 +5,10 @@
 #include <towpath/relay/operation_table.hpp>
 #include <towpath/relay/pool.hpp>
 #include <towpath/relay/protocol.hpp>
+#include <towpath/relay/slot_table.hpp>
 
 #include <algorithm>
+#include <deque>
 
 namespace towpath::detail::relay {
 
@@ -18,14 +20,29 @@ namespace towpath::detail::relay {
 /// The puts for the same ranks first share a window of the pool's size. That bounds them even when
 /// they have yielded their credit, so ranks that take nothing need not keep the pool from others.
 /// Nor does a receiver that freezes in mid-get: it is probed, and evicted if it stays silent.
+///
+/// Once a receiver that shares its memory has joined, a put for one receiver is also offered in a
+/// slot. It then has no `readers`, and must leave its slot before it gets one.
 class publisher {
 public:
-  publisher(host& world, operation_table& operations, pool& credits)
-      : host_(world), operations_(operations), pool_(credits) {}
+  publisher(host& world, operation_table& operations, pool& credits, slot_table slots)
+      : host_(world), operations_(operations), pool_(credits), slots_(slots) {}
+  publisher(const publisher&) = delete;
+  publisher& operator=(const publisher&) = delete;
+  ~publisher() { withdraw_all(); }
 
   void start(put_order order);
   void start(const allocate_order& order);
   void release(operation_id id);
+
+  /// Ends a put that has been finished in its slot, or else has its receiver say when it is.
+  void watch(operation_id id);
+
+  /// Ends all the puts that have been finished in their slots, and takes back their credit.
+  void collect_all();
+
+  /// Lets no receiver succeed by a slot any more.
+  void withdraw_all();
 
   void on_frame(link_id link, const frame& received);
   void on_closed(link_id link, const error& reason);
@@ -99,6 +116,13 @@ private:
     std::size_t open_memory_leases = 0;
     /// It was cancelled or has timed out, and waits for no receiver.
     bool stopped = false;
+    /// It is offered at most once.
+    bool was_offered = false;
+    bool in_slot = false;
+    /// Whether the slot points to its credit's range of the pool.
+    bool offers_copy = false;
+    bool watched = false;
+    std::vector<exposure> offered;
     std::map<reader_key, reader> readers;
     std::set<std::uint32_t> settled_ranks;
     std::size_t settled = 0;
@@ -125,6 +149,7 @@ private:
   void enter_window(put& work);
   void ask_for_credit(put& work);
   void serve_queues();
+  bool has_waiters() const;
   /// Takes the credit from puts that have long held it unused, if other work waits for it. Returns
   /// whether any has come back at once.
   bool yield_idle_credit(time_point now);
@@ -134,6 +159,20 @@ private:
   bool is_silent(link_id link, time_point now);
   /// Makes a staged put an ordinary one, of a private copy, since its caller's source is gone.
   void move_out_of_pool(put& work);
+  void join(link_id link, std::uint64_t call, const request& wanted);
+  void offer_in_slot(put& work);
+  /// Returns whether it has been closed, because a receiver has finished with its slot.
+  bool collect(put& work);
+  /// Watches the puts that were offered by `offered_by`, and ends the oldest ones that are
+  /// finished.
+  void watch_offers(time_point offered_by);
+  /// The link that has claimed a slot, if it is still open.
+  std::optional<link_id> claimant(slot_state seen) const;
+  /// Takes the put out of its slot, unless a receiver has changed that since it was `seen`.
+  bool leave_slot(put& work, slot_state seen);
+  /// The same for a receiver that asks in frames. Fails if another one has the put.
+  status leave_slot_for(put& work, const receiver& asking);
+  bool can_spare_offered_credit(put& work, time_point now);
   status open(put& work, link_id link, std::uint64_t call, const request& wanted);
   void advance(put& work);
   /// Fails if the reader had to be refused.
@@ -161,6 +200,11 @@ private:
   host& host_;
   operation_table& operations_;
   pool& pool_;
+  slot_table slots_;
+  /// The links that may claim slots.
+  std::map<receiver_number, link_id> joined_;
+  /// The puts whose receivers will send no frame, each with when it was offered, the oldest first.
+  std::deque<std::pair<operation_id, time_point>> unwatched_;
   std::map<operation_id, put> puts_;
   /// Only the accounts of these are used, and never their ranges.
   std::map<std::vector<std::uint32_t>, pool> windows_;
@@ -177,6 +221,15 @@ private:
   std::map<link_id, time_point> probes_;
 };
 
+/// As `transport::expose`, but the tensor may be empty.
+result<exposure> expose_tensor(transport& path, channel_id channel, const tensor_view& tensor);
+
+/// What a put has come to if its slot is finished.
+status outcome_of(slot_state finished);
+
+error receiver_gave_up();
+error put_is_gone();
+error put_is_taken();
 error too_large(std::string_view what, std::uint64_t size, std::uint64_t capacity);
 
 } // namespace towpath::detail::relay

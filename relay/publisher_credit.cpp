@@ -19,10 +19,14 @@ constexpr duration probe_timeout = std::chrono::seconds{1};
 // The next puts in line may be a frozen receiver's too.
 constexpr duration time_between_yields = std::chrono::milliseconds{50};
 
+// A put that is received sooner costs neither side a frame. Each such period costs a timer.
+constexpr duration unwatched_time = std::chrono::milliseconds{10};
+
 } // namespace
 
 void publisher::enter_window(put& work) {
-  auto& window = windows_.try_emplace(work.order.ranks, pool_.memory()).first->second;
+  auto& window =
+      windows_.try_emplace(work.order.ranks, pool_.memory(), pool_.capacity()).first->second;
   window.acquire(work.order.facts.id, std::min(work.size(), pool_.capacity()),
                  [this, &work](pool_share share) {
                    work.window = std::move(share);
@@ -48,12 +52,22 @@ void publisher::ask_for_credit(put& work) {
 }
 
 time_point publisher::settle(time_point now) {
+  watch_offers(now - unwatched_time);
   serve_queues();
   if (!queued_.empty() && now >= next_yield_) {
     next_yield_ = now + (yield_idle_credit(now) ? time_between_yields : idle_credit_time);
     serve_queues();
   }
-  return queued_.empty() ? never : next_yield_;
+  // Work that waits for credit must hear at once of any that comes back.
+  for (; !unwatched_.empty() && has_waiters(); serve_queues())
+    watch_offers(never);
+  return std::min(queued_.empty() ? never : next_yield_,
+                  unwatched_.empty() ? never : unwatched_.front().second + unwatched_time);
+}
+
+bool publisher::has_waiters() const {
+  return pool_.has_waiters() ||
+         std::ranges::any_of(windows_, [](const auto& each) { return each.second.has_waiters(); });
 }
 
 void publisher::serve_queues() {
@@ -96,6 +110,8 @@ bool publisher::yield_idle_credit(time_point now) {
 }
 
 bool publisher::can_spare_credit(put& work, time_point now) {
+  if (work.in_slot)
+    return can_spare_offered_credit(work, now);
   if (work.window) {
     evict_silent_readers(work, now);
     return !work.reads_the_pool() && now - work.credited_at >= idle_credit_time;
@@ -107,6 +123,17 @@ bool publisher::can_spare_credit(put& work, time_point now) {
   };
   return work.readers.size() + work.settled == work.order.receivers &&
          std::ranges::all_of(work.readers, is_stuck_in_place);
+}
+
+/// The same rules, for a put whose only reader is the one that may have claimed its slot.
+bool publisher::can_spare_offered_credit(put& work, time_point now) {
+  const auto seen = slots_.state(work.order.facts.id);
+  const auto link = claimant(seen);
+  const bool is_stuck = link && is_silent(*link, now);
+  if (work.window ? now - work.credited_at < idle_credit_time : !is_stuck || work.order.stage)
+    return false;
+  return !work.offers_copy ||
+         ((is_stuck || seen.phase == slot_phase::offered) && leave_slot(work, seen));
 }
 
 void publisher::evict_silent_readers(put& work, time_point now) {

@@ -5,17 +5,25 @@
 
 namespace towpath::detail::relay {
 
-relay_stage::relay_stage(environment world) : paths_(world.paths) {
+relay_stage::relay_stage(environment world)
+    : paths_(world.paths), memory_(world.memory), slots_(world.slots()) {
   const leaves_no_hold scope;
   auto running = start_driver(system_->get(), std::move(world));
   calls_ = std::move(running.calls);
   supervisor_ = std::move(running.supervisor);
 }
 
-void relay_stage::poll_briefly(const std::function<bool()>& done) {
-  const std::shared_lock lock{mutex_};
-  if (!paths_.empty())
-    paths_.front().carrier->poll_briefly(done);
+void relay_stage::poll_briefly(operation_id id, const std::function<bool()>& done) {
+  std::shared_lock lock{mutex_};
+  if (paths_.empty())
+    return;
+  const auto has_news = [&] { return slots_.state(id).is_finished() || done(); };
+  if (!has_news())
+    paths_.front().carrier->poll_briefly(std::cref(has_news));
+  const bool is_finished = slots_.state(id).is_finished();
+  lock.unlock();
+  if (is_finished)
+    calls_->watch(id);
 }
 
 void relay_stage::stop() {
@@ -23,6 +31,7 @@ void relay_stage::stop() {
   const auto system = std::move(system_);
   const auto supervisor = std::move(supervisor_);
   // The transports are destroyed last, and so before this returns.
+  const auto memory = std::move(memory_);
   const auto paths = std::exchange(paths_, {});
   lock.unlock();
   if (!system)

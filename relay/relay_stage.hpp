@@ -16,8 +16,8 @@ public:
   /// It still works after `stop`, and then ends every operation with an error.
   submitter& calls() { return *calls_; }
 
-  /// See `transport::poll_briefly`.
-  void poll_briefly(const std::function<bool()>& done);
+  /// As `transport::poll_briefly`, and also ends the operation if it is a put whose slot says so.
+  void poll_briefly(operation_id id, const std::function<bool()>& done);
 
   /// Aborts what is in flight, and waits until the actors, the port and the threads have ended.
   void stop();
@@ -27,6 +27,9 @@ private:
   std::shared_mutex mutex_;
   std::shared_ptr<control_system> system_ = control_system::shared();
   std::vector<named_transport> paths_;
+  /// Holds the slots.
+  std::shared_ptr<arena> memory_;
+  slot_table slots_;
   std::shared_ptr<submitter> calls_;
   caf::actor supervisor_;
 };

@@ -21,7 +21,7 @@ std::vector<std::string> names_of(const std::vector<named_transport>& paths) {
 
 relay_state::relay_state(host& io, const environment& world)
     : host_(io), path_names_(names_of(world.paths)), paths_left_out_(world.paths_left_out),
-      pool_(world.memory), publisher_(io, operations_, pool_),
+      pool_(world.memory, world.pool_size()), publisher_(io, operations_, pool_, world.slots()),
       fetcher_(io, operations_, path_names_, world.memory->id(), world.rank) {}
 
 void relay_state::apply(order&& next) {
@@ -55,12 +55,18 @@ time_point relay_state::settle(time_point now) {
   return std::min({next_yield, operations_.next_wakeup(), fetcher_.next_wakeup()});
 }
 
+void relay_state::abandon(const error& reason) {
+  publisher_.withdraw_all();
+  operations_.abandon(reason);
+}
+
 void relay_state::handle(const release_order& wanted) {
   publisher_.release(wanted.id);
   fetcher_.release(wanted.id);
 }
 
 void relay_state::handle(const report_order& wanted) {
+  publisher_.collect_all();
   auto& made = *wanted.into;
   made.stats = {pool_.capacity(), pool_.used(), publisher_.quarantined_bytes(), operations_.size(),
                 publisher_.staging_fallbacks()};

@@ -28,7 +28,7 @@ public:
   bool idle() const { return operations_.size() == 0; }
 
   /// Ends all operations at once, because the relay is going down without closing.
-  void abandon(const error& reason) { operations_.abandon(reason); }
+  void abandon(const error& reason);
 
 private:
   void handle(put_order& wanted) { publisher_.start(std::move(wanted)); }
@@ -36,6 +36,7 @@ private:
   void handle(const allocate_order& wanted) { publisher_.start(wanted); }
   void handle(const retime_order& wanted) { operations_.retime(wanted, host_.time()); }
   void handle(const cancel_order& wanted) { operations_.cancel(wanted.id); }
+  void handle(const watch_order& wanted) { publisher_.watch(wanted.id); }
   void handle(const cancel_actor_order& wanted) { operations_.cancel(wanted); }
   void handle(const cleanup_order& wanted) { operations_.cleanup(wanted); }
   void handle(const close_order& wanted) { operations_.close(wanted, host_.time()); }

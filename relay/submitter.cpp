@@ -17,9 +17,26 @@ namespace {
 std::shared_ptr<relay_completion>
 end_when_dropped(const std::shared_ptr<relay_completion>& completion) {
   return {completion.get(), [completion](relay_completion*) {
-            completion->end({error{errc::cancelled, "the relay is closed"}});
+            if (!completion->reached(relay_step::ended))
+              completion->end({error{errc::cancelled, "the relay is closed"}});
           }};
 }
+
+class put_completion final : public relay_completion {
+public:
+  put_completion(std::weak_ptr<submitter> calls, operation_id id)
+      : calls_(std::move(calls)), id_(id) {}
+
+private:
+  void on_awaited() override {
+    if (const auto calls = calls_.lock(); calls && !is_watched_.exchange(true))
+      calls->watch(id_);
+  }
+
+  std::weak_ptr<submitter> calls_;
+  operation_id id_;
+  std::atomic<bool> is_watched_{false};
+};
 
 status check_destinations(const relay_metadata& metadata,
                           const std::vector<tensor_view>& destinations) {
@@ -28,11 +45,10 @@ status check_destinations(const relay_metadata& metadata,
                 metadata.tensors.size(), destinations.size());
   for (std::size_t index = 0; index < destinations.size(); ++index) {
     const auto& into = destinations[index];
-    const tensor_view from{.type = metadata.tensors[index].type,
-                           .shape = metadata.tensors[index].shape};
+    const auto& from = metadata.tensors[index];
     const bool one_is_flat = into.shape.size() == 1 || from.shape.size() == 1;
     if (into.type != from.type ||
-        (into.shape != from.shape && !(one_is_flat && into.elements() == from.elements())))
+        (into.shape != from.shape && !(one_is_flat && into.bytes() == from.bytes())))
       return fail(errc::invalid_argument, "cannot get {} {} into {} {}", to_string(from.type),
                   format_shape(from.shape), to_string(into.type), format_shape(into.shape));
   }
@@ -43,13 +59,13 @@ status check_destinations(const relay_metadata& metadata,
 
 submitter::submitter(const environment& world, std::function<void(order&&)> post)
     : post_(std::move(post)), identity_{world.address, world.memory->id()},
-      new_secret_(world.new_secret), gpu_(world.gpu), world_size_(world.world_size),
-      checks_pages_(world.checks_pages) {}
+      new_secret_(world.new_secret), pool_(world.memory->bytes().data(), world.pool_size()),
+      gpu_(world.gpu), world_size_(world.world_size), checks_pages_(world.checks_pages) {}
 
 template <class Order>
 submission submitter::start(Order wanted, std::optional<duration> timeout,
-                            relay_metadata metadata) {
-  submission made{wanted.facts.id, std::make_shared<relay_completion>(), std::move(metadata)};
+                            completion_ptr completion) {
+  submission made{wanted.facts.id, std::move(completion)};
   wanted.facts.timeout = timeout.value_or(default_timeout);
   wanted.facts.firm = timeout.has_value();
   wanted.facts.completion = end_when_dropped(made.completion);
@@ -71,7 +87,7 @@ result<submission> submitter::put(std::vector<tensor_view> tensors, const put_op
   TOWPATH_CHECK(check_receivers(options));
   auto metadata = identity_;
   metadata.put = ++last_id_;
-  metadata.secret = new_secret_();
+  metadata.secret = new_secret_(metadata.put);
   for (const auto& each : tensors)
     metadata.tensors.push_back({each.type, each.shape});
   put_order wanted{{metadata.put, options.request_id, origin},
@@ -84,7 +100,10 @@ result<submission> submitter::put(std::vector<tensor_view> tensors, const put_op
                    std::move(means.gpu),
                    std::move(means.absent),
                    options.keep_alive};
-  return start(std::move(wanted), options.timeout, std::move(metadata));
+  auto made = start(std::move(wanted), options.timeout,
+                    std::make_shared<put_completion>(weak_from_this(), metadata.put));
+  made.metadata = std::move(metadata);
+  return made;
 }
 
 result<submission> submitter::get(const relay_metadata& metadata,
@@ -148,9 +167,16 @@ result<submitter::movers> submitter::check_tensors(const std::vector<tensor_view
       found.gpu.way = gpu_;
     TOWPATH_CHECK(found.gpu.add(each));
   }
-  if (checks_pages_)
+  if (checks_pages_ &&
+      !std::ranges::all_of(tensors, [this](const auto& each) { return is_in_pool(each); }))
     found.absent = absent_pages(tensors);
   return found;
+}
+
+bool submitter::is_in_pool(const tensor_view& tensor) const {
+  return reinterpret_cast<std::uintptr_t>(tensor.data) -
+             reinterpret_cast<std::uintptr_t>(pool_.data()) <
+         pool_.size();
 }
 
 status submitter::check_receivers(const put_options& options) const {

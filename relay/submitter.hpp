@@ -19,7 +19,7 @@ struct submission {
 /// the `relay_state`. The client API and the public actor both call nothing else. Thread-safe.
 ///
 /// Every completion that it returns ends, even if the relay has stopped.
-class submitter {
+class submitter : public std::enable_shared_from_this<submitter> {
 public:
   using completion_ptr = std::shared_ptr<relay_completion>;
 
@@ -38,6 +38,7 @@ public:
 
   void set_timeout(operation_id id, duration timeout) { post_({retime_order{id, timeout}}); }
   void cancel(operation_id id) { post_({cancel_order{id}}); }
+  void watch(operation_id id) { post_({watch_order{id}}); }
 
   // See the orders of these names.
   completion_ptr cancel_actor(std::uint64_t actor, std::optional<std::uint64_t> tag);
@@ -54,17 +55,20 @@ private:
   };
 
   result<movers> check_tensors(const std::vector<tensor_view>& tensors, bool written) const;
+  bool is_in_pool(const tensor_view& tensor) const;
   status check_receivers(const put_options& options) const;
 
   template <class Order>
-  submission start(Order wanted, std::optional<duration> timeout, relay_metadata metadata = {});
+  submission start(Order wanted, std::optional<duration> timeout,
+                   completion_ptr completion = std::make_shared<relay_completion>());
   template <class Order>
   completion_ptr ask(Order wanted);
 
   std::function<void(order&&)> post_;
   /// The start of every put's metadata.
   relay_metadata identity_;
-  std::function<std::uint64_t()> new_secret_;
+  std::function<std::uint64_t(std::uint64_t)> new_secret_;
+  std::span<const std::byte> pool_;
   std::shared_ptr<gpu::port> gpu_;
   std::uint32_t world_size_;
   bool checks_pages_;

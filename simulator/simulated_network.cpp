@@ -125,6 +125,11 @@ public:
 
   bool maps_arenas() const override { return true; }
 
+  std::shared_ptr<const arena> peer_arena(channel_id channel) override {
+    const auto* end = find(channel);
+    return end != nullptr ? end->remote : nullptr;
+  }
+
 private:
   status check_path(const channel_end& end) const {
     if (end.is_reset || net_->is_cut(process_, end.peer_process))

@@ -13,13 +13,17 @@ inline result<detail::relay::environment> relay_environment(simulation& run,
                                                             const relay_options& options) {
   TOWPATH_TRY(size, detail::relay::pool_bytes(options));
   const auto id = 1 + run.random(UINT64_MAX);
-  TOWPATH_TRY(memory, arena::create(size, 1, incarnation{id}));
+  // With few slots, puts often find theirs taken. With none, it is a relay of the first release.
+  const auto slot_count = run.chance(0.2) ? 0 : 1 + run.random(16);
+  TOWPATH_TRY(memory,
+              arena::create(size + slot_count * detail::relay::slot_bytes, 1, incarnation{id}));
   detail::relay::environment world{
       .address = fmt::format("relay-{:x}:7411", id),
       .control = control.make_client(process),
       .memory = memory,
+      .slot_count = slot_count,
       .make_executor = [&run, process](unsigned) { return run.make_executor(process); },
-      .new_secret = [&run] { return run.random(UINT64_MAX); },
+      .new_secret = [&run](std::uint64_t) { return run.random(UINT64_MAX); },
       .delivery = run.chance(0.5) ? event_delivery::scheduled : event_delivery::inline_on_poller,
       .rank = options.rank,
       .world_size = options.world_size};

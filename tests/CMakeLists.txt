@@ -66,9 +66,10 @@ towpath_add_tests(simulator
 set_source_files_properties(simulator/placement_test.cpp PROPERTIES
   COMPILE_DEFINITIONS TOWPATH_TRACES="${PROJECT_SOURCE_DIR}/../shared/traces")
 # These start no actor system, so that TSan can run them.
-add_executable(client_thread_tests client/kv_threads_test.cpp client/router_threads_test.cpp)
+add_executable(client_thread_tests client/kv_threads_test.cpp client/router_threads_test.cpp
+                                   client/slots_threads_test.cpp)
 target_link_libraries(client_thread_tests PRIVATE test_support towpath::client)
-foreach(suite kv router)
+foreach(suite kv router slots)
   add_test(NAME threads/${suite} COMMAND client_thread_tests -t ${suite}_threads_test)
 endforeach()
 

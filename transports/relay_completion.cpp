@@ -3,6 +3,8 @@
 namespace towpath {
 
 bool relay_completion::wait_until(relay_step step, time_point deadline) {
+  if (step == relay_step::ended && !reached(step))
+    on_awaited();
   std::unique_lock lock{mutex_};
   const auto there = [&] { return reached(step); };
   if (deadline != never)
@@ -12,6 +14,8 @@ bool relay_completion::wait_until(relay_step step, time_point deadline) {
 }
 
 void relay_completion::when(relay_step step, std::function<void()> callback) {
+  if (step == relay_step::ended && !reached(step))
+    on_awaited();
   if (const std::lock_guard lock{mutex_}; !reached(step))
     return callbacks_.push_back({step, std::move(callback)});
   callback();
@@ -34,11 +38,15 @@ void relay_completion::reach(relay_step step, status outcome, pooled_tensors ten
   outcome_ = std::move(outcome);
   tensors_ = std::move(tensors);
   step_ = static_cast<int>(step);
-  auto callbacks = std::exchange(callbacks_, {});
+  auto due = std::exchange(callbacks_, {});
+  for (auto& each : due)
+    if (each.first > step)
+      callbacks_.push_back(std::exchange(each, {}));
   lock.unlock();
   changed_.notify_all();
-  for (auto& [awaited, callback] : callbacks)
-    when(awaited, std::move(callback));
+  for (auto& [awaited, callback] : due)
+    if (callback)
+      std::exchange(callback, nullptr)();
 }
 
 } // namespace towpath

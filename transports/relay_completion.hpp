@@ -26,6 +26,8 @@ enum class relay_step {
 /// The progress of one operation, which a relay reports and its caller waits for. Thread-safe.
 class relay_completion {
 public:
+  virtual ~relay_completion() = default;
+
   void admit() { reach(relay_step::admitted, {}, {}); }
 
   /// Only the first call counts.
@@ -33,6 +35,8 @@ public:
     reach(relay_step::ended, std::move(outcome), std::move(tensors));
   }
 
+  /// A put that nobody waits for may learn of its end up to 10 ms late. `relay_operation::wait_for`
+  /// with no time looks at once.
   bool reached(relay_step step) const { return step_ >= static_cast<int>(step); }
 
   /// False if `deadline` came first.
@@ -47,6 +51,9 @@ public:
   pooled_tensors take_tensors();
 
 private:
+  /// Called when somebody is about to sleep until the end, or has a callback for it.
+  virtual void on_awaited() {}
+
   void reach(relay_step step, status outcome, pooled_tensors tensors);
 
   mutable std::mutex mutex_;

@@ -8,7 +8,7 @@
 #include <towpath/transports/relay_limits.hpp>
 
 #include <algorithm>
-#include <charconv>
+#include <array>
 
 namespace towpath {
 namespace {
@@ -16,28 +16,49 @@ namespace {
 constexpr std::string_view prefix = "towpath1:";
 constexpr std::size_t max_text_bytes = 2 << 20;
 
+// Every put and get passes through its metadata's text, so digits are looked up in tables. The
+// conversions of libsodium take the same time for all input, and several times as long.
+constexpr std::string_view hex_digits = "0123456789abcdef";
+constexpr std::uint8_t no_digit = 16;
+constexpr auto digit_values = [] {
+  std::array<std::uint8_t, 256> values{};
+  values.fill(no_digit);
+  for (std::uint8_t value = 0; value < no_digit; ++value)
+    values[hex_digits[value]] = values["0123456789ABCDEF"[value]] = value;
+  return values;
+}();
+
 error malformed(std::string_view cause) {
   return fail(errc::invalid_argument, "the metadata is malformed: {}", cause);
 }
 
 result<byte_buffer> from_hex(std::string_view digits) {
   byte_buffer bytes(digits.size() / 2);
-  bool sound = digits.size() % 2 == 0;
-  for (std::size_t at = 0; sound && at < bytes.size(); ++at) {
-    const auto pair = digits.substr(2 * at, 2);
-    std::uint8_t value = 0;
-    sound = std::from_chars(pair.begin(), pair.end(), value, 16).ptr == pair.end();
-    bytes[at] = std::byte{value};
+  unsigned seen = 0;
+  for (std::size_t at = 0; at < bytes.size(); ++at) {
+    const unsigned high = digit_values[static_cast<unsigned char>(digits[2 * at])];
+    const unsigned low = digit_values[static_cast<unsigned char>(digits[2 * at + 1])];
+    seen |= high | low;
+    bytes[at] = static_cast<std::byte>(high << 4U | low);
   }
-  return sound ? result<byte_buffer>{std::move(bytes)} : malformed("it is not hexadecimal");
+  if (digits.size() % 2 != 0 || seen >= no_digit)
+    return malformed("it is not hexadecimal");
+  return bytes;
 }
 
 } // namespace
 
+std::uint64_t tensor_description::bytes() const {
+  std::uint64_t total = size_of(type);
+  for (const auto size : shape)
+    total *= static_cast<std::uint64_t>(size);
+  return total;
+}
+
 std::uint64_t relay_metadata::bytes() const {
   std::uint64_t total = 0;
   for (const auto& each : tensors)
-    total += tensor_view{.type = each.type, .shape = each.shape}.bytes();
+    total += each.bytes();
   return total;
 }
 
@@ -48,11 +69,14 @@ std::string relay_metadata::serialize() const {
     write(each.type, each.shape);
   auto bytes = write.take();
   const auto checksum = checksum_of(bytes);
-  std::ranges::copy(std::as_bytes(std::span{&checksum, 1}), std::back_inserter(bytes));
-  std::string text{prefix};
-  for (const auto byte : bytes)
-    for (const auto digit : {byte >> 4U, byte & std::byte{15}})
-      text += "0123456789abcdef"[static_cast<int>(digit)];
+  const auto tail = std::as_bytes(std::span{&checksum, 1});
+  bytes.insert(bytes.end(), tail.begin(), tail.end());
+  std::string text(prefix.size() + 2 * bytes.size(), '\0');
+  auto* next = text.data() + prefix.copy(text.data(), prefix.size());
+  for (const auto byte : bytes) {
+    *next++ = hex_digits[static_cast<std::size_t>(byte >> 4U)];
+    *next++ = hex_digits[static_cast<std::size_t>(byte & std::byte{15})];
+  }
   return text;
 }
 

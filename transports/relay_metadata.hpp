@@ -12,6 +12,8 @@ struct tensor_description {
   dtype type = dtype::u8;
   std::vector<std::int64_t> shape;
 
+  std::uint64_t bytes() const;
+
   bool operator==(const tensor_description&) const = default;
 };
 

@@ -156,6 +156,11 @@ public:
 
   /// Whether `transfer` runs a request's stages itself, and need not be called for each.
   virtual bool runs_stages() const { return false; }
+
+  /// Internal. The arena of the peer that invited us, if it is in our address space. The peer sees
+  /// the channel close only after this has been dropped. What one such transport exposes, every
+  /// other one can pull, on any channel.
+  virtual std::shared_ptr<const arena> peer_arena(channel_id /*channel*/) { return nullptr; }
 };
 
 /// What a backend of the kind "transport" holds.

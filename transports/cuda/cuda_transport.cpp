@@ -43,6 +43,10 @@ public:
     return exposed;
   }
 
+  std::shared_ptr<const arena> peer_arena(channel_id channel) override {
+    return inner().peer_arena(channel);
+  }
+
 protected:
   virtual status lend(channel_id, const gpu::shared_allocation&, exposure&) { return {}; }
 

@@ -13,8 +13,9 @@ namespace towpath::shm {
 link::link(unique_fd socket, shared_file rings, frame_pipe::end which,
            std::shared_ptr<arena> remote, unique_fd remote_file)
     : socket_(std::move(socket)), peer_process_(watch_peer_process(socket_.get())),
-      rings_(std::move(rings)), which_(which), remote_(std::move(remote)),
-      remote_file_(std::move(remote_file)), pipe_(rings_.data(), which) {}
+      peer_id_(peer_pid(socket_.get())), rings_(std::move(rings)), which_(which),
+      remote_(std::move(remote)), remote_file_(std::move(remote_file)),
+      pipe_(rings_.data(), which) {}
 
 link::~link() {
   // Closing is not enough if a forked child has inherited the descriptor.

@@ -22,6 +22,9 @@ public:
   /// Readable once the peer's process has ended. Negative if that cannot be watched.
   int peer_process() const { return peer_process_.get(); }
 
+  /// Zero if the peer is in a process namespace that we cannot see.
+  pid_t peer_id() const { return peer_id_; }
+
   bool invited_peer() const { return which_ == frame_pipe::end::inviter; }
 
   /// The inviter's arena. Null on its own side, or if it exports none.
@@ -52,6 +55,7 @@ private:
 
   unique_fd socket_;
   unique_fd peer_process_;
+  pid_t peer_id_;
   shared_file rings_;
   frame_pipe::end which_;
   std::shared_ptr<arena> remote_;

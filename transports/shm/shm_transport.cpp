@@ -86,8 +86,7 @@ public:
   status pull(channel_id channel, const pull_request& request,
               const std::function<bool()>& stopped) override {
     TOWPATH_TRY(open, find(channel));
-    return pull_tensor(request, open->remote(), read_peer_memory_ ? peer_pid(open->socket()) : 0,
-                       stopped);
+    return pull_tensor(request, open->remote(), read_peer_memory_ ? open->peer_id() : 0, stopped);
   }
 
   status pull_to_gpu(channel_id channel, const pull_request& request,
@@ -108,6 +107,13 @@ public:
   }
 
   bool maps_arenas() const override { return true; }
+
+  std::shared_ptr<const arena> peer_arena(channel_id channel) override {
+    const auto open = find(channel);
+    if (!open || (*open)->remote() == nullptr)
+      return nullptr;
+    return {*open, (*open)->remote()};
+  }
 
   void poll_briefly(const std::function<bool()>& done) override { attend(done); }
 

@@ -1,0 +1,142 @@
+#include <towpath/relay/slot_table.hpp>
+
+#include <towpath/core/units.hpp>
+
+#include <array>
+#include <atomic>
+
+namespace towpath::detail::relay {
+namespace {
+
+constexpr std::size_t word_bytes = sizeof(std::uint64_t);
+constexpr std::size_t slot_words = slot_bytes / word_bytes;
+
+// A slot's words.
+constexpr std::size_t state_word = 0;
+constexpr std::size_t secret_word = 1;
+constexpr std::size_t header_word = 2;
+constexpr std::size_t first_content_word = 3;
+
+using content_words = std::array<std::uint64_t, slot_words - first_content_word>;
+
+struct header {
+  std::uint32_t rank;
+  std::uint16_t content_bytes;
+  std::uint8_t has_rank;
+  std::uint8_t reads_process;
+};
+
+// The fields of the state word, from its lowest bit.
+constexpr std::uint64_t phase_mask = 7;
+constexpr std::uint64_t watched_bit = 8;
+constexpr unsigned claimant_shift = 4;
+constexpr unsigned generation_shift = 20;
+
+std::uint64_t pack(std::uint64_t put, slot_state state) {
+  return put << generation_shift | static_cast<std::uint64_t>(state.claimant) << claimant_shift |
+         (state.watched ? watched_bit : 0) | static_cast<std::uint64_t>(state.phase);
+}
+
+slot_state unpack(std::uint64_t put, std::uint64_t word) {
+  if ((word ^ put << generation_shift) >> generation_shift != 0)
+    return {};
+  return {static_cast<slot_phase>(word & phase_mask), (word & watched_bit) != 0,
+          static_cast<receiver_number>(word >> claimant_shift & UINT16_MAX)};
+}
+
+// A receiver may read any word while the sender rewrites it for another put. With this ordering,
+// one that has seen a new word also sees afterwards that the state has changed.
+std::uint64_t load(std::uint64_t& word) {
+  return std::atomic_ref{word}.load(std::memory_order_acquire);
+}
+
+void store(std::uint64_t& word, std::uint64_t value) {
+  std::atomic_ref{word}.store(value, std::memory_order_release);
+}
+
+/// Keeps the sender's wish for a frame, which it may add at any time.
+slot_state change(std::uint64_t& word, std::uint64_t put, slot_state from, slot_state to) {
+  for (auto seen = load(word);;) {
+    const auto found = unpack(put, seen);
+    if (found.phase != from.phase || found.claimant != from.claimant)
+      return {};
+    to.watched = found.watched;
+    if (std::atomic_ref{word}.compare_exchange_weak(seen, pack(put, to)))
+      return to;
+  }
+}
+
+} // namespace
+
+slot_table::slot_table(std::span<std::byte> memory)
+    : words_(reinterpret_cast<std::uint64_t*>(memory.data())), count_(memory.size() / slot_bytes) {}
+
+std::uint64_t* slot_table::slot_of(std::uint64_t put) const {
+  return words_ + put % count_ * slot_words;
+}
+
+slot_state slot_table::state(std::uint64_t put) const {
+  return count_ == 0 ? slot_state{} : unpack(put, load(slot_of(put)[state_word]));
+}
+
+bool slot_table::offer(std::uint64_t put, const slot_terms& terms,
+                       std::span<const std::byte> content, bool watched) const {
+  auto* slot = slot_of(put);
+  if (content.size() > sizeof(content_words) || load(slot[state_word]) != 0)
+    return false;
+  store(slot[secret_word], terms.secret);
+  store(slot[header_word], std::bit_cast<std::uint64_t>(header{
+                               terms.rank.value_or(0), static_cast<std::uint16_t>(content.size()),
+                               terms.rank.has_value(), terms.reads_process}));
+  for (std::size_t at = 0; at < content.size(); at += word_bytes) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, &content[at], std::min(word_bytes, content.size() - at));
+    store(slot[first_content_word + at / word_bytes], word);
+  }
+  store(slot[state_word], pack(put, {slot_phase::offered, watched}));
+  return true;
+}
+
+slot_state slot_table::watch(std::uint64_t put) const {
+  return unpack(put, std::atomic_ref{slot_of(put)[state_word]}.fetch_or(watched_bit));
+}
+
+slot_state slot_table::withdraw(std::uint64_t put) const {
+  return unpack(put, std::atomic_ref{slot_of(put)[state_word]}.exchange(0));
+}
+
+bool slot_table::withdraw_if_still(std::uint64_t put, slot_state seen) const {
+  auto expected = pack(put, seen);
+  return std::atomic_ref{slot_of(put)[state_word]}.compare_exchange_strong(expected, 0);
+}
+
+std::optional<byte_buffer> slot_table::claim(std::uint64_t put, const slot_terms& terms,
+                                             receiver_number claimant) const {
+  if (state(put).phase != slot_phase::offered)
+    return std::nullopt;
+  auto* slot = slot_of(put);
+  const auto facts = std::bit_cast<header>(load(slot[header_word]));
+  if (load(slot[secret_word]) != terms.secret ||
+      (facts.has_rank != 0 && facts.rank != terms.rank) ||
+      (facts.reads_process != 0 && !terms.reads_process) ||
+      facts.content_bytes > sizeof(content_words))
+    return std::nullopt;
+  content_words content;
+  for (std::size_t at = 0; at < divide_up(facts.content_bytes, word_bytes); ++at)
+    content[at] = load(slot[first_content_word + at]);
+  const auto bytes = std::as_bytes(std::span{content}).first(facts.content_bytes);
+  byte_buffer copy{bytes.begin(), bytes.end()};
+  // A put is offered only once, so if this succeeds, all that was read above is of that offer.
+  if (change(slot[state_word], put, {slot_phase::offered}, {slot_phase::claimed, false, claimant})
+          .phase == slot_phase::free)
+    return std::nullopt;
+  return copy;
+}
+
+slot_state slot_table::end_claim(std::uint64_t put, receiver_number claimant,
+                                 slot_phase phase) const {
+  return change(slot_of(put)[state_word], put, {slot_phase::claimed, false, claimant},
+                {phase, false, phase == slot_phase::offered ? receiver_number{} : claimant});
+}
+
+} // namespace towpath::detail::relay

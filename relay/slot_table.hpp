@@ -1,0 +1,91 @@
+#pragma once
+
+#include <towpath/core/wire.hpp>
+
+#include <optional>
+
+// How a receiver that shares memory with its sender gets a put without asking for it.
+//
+// The sender writes what it would answer to `open` into a slot in shared memory, and marks the slot
+// as offered. A receiver claims the slot, copies the tensors, and marks it as received. Each of
+// these steps is a compare-and-swap of one word, which holds the put's number as its generation.
+//
+//     free -> offered <-> claimed -> received or abandoned
+//
+// The sender frees a slot in any phase, and does so before the put ends or its bytes move. So if
+// the receiver's last swap succeeds, the bytes were in place during all of its copy. If any swap
+// fails, the receiver asks in frames instead, and so learns the reason.
+namespace towpath::detail::relay {
+
+/// Of the word and of the rest of a slot. docs/formats.md describes them.
+inline constexpr std::uint64_t slot_layout_version = 1;
+inline constexpr std::size_t slot_bytes = 512;
+
+/// The sender's number for a receiver's link, by which a claim says whose it is.
+enum class receiver_number : std::uint16_t {};
+
+enum class slot_phase : std::uint8_t { free, offered, claimed, received, abandoned };
+
+struct slot_state {
+  slot_phase phase = slot_phase::free;
+  /// Whether the sender wants a frame when the receiver has finished.
+  bool watched = false;
+  receiver_number claimant{};
+
+  bool is_finished() const { return phase > slot_phase::claimed; }
+};
+
+/// Who may claim a put.
+struct slot_terms {
+  std::uint64_t secret = 0;
+  /// For an offer, none means any rank.
+  std::optional<std::uint32_t> rank;
+  /// Whether the receiver has to read memory outside the pool, or for a claim, whether it can.
+  bool reads_process = false;
+};
+
+/// A view of a sender's slots, in which a put's number decides its place. One thread at a time may
+/// be the sender, and any thread or process a receiver. No call waits for another.
+class slot_table {
+public:
+  slot_table() = default;
+
+  /// `memory` is aligned to 8 bytes, and all zeros at first.
+  explicit slot_table(std::span<std::byte> memory);
+
+  std::size_t size() const { return count_; }
+
+  /// Free if the slot is not this put's.
+  slot_state state(std::uint64_t put) const;
+
+  // These are the sender's.
+
+  /// Fails if the slot is another put's, or too small.
+  bool offer(std::uint64_t put, const slot_terms& terms, std::span<const std::byte> content,
+             bool watched) const;
+
+  /// These two return the state that they found.
+  slot_state watch(std::uint64_t put) const;
+  slot_state withdraw(std::uint64_t put) const;
+
+  /// Fails if a receiver has changed the slot since it was `seen`.
+  bool withdraw_if_still(std::uint64_t put, slot_state seen) const;
+
+  // These are a receiver's.
+
+  /// Returns the offer's content, if it is there and the claim meets its terms.
+  std::optional<byte_buffer> claim(std::uint64_t put, const slot_terms& terms,
+                                   receiver_number claimant) const;
+
+  /// Ends a claim as received or abandoned, or hands it back as offered. Returns the new state,
+  /// which is free if the sender has withdrawn the put meanwhile.
+  slot_state end_claim(std::uint64_t put, receiver_number claimant, slot_phase phase) const;
+
+private:
+  std::uint64_t* slot_of(std::uint64_t put) const;
+
+  std::uint64_t* words_ = nullptr;
+  std::size_t count_ = 0;
+};
+
+} // namespace towpath::detail::relay
