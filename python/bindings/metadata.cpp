@@ -2,6 +2,8 @@
 
 #include <towpath/python/bindings/arguments.hpp>
 
+#include <cstring>
+
 namespace towpath::python {
 namespace {
 
@@ -77,6 +79,18 @@ bool is_list(PyObject* given, const std::vector<Item>& expected, Test matches) {
   return true;
 }
 
+/// For text that has been parsed, in which only a capital lacks this bit.
+bool has_capitals(std::string_view text) {
+  constexpr std::uint64_t bits = 0x2020202020202020;
+  auto common = bits;
+  for (std::size_t at = 0; at < text.size(); at += sizeof common) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, text.data() + std::min(at, text.size() - sizeof word), sizeof word);
+    common &= word;
+  }
+  return common != bits;
+}
+
 /// Whether the fields beside the text are plainly those of `describe`.
 bool is_plainly(PyObject* given, const relay_metadata& metadata) {
   return view_of(field(given, address_key)) == metadata.address &&
@@ -116,9 +130,7 @@ relay_metadata metadata_from(nb::handle given) {
                           : relay_metadata::parse(text));
   // Receivers size their tensors by the other fields, so those must not lie. The parser also reads
   // capital digits, which `describe` never writes.
-  const auto is_capital = [](char digit) { return digit >= 'A' && digit <= 'Z'; };
-  if (text.empty() || std::ranges::count_if(text, is_capital) != 0 ||
-      !is_plainly(given.ptr(), metadata))
+  if (text.empty() || has_capitals(text) || !is_plainly(given.ptr(), metadata))
     python_check(given, describe(metadata));
   return metadata;
 }

@@ -1,5 +1,7 @@
 #include <towpath/python/bindings/arguments.hpp>
 
+#include <bit>
+
 // Finds the memory of the most common tensors with no Python code. It refuses nothing: whatever is
 // in any way unusual is left to `towpath._tensors`. That module also names NumPy's and torch's
 // types once it has met them, since the package depends on neither library.
@@ -67,10 +69,11 @@ std::optional<tensor> from_buffer(nb::object owner, bool writable) {
                *type,
                {buffer.shape, buffer.shape + buffer.ndim},
                {buffer.strides, buffer.strides + buffer.ndim}}};
+  // Each of these dtypes' sizes is a power of two.
   for (auto& stride : made.view.strides) {
-    if (stride % buffer.itemsize != 0)
+    if ((stride & (buffer.itemsize - 1)) != 0)
       return std::nullopt;
-    stride /= buffer.itemsize;
+    stride >>= std::countr_zero(static_cast<std::size_t>(buffer.itemsize));
   }
   made.owner = std::move(owner);
   return made;

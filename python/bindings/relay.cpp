@@ -90,6 +90,15 @@ std::vector<tensor> destinations_from(nb::handle given, const relay_metadata& me
   return tensors;
 }
 
+/// Nothing looks at a get's destinations again, so their views need not be copied.
+std::vector<tensor_view> take_views(std::vector<tensor>& tensors) {
+  std::vector<tensor_view> views;
+  views.reserve(tensors.size());
+  for (auto& each : tensors)
+    views.push_back(std::move(each.view));
+  return views;
+}
+
 nb::object start_get(const bound_relay& self, nb::handle described, nb::handle given,
                      nb::handle request_id, nb::handle timeout) {
   const auto metadata = metadata_from(described);
@@ -99,7 +108,7 @@ nb::object start_get(const bound_relay& self, nb::handle described, nb::handle g
   const auto bytes = rough_bytes(tensors);
   const caller_context context;
   auto operation = without_gil([&, running = self.get()] {
-    return bound(running->get_async(metadata, views_of(tensors), options));
+    return bound(running->get_async(metadata, take_views(tensors), options));
   });
   // Any other failure is not the caller's mistake, so waiting reports it, however soon it came.
   if (const auto outcome = operation.get()->completion().outcome();
@@ -119,18 +128,20 @@ void get(const bound_relay& self, nb::handle described, nb::handle given, nb::ha
   const auto metadata = metadata_from(described);
   auto tensors = destinations_from(given, metadata);
   const get_options options{request_from(request_id), limit_from(timeout)};
-  auto operation = [&] {
+  auto started = [&] {
     const caller_context context;
     // Taking the GIL between these two would leave a reply to wake the transport's thread.
     return without_gil([&, running = self.get()] {
-      auto started = running->get_async(metadata, views_of(tensors), options);
-      started.wait_for(relay_step::ended, wait_slice);
-      return bound(std::move(started));
+      auto made = running->get_async(metadata, take_views(tensors), options);
+      made.wait_for(relay_step::ended, wait_slice);
+      return made;
     });
   }();
-  pending_call call{.tensors = std::move(tensors), .operation = std::move(operation)};
+  if (started.completion().reached(relay_step::ended))
+    return unwrap(started.completion().outcome());
+  pending_call call{.tensors = std::move(tensors), .operation = bound(std::move(started))};
   block(call, relay_step::ended);
-  check(call);
+  unwrap(call.operation.get()->completion().outcome());
 }
 
 pending_call borrow(const bound_relay& self, nb::handle described, nb::handle request_id,

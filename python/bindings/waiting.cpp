@@ -6,7 +6,7 @@ namespace towpath::python {
 namespace {
 
 /// About what a peer's event loop needs to wake and to answer. Sleeping would add as much again.
-constexpr duration linger_time = std::chrono::microseconds{80};
+constexpr duration linger_time = std::chrono::microseconds{100};
 /// A larger call takes longer than that anyway.
 constexpr std::uint64_t max_linger_bytes = 256 << 10;
 constexpr unsigned max_lingers_skipped = 256;
