@@ -110,7 +110,8 @@ spawn_node_actors(caf::actor_system& system, const node_config& config, const st
       std::move(policy));
   for (auto& [store, description] : slow) {
     node->slow_tiers.push_back(kv::spawn_storage_tier(
-        system, store, tier.exported, std::move(tier_threads[node->slow_tiers.size()])));
+        system, store, tier.exported, std::move(tier_threads[node->slow_tiers.size()]),
+        environment.delivery));
     state->add_tier(std::move(description), *kv::make_policy(config.policy));
   }
   node->leader_state = state;

@@ -16,7 +16,9 @@ namespace {
 // A record is a file's number and its header's position.
 constexpr unsigned position_bits = 40;
 
-constexpr std::uint64_t window_bytes_per_device = 32 * mib;
+// For reads, and for writes. Reads are checked as they end, which keeps the cores from refilling
+// the device's queue at once, so theirs is deeper.
+constexpr std::array window_bytes_per_device{64 * mib, 32 * mib};
 
 std::uint64_t disk_footprint(const block_space& space) noexcept {
   const auto headers_per_page = std::max<std::uint64_t>(page_size / header_bytes(space, 1), 1);
@@ -93,12 +95,18 @@ public:
     std::unique_lock lock{mutex_};
     opened_.wait(lock, [&] { return bytes_ < limit; });
     bytes_ += bytes;
+    // Waking all would only send most of them back to sleep, so each passes on what room is left.
+    const bool has_room = bytes_ < limit;
+    lock.unlock();
+    if (has_room)
+      opened_.notify_one();
   }
 
   void leave(std::uint64_t bytes) {
-    const std::lock_guard lock{mutex_};
+    std::unique_lock lock{mutex_};
     bytes_ -= bytes;
-    opened_.notify_all();
+    lock.unlock();
+    opened_.notify_one();
   }
 
 private:
@@ -117,7 +125,7 @@ public:
     medium_traits made{.name = "disk",
                        .source = kv_source::disk,
                        .footprint = disk_footprint,
-                       .bytes_per_order = 4 * mib,
+                       .bytes_per_order = 8 * mib,
                        .blocks_per_order = 256,
                        .orders_in_flight = 16 * devices()};
     if (direct_threads_ != 0)
@@ -312,9 +320,10 @@ private:
         last->memory.add_operations(last->header.runs, operations);
         owners.resize(operations.size(), &*last);
       }
-      auto& window = windows_.at(static_cast<std::size_t>(direction));
+      const auto way = static_cast<std::size_t>(direction);
+      auto& window = windows_.at(way);
       const auto bytes = (last - first) * first->header.space.block_bytes;
-      window.enter(bytes, devices() * window_bytes_per_device);
+      window.enter(bytes, devices() * window_bytes_per_device.at(way));
       files_[first->file]->file().run(direction, operations);
       window.leave(bytes);
       for (std::size_t at = 0; at < operations.size(); ++at)
