@@ -196,9 +196,18 @@ result<block_geometry::binding> block_geometry::bind(const kv_tensors& tensors, 
     layer_ends[index] = static_cast<std::uint32_t>(layout->groups.size());
   }
   TOWPATH_TRY(pages, choose_pages(tensors, blocks, available, direction));
-  if (direction == copy_direction::unpack && blocks != 0)
+  const bool any_pages_will_do = direction == copy_direction::pack || check_layers_apart(tensors);
+  if (!any_pages_will_do && blocks != 0)
     TOWPATH_CHECK(check_layers_apart(tensors, pages));
-  return binding{std::move(layout), std::move(pages), std::move(layer_ends)};
+  return binding{std::move(layout), std::move(pages), std::move(layer_ends),
+                 any_pages_will_do ? std::optional{available} : std::nullopt};
+}
+
+result<block_geometry::binding> block_geometry::binding::at(const kv_tensors& tensors,
+                                                            std::size_t blocks,
+                                                            copy_direction direction) const {
+  TOWPATH_TRY(chosen, choose_pages(tensors, blocks, checked_pages.value_or(0), direction));
+  return binding{layout, std::move(chosen), layer_ends, checked_pages};
 }
 
 } // namespace towpath::kv

@@ -43,6 +43,12 @@ public:
     std::vector<std::int64_t> pages;
     /// How many of the layout's groups belong to each layer and those before it.
     std::vector<std::uint32_t> layer_ends;
+    /// If the tensors' checks hold for any choice of pages, how many they have.
+    std::optional<std::int64_t> checked_pages;
+
+    /// For other pages of the same tensors. It needs `checked_pages`.
+    result<binding> at(const kv_tensors& tensors, std::size_t blocks,
+                       copy_direction direction) const;
   };
 
   /// Checks that `tensors` have the model's shape and room for `blocks`.

@@ -3,7 +3,6 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/log.hpp>
 #include <towpath/kv/client/node_requests.hpp>
-#include <towpath/kv/client/node_transfers.hpp>
 #include <towpath/kv/client/page_copy.hpp>
 #include <towpath/kv/key_contents.hpp>
 #include <towpath/kv/limits.hpp>
@@ -74,7 +73,7 @@ status client_session::start(operation_id id, operation& work, time_point now) {
   const auto direction = work.direction();
   TOWPATH_CHECK(check_call_size(work.keys.size(), geometry_of(work).part(direction).size()));
   if (work.moves_bytes()) {
-    TOWPATH_CHECK(bind_tensors(work, *geometry));
+    TOWPATH_CHECK(binder_.bind(work, *geometry));
     work.reads_files = work.reads_files && !files_have_failed_;
   }
   if (work.granted)

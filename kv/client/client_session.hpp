@@ -1,6 +1,6 @@
 #pragma once
 
-#include <towpath/kv/client/node_operation.hpp>
+#include <towpath/kv/client/node_transfers.hpp>
 #include <towpath/messages/frame.hpp>
 
 #include <map>
@@ -119,6 +119,7 @@ private:
   std::set<std::pair<time_point, operation_id>> deadlines_;
   /// Those that wait for earlier stores.
   std::set<operation_id> flushes_;
+  tensor_binder binder_;
   client_leases leases_;
   effects effects_;
 };

@@ -3,14 +3,22 @@
 #include <towpath/core/fail.hpp>
 #include <towpath/core/gpu/paged_copy.hpp>
 #include <towpath/kv/client/call_gpus.hpp>
+#include <towpath/kv/key_contents.hpp>
 #include <towpath/kv/tiers/disk/direct_read.hpp>
 
 #include <algorithm>
 
 namespace towpath::kv {
 
-status bind_tensors(node_operation& work, const block_geometry& geometry) {
-  TOWPATH_TRY(binding, geometry.bind(work.tensors, work.keys.size(), work.direction()));
+status tensor_binder::bind(node_operation& work, const block_geometry& geometry) {
+  auto& last = work.writes() ? stored_ : loaded_;
+  const auto group = work.keys.internals().group;
+  const bool is_known = last.binding.checked_pages && last.group == group &&
+                        last.tensors.layers().data() == work.tensors.layers().data();
+  TOWPATH_TRY(binding, is_known ? last.binding.at(work.tensors, work.keys.size(), work.direction())
+                                : geometry.bind(work.tensors, work.keys.size(), work.direction()));
+  if (!is_known)
+    last = {group, work.tensors, binding};
   const scoped_backend chosen{work.backends};
   TOWPATH_TRY(kernels, select_copy_kernels());
   work.binding = std::move(binding);

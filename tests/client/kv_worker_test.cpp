@@ -248,6 +248,25 @@ BOOST_AUTO_TEST_CASE(a_wrong_pair_of_tier_and_buffer_is_refused_with_the_reason)
                     "block 1 is both"));
 }
 
+BOOST_AUTO_TEST_CASE(each_transfer_has_its_own_pool_and_pages_whatever_came_before) {
+  const auto model = byte_model(2);
+  const engine_pool first{model, {}, paged_layout::kv_page_token_head};
+  const engine_pool second{model, {}, paged_layout::kv_page_head_token, "spare"};
+  auto worker = start(model, {first.pool, second.pool});
+  const auto keys = must(worker.cache().keys(prompt(1, 2)));
+  first.fill({0, 1});
+  must(worker.transfer({.from = "device", .keys = keys, .from_blocks = {0, 1}}).wait());
+  const auto load = [&](const std::string& pool, const block_ids& ids) {
+    return worker.transfer({.to = pool, .keys = keys, .to_blocks = ids}).wait();
+  };
+  must(load("device", {2, 3}));
+  must(load("device", {5, 4}));
+  BOOST_CHECK(fails(load("device", {0, pages}), errc::invalid_argument, "there is no page"));
+  BOOST_CHECK(fails(load("device", {2, 2}), errc::invalid_argument, "two blocks"));
+  must(load("spare", {3, 0}));
+  BOOST_CHECK(first.has({2, 3}) && first.has({5, 4}) && second.has({3, 0}));
+}
+
 BOOST_AUTO_TEST_CASE(a_worker_keeps_its_tensors_alive) {
   const auto model = byte_model(4);
   auto pool = engine_pool{model, {}, vllm}.pool;
