@@ -67,14 +67,16 @@ private:
   relay_operation operation_for(result<submission> started) const {
     if (!started)
       return failed_operation(started.error());
+    if (started->completion->reached(relay_step::ended))
+      return relay_operation{std::move(started->completion), {}, std::move(started->metadata)};
     const auto id = started->id;
+    // The three live together, so one owner is enough. The others then need no allocation.
+    auto* stage = stage_.get();
     return relay_operation{
         std::move(started->completion),
-        {[stage = stage_, id] { stage->calls().cancel(id); },
-         [stage = stage_, id](duration time) { stage->calls().set_timeout(id, time); },
-         [stage = stage_, id](const std::function<bool()>& done) {
-           stage->poll_briefly(id, done);
-         }},
+        {[owner = stage_, id] { owner->calls().cancel(id); },
+         [stage, id](duration time) { stage->calls().set_timeout(id, time); },
+         [stage, id](const std::function<bool()>& done) { stage->poll_briefly(id, done); }},
         std::move(started->metadata)};
   }
 

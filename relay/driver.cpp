@@ -12,11 +12,6 @@ TOWPATH_LOCAL_MESSAGE(detail::relay::order)
 namespace towpath::detail::relay {
 namespace {
 
-// A copy from shared memory of up to this size ends sooner than an executor would wake and answer.
-constexpr std::uint64_t brief_pull_bytes = 2 * mib;
-
-constexpr std::size_t max_follow_ups = 4;
-
 // Threads start on demand. Beyond the shared ones, each of 256 senders can have one.
 constexpr unsigned pull_threads = max_shared_pull_threads + 256;
 constexpr unsigned copy_threads = 2;
@@ -30,13 +25,16 @@ error stopped_transport() {
 /// What the driver uses but cannot end: ending these waits for threads, and the driver may be
 /// running on one of them. The supervisor owns them, since it only runs on the scheduler.
 struct shared_parts {
-  explicit shared_parts(const environment& world)
-      : mailbox(std::make_shared<actor_mailbox>(world.delivery)), control(world.control),
+  shared_parts(const environment& world, caf::actor_clock& clock)
+      : slots{std::make_shared<slot_sender>(world, [&clock] { return clock.now(); }),
+              std::make_shared<slot_receiver>(world.max_direct_get_bytes)},
+        mailbox(std::make_shared<actor_mailbox>(world.delivery)), control(world.control),
         copier(world.make_executor(world.gpu ? copy_threads_with_gpu : copy_threads)) {}
   shared_parts(const shared_parts&) = delete;
   shared_parts& operator=(const shared_parts&) = delete;
   ~shared_parts() { mailbox->close(); }
 
+  slot_ends slots;
   std::shared_ptr<actor_mailbox> mailbox;
   std::shared_ptr<control_client> control;
   std::shared_ptr<executor> copier;
@@ -51,8 +49,7 @@ public:
          const shared_parts* parts)
       : service_actor(config, "relay driver"), paths_(world.paths), io_(std::move(io)),
         mailbox_(parts->mailbox), control_(parts->control), copier_(parts->copier),
-        follow_ups_per_turn_(world.delivery == event_delivery::scheduled ? 0 : max_follow_ups),
-        state_(std::make_unique<relay_state>(static_cast<host&>(*this), world)) {}
+        state_(std::make_unique<relay_state>(static_cast<host&>(*this), world, parts->slots)) {}
 
   behavior_type make_behavior() override {
     // Its operations end first, so that none is left with a copy under way.
@@ -90,7 +87,6 @@ public:
   void on_exit() override {
     if (state_)
       state_->abandon(fail(errc::internal, "the relay's actor has failed"));
-    follow_ups_.clear();
     state_ = nullptr;
     paths_.clear();
     io_.clear();
@@ -102,23 +98,10 @@ private:
   link_id link_of(channel_id channel) { return {position_of_sender(io_), channel}; }
 
   void settle() {
-    for (; !follow_ups_.empty(); follow_ups_.pop_front())
-      follow_ups_.front()();
-    follow_ups_left_ = follow_ups_per_turn_;
     const auto next = state_->settle(now());
     if (exit_ && state_->idle())
       return quit(*exit_);
-    if (!follow_ups_.empty())
-      return settle();
     wake_by(next);
-  }
-
-  /// Saves a message, but only so often that other messages get their turn.
-  void follow_up(std::function<void()> then) {
-    if (follow_ups_left_ == 0)
-      return send(this, order{continuation{std::move(then)}});
-    --follow_ups_left_;
-    follow_ups_.push_back(std::move(then));
   }
 
   time_point time() override { return now(); }
@@ -156,9 +139,10 @@ private:
     if (path(link.path)->maps_arenas() && wanted->range.size() <= brief_pull_bytes &&
         !wanted->gpu && wanted->source.key.empty() && !may_stall) {
       const auto report = run_transfer(*path(link.path), link.channel, *wanted);
-      return follow_up([then = std::move(then), outcome = report ? status{} : report.error()] {
-        then(outcome);
-      });
+      return send(this, order{continuation{
+                            [then = std::move(then), outcome = report ? status{} : report.error()] {
+                              then(outcome);
+                            }}});
     }
     const auto finish = [this, then = std::move(then)](const status& outcome) {
       then(outcome);
@@ -220,10 +204,6 @@ private:
   std::shared_ptr<control_client> control_;
   std::shared_ptr<executor> copier_;
   std::shared_ptr<pager> pager_ = std::make_shared<pager>();
-  /// None where each step goes through the scheduler, so that the simulator can come between them.
-  std::size_t follow_ups_per_turn_;
-  std::size_t follow_ups_left_ = follow_ups_per_turn_;
-  std::deque<std::function<void()>> follow_ups_;
   std::unique_ptr<relay_state> state_;
   std::optional<caf::error> exit_;
 };
@@ -231,7 +211,7 @@ private:
 } // namespace
 
 running_relay start_driver(caf::actor_system& system, environment world) {
-  auto parts = std::make_shared<shared_parts>(world);
+  auto parts = std::make_shared<shared_parts>(world, system.clock());
   const auto mailbox = parts->mailbox;
   std::vector<transport_actor> io;
   std::vector<supervised> children;
@@ -248,7 +228,7 @@ running_relay start_driver(caf::actor_system& system, environment world) {
   children.insert(children.begin(), {"driver", caf::actor_cast<caf::actor>(actor)});
 
   running_relay made{std::make_shared<submitter>(
-      world, [mailbox](order&& next) { mailbox->post(std::move(next)); })};
+      world, parts->slots, [mailbox](order&& next) { mailbox->post(std::move(next)); })};
   made.handler.on_call = [mailbox](control::call asked) { mailbox->post(order{std::move(asked)}); };
   if (world.serve)
     parts->control_port = world.serve(made.handler);

@@ -20,7 +20,7 @@ namespace towpath::detail::relay {
 namespace {
 
 // A put whose slot an earlier one still has goes by frames.
-constexpr std::size_t slot_count = 512;
+constexpr std::size_t slot_count = 128;
 
 /// A keyed hash of the put's number is as hard to guess as a random one, and needs no system call.
 std::function<std::uint64_t(std::uint64_t)> secret_source() {
@@ -90,6 +90,7 @@ result<environment> open_environment(const relay_options& options,
   TOWPATH_CHECK(options.rdma.validate());
   TOWPATH_TRY(size, pool_bytes(options));
   environment world{.slot_count = slot_count,
+                    .max_direct_get_bytes = brief_pull_bytes,
                     .make_executor = make_thread_executor,
                     .new_secret = secret_source(),
                     .delivery = event_delivery::inline_on_poller,

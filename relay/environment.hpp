@@ -10,6 +10,9 @@
 
 namespace towpath::detail::relay {
 
+/// A copy from shared memory of up to this size ends sooner than an executor would wake and answer.
+inline constexpr std::uint64_t brief_pull_bytes = 2 * mib;
+
 struct path_choice {
   std::string name;
   /// If it is not, a transport that cannot start is left out with its reason.
@@ -34,6 +37,8 @@ struct environment {
   /// The pool, and after it the slots. Its id is the relay's incarnation.
   std::shared_ptr<arena> memory;
   std::size_t slot_count = 0;
+  /// Up to this size, a get by a slot runs on its caller's thread.
+  std::uint64_t max_direct_get_bytes = 0;
   /// The best first. They export `memory`, and have not been started.
   std::vector<named_transport> paths;
   /// Why each other transport that was wanted is missing.
@@ -50,9 +55,6 @@ struct environment {
   bool checks_pages = false;
 
   std::uint64_t pool_size() const { return memory->bytes().size() - slot_count * slot_bytes; }
-  slot_table slots() const {
-    return slot_table{{memory->bytes().data() + pool_size(), slot_count * slot_bytes}};
-  }
 };
 
 result<std::uint64_t> pool_bytes(const relay_options& options);

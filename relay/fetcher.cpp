@@ -57,8 +57,11 @@ std::optional<relay_route> fetcher::route_to(const relay_metadata& sender) const
                                 [&sender](const auto& each) { return each.first == sender.put; });
   if (got != puts.rend() && !got->second.empty())
     route.reasons.push_back("the sender stages: " + got->second);
+  const auto slots = slots_.find(*known.link);
+  const bool is_known =
+      got != puts.rend() || (slots != slots_.end() && slots->second->has_received(sender.put));
   for (const auto& [refused, cause] : known.always_staged)
-    if (got == puts.rend() && std::get<0>(refused) == known.link->path)
+    if (!is_known && std::get<0>(refused) == known.link->path)
       route.reasons.push_back("the sender stages: " + cause);
   return route;
 }
@@ -95,7 +98,7 @@ void fetcher::open(get& work) {
   work.link = sender.link;
   work.index = 0;
   work.position = 0;
-  if (claim(work, sender))
+  if (claim(work))
     return;
   auto message = request_for(work, verb::open);
   if (const auto lasting = sender.always_staged.find(way_of(work));
@@ -277,8 +280,11 @@ fetcher::way fetcher::way_of(const get& work) {
 void fetcher::ask_for_staging(get& work, const pull_request& failed, const error& cause) {
   work.staged_because = cause.message;
   // Gets into a GPU mostly come from one, and a refusal to read host memory says nothing of those.
-  if (cause.code == errc::not_implemented && !(work.order.gpu && failed.source.key.empty()))
+  if (cause.code == errc::not_implemented && !(work.order.gpu && failed.source.key.empty())) {
     peer_of(work).always_staged[way_of(work)] = cause.message;
+    if (const auto slots = slots_.find(*work.link); slots != slots_.end() && !work.order.gpu)
+      slots->second->keep_to_arena();
+  }
 }
 
 void fetcher::note_grant(const get& work) {

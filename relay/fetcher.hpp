@@ -3,7 +3,7 @@
 #include <towpath/relay/host.hpp>
 #include <towpath/relay/operation_table.hpp>
 #include <towpath/relay/protocol.hpp>
-#include <towpath/relay/slot_table.hpp>
+#include <towpath/relay/slot_receiver.hpp>
 #include <towpath/transports/net/peer_link.hpp>
 
 #include <deque>
@@ -19,12 +19,18 @@ namespace towpath::detail::relay {
 class fetcher {
 public:
   fetcher(host& world, operation_table& operations, std::vector<std::string> path_names,
-          incarnation self, std::uint32_t rank)
+          incarnation self, std::uint32_t rank, std::shared_ptr<slot_receiver> direct)
       : host_(world), operations_(operations), path_names_(std::move(path_names)), self_(self),
-        rank_(rank) {}
+        rank_(rank), direct_(std::move(direct)) {}
+  fetcher(const fetcher&) = delete;
+  fetcher& operator=(const fetcher&) = delete;
+  ~fetcher() { stop_direct_gets(); }
 
   void start(get_order order);
   void release(operation_id borrow);
+
+  /// See `slot_receiver`.
+  void stop_direct_gets() { direct_->close(); }
 
   /// Whether we dialed this link, as opposed to inviting it.
   bool owns(link_id link) const { return links_.contains(link); }
@@ -71,13 +77,6 @@ private:
     std::deque<std::pair<std::uint64_t, std::string>> latest_puts;
   };
 
-  /// A sender's slots, as one link may claim them.
-  struct shared_slots {
-    std::shared_ptr<const arena> memory;
-    slot_table table;
-    receiver_number number{};
-  };
-
   struct get {
     get_order order;
     std::vector<std::uint64_t> offsets;
@@ -95,7 +94,7 @@ private:
     std::string staged_because;
     bool has_tried_slot = false;
     /// Set while it has claimed the put's slot.
-    std::shared_ptr<const shared_slots> claimed_in;
+    std::shared_ptr<joined_slots> claimed_in;
     /// The offer's witness until it is pulled, and what that has brought.
     std::optional<remote_tensor> witness;
     std::uint64_t secret_seen = 0;
@@ -128,13 +127,14 @@ private:
   peer& peer_of(const get& work);
   void say_alive(link_id link);
   void join(link_id link);
+  void leave(link_id link, const peer_key& sender);
   void on_joined(link_id link, const frame& received);
   /// Returns whether the get goes on by the slot, and so may have ended.
-  bool claim(get& work, const peer& sender);
+  bool claim(get& work);
   /// Comes after the last tensor.
   void confirm_claim(get& work);
-  /// Returns whether the claim was still ours. Tells the sender, if it wants to know.
-  bool end_claim(get& work, slot_phase phase);
+  /// Returns whether it had a claim that was still good.
+  static bool end_claim(get& work, slot_phase phase);
   void start_pull(get& work);
   void restart(get& work, const error& cause);
   void open(get& work);
@@ -155,6 +155,7 @@ private:
   std::vector<std::string> path_names_;
   incarnation self_;
   std::uint32_t rank_;
+  std::shared_ptr<slot_receiver> direct_;
   std::uint64_t last_call_ = 0;
   std::map<peer_key, peer> peers_;
   /// The peers that have no open channel.
@@ -163,7 +164,7 @@ private:
   std::set<peer_key> searching_;
   std::uint64_t last_search_ = 0;
   std::map<link_id, peer_key> links_;
-  std::map<link_id, std::shared_ptr<const shared_slots>> slots_;
+  std::map<link_id, std::shared_ptr<joined_slots>> slots_;
   std::map<operation_id, get> gets_;
   std::map<std::uint64_t, operation_id> calls_;
   std::map<operation_id, borrowed> borrowed_;

@@ -107,8 +107,8 @@ void fetcher::fail_peer(const peer_key& key, const error& reason) {
 
 void fetcher::drop(link_id link) {
   host_.close(link);
-  links_.erase(link);
-  slots_.erase(link);
+  if (const auto dropped = links_.extract(link))
+    leave(link, dropped.mapped());
 }
 
 void fetcher::on_opened(link_id link) {
@@ -145,7 +145,7 @@ void fetcher::say_alive(link_id link) {
 
 void fetcher::on_closed(link_id link, const error& reason) {
   const auto key = links_.extract(link).mapped();
-  slots_.erase(link);
+  leave(link, key);
   auto& sender = peers_.at(key);
   if (sender.search_link == link) {
     sender.search_link.reset();

@@ -21,35 +21,35 @@ void fetcher::on_joined(link_id link, const frame& received) {
   const auto table = memory->view_of(place);
   if (!table || !table->is_contiguous() || place.address % pool_alignment != 0)
     return;
-  slots_[link] = std::make_shared<shared_slots>(shared_slots{
-      std::move(memory), slot_table{{static_cast<std::byte*>(table->data), table->bytes()}},
-      static_cast<receiver_number>(answer->ready)});
+  const auto slots = slots_[link] = std::make_shared<joined_slots>(
+      host_.path(link.path), link.channel, std::move(memory),
+      slot_table{{static_cast<std::byte*>(table->data), table->bytes()}},
+      static_cast<receiver_number>(answer->ready), rank_);
+  // On any other path, it is the gets that make us look for a better one.
+  if (const auto& [address, sender] = links_.at(link); link.path == 0)
+    direct_->add(address, sender, slots);
 }
 
-bool fetcher::claim(get& work, const peer& sender) {
+void fetcher::leave(link_id link, const peer_key& sender) {
+  if (const auto slots = slots_.extract(link))
+    direct_->remove(sender.second, *slots.mapped());
+}
+
+bool fetcher::claim(get& work) {
   const auto slots = slots_.find(*work.link);
-  if (slots == slots_.end() || work.order.borrow || std::exchange(work.has_tried_slot, true))
-    return false;
   const auto& put = work.order.metadata;
-  const bool reads_process =
-      work.staged_because.empty() && !sender.always_staged.contains(way_of(work));
-  const auto bytes = slots->second->table.claim(put.put, {put.secret, rank_, reads_process},
-                                                slots->second->number);
-  if (!bytes)
+  slot_places content;
+  if (slots == slots_.end() || work.order.borrow || !work.staged_because.empty() ||
+      std::exchange(work.has_tried_slot, true) || !slots->second->claim(put, content))
     return false;
   work.claimed_in = slots->second;
-  auto content = decode_offer(*bytes);
-  if (!content) {
-    end(work, content.error());
-    return true;
-  }
-  work.witness = std::move(content->witness);
-  work.secret_seen = work.witness ? ~put.secret : put.secret;
-  work.asked = verb::open;
-  if (const auto begun =
-          on_reply(work, {.ready = work.offsets.back(), .tensors = std::move(content->tensors)});
-      !begun)
-    end(work, begun);
+  work.granted = {.ready = work.offsets.back()};
+  for (std::size_t index = 0; index < content.count; ++index)
+    work.granted.tensors.push_back(tensor_at(content.places[index], put.tensors[index]));
+  if (content.has_witness)
+    work.witness = tensor_at(content.places[content.count], {dtype::u64});
+  work.secret_seen = content.has_witness ? ~put.secret : put.secret;
+  proceed(work);
   return true;
 }
 
@@ -69,15 +69,7 @@ void fetcher::confirm_claim(get& work) {
 
 bool fetcher::end_claim(get& work, slot_phase phase) {
   const auto slots = std::exchange(work.claimed_in, nullptr);
-  if (!slots)
-    return false;
-  const auto state = slots->table.end_claim(work.order.metadata.put, slots->number, phase);
-  // Without a link, the sender looks at the slot when it sees the link close.
-  if (state.is_finished() && state.watched && work.link) {
-    const auto notice = phase == slot_phase::received ? verb::received : verb::abandon;
-    host_.post_frame(*work.link, {frame_kind::notice, 0, encode(request_for(work, notice))});
-  }
-  return state.phase == phase;
+  return slots && slots->end_claim(work.order.metadata, phase);
 }
 
 } // namespace towpath::detail::relay

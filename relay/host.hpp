@@ -14,7 +14,7 @@ struct link_id {
   auto operator<=>(const link_id&) const = default;
 };
 
-/// The I/O that a `relay_state` asks for. Every `then` runs later, when the state is not in a call.
+/// The I/O that a `relay_state` asks for. Every `then` runs later, in a turn of its own.
 class host {
 public:
   virtual ~host() = default;

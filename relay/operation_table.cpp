@@ -18,7 +18,7 @@ error closed() {
 } // namespace
 
 bool operation_table::add(const operation_facts& facts, time_point now, stopper stop) {
-  if (closes_at_ != never || entries_.size() == max_operations) {
+  if (!has_room_for(1)) {
     facts.completion->end(closes_at_ != never
                               ? closed()
                               : fail(errc::overloaded,
@@ -27,7 +27,7 @@ bool operation_table::add(const operation_facts& facts, time_point now, stopper 
     return false;
   }
   set_deadline(entries_.emplace(facts.id, entry{facts, never, std::move(stop)}).first->second,
-               deadline_after(now, facts.timeout));
+               deadline_after(facts.began.value_or(now), facts.timeout));
   return true;
 }
 

@@ -34,6 +34,11 @@ public:
   void advance(time_point now);
   time_point next_wakeup() const { return deadlines_.empty() ? never : deadlines_.begin()->first; }
 
+  bool is_closing() const { return closes_at_ != never; }
+  bool has_room_for(std::size_t count) const {
+    return !is_closing() && entries_.size() + count <= max_operations;
+  }
+
   std::size_t size() const { return entries_.size(); }
 
 private:

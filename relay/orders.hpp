@@ -30,6 +30,8 @@ struct operation_facts {
   std::shared_ptr<relay_completion> completion;
   /// Whether the caller chose the timeout, so that no wait may extend it.
   bool firm = false;
+  /// When the timeout began, if that was before the state got the order.
+  std::optional<time_point> began;
 };
 
 struct put_order {
@@ -45,6 +47,8 @@ struct put_order {
   /// What must be paged in before anybody reads the tensors.
   page_ranges absent;
   std::shared_ptr<void> keep_alive;
+  /// Set while it is offered in its slot. It keeps the tensors exposed.
+  std::optional<std::vector<std::shared_ptr<void>>> offer;
 };
 
 struct get_order {

@@ -13,23 +13,13 @@ void visit_request(Visitor& visit, Request& m) {
   visit(m.wanted, m.mode, m.rank, m.put, m.secret, m.receiver, m.get, m.have, m.takes_bytes);
 }
 
-template <class Visitor, class Tensor>
-void visit_tensor(Visitor& visit, Tensor& m) {
-  visit(m.region, m.address, m.type, m.shape, m.strides, m.key);
-}
-
 template <class Visitor, class Reply, class Count>
 void visit_reply(Visitor& visit, Reply& m, Count& count) {
   visit(m.failure.code, m.failure.message, m.ready, m.has_bytes, m.bytes, count);
   if constexpr (!std::is_const_v<Reply>)
     m.tensors.resize(std::min<std::size_t>(count, max_tensors));
   for (auto& each : m.tensors)
-    visit_tensor(visit, each);
-}
-
-bool is_sound(const remote_tensor& tensor) {
-  std::byte anywhere{};
-  return bool{tensor.view_at(&anywhere).validate()};
+    visit(each.region, each.address, each.type, each.shape, each.strides, each.key);
 }
 
 error malformed() {
@@ -53,33 +43,6 @@ byte_buffer encode(const reply& message) {
   return write.take();
 }
 
-byte_buffer encode(const offer& content) {
-  wire_writer write;
-  write(static_cast<std::uint32_t>(content.tensors.size()));
-  for (const auto& each : content.tensors)
-    visit_tensor(write, each);
-  if (content.witness)
-    visit_tensor(write, *content.witness);
-  return write.take();
-}
-
-result<offer> decode_offer(std::span<const std::byte> bytes) {
-  wire_reader read{bytes};
-  std::uint32_t count = 0;
-  read(count);
-  offer content;
-  content.tensors.resize(std::min<std::size_t>(count, bytes.size()));
-  for (auto& each : content.tensors)
-    visit_tensor(read, each);
-  if (!read.rest().empty())
-    visit_tensor(read, content.witness.emplace());
-  const auto& witness = content.witness;
-  if (!read.complete() || !std::ranges::all_of(content.tensors, is_sound) ||
-      (witness && (witness->type != dtype::u64 || !witness->shape.empty() || !is_sound(*witness))))
-    return malformed();
-  return content;
-}
-
 result<request> decode_request(std::span<const std::byte> bytes) {
   wire_reader read{bytes};
   TOWPATH_CHECK(read_version("relay", read, protocol_version));
@@ -97,8 +60,11 @@ result<reply> decode_reply(std::span<const std::byte> bytes) {
   reply message;
   std::uint32_t count = 0;
   visit_reply(read, message, count);
+  const auto sound = [&count](const remote_tensor& each) {
+    return bool{each.view_at(&count).validate()};
+  };
   if (!read.complete() || count != message.tensors.size() ||
-      !std::ranges::all_of(message.tensors, is_sound))
+      !std::ranges::all_of(message.tensors, sound))
     return malformed();
   return message;
 }

@@ -60,15 +60,6 @@ struct reply {
   std::vector<remote_tensor> tensors;
 };
 
-/// The content of a slot.
-struct offer {
-  std::vector<remote_tensor> tensors;
-  /// If the tensors are not in the pool, where the sender's own memory has the put's secret. A
-  /// slot outlasts a sender that dies or runs another program, and the process with its id then has
-  /// other bytes at the tensors' addresses. So a receiver reads this too, after the tensors.
-  std::optional<remote_tensor> witness;
-};
-
 /// Where each tensor starts when they are packed, and then where the last one ends.
 template <class Tensors>
 std::vector<std::uint64_t> packed_offsets(const Tensors& tensors) {
@@ -92,8 +83,6 @@ inline constexpr std::string_view too_large_to_stage =
 
 byte_buffer encode(const request& message);
 byte_buffer encode(const reply& message);
-byte_buffer encode(const offer& content);
-result<offer> decode_offer(std::span<const std::byte> bytes);
 result<request> decode_request(std::span<const std::byte> bytes);
 result<reply> decode_reply(std::span<const std::byte> bytes);
 

@@ -47,10 +47,6 @@ error put_is_taken() {
   return fail(errc::stale_handle, "another get has taken this put");
 }
 
-error receiver_gave_up() {
-  return fail(errc::cancelled, "the receiver gave up before it had the data");
-}
-
 error too_large(std::string_view what, std::uint64_t size, std::uint64_t capacity) {
   return fail(errc::out_of_memory,
               "{} of {} does not fit the relay's pool of {}; raise credits or slot_size_mb", what,
@@ -58,6 +54,11 @@ error too_large(std::string_view what, std::uint64_t size, std::uint64_t capacit
 }
 
 void publisher::start(put_order order) {
+  slot_sender_->note_order_read();
+  add(std::move(order));
+}
+
+void publisher::add(put_order&& order) {
   const auto id = order.facts.id;
   const auto stop = [this, id](error reason) {
     auto& work = puts_.at(id);
@@ -67,6 +68,8 @@ void publisher::start(put_order order) {
     close(work, reason);
     advance(work);
   };
+  if (order.offer && !operations_.has_room_for(1))
+    slots_.withdraw(id);
   if (!operations_.add(order.facts, host_.time(), stop))
     return;
   auto& work = puts_[id];
@@ -81,7 +84,12 @@ void publisher::start(put_order order) {
       (work.order.stage ||
        (!work.order.gpu && !std::ranges::all_of(work.order.tensors, has_long_runs))))
     close(work, too_large("a tensor that must be staged", work.size(), pool_.capacity()));
-  if (work.closing || work.has_room)
+  // One that was held has been admitted already, and now takes the credit that was free then.
+  if (work.in_slot()) {
+    work.was_offered = work.has_room = true;
+    unwatched_.emplace_back(id, *work.order.facts.began);
+  }
+  if (work.closing || work.in_pool)
     return advance(work);
   if (work.order.ranks.empty())
     ask_for_credit(work);
@@ -106,6 +114,7 @@ std::string publisher::what_it_awaits(const put& work) const {
 }
 
 void publisher::start(const allocate_order& order) {
+  slot_sender_->note_order_read();
   const auto id = order.facts.id;
   const auto stop = [this, id](const error& reason) {
     pool_.cancel(id);
@@ -153,6 +162,7 @@ bool publisher::find_allocations(put& work) const {
 }
 
 void publisher::on_frame(link_id link, const frame& received) {
+  take_held_puts();
   const auto refuse = [&](const error& reason) {
     if (received.kind == frame_kind::request)
       send_reply(link, received.call, {reason});
@@ -236,11 +246,13 @@ status publisher::open(put& work, link_id link, std::uint64_t call, const reques
 }
 
 void publisher::on_closed(link_id link, const error& reason) {
+  take_held_puts();
   probes_.erase(link);
   const auto closed = receivers_.extract(link);
   if (closed.empty())
     return;
   std::erase_if(joined_, [link](const auto& each) { return each.second == link; });
+  on_joined_changed();
   const auto rank = closed.mapped().rank;
   const bool has_replacement = std::ranges::any_of(
       receivers_, [rank](const auto& each) { return each.second.rank == rank; });
@@ -250,7 +262,7 @@ void publisher::on_closed(link_id link, const error& reason) {
     auto failures =
         std::erase_if(work.readers, [link](const auto& each) { return each.second.link == link; });
     if (const auto seen = slots_.state(work.order.facts.id);
-        !collect(work) && work.in_slot && seen.phase == slot_phase::claimed && !claimant(seen) &&
+        !collect(work) && work.in_slot() && seen.phase == slot_phase::claimed && !claimant(seen) &&
         leave_slot(work, seen))
       ++failures;
     if (std::ranges::count(work.order.ranks, rank) != 0)
@@ -441,10 +453,10 @@ void publisher::close(put& work, const status& outcome) {
   if (std::exchange(work.closing, true))
     return;
   work.verdict = outcome;
-  if (std::exchange(work.in_slot, false))
+  if (work.in_slot())
     if (const auto last = slots_.withdraw(work.order.facts.id); last.is_finished())
       work.verdict = outcome_of(last);
-  work.offered.clear();
+  work.order.offer.reset();
   pool_.cancel(work.order.facts.id);
   queued_.erase(work.order.facts.id);
   if (const auto window = windows_.find(work.order.ranks); window != windows_.end())

@@ -5,7 +5,7 @@
 #include <towpath/relay/operation_table.hpp>
 #include <towpath/relay/pool.hpp>
 #include <towpath/relay/protocol.hpp>
-#include <towpath/relay/slot_table.hpp>
+#include <towpath/relay/slot_sender.hpp>
 
 #include <algorithm>
 #include <deque>
@@ -25,11 +25,13 @@ namespace towpath::detail::relay {
 /// slot. It then has no `readers`, and must leave its slot before it gets one.
 class publisher {
 public:
-  publisher(host& world, operation_table& operations, pool& credits, slot_table slots)
-      : host_(world), operations_(operations), pool_(credits), slots_(slots) {}
+  publisher(host& world, operation_table& operations, pool& credits,
+            std::shared_ptr<slot_sender> slots)
+      : host_(world), operations_(operations), pool_(credits), slot_sender_(std::move(slots)),
+        slots_(slot_sender_->slots()) {}
   publisher(const publisher&) = delete;
   publisher& operator=(const publisher&) = delete;
-  ~publisher() { withdraw_all(); }
+  ~publisher() { withdraw_all({errc::cancelled, "closed"}); }
 
   void start(put_order order);
   void start(const allocate_order& order);
@@ -41,8 +43,14 @@ public:
   /// Ends all the puts that have been finished in their slots, and takes back their credit.
   void collect_all();
 
-  /// Lets no receiver succeed by a slot any more.
-  void withdraw_all();
+  /// See `slot_sender`. The calls for frames, links and `settle` do this themselves.
+  void take_held_puts();
+
+  /// Takes the held puts, and has no more held.
+  void stop_holding();
+
+  /// Lets no receiver succeed by a slot any more, and fails the held puts.
+  void withdraw_all(const error& reason);
 
   void on_frame(link_id link, const frame& received);
   void on_closed(link_id link, const error& reason);
@@ -118,11 +126,7 @@ private:
     bool stopped = false;
     /// It is offered at most once.
     bool was_offered = false;
-    bool in_slot = false;
-    /// Whether the slot points to its credit's range of the pool.
-    bool offers_copy = false;
     bool watched = false;
-    std::vector<exposure> offered;
     std::map<reader_key, reader> readers;
     std::set<std::uint32_t> settled_ranks;
     std::size_t settled = 0;
@@ -132,6 +136,7 @@ private:
     bool ended = false;
 
     std::uint64_t size() const { return offsets.back(); }
+    bool in_slot() const { return order.offer.has_value(); }
     bool is_staged() const { return in_pool || staged_bytes == size(); }
 
     bool reads_the_pool() const {
@@ -159,6 +164,9 @@ private:
   bool is_silent(link_id link, time_point now);
   /// Makes a staged put an ordinary one, of a private copy, since its caller's source is gone.
   void move_out_of_pool(put& work);
+  void add(put_order&& order);
+  void on_joined_changed();
+  std::optional<std::uint64_t> free_credit() const;
   void join(link_id link, std::uint64_t call, const request& wanted);
   void offer_in_slot(put& work);
   /// Returns whether it has been closed, because a receiver has finished with its slot.
@@ -200,7 +208,11 @@ private:
   host& host_;
   operation_table& operations_;
   pool& pool_;
+  std::shared_ptr<slot_sender> slot_sender_;
   slot_table slots_;
+  /// The held puts that are being added. If that throws, they must still be withdrawn.
+  std::vector<put_order> taken_;
+  time_point next_look_ = never;
   /// The links that may claim slots.
   std::map<receiver_number, link_id> joined_;
   /// The puts whose receivers will send no frame, each with when it was offered, the oldest first.
@@ -221,13 +233,6 @@ private:
   std::map<link_id, time_point> probes_;
 };
 
-/// As `transport::expose`, but the tensor may be empty.
-result<exposure> expose_tensor(transport& path, channel_id channel, const tensor_view& tensor);
-
-/// What a put has come to if its slot is finished.
-status outcome_of(slot_state finished);
-
-error receiver_gave_up();
 error put_is_gone();
 error put_is_taken();
 error too_large(std::string_view what, std::uint64_t size, std::uint64_t capacity);

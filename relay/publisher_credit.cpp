@@ -19,9 +19,6 @@ constexpr duration probe_timeout = std::chrono::seconds{1};
 // The next puts in line may be a frozen receiver's too.
 constexpr duration time_between_yields = std::chrono::milliseconds{50};
 
-// A put that is received sooner costs neither side a frame. Each such period costs a timer.
-constexpr duration unwatched_time = std::chrono::milliseconds{10};
-
 } // namespace
 
 void publisher::enter_window(put& work) {
@@ -52,7 +49,9 @@ void publisher::ask_for_credit(put& work) {
 }
 
 time_point publisher::settle(time_point now) {
-  watch_offers(now - unwatched_time);
+  if (now >= next_look_)
+    take_held_puts();
+  watch_offers(now - slot_sender::look_period);
   serve_queues();
   if (!queued_.empty() && now >= next_yield_) {
     next_yield_ = now + (yield_idle_credit(now) ? time_between_yields : idle_credit_time);
@@ -61,8 +60,20 @@ time_point publisher::settle(time_point now) {
   // Work that waits for credit must hear at once of any that comes back.
   for (; !unwatched_.empty() && has_waiters(); serve_queues())
     watch_offers(never);
-  return std::min(queued_.empty() ? never : next_yield_,
-                  unwatched_.empty() ? never : unwatched_.front().second + unwatched_time);
+  next_look_ = slot_sender_->allow(free_credit(), now);
+  return std::min(
+      {queued_.empty() ? never : next_yield_, next_look_,
+       unwatched_.empty() ? never : unwatched_.front().second + slot_sender::look_period});
+}
+
+/// None if a new put would have to wait, or might be refused.
+std::optional<std::uint64_t> publisher::free_credit() const {
+  if (has_waiters() || !operations_.has_room_for(slots_.size()))
+    return std::nullopt;
+  auto used = pool_.used();
+  for (const auto& [ranks, window] : windows_)
+    used = std::max(used, window.used());
+  return pool_.capacity() - used;
 }
 
 bool publisher::has_waiters() const {
@@ -110,7 +121,7 @@ bool publisher::yield_idle_credit(time_point now) {
 }
 
 bool publisher::can_spare_credit(put& work, time_point now) {
-  if (work.in_slot)
+  if (work.in_slot())
     return can_spare_offered_credit(work, now);
   if (work.window) {
     evict_silent_readers(work, now);
@@ -132,7 +143,7 @@ bool publisher::can_spare_offered_credit(put& work, time_point now) {
   const bool is_stuck = link && is_silent(*link, now);
   if (work.window ? now - work.credited_at < idle_credit_time : !is_stuck || work.order.stage)
     return false;
-  return !work.offers_copy ||
+  return !work.order.stage ||
          ((is_stuck || seen.phase == slot_phase::offered) && leave_slot(work, seen));
 }
 

@@ -21,17 +21,14 @@ result<std::vector<exposure>> expose_all(transport& path, channel_id channel,
   std::vector<exposure> all;
   all.reserve(tensors.size());
   for (const auto& each : tensors) {
-    TOWPATH_TRY(exposed, expose_tensor(path, channel, each));
+    TOWPATH_TRY(exposed,
+                each.elements() == 0 ? exposure{shape_of(each)} : path.expose(channel, each));
     all.push_back(std::move(exposed));
   }
   return all;
 }
 
 } // namespace
-
-result<exposure> expose_tensor(transport& path, channel_id channel, const tensor_view& tensor) {
-  return tensor.elements() == 0 ? exposure{shape_of(tensor)} : path.expose(channel, tensor);
-}
 
 status publisher::answer(put& work, reader& asking) {
   if (!asking.call || (asking.granted && work.staged_bytes <= asking.have))

@@ -5,16 +5,6 @@
 #include <towpath/core/fail.hpp>
 
 namespace towpath::detail::relay {
-namespace {
-
-// More would not fit a slot.
-constexpr std::size_t max_offered_tensors = 16;
-
-} // namespace
-
-status outcome_of(slot_state finished) {
-  return finished.phase == slot_phase::received ? status{} : receiver_gave_up();
-}
 
 void publisher::join(link_id link, std::uint64_t call, const request& wanted) {
   if (slots_.size() == 0 || wanted.have != slot_layout_version ||
@@ -26,6 +16,7 @@ void publisher::join(link_id link, std::uint64_t call, const request& wanted) {
   // A transport has far fewer links than there are numbers.
   while (joined_.try_emplace(receiver_number{number}, link).first->second != link)
     ++number;
+  on_joined_changed();
   constexpr std::int64_t width = slot_bytes;
   const remote_tensor table{0,
                             pool_.capacity(),
@@ -35,54 +26,37 @@ void publisher::join(link_id link, std::uint64_t call, const request& wanted) {
   send_reply(link, call, {.ready = number, .tensors = {table}});
 }
 
+void publisher::on_joined_changed() {
+  if (joined_.empty())
+    return slot_sender_->expose_on(nullptr, {});
+  const auto link = joined_.begin()->second;
+  slot_sender_->expose_on(host_.path(link.path), link.channel);
+}
+
+void publisher::take_held_puts() {
+  taken_ = slot_sender_->take();
+  for (; !taken_.empty(); taken_.pop_back())
+    add(std::move(taken_.back()));
+}
+
+void publisher::stop_holding() {
+  // This is never answered.
+  slot_sender_->note_order();
+  take_held_puts();
+}
+
 void publisher::offer_in_slot(put& work) {
-  const auto& order = work.order;
-  if (joined_.empty() || work.closing || work.staging || order.receivers != 1 ||
-      !work.readers.empty() || order.tensors.size() > max_offered_tensors ||
+  auto& order = work.order;
+  if (joined_.empty() || work.closing || work.staging || !work.readers.empty() ||
       (order.stage ? !work.is_staged() : bool{order.gpu}) || std::exchange(work.was_offered, true))
     return;
-  // Copying a small tensor takes less time than the system calls that read it in place.
-  work.offers_copy = !work.in_pool && work.credit && work.size() <= pool_.capacity() &&
-                     (order.stage || work.size() <= inline_bytes);
-  const auto link = joined_.begin()->second;
-  std::vector<exposure> exposed;
-  offer content;
-  const auto expose = [&](const tensor_view& tensor, remote_tensor& into) {
-    auto made = expose_tensor(*host_.path(link.path), link.channel, tensor);
-    if (made)
-      into = std::move(made->remote);
-    if (made && made->hold)
-      exposed.push_back(std::move(*made));
-    return bool{made};
-  };
-  for (std::size_t index = 0; index < order.tensors.size(); ++index) {
-    const auto& source = order.tensors[index];
-    auto& remote = content.tensors.emplace_back();
-    if (!(work.offers_copy ? expose(staged_view(work, index), remote) : expose(source, remote)))
-      return;
-    if (work.offers_copy && !work.is_staged())
-      gather(pool_.memory()->bytes().data() + work.credit->offset + work.offsets[index], source,
-             {0, source.bytes()}, {order.kernels.cached, 1});
-  }
-  const bool reads_process =
-      !work.offers_copy && std::ranges::any_of(order.tensors, [this](const tensor_view& each) {
-        return each.elements() != 0 && !pool_.memory()->offset_of(each);
-      });
-  if (reads_process && !expose({&work.order.secret, dtype::u64}, content.witness.emplace()))
-    return;
-  const auto rank = order.ranks.empty() ? std::nullopt : std::optional{order.ranks.front()};
-  const auto id = order.facts.id;
-  work.in_slot =
-      slots_.offer(id, {order.secret, rank, reads_process}, encode(content), work.watched);
-  if (!work.in_slot)
-    return;
-  work.offered = std::move(exposed);
-  if (!work.watched)
-    unwatched_.emplace_back(id, host_.time());
+  if (slot_sender_->offer(order, sources_for(work, {.staged = order.stage}), work.watched) &&
+      !work.watched)
+    unwatched_.emplace_back(order.facts.id, host_.time());
 }
 
 bool publisher::collect(put& work) {
-  if (!work.in_slot || !slots_.state(work.order.facts.id).is_finished())
+  if (!work.in_slot() || !slots_.state(work.order.facts.id).is_finished())
     return false;
   close(work, {});
   return true;
@@ -94,7 +68,7 @@ void publisher::watch(operation_id id) {
     return;
   auto& work = found->second;
   work.watched = true;
-  if (work.in_slot && slots_.watch(id).is_finished() && collect(work))
+  if (work.in_slot() && slots_.watch(id).is_finished() && collect(work))
     advance(work);
 }
 
@@ -116,10 +90,19 @@ void publisher::collect_all() {
   serve_queues();
 }
 
-void publisher::withdraw_all() {
+void publisher::withdraw_all(const error& reason) {
+  slot_sender_->expose_on(nullptr, {});
   for (auto& [id, work] : puts_)
-    if (std::exchange(work.in_slot, false))
+    if (work.in_slot()) {
       slots_.withdraw(id);
+      work.order.offer.reset();
+    }
+  for (const auto& each : std::exchange(taken_, {}))
+    if (each.facts.completion) {
+      slots_.withdraw(each.facts.id);
+      each.facts.completion->end(reason);
+    }
+  slot_sender_->drop_all(reason);
 }
 
 std::optional<link_id> publisher::claimant(slot_state seen) const {
@@ -132,13 +115,12 @@ std::optional<link_id> publisher::claimant(slot_state seen) const {
 bool publisher::leave_slot(put& work, slot_state seen) {
   if (!slots_.withdraw_if_still(work.order.facts.id, seen))
     return false;
-  work.in_slot = false;
-  work.offered.clear();
+  work.order.offer.reset();
   return true;
 }
 
 status publisher::leave_slot_for(put& work, const receiver& asking) {
-  if (!work.in_slot)
+  if (!work.in_slot())
     return {};
   const auto seen = slots_.state(work.order.facts.id);
   // A rank's replacement takes over from the process before it, which may only be frozen.

@@ -5,8 +5,7 @@
 
 namespace towpath::detail::relay {
 
-relay_stage::relay_stage(environment world)
-    : paths_(world.paths), memory_(world.memory), slots_(world.slots()) {
+relay_stage::relay_stage(environment world) : paths_(world.paths), memory_(world.memory) {
   const leaves_no_hold scope;
   auto running = start_driver(system_->get(), std::move(world));
   calls_ = std::move(running.calls);
@@ -17,21 +16,20 @@ void relay_stage::poll_briefly(operation_id id, const std::function<bool()>& don
   std::shared_lock lock{mutex_};
   if (paths_.empty())
     return;
-  const auto has_news = [&] { return slots_.state(id).is_finished() || done(); };
-  if (!has_news())
+  if (const auto has_news = [&] { return calls_->is_finished(id) || done(); }; !has_news())
     paths_.front().carrier->poll_briefly(std::cref(has_news));
-  const bool is_finished = slots_.state(id).is_finished();
+  if (!calls_->is_finished(id))
+    return;
   lock.unlock();
-  if (is_finished)
-    calls_->watch(id);
+  calls_->collect(id);
 }
 
 void relay_stage::stop() {
   std::unique_lock lock{mutex_};
   const auto system = std::move(system_);
   const auto supervisor = std::move(supervisor_);
-  // The transports are destroyed last, and so before this returns.
   const auto memory = std::move(memory_);
+  // The transports are destroyed last, and so before this returns.
   const auto paths = std::exchange(paths_, {});
   lock.unlock();
   if (!system)

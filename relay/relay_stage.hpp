@@ -23,13 +23,11 @@ public:
   void stop();
 
 private:
-  /// Keeps callers from polling a transport that is being stopped.
+  /// Keeps callers from polling a transport or a slot while the relay is being stopped.
   std::shared_mutex mutex_;
   std::shared_ptr<control_system> system_ = control_system::shared();
   std::vector<named_transport> paths_;
-  /// Holds the slots.
   std::shared_ptr<arena> memory_;
-  slot_table slots_;
   std::shared_ptr<submitter> calls_;
   caf::actor supervisor_;
 };

@@ -19,12 +19,13 @@ std::vector<std::string> names_of(const std::vector<named_transport>& paths) {
 
 } // namespace
 
-relay_state::relay_state(host& io, const environment& world)
+relay_state::relay_state(host& io, const environment& world, const slot_ends& slots)
     : host_(io), path_names_(names_of(world.paths)), paths_left_out_(world.paths_left_out),
-      pool_(world.memory, world.pool_size()), publisher_(io, operations_, pool_, world.slots()),
-      fetcher_(io, operations_, path_names_, world.memory->id(), world.rank) {}
+      pool_(world.memory, world.pool_size()), publisher_(io, operations_, pool_, slots.sender),
+      fetcher_(io, operations_, path_names_, world.memory->id(), world.rank, slots.receiver) {}
 
 void relay_state::apply(order&& next) {
+  publisher_.take_held_puts();
   std::visit([this](auto& wanted) { this->handle(wanted); }, next.content);
 }
 
@@ -56,8 +57,15 @@ time_point relay_state::settle(time_point now) {
 }
 
 void relay_state::abandon(const error& reason) {
-  publisher_.withdraw_all();
+  fetcher_.stop_direct_gets();
+  publisher_.withdraw_all(reason);
   operations_.abandon(reason);
+}
+
+void relay_state::handle(const close_order& wanted) {
+  fetcher_.stop_direct_gets();
+  publisher_.stop_holding();
+  operations_.close(wanted, host_.time());
 }
 
 void relay_state::handle(const release_order& wanted) {

@@ -2,6 +2,7 @@
 
 #include <towpath/relay/fetcher.hpp>
 #include <towpath/relay/publisher.hpp>
+#include <towpath/relay/submitter.hpp>
 
 namespace towpath::detail::relay {
 
@@ -12,7 +13,7 @@ struct environment;
 /// after each other call, and at the time that `settle` last returned.
 class relay_state {
 public:
-  relay_state(host& io, const environment& world);
+  relay_state(host& io, const environment& world, const slot_ends& slots);
 
   void apply(order&& next);
 
@@ -39,7 +40,7 @@ private:
   void handle(const watch_order& wanted) { publisher_.watch(wanted.id); }
   void handle(const cancel_actor_order& wanted) { operations_.cancel(wanted); }
   void handle(const cleanup_order& wanted) { operations_.cleanup(wanted); }
-  void handle(const close_order& wanted) { operations_.close(wanted, host_.time()); }
+  void handle(const close_order& wanted);
   void handle(const release_order& wanted);
   void handle(const report_order& wanted);
   void handle(const control::call& wanted);

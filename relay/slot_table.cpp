@@ -1,9 +1,7 @@
 #include <towpath/relay/slot_table.hpp>
 
-#include <towpath/core/units.hpp>
-
-#include <array>
 #include <atomic>
+#include <bit>
 
 namespace towpath::detail::relay {
 namespace {
@@ -14,16 +12,16 @@ constexpr std::size_t slot_words = slot_bytes / word_bytes;
 // A slot's words.
 constexpr std::size_t state_word = 0;
 constexpr std::size_t secret_word = 1;
-constexpr std::size_t header_word = 2;
-constexpr std::size_t first_content_word = 3;
-
-using content_words = std::array<std::uint64_t, slot_words - first_content_word>;
+constexpr std::size_t digest_word = 2;
+constexpr std::size_t header_word = 3;
+constexpr std::size_t first_place_word = 4;
+static_assert((first_place_word + 2 * (max_slot_tensors + 1)) * word_bytes <= slot_head_bytes);
 
 struct header {
   std::uint32_t rank;
-  std::uint16_t content_bytes;
+  std::uint16_t count;
   std::uint8_t has_rank;
-  std::uint8_t reads_process;
+  std::uint8_t has_witness;
 };
 
 // The fields of the state word, from its lowest bit.
@@ -79,22 +77,27 @@ slot_state slot_table::state(std::uint64_t put) const {
   return count_ == 0 ? slot_state{} : unpack(put, load(slot_of(put)[state_word]));
 }
 
-bool slot_table::offer(std::uint64_t put, const slot_terms& terms,
-                       std::span<const std::byte> content, bool watched) const {
+bool slot_table::is_vacant(std::uint64_t put) const {
+  return count_ != 0 && load(slot_of(put)[state_word]) == 0;
+}
+
+std::byte* slot_table::buffer(std::uint64_t put) const {
+  return reinterpret_cast<std::byte*>(slot_of(put)) + slot_head_bytes;
+}
+
+void slot_table::offer(std::uint64_t put, const slot_terms& terms, const slot_places& content,
+                       bool watched) const {
   auto* slot = slot_of(put);
-  if (content.size() > sizeof(content_words) || load(slot[state_word]) != 0)
-    return false;
   store(slot[secret_word], terms.secret);
+  store(slot[digest_word], terms.digest);
   store(slot[header_word], std::bit_cast<std::uint64_t>(header{
-                               terms.rank.value_or(0), static_cast<std::uint16_t>(content.size()),
-                               terms.rank.has_value(), terms.reads_process}));
-  for (std::size_t at = 0; at < content.size(); at += word_bytes) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, &content[at], std::min(word_bytes, content.size() - at));
-    store(slot[first_content_word + at / word_bytes], word);
+                               terms.rank.value_or(0), static_cast<std::uint16_t>(content.count),
+                               terms.rank.has_value(), content.has_witness}));
+  for (std::size_t at = 0; at < content.count + (content.has_witness ? 1 : 0); ++at) {
+    store(slot[first_place_word + 2 * at], content.places[at].region);
+    store(slot[first_place_word + 2 * at + 1], content.places[at].address);
   }
   store(slot[state_word], pack(put, {slot_phase::offered, watched}));
-  return true;
 }
 
 slot_state slot_table::watch(std::uint64_t put) const {
@@ -110,27 +113,24 @@ bool slot_table::withdraw_if_still(std::uint64_t put, slot_state seen) const {
   return std::atomic_ref{slot_of(put)[state_word]}.compare_exchange_strong(expected, 0);
 }
 
-std::optional<byte_buffer> slot_table::claim(std::uint64_t put, const slot_terms& terms,
-                                             receiver_number claimant) const {
-  if (state(put).phase != slot_phase::offered)
-    return std::nullopt;
+bool slot_table::claim(std::uint64_t put, const slot_terms& terms, receiver_number claimant,
+                       slot_places& content) const {
+  if (content.count > max_slot_tensors || state(put).phase != slot_phase::offered)
+    return false;
   auto* slot = slot_of(put);
   const auto facts = std::bit_cast<header>(load(slot[header_word]));
-  if (load(slot[secret_word]) != terms.secret ||
-      (facts.has_rank != 0 && facts.rank != terms.rank) ||
-      (facts.reads_process != 0 && !terms.reads_process) ||
-      facts.content_bytes > sizeof(content_words))
-    return std::nullopt;
-  content_words content;
-  for (std::size_t at = 0; at < divide_up(facts.content_bytes, word_bytes); ++at)
-    content[at] = load(slot[first_content_word + at]);
-  const auto bytes = std::as_bytes(std::span{content}).first(facts.content_bytes);
-  byte_buffer copy{bytes.begin(), bytes.end()};
+  content.has_witness = facts.has_witness != 0;
+  if (load(slot[secret_word]) != terms.secret || load(slot[digest_word]) != terms.digest ||
+      facts.count != content.count || (facts.has_rank != 0 && facts.rank != terms.rank) ||
+      (content.has_witness && !terms.reads_process))
+    return false;
+  for (std::size_t at = 0; at < content.count + (content.has_witness ? 1 : 0); ++at)
+    content.places[at] = {load(slot[first_place_word + 2 * at]),
+                          load(slot[first_place_word + 2 * at + 1])};
   // A put is offered only once, so if this succeeds, all that was read above is of that offer.
-  if (change(slot[state_word], put, {slot_phase::offered}, {slot_phase::claimed, false, claimant})
-          .phase == slot_phase::free)
-    return std::nullopt;
-  return copy;
+  return change(slot[state_word], put, {slot_phase::offered},
+                {slot_phase::claimed, false, claimant})
+             .phase == slot_phase::claimed;
 }
 
 slot_state slot_table::end_claim(std::uint64_t put, receiver_number claimant,

@@ -1,13 +1,14 @@
 #pragma once
 
-#include <towpath/core/wire.hpp>
+#include <towpath/core/checksum.hpp>
 
+#include <array>
 #include <optional>
 
 // How a receiver that shares memory with its sender gets a put without asking for it.
 //
-// The sender writes what it would answer to `open` into a slot in shared memory, and marks the slot
-// as offered. A receiver claims the slot, copies the tensors, and marks it as received. Each of
+// The sender writes where the put's tensors are into a slot in shared memory, and marks the slot as
+// offered. A receiver claims the slot, copies the tensors, and marks it as received. Each of
 // these steps is a compare-and-swap of one word, which holds the put's number as its generation.
 //
 //     free -> offered <-> claimed -> received or abandoned
@@ -17,9 +18,13 @@
 // fails, the receiver asks in frames instead, and so learns the reason.
 namespace towpath::detail::relay {
 
-/// Of the word and of the rest of a slot. docs/formats.md describes them.
+/// docs/formats.md describes the layout.
 inline constexpr std::uint64_t slot_layout_version = 1;
-inline constexpr std::size_t slot_bytes = 512;
+inline constexpr std::size_t slot_head_bytes = 512;
+/// After its head, a slot has room for a copy of a small put.
+inline constexpr std::size_t slot_buffer_bytes = 16 << 10;
+inline constexpr std::size_t slot_bytes = slot_head_bytes + slot_buffer_bytes;
+inline constexpr std::size_t max_slot_tensors = 29;
 
 /// The sender's number for a receiver's link, by which a claim says whose it is.
 enum class receiver_number : std::uint16_t {};
@@ -38,10 +43,37 @@ struct slot_state {
 /// Who may claim a put.
 struct slot_terms {
   std::uint64_t secret = 0;
+  /// The `digest_of` the tensors, since a slot does not repeat what the metadata says.
+  std::uint64_t digest = 0;
   /// For an offer, none means any rank.
   std::optional<std::uint32_t> rank;
-  /// Whether the receiver has to read memory outside the pool, or for a claim, whether it can.
+  /// For a claim, whether the receiver can read memory outside the arena.
   bool reads_process = false;
+};
+
+template <class Tensors>
+std::uint64_t digest_of(const Tensors& tensors) {
+  std::uint64_t digest = 0;
+  for (const auto& each : tensors)
+    digest = checksum_of(std::as_bytes(std::span{each.shape}),
+                         digest + 1 + static_cast<std::uint64_t>(each.type));
+  return digest;
+}
+
+/// Where a put's tensors are. Each is contiguous, and has the two numbers of a `remote_tensor`.
+struct slot_places {
+  struct place {
+    std::uint64_t region;
+    std::uint64_t address;
+  };
+
+  std::size_t count = 0;
+  /// Whether a tensor lies outside the arena. One more place then follows the tensors', where the
+  /// sender's own memory has the put's secret. A slot outlasts a sender that dies or runs another
+  /// program, and the process with its id then has other bytes at the tensors' addresses. So a
+  /// receiver reads this witness too, after the tensors.
+  bool has_witness = false;
+  std::array<place, max_slot_tensors + 1> places;
 };
 
 /// A view of a sender's slots, in which a put's number decides its place. One thread at a time may
@@ -60,8 +92,11 @@ public:
 
   // These are the sender's.
 
-  /// Fails if the slot is another put's, or too small.
-  bool offer(std::uint64_t put, const slot_terms& terms, std::span<const std::byte> content,
+  bool is_vacant(std::uint64_t put) const;
+  std::byte* buffer(std::uint64_t put) const;
+
+  /// The slot must be vacant.
+  void offer(std::uint64_t put, const slot_terms& terms, const slot_places& content,
              bool watched) const;
 
   /// These two return the state that they found.
@@ -73,9 +108,9 @@ public:
 
   // These are a receiver's.
 
-  /// Returns the offer's content, if it is there and the claim meets its terms.
-  std::optional<byte_buffer> claim(std::uint64_t put, const slot_terms& terms,
-                                   receiver_number claimant) const;
+  /// Fills `content`, which has its `count`, if the put is offered and the claim meets its terms.
+  bool claim(std::uint64_t put, const slot_terms& terms, receiver_number claimant,
+             slot_places& content) const;
 
   /// Ends a claim as received or abandoned, or hands it back as offered. Returns the new state,
   /// which is free if the sender has withdrawn the put meanwhile.

@@ -22,6 +22,11 @@ end_when_dropped(const std::shared_ptr<relay_completion>& completion) {
           }};
 }
 
+operation_facts facts_of(operation_id id, const std::string& request_id, operation_origin origin,
+                         std::optional<duration> timeout) {
+  return {id, request_id, origin, timeout.value_or(default_timeout), nullptr, timeout.has_value()};
+}
+
 class put_completion final : public relay_completion {
 public:
   put_completion(std::weak_ptr<submitter> calls, operation_id id)
@@ -57,18 +62,17 @@ status check_destinations(const relay_metadata& metadata,
 
 } // namespace
 
-submitter::submitter(const environment& world, std::function<void(order&&)> post)
-    : post_(std::move(post)), identity_{world.address, world.memory->id()},
-      new_secret_(world.new_secret), pool_(world.memory->bytes().data(), world.pool_size()),
-      gpu_(world.gpu), world_size_(world.world_size), checks_pages_(world.checks_pages) {}
+submitter::submitter(const environment& world, slot_ends slots, std::function<void(order&&)> post)
+    : post_(std::move(post)),
+      slots_(std::move(slots)), identity_{world.address, world.memory->id()},
+      new_secret_(world.new_secret), gpu_(world.gpu), world_size_(world.world_size),
+      checks_pages_(world.checks_pages) {}
 
 template <class Order>
-submission submitter::start(Order wanted, std::optional<duration> timeout,
-                            completion_ptr completion) {
-  submission made{wanted.facts.id, std::move(completion)};
-  wanted.facts.timeout = timeout.value_or(default_timeout);
-  wanted.facts.firm = timeout.has_value();
-  wanted.facts.completion = end_when_dropped(made.completion);
+submission submitter::start(Order wanted) {
+  auto& completion = wanted.facts.completion;
+  submission made{wanted.facts.id, completion ? completion : std::make_shared<relay_completion>()};
+  completion = end_when_dropped(made.completion);
   post_({std::move(wanted)});
   return made;
 }
@@ -90,7 +94,7 @@ result<submission> submitter::put(std::vector<tensor_view> tensors, const put_op
   metadata.secret = new_secret_(metadata.put);
   for (const auto& each : tensors)
     metadata.tensors.push_back({each.type, each.shape});
-  put_order wanted{{metadata.put, options.request_id, origin},
+  put_order wanted{facts_of(metadata.put, options.request_id, origin, options.timeout),
                    metadata.secret,
                    std::move(tensors),
                    options.dst_ranks,
@@ -100,9 +104,13 @@ result<submission> submitter::put(std::vector<tensor_view> tensors, const put_op
                    std::move(means.gpu),
                    std::move(means.absent),
                    options.keep_alive};
-  auto made = start(std::move(wanted), options.timeout,
-                    std::make_shared<put_completion>(weak_from_this(), metadata.put));
-  made.metadata = std::move(metadata);
+  submission made{metadata.put, std::make_shared<put_completion>(weak_from_this(), metadata.put),
+                  std::move(metadata)};
+  wanted.facts.completion = made.completion;
+  if (slots_.sender->hold(wanted))
+    made.completion->admit();
+  else
+    start(std::move(wanted));
   return made;
 }
 
@@ -111,28 +119,40 @@ result<submission> submitter::get(const relay_metadata& metadata,
                                   operation_origin origin) {
   TOWPATH_TRY(means, check_tensors(destinations, true));
   TOWPATH_CHECK(check_destinations(metadata, destinations));
-  return start(get_order{{++last_id_, options.request_id, origin},
-                         metadata,
-                         std::move(destinations),
-                         false,
-                         means.kernels,
-                         std::move(means.gpu),
-                         !means.absent.empty()},
-               options.timeout);
+  if (!means.gpu && means.absent.empty() &&
+      slots_.receiver->get(metadata, destinations, means.kernels)) {
+    submission made{0, std::make_shared<relay_completion>()};
+    made.completion->end({});
+    return made;
+  }
+  return start(get_order{facts_of(++last_id_, options.request_id, origin, options.timeout),
+                         metadata, std::move(destinations), false, means.kernels,
+                         std::move(means.gpu), !means.absent.empty()});
 }
 
 result<submission> submitter::borrow(const relay_metadata& metadata, const get_options& options,
                                      operation_origin origin) {
   TOWPATH_CHECK(check_memory_reserve());
-  return start(get_order{{++last_id_, options.request_id, origin}, metadata, {}, true},
-               options.timeout);
+  return start(get_order{
+      facts_of(++last_id_, options.request_id, origin, options.timeout), metadata, {}, true});
 }
 
 result<submission> submitter::allocate(dtype type, std::vector<std::int64_t> shape,
                                        duration timeout, operation_origin origin) {
   TOWPATH_CHECK(check_memory_reserve());
   TOWPATH_CHECK(tensor_view::contiguous(this, type, shape).validate());
-  return start(allocate_order{{++last_id_, {}, origin}, {type, std::move(shape)}}, timeout);
+  slots_.sender->note_order();
+  return start(allocate_order{facts_of(++last_id_, {}, origin, timeout), {type, std::move(shape)}});
+}
+
+void submitter::set_timeout(operation_id id, duration timeout) {
+  if (const retime_order wanted{id, timeout}; !slots_.sender->retime(wanted))
+    post_({wanted});
+}
+
+void submitter::collect(operation_id id) {
+  if (!slots_.sender->collect(id))
+    watch(id);
 }
 
 submitter::completion_ptr submitter::cancel_actor(std::uint64_t actor,
@@ -145,6 +165,9 @@ submitter::completion_ptr submitter::cleanup(std::string request_id) {
 }
 
 submitter::completion_ptr submitter::close(duration grace) {
+  // This is never answered, so no later put is held.
+  slots_.sender->note_order();
+  slots_.receiver->close();
   return ask(close_order{grace});
 }
 
@@ -167,19 +190,16 @@ result<submitter::movers> submitter::check_tensors(const std::vector<tensor_view
       found.gpu.way = gpu_;
     TOWPATH_CHECK(found.gpu.add(each));
   }
-  if (checks_pages_ &&
-      !std::ranges::all_of(tensors, [this](const auto& each) { return is_in_pool(each); }))
+  if (checks_pages_ && !std::ranges::all_of(tensors, [this](const auto& each) {
+        return slots_.sender->is_in_pool(each);
+      }))
     found.absent = absent_pages(tensors);
   return found;
 }
 
-bool submitter::is_in_pool(const tensor_view& tensor) const {
-  return reinterpret_cast<std::uintptr_t>(tensor.data) -
-             reinterpret_cast<std::uintptr_t>(pool_.data()) <
-         pool_.size();
-}
-
 status submitter::check_receivers(const put_options& options) const {
+  if (options.dst_ranks.empty() && options.receivers != 0)
+    return {};
   const std::set ranks(options.dst_ranks.begin(), options.dst_ranks.end());
   if (options.receivers == 0 || ranks.size() != options.dst_ranks.size())
     return fail(errc::invalid_argument,

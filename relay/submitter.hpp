@@ -1,10 +1,17 @@
 #pragma once
 
-#include <towpath/relay/orders.hpp>
+#include <towpath/relay/slot_receiver.hpp>
+#include <towpath/relay/slot_sender.hpp>
 
 namespace towpath::detail::relay {
 
 struct environment;
+
+/// What a relay's state shares with its callers' threads.
+struct slot_ends {
+  std::shared_ptr<slot_sender> sender;
+  std::shared_ptr<slot_receiver> receiver;
+};
 
 /// An operation that has been started.
 struct submission {
@@ -16,7 +23,8 @@ struct submission {
 
 /// The part of a relay's logic that runs on the caller's thread: it checks a call's arguments,
 /// notes how far the caller's GPU stream has come, makes a put's metadata, and posts the order to
-/// the `relay_state`. The client API and the public actor both call nothing else. Thread-safe.
+/// the `relay_state` unless a slot makes that needless. The client API and the public actor both
+/// call nothing else. Thread-safe.
 ///
 /// Every completion that it returns ends, even if the relay has stopped.
 class submitter : public std::enable_shared_from_this<submitter> {
@@ -24,7 +32,7 @@ public:
   using completion_ptr = std::shared_ptr<relay_completion>;
 
   /// `post` drops the order if the relay has stopped.
-  submitter(const environment& world, std::function<void(order&&)> post);
+  submitter(const environment& world, slot_ends slots, std::function<void(order&&)> post);
 
   // These fail only for a bad argument, or if the process is out of memory.
   result<submission> put(std::vector<tensor_view> tensors, const put_options& options,
@@ -36,9 +44,16 @@ public:
   result<submission> allocate(dtype type, std::vector<std::int64_t> shape, duration timeout,
                               operation_origin origin = {});
 
-  void set_timeout(operation_id id, duration timeout) { post_({retime_order{id, timeout}}); }
+  void set_timeout(operation_id id, duration timeout);
   void cancel(operation_id id) { post_({cancel_order{id}}); }
   void watch(operation_id id) { post_({watch_order{id}}); }
+
+  /// Whether the operation is a put that a receiver has finished with in its slot. The caller must
+  /// keep the arena alive.
+  bool is_finished(operation_id id) const { return slots_.sender->slots().state(id).is_finished(); }
+
+  /// Ends such a put, at once unless the state is busy.
+  void collect(operation_id id);
 
   // See the orders of these names.
   completion_ptr cancel_actor(std::uint64_t actor, std::optional<std::uint64_t> tag);
@@ -55,20 +70,18 @@ private:
   };
 
   result<movers> check_tensors(const std::vector<tensor_view>& tensors, bool written) const;
-  bool is_in_pool(const tensor_view& tensor) const;
   status check_receivers(const put_options& options) const;
 
   template <class Order>
-  submission start(Order wanted, std::optional<duration> timeout,
-                   completion_ptr completion = std::make_shared<relay_completion>());
+  submission start(Order wanted);
   template <class Order>
   completion_ptr ask(Order wanted);
 
   std::function<void(order&&)> post_;
+  slot_ends slots_;
   /// The start of every put's metadata.
   relay_metadata identity_;
   std::function<std::uint64_t(std::uint64_t)> new_secret_;
-  std::span<const std::byte> pool_;
   std::shared_ptr<gpu::port> gpu_;
   std::uint32_t world_size_;
   bool checks_pages_;

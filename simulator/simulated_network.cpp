@@ -2,11 +2,13 @@
 
 #include <towpath/core/fail.hpp>
 #include <towpath/core/transfer_errors.hpp>
+#include <towpath/transports/staging.hpp>
 
 namespace towpath::simulator {
 namespace {
 
 constexpr auto ticket_lifetime = std::chrono::seconds{10};
+constexpr std::uint64_t first_exposed_region = arena_region + 1;
 
 } // namespace
 
@@ -102,17 +104,17 @@ public:
     if (!(exported_ && exported_->offset_of(tensor)) && net_->run_.chance(0.3))
       return fail(errc::not_implemented, "this tensor must be staged");
     const auto hold = std::make_shared<tensor_view>(tensor);
-    const auto region = net_->exposed_.size();
+    const auto region = first_exposed_region + net_->exposed_.size();
     net_->exposed_.push_back(hold);
     return exposure{{region, 0, tensor.type, tensor.shape, tensor.strides}, hold};
   }
 
   status pull(channel_id channel, const pull_request& request,
               const std::function<bool()>&) override {
-    const auto source = net_->exposed_.at(request.source.region).lock();
     if (find(channel) == nullptr)
       return closed_channel();
     TOWPATH_CHECK(check_path(*find(channel)));
+    const auto source = find_source(*find(channel), request.source);
     // As with shared memory, nothing stops a reader whose source has been withdrawn.
     byte_buffer garbage(source ? 0 : request.range.size(), std::byte{0xdd});
     if (source)
@@ -131,6 +133,14 @@ public:
   }
 
 private:
+  std::shared_ptr<const tensor_view> find_source(const channel_end& end,
+                                                 const remote_tensor& source) const {
+    if (source.region != arena_region)
+      return net_->exposed_.at(source.region - first_exposed_region).lock();
+    const auto view = end.remote->view_of(source);
+    return view ? std::make_shared<tensor_view>(*view) : nullptr;
+  }
+
   status check_path(const channel_end& end) const {
     if (end.is_reset || net_->is_cut(process_, end.peer_process))
       return fail(errc::io, "the data connection has failed");

@@ -14,7 +14,7 @@ inline result<detail::relay::environment> relay_environment(simulation& run,
   TOWPATH_TRY(size, detail::relay::pool_bytes(options));
   const auto id = 1 + run.random(UINT64_MAX);
   // With few slots, puts often find theirs taken. With none, it is a relay of the first release.
-  const auto slot_count = run.chance(0.2) ? 0 : 1 + run.random(16);
+  const auto slot_count = run.chance(0.2) ? 0 : 1 + run.random(8);
   TOWPATH_TRY(memory,
               arena::create(size + slot_count * detail::relay::slot_bytes, 1, incarnation{id}));
   detail::relay::environment world{
@@ -22,6 +22,8 @@ inline result<detail::relay::environment> relay_environment(simulation& run,
       .control = control.make_client(process),
       .memory = memory,
       .slot_count = slot_count,
+      // A get on its caller's thread is one step, so no fault can come in the middle of it.
+      .max_direct_get_bytes = run.chance(0.3) ? detail::relay::brief_pull_bytes : 0,
       .make_executor = [&run, process](unsigned) { return run.make_executor(process); },
       .new_secret = [&run](std::uint64_t) { return run.random(UINT64_MAX); },
       .delivery = run.chance(0.5) ? event_delivery::scheduled : event_delivery::inline_on_poller,

@@ -59,6 +59,12 @@ void each_box(const tensor_view& tensor, std::int64_t begin, std::int64_t end, V
 
 void exchange(std::byte* flat, const tensor_view& tensor, byte_range range, const copy_plan& plan,
               bool into_flat) {
+  if (plan.threads == 1 && range.size() != 0 && tensor.is_contiguous()) {
+    auto* own = static_cast<std::byte*>(tensor.data) + range.begin;
+    plan.kernel.copy(into_flat ? flat : own, into_flat ? own : flat, range.size(),
+                     prefetch_distance, prefetch_distance);
+    return plan.kernel.fence();
+  }
   const auto element = size_of(tensor.type);
   each_box(tensor, static_cast<std::int64_t>(range.begin / element),
            static_cast<std::int64_t>(range.end / element),

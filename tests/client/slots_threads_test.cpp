@@ -18,10 +18,36 @@ constexpr receiver_number second{2};
 struct four_slots {
   std::vector<std::uint64_t> memory = std::vector<std::uint64_t>(4 * slot_bytes / 8);
   slot_table slots{std::as_writable_bytes(std::span{memory})};
+
+  void offer(std::uint64_t put, const slot_terms& terms = {}) const;
+
+  /// Also checks the content.
+  bool claim(std::uint64_t put, const slot_terms& terms, receiver_number claimant) const;
 };
 
-byte_buffer content_for(std::uint64_t put) {
-  return byte_buffer(put % 400, static_cast<std::byte>(put));
+slot_places content_for(std::uint64_t put) {
+  slot_places content{.count = put % (max_slot_tensors + 1), .has_witness = put % 2 != 0};
+  content.places.fill({put, ~put});
+  return content;
+}
+
+bool is_content_for(std::uint64_t put, const slot_places& content) {
+  return content.has_witness == (put % 2 != 0) &&
+         std::ranges::all_of(
+             std::span{content.places}.first(content.count + put % 2),
+             [put](const auto& each) { return each.region == put && each.address == ~put; });
+}
+
+void four_slots::offer(std::uint64_t put, const slot_terms& terms) const {
+  slots.offer(put, terms, content_for(put), false);
+}
+
+bool four_slots::claim(std::uint64_t put, const slot_terms& terms, receiver_number claimant) const {
+  slot_places content{.count = content_for(put).count};
+  const bool claimed = slots.claim(put, terms, claimant, content);
+  if (claimed && !is_content_for(put, content))
+    std::abort();
+  return claimed;
 }
 
 } // namespace
@@ -29,32 +55,27 @@ byte_buffer content_for(std::uint64_t put) {
 BOOST_FIXTURE_TEST_SUITE(slots_threads_test, four_slots)
 
 BOOST_AUTO_TEST_CASE(a_claim_must_meet_the_terms_of_the_offer) {
-  BOOST_REQUIRE(slots.offer(5, {7, 3, true}, content_for(5), false));
-  BOOST_CHECK(!slots.claim(1, {7, 3, true}, first));
-  BOOST_CHECK(!slots.claim(5, {8, 3, true}, first));
-  BOOST_CHECK(!slots.claim(5, {7, 2, true}, first));
-  BOOST_CHECK(!slots.claim(5, {7, 3, false}, first));
-  BOOST_CHECK(slots.claim(5, {7, 3, true}, first) == content_for(5));
-  BOOST_CHECK(!slots.claim(5, {7, 3, true}, second));
+  offer(5, {7, 9, 3});
+  BOOST_CHECK(!claim(1, {7, 9, 3, true}, first));
+  for (const auto& wrong : std::initializer_list<slot_terms>{
+           {8, 9, 3, true}, {7, 8, 3, true}, {7, 9, 2, true}, {7, 9, 3, false}})
+    BOOST_CHECK(!claim(5, wrong, first));
+  BOOST_CHECK(claim(5, {7, 9, 3, true}, first));
+  BOOST_CHECK(!claim(5, {7, 9, 3, true}, second));
   BOOST_CHECK(slots.end_claim(5, second, slot_phase::received).phase == slot_phase::free);
   BOOST_CHECK(slots.end_claim(5, first, slot_phase::offered).phase == slot_phase::offered);
-  BOOST_CHECK(slots.claim(5, {7, 3, true}, second));
-}
-
-BOOST_AUTO_TEST_CASE(a_slot_takes_no_second_put_and_no_oversized_one) {
-  BOOST_CHECK(!slots.offer(1, {}, byte_buffer(slot_bytes), false));
-  BOOST_REQUIRE(slots.offer(1, {}, {}, false));
-  BOOST_CHECK(!slots.offer(5, {}, {}, false));
-  BOOST_CHECK(slots.withdraw(1).phase == slot_phase::offered);
-  BOOST_CHECK(slots.offer(5, {}, {}, false));
+  BOOST_CHECK(claim(5, {7, 9, 3, true}, second));
 }
 
 BOOST_AUTO_TEST_CASE(a_receiver_that_wakes_late_cannot_end_its_slots_next_put) {
-  BOOST_REQUIRE(slots.offer(1, {}, {}, false) && slots.claim(1, {}, first));
-  slots.withdraw(1);
-  BOOST_REQUIRE(slots.offer(5, {}, {}, false) && slots.claim(5, {}, first));
-  BOOST_CHECK(slots.end_claim(1, first, slot_phase::received).phase == slot_phase::free);
-  BOOST_CHECK(slots.state(5).phase == slot_phase::claimed);
+  offer(2);
+  BOOST_REQUIRE(claim(2, {}, first) && !slots.is_vacant(6));
+  slots.withdraw(2);
+  BOOST_REQUIRE(slots.is_vacant(6));
+  offer(6);
+  BOOST_REQUIRE(claim(6, {}, first));
+  BOOST_CHECK(slots.end_claim(2, first, slot_phase::received).phase == slot_phase::free);
+  BOOST_CHECK(slots.state(6).phase == slot_phase::claimed);
 }
 
 BOOST_AUTO_TEST_CASE(racing_sides_agree_on_each_outcome_and_no_end_goes_unnoticed) {
@@ -75,14 +96,13 @@ BOOST_AUTO_TEST_CASE(racing_sides_agree_on_each_outcome_and_no_end_goes_unnotice
   std::atomic<int> wrong{0};
   const auto receive = [&](receiver_number self) {
     for (auto put = latest.load(); put <= puts; put = latest.load(std::memory_order_relaxed)) {
-      const auto content = slots.claim(put, {put}, self);
-      if (!content) {
+      if (!claim(put, {.secret = put, .reads_process = true}, self)) {
         std::this_thread::yield();
         continue;
       }
       auto& own = records[put];
-      const bool is_right = content == content_for(put) && own.written_before_offer == 1 &&
-                            own.source.load(std::memory_order_relaxed) == put;
+      const bool is_right =
+          own.written_before_offer == 1 && own.source.load(std::memory_order_relaxed) == put;
       own.written_before_end = 1;
       if (put % 3 == 0)
         std::this_thread::yield();
@@ -99,7 +119,7 @@ BOOST_AUTO_TEST_CASE(racing_sides_agree_on_each_outcome_and_no_end_goes_unnotice
     latest.store(put, std::memory_order_relaxed);
     own.source.store(put, std::memory_order_relaxed);
     own.written_before_offer = 1;
-    wrong += slots.offer(put, {put}, content_for(put), false) ? 0 : 1;
+    offer(put, {put});
     own.awaits_frame = random() % 2 == 0 && !slots.watch(put).is_finished();
     // Some puts are given all the time they need, so that both outcomes occur under any load.
     for (auto patience = put % 1000 == 0 ? SIZE_MAX : random() % 200;

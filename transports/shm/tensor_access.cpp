@@ -9,7 +9,6 @@
 namespace towpath::shm {
 namespace {
 
-constexpr std::uint64_t in_arena = 1;
 constexpr std::uint64_t in_process = 2;
 
 // The sender polls for the end of such a pull, and a helper would wake too late to gain much.
@@ -38,7 +37,7 @@ status read_process(pid_t owner, const std::vector<iovec>& into, const std::vect
 
 result<remote_tensor> describe_tensor(const tensor_view& tensor, const arena* exported) {
   if (const auto offset = exported != nullptr ? exported->offset_of(tensor) : std::nullopt)
-    return remote_tensor{in_arena, *offset, tensor.type, tensor.shape, tensor.strides};
+    return remote_tensor{arena_region, *offset, tensor.type, tensor.shape, tensor.strides};
   if (!has_long_runs(tensor))
     return fail(errc::not_implemented, "the tensor's runs are too short to be read in place");
   return remote_tensor{in_process, reinterpret_cast<std::uintptr_t>(tensor.data), tensor.type,
@@ -46,7 +45,7 @@ result<remote_tensor> describe_tensor(const tensor_view& tensor, const arena* ex
 }
 
 result<tensor_view> view_in_arena(const remote_tensor& tensor, const arena* remote) {
-  if (tensor.region != in_arena || remote == nullptr)
+  if (tensor.region != arena_region || remote == nullptr)
     return fail(errc::protocol, "the tensor is not in the peer's arena");
   return remote->view_of(tensor);
 }
@@ -71,7 +70,7 @@ result<mapped_tensor> map_privately(const remote_tensor& tensor, const arena* re
 }
 
 bool is_in_arena(const remote_tensor& tensor) {
-  return tensor.region == in_arena;
+  return tensor.region == arena_region;
 }
 
 status upload_from_arena(const pull_request& request, const arena* remote,
