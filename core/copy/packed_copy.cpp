@@ -11,7 +11,9 @@ namespace towpath {
 namespace {
 
 // Groups of this size lie in pages of their own, which the processor first has to look up.
+// Prefetching the ends of several groups at once makes those look-ups overlap.
 constexpr std::uint64_t min_far_group_bytes = 16 * kib;
+constexpr std::size_t groups_looked_up_at_once = 8;
 
 constexpr std::uint64_t max_cached_group_bytes = 128 * kib;
 
@@ -239,12 +241,11 @@ struct packed_job {
     const tile_mover mover{direction, kernel, group};
     auto* tile = first_tile(record, index);
     const auto bytes = group.tiles * group.tile_bytes();
-    if (bytes >= min_far_group_bytes) {
-      // Asking for both its ends has the page tables read by the time that the copy gets there.
-      const auto* later = first_tile(record, index + 2);
-      prefetch(later, 0);
-      prefetch(later, bytes - 1);
-    }
+    if (bytes >= min_far_group_bytes && index % groups_looked_up_at_once == 0)
+      for (std::size_t ahead = 1; ahead <= groups_looked_up_at_once; ++ahead) {
+        prefetch(first_tile(record, index + ahead), 0);
+        prefetch(first_tile(record, index + ahead), bytes - 1);
+      }
     if (direction == copy_direction::pack && mover.interleaves() &&
         (streams || bytes <= max_cached_group_bytes))
       if (const auto packed = cursor.at(group.packed_offset); packed.size() >= bytes)
