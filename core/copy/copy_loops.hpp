@@ -23,7 +23,11 @@ struct copy_loops {
   }
 
   static std::uint64_t checksum(const std::byte* chunk, std::size_t size, std::uint64_t position) {
-    const std::uint64_t digest = XXH3_64bits(chunk, size);
+    return place(XXH3_64bits(chunk, size), position);
+  }
+
+  /// Makes a digest depend on where its chunk lies.
+  static std::uint64_t place(std::uint64_t digest, std::uint64_t position) {
     return XXH3_64bits_withSeed(&digest, sizeof digest, position);
   }
 
@@ -109,11 +113,49 @@ struct copy_loops {
     return sum;
   }
 
+  /// Packs whole chunks, and hashes each line while it is in a register. That spreads the stores
+  /// out, and spares the copy from which `move` hashes. The steps are XXH3's for a chunk's size.
+  static std::uint64_t stream_chunks(const run_move& given) {
+    constexpr std::size_t count = checksum_chunk / cache_line;
+    constexpr std::size_t last_secret = sizeof XXH3_kSecret - cache_line - XXH_SECRET_LASTACC_START;
+    static_assert(count == (sizeof XXH3_kSecret - cache_line) / XXH_SECRET_CONSUME_RATE);
+    const run_move job = given;
+    const auto* later = job.later_runs != nullptr ? job.later_runs : job.run;
+    const auto ahead = job.later_runs != nullptr ? 0 : job.run_ahead;
+    const auto* run = job.run;
+    auto into_run = job.into_run;
+    std::uint64_t sum = 0;
+    for (std::size_t done = 0; done < job.size; done += checksum_chunk) {
+      alignas(cache_line) xxh_u64 lanes[] = XXH3_INIT_ACC;
+#pragma GCC unroll 16
+      for (std::size_t line = 0; line < count; ++line) {
+        if (into_run == job.run_bytes) {
+          into_run = 0;
+          run += job.run_stride;
+        }
+        const auto at = done + line * cache_line;
+        const auto secret = line + 1 < count ? line * XXH_SECRET_CONSUME_RATE : last_secret;
+        XXH3_accumulate_512(lanes, run + into_run, XXH3_kSecret + secret);
+        prefetch(later, ahead + static_cast<std::ptrdiff_t>(at));
+        Line::stream(job.packed + at, run + into_run);
+        into_run += cache_line;
+      }
+      sum += place(XXH3_mergeAccs(lanes, XXH3_kSecret + XXH_SECRET_MERGEACCS_START,
+                                  checksum_chunk * XXH_PRIME64_1),
+                   job.position + done);
+    }
+    return sum;
+  }
+
   /// Streaming stores need an aligned destination.
   template <bool Pack>
   static std::uint64_t move_streaming(const run_move& job) {
     const auto bits = Pack ? address(job.packed) : address(job.run) | job.run_stride;
-    return bits % cache_line == 0 ? move<Pack, true>(job) : move<Pack, false>(job);
+    if (bits % cache_line != 0)
+      return move<Pack, false>(job);
+    const bool fetches_in_order = job.later_runs != nullptr || job.run_stride == 0;
+    return Pack && fetches_in_order && job.size % checksum_chunk == 0 ? stream_chunks(job)
+                                                                      : move<Pack, true>(job);
   }
 };
 

@@ -218,8 +218,10 @@ BOOST_AUTO_TEST_CASE(checksums_depend_on_the_packed_bytes_alone) {
 }
 
 BOOST_AUTO_TEST_CASE(heads_that_interleave_are_packed_in_order_with_the_usual_checksums) {
-  const auto kernels = must(select_copy_kernels());
+  const auto names = usable_kernels();
   for (int round = 0; round < 200; ++round) {
+    const scoped_backend kernel{"copy", names[round % names.size()]};
+    const auto kernels = must(select_copy_kernels());
     const std::vector<std::int64_t> shape{2, 1 + below(40), 2 + below(8), 32 * (1 + below(20))};
     bytes storage(2 * shape[0] * shape[1] * shape[2] * shape[3]);
     std::ranges::generate(storage, [this] { return static_cast<std::byte>(below(256)); });
