@@ -113,16 +113,21 @@ struct copy_loops {
     return sum;
   }
 
-  /// Packs whole chunks, and hashes each line while it is in a register. That spreads the stores
+  /// Moves whole chunks, and hashes each line while it is in a register. That spreads the stores
   /// out, and spares the copy from which `move` hashes. The steps are XXH3's for a chunk's size.
-  static std::uint64_t stream_chunks(const run_move& given) {
+  /// Without `flatten`, GCC makes XXH3's last step a call in all kernels, which slows them by up to
+  /// a third.
+  template <bool Pack>
+  [[gnu::flatten]] static std::uint64_t stream_chunks(const run_move& given) {
     constexpr std::size_t count = checksum_chunk / cache_line;
     constexpr std::size_t last_secret = sizeof XXH3_kSecret - cache_line - XXH_SECRET_LASTACC_START;
     static_assert(count == (sizeof XXH3_kSecret - cache_line) / XXH_SECRET_CONSUME_RATE);
     const run_move job = given;
-    const auto* later = job.later_runs != nullptr ? job.later_runs : job.run;
-    const auto ahead = job.later_runs != nullptr ? 0 : job.run_ahead;
-    const auto* run = job.run;
+    const auto* source = Pack ? job.run : job.packed;
+    const bool fetches_others = Pack && job.later_runs != nullptr;
+    const auto* later = fetches_others ? job.later_runs : source;
+    const auto ahead = fetches_others ? 0 : Pack ? job.run_ahead : job.packed_ahead;
+    auto* run = job.run;
     auto into_run = job.into_run;
     std::uint64_t sum = 0;
     for (std::size_t done = 0; done < job.size; done += checksum_chunk) {
@@ -135,9 +140,11 @@ struct copy_loops {
         }
         const auto at = done + line * cache_line;
         const auto secret = line + 1 < count ? line * XXH_SECRET_CONSUME_RATE : last_secret;
-        XXH3_accumulate_512(lanes, run + into_run, XXH3_kSecret + secret);
+        auto* to = Pack ? job.packed + at : run + into_run;
+        const auto* from = Pack ? run + into_run : job.packed + at;
+        XXH3_accumulate_512(lanes, from, XXH3_kSecret + secret);
         prefetch(later, ahead + static_cast<std::ptrdiff_t>(at));
-        Line::stream(job.packed + at, run + into_run);
+        Line::stream(to, from);
         into_run += cache_line;
       }
       sum += place(XXH3_mergeAccs(lanes, XXH3_kSecret + XXH_SECRET_MERGEACCS_START,
@@ -153,9 +160,9 @@ struct copy_loops {
     const auto bits = Pack ? address(job.packed) : address(job.run) | job.run_stride;
     if (bits % cache_line != 0)
       return move<Pack, false>(job);
-    const bool fetches_in_order = job.later_runs != nullptr || job.run_stride == 0;
-    return Pack && fetches_in_order && job.size % checksum_chunk == 0 ? stream_chunks(job)
-                                                                      : move<Pack, true>(job);
+    const bool fetches_in_order = !Pack || job.later_runs != nullptr || job.run_stride == 0;
+    return fetches_in_order && job.size % checksum_chunk == 0 ? stream_chunks<Pack>(job)
+                                                              : move<Pack, true>(job);
   }
 };
 
