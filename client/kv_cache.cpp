@@ -214,16 +214,6 @@ operation<kv_outcome> kv_cache::call_async(kv_call call) {
   return start<kv_outcome>(mode::asynchronous, std::move(call));
 }
 
-result<kv_outcome> kv_cache::call(kv_call call, const std::function<bool()>& interrupted) {
-  auto started = call_async(std::move(call));
-  while (!started.wait_for(std::chrono::milliseconds{50}))
-    if (interrupted && interrupted()) {
-      started.cancel();
-      break;
-    }
-  return started.wait();
-}
-
 void kv_cache::note_stop(const kv_keys& keys, stop_reason why) {
   // A hint that cannot be sent is no loss, and the next call reports the cause.
   static_cast<void>(call_async({.verb = kv_verb::note_stop, .keys = keys, .stop = why}).wait());

@@ -150,9 +150,6 @@ public:
   /// Internal.
   operation<kv_outcome> call_async(kv_call call);
 
-  /// Internal. It blocks, asks `interrupted` every 50 ms, and cancels the call once that is true.
-  result<kv_outcome> call(kv_call call, const std::function<bool()>& interrupted);
-
   /// Nothing while it has lost its node and not yet found one.
   std::optional<kv_connection> connection() const;
 

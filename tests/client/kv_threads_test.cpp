@@ -157,17 +157,6 @@ BOOST_AUTO_TEST_CASE(a_waiter_makes_a_short_copy_itself_while_the_copying_thread
   BOOST_CHECK_EQUAL(must(slow[0].wait()).blocks, 2U);
 }
 
-BOOST_AUTO_TEST_CASE(an_interrupted_call_is_cancelled) {
-  auto cache = connect("shm:1");
-  const auto all = must(cache.allocate(must(cache.keys(prompt(1, node_bytes / 4096)))));
-  int asked = 0;
-  const auto waits_for_room =
-      cache.call({.verb = kv_verb::allocate, .keys = must(cache.keys(prompt(2, 1)))},
-                 [&] { return ++asked == 2; });
-  BOOST_CHECK(fails(waits_for_room, errc::cancelled));
-  BOOST_CHECK_EQUAL(asked, 2);
-}
-
 BOOST_AUTO_TEST_SUITE_END()
 
 } // namespace towpath::test
