@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(towpath VERSION 0.1.0 LANGUAGES CXX ASM)
+project(towpath VERSION 0.2.0 LANGUAGES CXX ASM)
 
 option(TOWPATH_TESTS "Build the tests and examples" ${PROJECT_IS_TOP_LEVEL})
 option(TOWPATH_WERROR "Treat compiler warnings as errors" OFF)
