@@ -132,6 +132,7 @@ status backend_registry::change(const std::function<status(table&)>& edit) {
     return std::tie(left.self->kind, right.priority) < std::tie(right.self->kind, left.priority);
   });
   previous = std::exchange(table_, std::make_shared<table>(std::move(edited)));
+  ++revision_;
   return {};
 }
 

@@ -4,6 +4,7 @@
 #include <towpath/core/result.hpp>
 
 #include <any>
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -126,6 +127,9 @@ public:
                                             " holds an implementation of another type"};
   }
 
+  /// Internal. It rises with every change, so a selection holds for as long as it stays the same.
+  std::uint64_t revision() const { return revision_; }
+
 private:
   struct entry;
   using table = std::vector<entry>;
@@ -136,6 +140,7 @@ private:
   // Replaced whole on a change, so that custom rules run with no lock held.
   mutable std::mutex mutex_;
   std::shared_ptr<const table> table_;
+  std::atomic<std::uint64_t> revision_{1};
 };
 
 } // namespace towpath

@@ -90,6 +90,7 @@ result<environment> open_environment(const relay_options& options,
   TOWPATH_CHECK(options.rdma.validate());
   TOWPATH_TRY(size, pool_bytes(options));
   environment world{.slot_count = slot_count,
+                    .tail_bytes = brief_pull_bytes / 2,
                     .max_direct_get_bytes = brief_pull_bytes,
                     .make_executor = make_thread_executor,
                     .new_secret = secret_source(),
@@ -107,7 +108,7 @@ result<environment> open_environment(const relay_options& options,
   TOWPATH_TRY(context, tls_context::load(files));
   TOWPATH_TRY(port, control_port::open(listen, context));
   TOWPATH_TRY(address, advertised(options, port->address()));
-  TOWPATH_TRY(memory, arena::create(size + world.slot_count * slot_bytes, 1, new_incarnation()));
+  TOWPATH_TRY(memory, arena::create(size + world.bytes_after_pool(), 1, new_incarnation()));
   // Tensors from `allocate` lie here, and a forked child that touched one would otherwise crash.
   ::madvise(memory->bytes().data(), memory->bytes().size(), MADV_DOFORK);
   // The pinning goes on in the background, so that the first put need not be copied twice.

@@ -34,9 +34,11 @@ struct environment {
   /// Serves the handler at `address`, until what it returns is dropped. May be empty.
   std::function<std::shared_ptr<void>(control::handler)> serve;
   std::shared_ptr<control_client> control;
-  /// The pool, and after it the slots. Its id is the relay's incarnation.
+  /// The pool, then the slots, and then room for a `staged_tail`. Its id is the relay's
+  /// incarnation.
   std::shared_ptr<arena> memory;
   std::size_t slot_count = 0;
+  std::uint64_t tail_bytes = 0;
   /// Up to this size, a get by a slot runs on its caller's thread.
   std::uint64_t max_direct_get_bytes = 0;
   /// The best first. They export `memory`, and have not been started.
@@ -54,7 +56,8 @@ struct environment {
   /// Whether to ask the kernel which pages of a tensor are in memory, which no seed decides.
   bool checks_pages = false;
 
-  std::uint64_t pool_size() const { return memory->bytes().size() - slot_count * slot_bytes; }
+  std::uint64_t bytes_after_pool() const { return slot_count * slot_bytes + tail_bytes; }
+  std::uint64_t pool_size() const { return memory->bytes().size() - bytes_after_pool(); }
 };
 
 result<std::uint64_t> pool_bytes(const relay_options& options);

@@ -107,6 +107,9 @@ void fetcher::open(get& work) {
   message.mode = work.order.borrow             ? read_mode::borrow
                  : work.staged_because.empty() ? read_mode::copy
                                                : read_mode::staged_copy;
+  if (message.mode == read_mode::copy && work.timed && work.timed->wants_staging &&
+      slots_.contains(*work.link))
+    message.mode = read_mode::faster_copy;
   ask(work, message);
 }
 
@@ -179,7 +182,7 @@ status fetcher::on_reply(get& work, reply answer) {
   if (work.order.borrow)
     return lend(work);
   if (work.granted.has_bytes == 0) {
-    proceed(work);
+    begin_reading(work);
     return {};
   }
   for (std::size_t index = 0; index < work.order.destinations.size(); ++index)
@@ -207,6 +210,29 @@ status fetcher::lend(get& work) {
   lent.lease = host_.make_lease(id, std::move(memory));
   end(work, {}, std::move(lent));
   return {};
+}
+
+bool fetcher::reads_process(const get& work) {
+  return std::ranges::any_of(work.granted.tensors, [](const remote_tensor& each) {
+    return each.region != arena_region && each.view_at(nullptr).elements() != 0;
+  });
+}
+
+void fetcher::begin_reading(get& work) {
+  const auto on_gpu = [](const remote_tensor& each) { return !each.key.empty(); };
+  const auto is_strided = [](const remote_tensor& each) {
+    return !each.view_at(nullptr).is_contiguous();
+  };
+  const auto& sources = work.granted.tensors;
+  if (work.timed || work.offsets.back() < read_chooser::min_bytes || work.order.gpu ||
+      !slots_.contains(*work.link) || std::ranges::any_of(sources, on_gpu) || !reads_process(work))
+    return proceed(work);
+  const std::size_t chooser = std::ranges::any_of(sources, is_strided) ? 1 : 0;
+  work.timed = {chooser, peer_of(work).choosers.at(chooser).choose(), host_.time()};
+  if (work.timed->wants_staging)
+    open(work);
+  else
+    proceed(work);
 }
 
 void fetcher::proceed(get& work) {
@@ -321,8 +347,12 @@ void fetcher::end(get& work, const status& outcome, pooled_tensors tensors) {
   else if (!outcome && work.link)
     host_.post_frame(*work.link, {frame_kind::notice, 0, encode(request_for(work, verb::abandon))});
   calls_.erase(work.call);
-  if (const auto sender = peers_.find(key_of(work.order.metadata)); sender != peers_.end())
+  if (const auto sender = peers_.find(key_of(work.order.metadata)); sender != peers_.end()) {
     sender->second.gets.erase(id);
+    if (outcome && work.timed)
+      sender->second.choosers.at(work.timed->chooser)
+          .record(!reads_process(work), work.offsets.back(), host_.time() - work.timed->began);
+  }
   operations_.end(id, outcome, std::move(tensors));
 }
 

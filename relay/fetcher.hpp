@@ -3,6 +3,7 @@
 #include <towpath/relay/host.hpp>
 #include <towpath/relay/operation_table.hpp>
 #include <towpath/relay/protocol.hpp>
+#include <towpath/relay/read_chooser.hpp>
 #include <towpath/relay/slot_receiver.hpp>
 #include <towpath/transports/net/peer_link.hpp>
 
@@ -75,6 +76,14 @@ private:
     std::map<way, std::string> always_staged;
     /// The latest puts that it has granted, each with why it was staged, if it was.
     std::deque<std::pair<std::uint64_t, std::string>> latest_puts;
+    /// For its contiguous sources, and for the others.
+    std::array<read_chooser, 2> choosers{};
+  };
+
+  struct trial {
+    std::size_t chooser = 0;
+    bool wants_staging = false;
+    time_point began;
   };
 
   struct get {
@@ -92,6 +101,8 @@ private:
     int tries = 0;
     /// Why it asks the sender to stage, if it does.
     std::string staged_because;
+    /// Set if it may either read in place or have the sender stage, and is timed.
+    std::optional<trial> timed;
     bool has_tried_slot = false;
     /// Set while it has claimed the put's slot.
     std::shared_ptr<joined_slots> claimed_in;
@@ -135,6 +146,9 @@ private:
   void confirm_claim(get& work);
   /// Returns whether it had a claim that was still good.
   static bool end_claim(get& work, slot_phase phase);
+  /// Goes on with tensors that have been granted, unless staging them promises to be faster.
+  void begin_reading(get& work);
+  static bool reads_process(const get& work);
   void start_pull(get& work);
   void restart(get& work, const error& cause);
   void open(get& work);

@@ -49,7 +49,7 @@ bool fetcher::claim(get& work) {
   if (content.has_witness)
     work.witness = tensor_at(content.places[content.count], {dtype::u64});
   work.secret_seen = content.has_witness ? ~put.secret : put.secret;
-  proceed(work);
+  begin_reading(work);
   return true;
 }
 

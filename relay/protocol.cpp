@@ -49,7 +49,7 @@ result<request> decode_request(std::span<const std::byte> bytes) {
   request message;
   visit_request(read, message);
   if (!read.complete() || message.wanted < verb::open || message.wanted > verb::join ||
-      message.mode > read_mode::borrow)
+      message.mode > read_mode::faster_copy)
     return malformed();
   return message;
 }

@@ -33,7 +33,13 @@ enum class verb : std::uint8_t {
   join = 7,
 };
 
-enum class read_mode : std::uint8_t { copy = 0, staged_copy = 1, borrow = 2 };
+enum class read_mode : std::uint8_t {
+  copy = 0,
+  staged_copy = 1,
+  borrow = 2,
+  /// Staged if the put has the room, since that is faster. Only for a sender that has been joined.
+  faster_copy = 3,
+};
 
 struct request {
   verb wanted = verb::open;

@@ -233,9 +233,10 @@ status publisher::open(put& work, link_id link, std::uint64_t call, const reques
        (work.settled_ranks.contains(wanted.rank) || std::ranges::any_of(work.readers, same_rank))))
     return put_is_taken();
   // A GPU's tensor that the pool cannot hold is offered in place again, which may work this time.
-  const bool wants_staging =
-      wanted.mode == read_mode::borrow || (wanted.mode == read_mode::staged_copy &&
-                                           !(work.order.gpu && work.size() > pool_.capacity()));
+  const bool fits = work.size() <= pool_.capacity();
+  const bool wants_staging = wanted.mode == read_mode::borrow ||
+                             (wanted.mode == read_mode::staged_copy && (fits || !work.order.gpu)) ||
+                             (wanted.mode == read_mode::faster_copy && fits && work.credit);
   work.readers[key] = {.link = link,
                        .rank = wanted.rank,
                        .mode = wanted.mode,

@@ -163,7 +163,8 @@ void publisher::keep_while_open(put& work, const exposure& exposed) {
 }
 
 void publisher::note_staging(const put& work, const reader& asking) {
-  if (!asking.staged || work.order.stage || asking.mode == read_mode::borrow)
+  if (!asking.staged || work.order.stage || asking.mode == read_mode::borrow ||
+      asking.mode == read_mode::faster_copy)
     return;
   ++staging_fallbacks_;
   // A receiver that asks for the staging logs its own reason. For a CPU's tensor with short runs,

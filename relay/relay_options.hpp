@@ -66,6 +66,9 @@ struct get_options {
   std::string request_id;
   /// As for a put.
   std::optional<duration> timeout;
+  /// Says that this thread will wait for the get right away. It may then start the copy without
+  /// first asking the kernel whether writing to the destinations could block.
+  bool waits_at_once = false;
 };
 
 struct relay_stats {

@@ -16,8 +16,12 @@ void relay_stage::poll_briefly(operation_id id, const std::function<bool()>& don
   std::shared_lock lock{mutex_};
   if (paths_.empty())
     return;
-  if (const auto has_news = [&] { return calls_->is_finished(id) || done(); }; !has_news())
-    paths_.front().carrier->poll_briefly(std::cref(has_news));
+  const auto has_news = [&] { return calls_->is_finished(id) || done(); };
+  while (!has_news())
+    if (!calls_->stage_more(id)) {
+      paths_.front().carrier->poll_briefly(std::cref(has_news));
+      break;
+    }
   if (!calls_->is_finished(id))
     return;
   lock.unlock();

@@ -38,35 +38,61 @@ bool joined_slots::get(const relay_metadata& put, std::span<const tensor_view> d
   slot_places content;
   if (!claim(put, content))
     return false;
-  const auto copy_all = [&]() -> result<bool> {
-    for (std::size_t index = 0; index < destinations.size(); ++index)
-      if (!copy(content.places[index], destinations[index], kernels))
-        return false;
-    std::uint64_t witness = ~put.secret;
-    return !content.has_witness ||
-           (copy(content.places[content.count], {&witness, dtype::u64}, kernels) &&
-            witness == put.secret);
-  };
-  const auto copied = guarded(copy_all);
+  const auto copied =
+      guarded([&] { return result<bool>{copy_all(put, content, destinations, kernels)}; });
   const bool is_whole = copied && *copied;
   return end_claim(put, is_whole ? slot_phase::received : slot_phase::offered) && is_whole;
 }
 
-bool joined_slots::copy(slot_places::place from, const tensor_view& into,
-                        const copy_kernels& kernels) const {
-  const auto size = into.bytes();
-  if (size == 0)
-    return true;
-  if (from.region != arena_region) {
-    const pull_request pull{tensor_at(from, {into.type, into.shape}), into, {0, size}, kernels};
-    return bool{path_->pull(channel_, pull, {})};
+bool joined_slots::copy_all(const relay_metadata& put, const slot_places& content,
+                            std::span<const tensor_view> destinations,
+                            const copy_kernels& kernels) const {
+  const bool may_have_tail = content.has_witness && content.count == 1;
+  bool needs_witness = content.has_witness && !may_have_tail;
+  for (std::size_t index = 0; index < content.count; ++index) {
+    const auto from = content.places[index];
+    if (may_have_tail ? !read_process(put.put, from, destinations[index], kernels, needs_witness)
+                      : !read_whole(from, destinations[index], kernels))
+      return false;
   }
-  const auto& arena_bytes = memory_->bytes();
-  if (from.address > arena_bytes.size() || size > arena_bytes.size() - from.address)
-    return false;
-  scatter(into, arena_bytes.data() + from.address, {0, size},
-          plan_copy(kernels, size, {.threads = 1, .stores = stores_for_cold_memory(size)}));
+  std::uint64_t witness = ~put.secret;
+  return !needs_witness ||
+         (read_whole(content.places[content.count], {&witness, dtype::u64}, kernels) &&
+          witness == put.secret);
+}
+
+bool joined_slots::read_process(std::uint64_t put, slot_places::place from, const tensor_view& into,
+                                const copy_kernels& kernels, bool& has_used_kernel) const {
+  const auto size = into.bytes();
+  pull_request pull{tensor_at(from, {into.type, into.shape}), into, {}, kernels};
+  for (auto& range = pull.range; range.end < size; has_used_kernel = true) {
+    const auto tail = table_.tail(put);
+    if (tail.from <= range.end)
+      return read_arena(tail.end - (size - range.end), into, {range.end, size}, kernels);
+    range = {range.end, std::min<std::uint64_t>(range.end + kernel_read_bytes, size)};
+    if (!path_->pull(channel_, pull, {}))
+      return false;
+  }
   return true;
+}
+
+bool joined_slots::read_arena(std::uint64_t offset, const tensor_view& into, byte_range range,
+                              const copy_kernels& kernels) const {
+  const auto& bytes = memory_->bytes();
+  if (offset > bytes.size() || range.size() > bytes.size() - offset)
+    return false;
+  const copy_options options{.threads = 1, .stores = stores_for_cold_memory(into.bytes())};
+  scatter(into, bytes.data() + offset, range, plan_copy(kernels, range.size(), options));
+  return true;
+}
+
+bool joined_slots::read_whole(slot_places::place from, const tensor_view& into,
+                              const copy_kernels& kernels) const {
+  const byte_range whole{0, into.bytes()};
+  if (from.region == arena_region)
+    return read_arena(from.address, into, whole, kernels);
+  return bool{
+      path_->pull(channel_, {tensor_at(from, {into.type, into.shape}), into, whole, kernels}, {})};
 }
 
 bool slot_receiver::get(const relay_metadata& put, std::span<const tensor_view> destinations,

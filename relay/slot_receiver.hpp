@@ -33,7 +33,15 @@ public:
   bool has_received(std::uint64_t put) const { return received_[put % received_.size()] == put; }
 
 private:
-  bool copy(slot_places::place from, const tensor_view& into, const copy_kernels& kernels) const;
+  bool copy_all(const relay_metadata& put, const slot_places& content,
+                std::span<const tensor_view> destinations, const copy_kernels& kernels) const;
+  /// Copies from the `staged_tail` as soon as it has got that far.
+  bool read_process(std::uint64_t put, slot_places::place from, const tensor_view& into,
+                    const copy_kernels& kernels, bool& has_used_kernel) const;
+  bool read_arena(std::uint64_t offset, const tensor_view& into, byte_range range,
+                  const copy_kernels& kernels) const;
+  bool read_whole(slot_places::place from, const tensor_view& into,
+                  const copy_kernels& kernels) const;
 
   std::shared_ptr<transport> path_;
   channel_id channel_;

@@ -10,6 +10,8 @@
 namespace towpath::detail::relay {
 namespace {
 
+constexpr std::uint64_t tail_step = 64 * kib;
+
 std::uint64_t packed_size(std::span<const tensor_view> tensors) {
   std::uint64_t size = 0;
   for (const auto& each : tensors)
@@ -30,6 +32,7 @@ status outcome_of(slot_state finished) {
 slot_sender::slot_sender(const environment& world, std::function<time_point()> clock)
     : pool_(world.memory->bytes().data(), world.pool_size()),
       slots_({pool_.data() + pool_.size(), world.slot_count * slot_bytes}),
+      tail_(pool_.data() + pool_.size() + world.slot_count * slot_bytes, world.tail_bytes),
       clock_(std::move(clock)), held_(world.slot_count), witnesses_(world.slot_count) {}
 
 std::uint64_t slot_sender::offset_of(const void* data) const {
@@ -94,6 +97,34 @@ bool slot_sender::collect(operation_id id) {
   if (place == nullptr || !slots_.state(id).is_finished())
     return false;
   end(*place, lock, {});
+  return true;
+}
+
+bool slot_sender::stage_more(operation_id id) {
+  // The lock keeps the put from ending, after which its source could be freed.
+  const std::lock_guard lock{mutex_};
+  const auto* place = find(id);
+  if (place == nullptr || (*place)->credit <= slot_buffer_bytes ||
+      (*place)->credit > brief_pull_bytes || (*place)->order.tensors.size() != 1)
+    return false;
+  const auto& order = (*place)->order;
+  const auto size = order.tensors[0].bytes();
+  if (tail_owner_ != id) {
+    // A receiver that has begun reads the first piece without looking again.
+    if (slots_.state(tail_owner_).phase != slot_phase::free ||
+        (size <= kernel_read_bytes && slots_.state(id).phase != slot_phase::offered))
+      return false;
+    tail_owner_ = id;
+    tail_size_ = 0;
+  }
+  const auto step = std::min(tail_step, std::min<std::uint64_t>(size, tail_.size()) - tail_size_);
+  if (step == 0)
+    return false;
+  tail_size_ += step;
+  const auto from = size - tail_size_;
+  gather(tail_.last(tail_size_).data(), order.tensors[0], {from, from + step},
+         {order.kernels.cached, 1});
+  slots_.set_tail(id, {from, offset_of(tail_.data()) + tail_.size()});
   return true;
 }
 

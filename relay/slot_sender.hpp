@@ -10,7 +10,7 @@ namespace towpath::detail::relay {
 struct environment;
 
 /// Writes a relay's puts into its slots, and lets most of them begin and end on their callers'
-/// threads. Thread-safe. Its lock is held around no call but the clock's and the
+/// threads. Thread-safe. Its lock is held around no call but short copies, the clock's and the
 /// transport's `expose`.
 ///
 /// A put that needs no waiting is offered at once and then held here. It counts as an order that
@@ -38,6 +38,11 @@ public:
 
   /// Ends the put if a receiver has finished with it.
   bool collect(operation_id id);
+
+  /// For a caller that has nothing to do but wait: copies one more piece of the put into the arena,
+  /// where its receiver reads faster than through the kernel. It works from the end, so the two
+  /// meet.
+  bool stage_more(operation_id id);
 
   /// Comes before an order that later puts must not overtake is posted.
   void note_order();
@@ -78,6 +83,7 @@ private:
   // clock. It uses them only while it has a path or a held put, which the publisher ends first.
   std::span<std::byte> pool_;
   slot_table slots_;
+  std::span<std::byte> tail_;
   std::function<time_point()> clock_;
   /// Only the publisher's thread uses it.
   std::uint64_t orders_read_ = 0;
@@ -88,6 +94,9 @@ private:
   /// These two are by slot.
   std::vector<std::optional<held_put>> held_;
   std::vector<std::uint64_t> witnesses_;
+  /// The put that `tail_` is of, and how many of its bytes are there.
+  operation_id tail_owner_ = 0;
+  std::uint64_t tail_size_ = 0;
   std::size_t held_count_ = 0;
   std::uint64_t held_credit_ = 0;
   std::optional<std::uint64_t> free_credit_;

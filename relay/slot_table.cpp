@@ -15,7 +15,9 @@ constexpr std::size_t secret_word = 1;
 constexpr std::size_t digest_word = 2;
 constexpr std::size_t header_word = 3;
 constexpr std::size_t first_place_word = 4;
-static_assert((first_place_word + 2 * (max_slot_tensors + 1)) * word_bytes <= slot_head_bytes);
+constexpr std::size_t tail_from_word = first_place_word + 2 * (max_slot_tensors + 1);
+constexpr std::size_t tail_end_word = tail_from_word + 1;
+static_assert((tail_end_word + 1) * word_bytes == slot_head_bytes);
 
 struct header {
   std::uint32_t rank;
@@ -97,7 +99,20 @@ void slot_table::offer(std::uint64_t put, const slot_terms& terms, const slot_pl
     store(slot[first_place_word + 2 * at], content.places[at].region);
     store(slot[first_place_word + 2 * at + 1], content.places[at].address);
   }
+  if (content.has_witness)
+    set_tail(put, {});
   store(slot[state_word], pack(put, {slot_phase::offered, watched}));
+}
+
+staged_tail slot_table::tail(std::uint64_t put) const {
+  auto* slot = slot_of(put);
+  return {load(slot[tail_from_word]), load(slot[tail_end_word])};
+}
+
+void slot_table::set_tail(std::uint64_t put, staged_tail tail) const {
+  auto* slot = slot_of(put);
+  store(slot[tail_end_word], tail.end);
+  store(slot[tail_from_word], tail.from);
 }
 
 slot_state slot_table::watch(std::uint64_t put) const {

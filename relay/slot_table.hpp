@@ -24,7 +24,7 @@ inline constexpr std::size_t slot_head_bytes = 512;
 /// After its head, a slot has room for a copy of a small put.
 inline constexpr std::size_t slot_buffer_bytes = 16 << 10;
 inline constexpr std::size_t slot_bytes = slot_head_bytes + slot_buffer_bytes;
-inline constexpr std::size_t max_slot_tensors = 29;
+inline constexpr std::size_t max_slot_tensors = 28;
 
 /// The sender's number for a receiver's link, by which a claim says whose it is.
 enum class receiver_number : std::uint16_t {};
@@ -76,6 +76,17 @@ struct slot_places {
   std::array<place, max_slot_tensors + 1> places;
 };
 
+/// A receiver reads this much through the kernel before it looks again for a `staged_tail`.
+inline constexpr std::uint64_t kernel_read_bytes = 256 << 10;
+
+/// The end of a put's only tensor, which the sender has copied into its arena as well.
+struct staged_tail {
+  /// The tensor's first byte that is there. Past the tensor's end if there is no copy.
+  std::uint64_t from = UINT64_MAX;
+  /// The offset in the arena at which the copy ends.
+  std::uint64_t end = 0;
+};
+
 /// A view of a sender's slots, in which a put's number decides its place. One thread at a time may
 /// be the sender, and any thread or process a receiver. No call waits for another.
 class slot_table {
@@ -90,7 +101,12 @@ public:
   /// Free if the slot is not this put's.
   slot_state state(std::uint64_t put) const;
 
+  /// For a put with a witness. Like the bytes, it holds only if the claim then ends well.
+  staged_tail tail(std::uint64_t put) const;
+
   // These are the sender's.
+
+  void set_tail(std::uint64_t put, staged_tail tail) const;
 
   bool is_vacant(std::uint64_t put) const;
   std::byte* buffer(std::uint64_t put) const;

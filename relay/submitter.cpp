@@ -89,6 +89,7 @@ result<submission> submitter::put(std::vector<tensor_view> tensors, const put_op
                                   operation_origin origin) {
   TOWPATH_TRY(means, check_tensors(tensors, false));
   TOWPATH_CHECK(check_receivers(options));
+  auto absent = find_absent(tensors);
   auto metadata = identity_;
   metadata.put = ++last_id_;
   metadata.secret = new_secret_(metadata.put);
@@ -102,7 +103,7 @@ result<submission> submitter::put(std::vector<tensor_view> tensors, const put_op
                    options.stage,
                    means.kernels,
                    std::move(means.gpu),
-                   std::move(means.absent),
+                   std::move(absent),
                    options.keep_alive};
   submission made{metadata.put, std::make_shared<put_completion>(weak_from_this(), metadata.put),
                   std::move(metadata)};
@@ -119,15 +120,17 @@ result<submission> submitter::get(const relay_metadata& metadata,
                                   operation_origin origin) {
   TOWPATH_TRY(means, check_tensors(destinations, true));
   TOWPATH_CHECK(check_destinations(metadata, destinations));
-  if (!means.gpu && means.absent.empty() &&
-      slots_.receiver->get(metadata, destinations, means.kernels)) {
+  bool may_stall = !options.waits_at_once && !find_absent(destinations).empty();
+  if (!means.gpu && !may_stall && slots_.receiver->get(metadata, destinations, means.kernels)) {
     submission made{0, std::make_shared<relay_completion>()};
     made.completion->end({});
     return made;
   }
+  if (options.waits_at_once)
+    may_stall = !find_absent(destinations).empty();
   return start(get_order{facts_of(++last_id_, options.request_id, origin, options.timeout),
                          metadata, std::move(destinations), false, means.kernels,
-                         std::move(means.gpu), !means.absent.empty()});
+                         std::move(means.gpu), may_stall});
 }
 
 result<submission> submitter::borrow(const relay_metadata& metadata, const get_options& options,
@@ -190,11 +193,13 @@ result<submitter::movers> submitter::check_tensors(const std::vector<tensor_view
       found.gpu.way = gpu_;
     TOWPATH_CHECK(found.gpu.add(each));
   }
-  if (checks_pages_ && !std::ranges::all_of(tensors, [this](const auto& each) {
-        return slots_.sender->is_in_pool(each);
-      }))
-    found.absent = absent_pages(tensors);
   return found;
+}
+
+page_ranges submitter::find_absent(const std::vector<tensor_view>& tensors) const {
+  const auto is_in_pool = [this](const auto& each) { return slots_.sender->is_in_pool(each); };
+  return checks_pages_ && !std::ranges::all_of(tensors, is_in_pool) ? absent_pages(tensors)
+                                                                    : page_ranges{};
 }
 
 status submitter::check_receivers(const put_options& options) const {

@@ -52,6 +52,9 @@ public:
   /// keep the arena alive.
   bool is_finished(operation_id id) const { return slots_.sender->slots().state(id).is_finished(); }
 
+  /// See `slot_sender`.
+  bool stage_more(operation_id id) { return slots_.sender->stage_more(id); }
+
   /// Ends such a put, at once unless the state is busy.
   void collect(operation_id id);
 
@@ -66,10 +69,10 @@ private:
   struct movers {
     copy_kernels kernels{};
     gpu::access gpu;
-    page_ranges absent;
   };
 
   result<movers> check_tensors(const std::vector<tensor_view>& tensors, bool written) const;
+  page_ranges find_absent(const std::vector<tensor_view>& tensors) const;
   status check_receivers(const put_options& options) const;
 
   template <class Order>

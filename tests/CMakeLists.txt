@@ -121,7 +121,8 @@ endif()
 add_executable(transport_tests transports/transport_test.cpp)
 target_link_libraries(transport_tests PRIVATE test_support)
 add_executable(relay_tests client/relay_test.cpp client/relay_actor_test.cpp
-                           client/relay_faults_test.cpp client/relay_paths_test.cpp)
+                           client/relay_faults_test.cpp client/relay_paths_test.cpp
+                           client/relay_slots_test.cpp)
 target_link_libraries(relay_tests PRIVATE test_support towpath::client)
 add_executable(relay_peer client/relay_peer.cpp)
 target_link_libraries(relay_peer PRIVATE test_support towpath::client)

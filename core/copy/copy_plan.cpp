@@ -1,6 +1,7 @@
 #include <towpath/core/copy/copy_plan.hpp>
 
 #include <towpath/core/copy/cold_memory.hpp>
+#include <towpath/core/fail.hpp>
 #include <towpath/core/units.hpp>
 
 #if defined(__x86_64__)
@@ -60,7 +61,21 @@ std::vector<backend> copy_backends() {
 }
 
 result<copy_kernels> select_copy_kernels() {
-  return backend_registry::global().implementation<copy_kernels>({"copy", "copy"});
+  // Selecting takes longer than a small copy, so each thread remembers the usual answer.
+  thread_local std::uint64_t known_revision = 0;
+  thread_local copy_kernels known{};
+  const auto& registry = backend_registry::global();
+  const auto choice = backend_choice::current();
+  const auto revision = registry.revision();
+  const bool is_usual = choice.name_for("copy").empty();
+  if (is_usual && revision == known_revision)
+    return known;
+  TOWPATH_TRY(kernels, registry.implementation<copy_kernels>({"copy", "copy"}, choice));
+  if (is_usual) {
+    known = kernels;
+    known_revision = revision;
+  }
+  return kernels;
 }
 
 store_mode stores_for_cold_memory(std::size_t bytes) {

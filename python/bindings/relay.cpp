@@ -127,7 +127,7 @@ void get(const bound_relay& self, nb::handle described, nb::handle given, nb::ha
          nb::handle timeout) {
   const auto metadata = metadata_from(described);
   auto tensors = destinations_from(given, metadata);
-  const get_options options{request_from(request_id), limit_from(timeout)};
+  const get_options options{request_from(request_id), limit_from(timeout), true};
   auto started = [&] {
     const caller_context context;
     // Taking the GIL between these two would leave a reply to wake the transport's thread.

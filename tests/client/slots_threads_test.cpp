@@ -1,6 +1,9 @@
 #include <support/checks.hpp>
 
-#include <towpath/relay/slot_table.hpp>
+#include <towpath/relay/environment.hpp>
+#include <towpath/relay/slot_receiver.hpp>
+#include <towpath/relay/slot_sender.hpp>
+#include <towpath/transports/forwarding_transport.hpp>
 
 #include <array>
 #include <atomic>
@@ -49,6 +52,22 @@ bool four_slots::claim(std::uint64_t put, const slot_terms& terms, receiver_numb
     std::abort();
   return claimed;
 }
+
+/// Both ends of a channel to this very process.
+struct own_memory final : forwarding_transport {
+  own_memory() : forwarding_transport("own", nullptr) {}
+
+  result<exposure> expose(channel_id, const tensor_view& tensor) override {
+    return exposure{{0, reinterpret_cast<std::uintptr_t>(tensor.data)}};
+  }
+
+  status pull(channel_id, const pull_request& request, const std::function<bool()>&) override {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const auto source = request.source.view_at(reinterpret_cast<void*>(request.source.address));
+    copy_range(request.destination, source, request.range, {request.kernels.cached, 1});
+    return {};
+  }
+};
 
 } // namespace
 
@@ -140,6 +159,70 @@ BOOST_AUTO_TEST_CASE(racing_sides_agree_on_each_outcome_and_no_end_goes_unnotice
   }));
   const auto sent = std::ranges::count(records, true, &record::is_sent);
   BOOST_CHECK(sent >= 20 && std::cmp_less(sent, puts));
+}
+
+BOOST_AUTO_TEST_CASE(callers_put_and_get_while_the_publisher_takes_what_they_hold) {
+  environment world{.slot_count = 8, .tail_bytes = 128 << 10};
+  world.memory = must(arena::create(4096 + world.bytes_after_pool(), 1, incarnation{1}));
+  const auto path = std::make_shared<own_memory>();
+  slot_sender sender{world, [] { return time_point{}; }};
+  sender.expose_on(path, {});
+  joined_slots receiver{path, {}, world.memory, sender.slots(), first, 0};
+  std::atomic<operation_id> last_id{0};
+  std::atomic<int> callers{2};
+  std::atomic<int> wrong{0};
+  std::atomic<int> received{0};
+  std::atomic<int> refused{0};
+
+  const auto call = [&](std::uint32_t seed) {
+    for (std::mt19937 random{seed}; received < 1000;) {
+      const auto id = ++last_id;
+      std::vector<std::uint64_t> source(1 + random() % (1U << (random() % 16)), id);
+      std::vector<std::uint64_t> got(source.size());
+      const auto view = [](auto& words) {
+        return tensor_view::contiguous(words.data(), dtype::u64, {std::ssize(words)});
+      };
+      const auto completion = std::make_shared<relay_completion>();
+      put_order order{.facts = {.id = id, .timeout = 1min, .completion = completion},
+                      .secret = ~id,
+                      .tensors = {view(source)},
+                      .kernels = portable_copy_kernels};
+      if (!sender.hold(order)) {
+        // A refused put keeps later ones from being held until the publisher has read it.
+        ++refused;
+        std::this_thread::sleep_for(300us);
+        continue;
+      }
+      std::thread getter{[&] {
+        const relay_metadata put{"", {}, id, ~id, {{dtype::u64, {std::ssize(got)}}}};
+        wrong += receiver.get(put, std::array{view(got)}, portable_copy_kernels) ? 0 : 1;
+      }};
+      sender.retime({id, 2min});
+      while (!completion->reached(relay_step::ended))
+        if (!sender.collect(id) && !sender.stage_more(id))
+          std::this_thread::yield();
+      wrong += completion->outcome() && got == source ? 0 : 1;
+      ++received;
+      getter.join();
+    }
+    --callers;
+  };
+  std::array threads{std::thread{call, 1}, std::thread{call, 2}};
+  for (std::vector<put_order> taken; callers != 0; std::this_thread::sleep_for(50us)) {
+    for (auto unread = refused.exchange(0); unread > 0; --unread)
+      sender.note_order_read();
+    std::ranges::move(sender.take(), std::back_inserter(taken));
+    std::erase_if(taken, [&sender](const put_order& each) {
+      if (!sender.slots().state(each.facts.id).is_finished())
+        return false;
+      each.facts.completion->end(outcome_of(sender.slots().withdraw(each.facts.id)));
+      return true;
+    });
+    sender.allow(std::uint64_t{1} << 20U, {});
+  }
+  for (auto& each : threads)
+    each.join();
+  BOOST_CHECK_EQUAL(wrong, 0);
 }
 
 BOOST_AUTO_TEST_SUITE_END()
