@@ -1,5 +1,6 @@
 #include <support/peer_process.hpp>
 
+#include <towpath/relay/protocol.hpp>
 #include <towpath/relay/read_chooser.hpp>
 
 #include <future>
@@ -121,7 +122,8 @@ BOOST_AUTO_TEST_CASE(both_sides_agree_on_every_outcome_whatever_the_size_and_the
     const bool sent = bool{put.wait_for_completion()};
     std::ranges::fill(source.values, 0);
     const auto outcome = getting.get();
-    BOOST_REQUIRE_EQUAL(bool{outcome}, sent);
+    // Bytes that are on their way inside a frame still arrive after their put has been cancelled.
+    BOOST_REQUIRE(bool{outcome} == sent || (outcome && size <= detail::relay::inline_bytes));
     BOOST_REQUIRE(outcome ? got == numbers(size, round)
                           : outcome.error().code == errc::stale_handle);
     received += sent ? 1 : 0;
