@@ -9,9 +9,10 @@
 namespace towpath::detail::relay {
 namespace {
 
-// Small while a receiver follows the copy, and otherwise large enough for several threads.
-constexpr std::uint64_t followed_stage_step = 2 * mib;
-constexpr std::uint64_t lone_stage_step = 16 * mib;
+// Large enough for several threads, and small enough that other puts' jobs get their turn.
+constexpr std::uint64_t stage_job_bytes = 16 * mib;
+// A receiver that follows the copy hears of each such step.
+constexpr std::uint64_t followed_stage_step = mib;
 
 /// Part of a tensor, on its way into the pool.
 struct staged_part {
@@ -21,6 +22,24 @@ struct staged_part {
   /// Of the tensor's first byte, among those of the put.
   std::uint64_t offset;
 };
+
+/// Reports how many of the put's bytes are in the pool, if there is an `on_progress`.
+status stage_on_cpu(const std::vector<staged_part>& parts, const copy_plan& plan,
+                    const std::function<void(std::uint64_t)>& on_progress) {
+  const auto step = on_progress ? followed_stage_step : stage_job_bytes;
+  std::uint64_t unreported = 0;
+  for (const auto& each : parts)
+    for (std::size_t index = 0; index < each.range.pieces(step); ++index) {
+      const auto piece = each.range.piece(index, step);
+      copy_range(each.into, each.from, piece, plan);
+      unreported += piece.size();
+      if (on_progress && unreported >= step) {
+        on_progress(each.offset + piece.end);
+        unreported = 0;
+      }
+    }
+  return {};
+}
 
 status stage_with_gpu(gpu::bus_copier& copier, const std::vector<staged_part>& parts,
                       const copy_plan& plan, const gpu::stop_check& stopped) {
@@ -334,7 +353,7 @@ void publisher::stage(put& work) {
 
   const bool followed = !work.readers.empty();
   // A GPU's copy is one job that reports as it goes, since the bus would idle between jobs.
-  const auto step = work.order.gpu ? work.size() : followed ? followed_stage_step : lone_stage_step;
+  const auto step = work.order.gpu ? work.size() : stage_job_bytes;
   const auto end = std::min(work.size(), work.staged_bytes + step);
   std::vector<staged_part> parts;
   for (std::size_t index = 0; index < work.order.tensors.size(); ++index) {
@@ -352,20 +371,18 @@ void publisher::stage(put& work) {
     staged.staged_bytes = end;
     staged.stage_job = 0;
   };
-  if (!work.order.gpu)
-    return run_for(
-        work,
-        [parts = std::move(parts), plan, memory = pool_.memory()](const gpu::stop_check&) {
-          for (const auto& each : parts)
-            copy_range(each.into, each.from, each.range, plan);
-          return status{};
-        },
-        then);
-
   const auto on_progress = [this, report = host_.make_reporter(), id = work.order.facts.id,
                             job = work.stage_job = ++last_job_](std::uint64_t bytes) {
     report([this, id, job, bytes] { on_staged(id, job, bytes); });
   };
+  if (!work.order.gpu)
+    return run_for(
+        work,
+        [parts = std::move(parts), plan, memory = pool_.memory(),
+         report = followed ? std::function{on_progress} : nullptr](const gpu::stop_check&) {
+          return stage_on_cpu(parts, plan, report);
+        },
+        then);
   run_for(
       work,
       [parts = std::move(parts), plan, kernels = work.order.kernels, way = work.order.gpu.way,

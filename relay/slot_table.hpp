@@ -77,7 +77,7 @@ struct slot_places {
 };
 
 /// A receiver reads this much through the kernel before it looks again for a `staged_tail`.
-inline constexpr std::uint64_t kernel_read_bytes = 256 << 10;
+inline constexpr std::uint64_t kernel_read_bytes = 128 << 10;
 
 /// The end of a put's only tensor, which the sender has copied into its arena as well.
 struct staged_tail {

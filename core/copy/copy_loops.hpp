@@ -17,6 +17,8 @@ namespace towpath {
 /// `Line` moves one cache line with `copy` or `stream`, and has a `fence`.
 template <class Line>
 struct copy_loops {
+  static constexpr std::size_t min_halved_bytes = 16 << 10;
+
   static constexpr copy_kernels kernels() {
     return {{copy<false>, move<true, false>, move<false, false>, checksum, [] {}},
             {copy<true>, move_streaming<true>, move_streaming<false>, checksum, Line::fence}};
@@ -66,7 +68,15 @@ struct copy_loops {
     const auto body = (size - head) / cache_line * cache_line;
     if (head != 0)
       Line::copy(to, from);
-    lines<Streaming>(to + head, from + head, body, to_ahead, from_ahead);
+    // Two halves in turn keep more of memory busy than one stream does. With four, streaming stores
+    // evict each other's partly written lines.
+    const auto half = body >= min_halved_bytes ? body / 2 / cache_line * cache_line : 0;
+    for (auto at = head; at < head + half; at += cache_line) {
+      lines<Streaming>(to + at, from + at, cache_line, to_ahead, from_ahead);
+      lines<Streaming>(to + at + half, from + at + half, cache_line, to_ahead, from_ahead);
+    }
+    const auto done = head + 2 * half;
+    lines<Streaming>(to + done, from + done, body - 2 * half, to_ahead, from_ahead);
     if (head + body != size)
       std::memcpy(to + head + body, from + head + body, size - head - body);
   }

@@ -80,6 +80,15 @@ void set_timeout(pending_call& call, nb::handle timeout) {
 }
 
 /// The whole of `Operation.wait`.
+/// Saves an await of a call that is there already its coroutine. Raises the call's error.
+bool has_succeeded(pending_call& call, relay_step step, nb::handle timeout) {
+  static_cast<void>(limit_from(timeout));
+  if (!is_there_in_this_turn(call, step))
+    return false;
+  check(call);
+  return true;
+}
+
 void finish(pending_call& call, nb::handle timeout) {
   const auto limit = limit_from(timeout);
   if (!has_reached(call, relay_step::ended))
@@ -100,6 +109,12 @@ void bind_operation(nb::module_& module) {
   nb::class_<pending_call>{module, "Call"}
       .def("reached",
            [](pending_call& self, bool ended) { return has_reached(self, step_of(ended)); })
+      .def(
+          "has_succeeded",
+          [](pending_call& self, bool ended, nb::handle timeout) {
+            return has_succeeded(self, step_of(ended), timeout);
+          },
+          nb::arg(), any)
       .def("linger", [](pending_call& self, bool ended) { return linger(self, step_of(ended)); })
       .def("wait",
            [](pending_call& self, bool ended, double time) {

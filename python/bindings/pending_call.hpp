@@ -66,6 +66,9 @@ void end(pending_call& call);
 /// ends the call before it is raised.
 void block(pending_call& call, relay_step step, std::optional<duration> timeout = {});
 
+/// As `has_reached`, but false now and then, so that an event loop gets a turn.
+bool is_there_in_this_turn(pending_call& call, relay_step step);
+
 /// For an event loop that is about to sleep: polls for a moment, if that has lately paid. False
 /// means that the loop is to have a turn, whether or not `step` is reached.
 bool linger(pending_call& call, relay_step step);

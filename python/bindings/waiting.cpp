@@ -100,6 +100,15 @@ void block(pending_call& call, relay_step step, std::optional<duration> timeout)
   }
 }
 
+bool is_there_in_this_turn(pending_call& call, relay_step step) {
+  if (step != relay_step::ended)
+    return has_reached(call, step);
+  if (awaits_without_turn >= max_awaits_without_turn || !has_reached(call, step))
+    return false;
+  ++awaits_without_turn;
+  return true;
+}
+
 bool linger(pending_call& call, relay_step step) {
   if (step != relay_step::ended)
     return has_reached(call, step);

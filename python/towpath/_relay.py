@@ -37,8 +37,9 @@ class Operation:
 
     async def wait_for_completion(self, timeout: float | None = 30.0) -> None:
         """However this returns or raises, the operation has ended and the tensors are yours."""
-        self._call.set_timeout(timeout)
-        await _waiting.until(self._call)
+        if not self._call.has_succeeded(True, timeout):
+            self._call.set_timeout(timeout)
+            await _waiting.until(self._call)
 
     def wait(self, timeout: float | None = 30.0) -> None:
         """The blocking form of `wait_for_completion`."""
@@ -85,7 +86,8 @@ class Relay:
             self._lends,
             False,
         )
-        await _waiting.until(call, ended=False)
+        if not call.has_succeeded(False, None):
+            await _waiting.until(call, ended=False)
         return Operation(self, call, True)
 
     def put(

@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 // About what waking a sleeping peer and hearing back costs.
 constexpr auto spin_time = 100us;
 
-// After this the spinner yields, in case the peer is waiting for this very core.
+// The spinner yields this often, in case the peer is waiting for this very core.
 constexpr auto selfish_spin_time = 5us;
 
 // A busy poller still looks at its sockets this often.
@@ -233,7 +233,7 @@ private:
       set_asleep(false);
     const auto start = steady_clock::now();
     bool busy = false;
-    for (auto last_work = start; !busy;) {
+    for (auto last_work = start, last_yield = start; !busy;) {
       bool moved = false;
       for (const auto& [channel, open] : serving_)
         moved = deliver(channel, *open) || moved;
@@ -244,8 +244,10 @@ private:
         break;
       busy = now - start > longest_turn;
       lock.unlock();
-      if (now - last_work > selfish_spin_time || usable_cores() == 1)
+      if (now - std::max(last_work, last_yield) > selfish_spin_time || usable_cores() == 1) {
         std::this_thread::yield();
+        last_yield = now;
+      }
       lock.lock();
     }
     if (--attending_ != 0)
