@@ -1,6 +1,7 @@
 #include <towpath/simulator/relay_scenario.hpp>
 
 #include <towpath/core/fail.hpp>
+#include <towpath/relay/protocol.hpp>
 #include <towpath/simulator/scenario_gpu.hpp>
 #include <towpath/simulator/simulated_relay.hpp>
 #include <towpath/transports/cuda/cuda_transport.hpp>
@@ -71,6 +72,12 @@ public:
       : run_(run), network_(std::make_shared<simulated_network>(run)) {
     if (with_gpus)
       gpu_.emplace(run);
+    // An actor awaits each put here, so each such get sends a notice. Only those name no get.
+    network_->on_frame = [count = slot_gets_](const frame& sent) {
+      if (const auto notice = decode_request(sent.payload);
+          notice && sent.kind == frame_kind::notice)
+        *count += notice->wanted == verb::received && notice->get == 0 ? 1 : 0;
+    };
   }
 
   result<relay_scenario_counts> play() {
@@ -99,6 +106,7 @@ public:
       TOWPATH_CHECK(check_an_absent_rank_harms_no_other());
       TOWPATH_CHECK(check_a_frozen_rank_harms_no_other());
     }
+    counts_.slot_gets = *slot_gets_;
     return counts_;
   }
 
@@ -395,6 +403,7 @@ private:
   std::vector<std::shared_ptr<watched>> ended_;
   std::uint64_t last_number_ = 0;
   relay_scenario_counts counts_;
+  std::shared_ptr<std::size_t> slot_gets_ = std::make_shared<std::size_t>();
 };
 
 } // namespace

@@ -7,6 +7,8 @@ namespace towpath::simulator {
 struct relay_scenario_counts {
   std::size_t verified_gets = 0;
   std::size_t failures = 0;
+  /// Gets that claimed a put's slot in shared memory, and ended it as received.
+  std::size_t slot_gets = 0;
 };
 
 /// Has the production relay actors of several stages put, get, cancel and clean up at random, while

@@ -174,10 +174,12 @@ BOOST_AUTO_TEST_CASE(the_relay_keeps_every_promise) {
     TOWPATH_TRY(counts, run_relay_scenario(run));
     total.verified_gets += counts.verified_gets;
     total.failures += counts.failures;
+    total.slot_gets += counts.slot_gets;
     return {};
   }));
-  BOOST_TEST_MESSAGE(total.verified_gets << " gets verified, " << total.failures << " failures");
-  BOOST_CHECK(total.verified_gets > 0 && total.failures > 0);
+  BOOST_TEST_MESSAGE(total.verified_gets << " gets verified, " << total.slot_gets << " by slots, "
+                                         << total.failures << " failures");
+  BOOST_CHECK(total.slot_gets > 0 && total.verified_gets > total.slot_gets && total.failures > 0);
 }
 
 BOOST_AUTO_TEST_CASE(tensors_on_a_gpu_that_is_late_and_fails_keep_every_promise) {
