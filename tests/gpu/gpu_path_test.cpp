@@ -43,8 +43,11 @@ struct over_nccl : gpu_stages {
 struct over_shm : gpu_stages {
   over_shm() : gpu_stages("shm") {}
 
-  bool has_pinned(std::size_t mib) const {
-    return eventually([&] { return gpus->count().pinned_bytes == mib * one_mib; });
+  /// After its pool, each arena has the relay's slots.
+  bool has_pinned(std::size_t pool_mib, std::size_t arenas) const {
+    constexpr auto slots = 3 * one_mib + one_mib / 16;
+    return eventually(
+        [&] { return gpus->count().pinned_bytes == pool_mib * one_mib + arenas * slots; });
   }
 };
 
@@ -179,9 +182,9 @@ BOOST_FIXTURE_TEST_CASE(the_senders_pool_is_the_end_of_both_copies, over_shm,
   gpu_numbers source{*way, 12 * one_mib, 5};
   gpu_numbers got{*way, 12 * one_mib};
   // Each has pinned its own pool, and the receiver's first get has it pin the sender's too.
-  BOOST_REQUIRE(has_pinned(32));
+  BOOST_REQUIRE(has_pinned(32, 2));
   hand_over(100'000);
-  BOOST_REQUIRE(has_pinned(48));
+  BOOST_REQUIRE(has_pinned(48, 3));
   const auto before = gpus->count().copied_bytes;
   const watched_buffers buffers{*way};
   auto put = sender->put_async({source.view()}, {});
@@ -195,7 +198,7 @@ BOOST_FIXTURE_TEST_CASE(no_kernel_crosses_the_bus_for_strided_tensors, over_shm,
   for (const bool can_pin : {true, false}) {
     gpus->set({.can_pin = can_pin});
     sender = stage("shm", 0);
-    BOOST_REQUIRE(has_pinned(can_pin ? 32 : 16));
+    BOOST_REQUIRE(can_pin ? has_pinned(32, 2) : has_pinned(16, 1));
     gpu_numbers source{*way, 5 * one_mib, 5};
     gpu_numbers got{*way, 5 * one_mib};
     auto put = sender->put_async({transposed(source.view())}, {});
@@ -208,7 +211,7 @@ BOOST_FIXTURE_TEST_CASE(no_kernel_crosses_the_bus_for_strided_tensors, over_shm,
 
 BOOST_FIXTURE_TEST_CASE(a_receiver_reads_behind_the_copy, over_shm, TOWPATH_ON_THE_DOUBLE) {
   sender = stage("shm", 0, 32);
-  BOOST_REQUIRE(has_pinned(48));
+  BOOST_REQUIRE(has_pinned(48, 2));
   gpu_numbers source{*way, 32 * one_mib, 1};
   numbers got{32 * one_mib};
   // The sender gets this lane. Its stream stalls after the four pieces that are queued at first.

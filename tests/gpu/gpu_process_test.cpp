@@ -69,9 +69,12 @@ BOOST_AUTO_TEST_CASE(a_frozen_sender_costs_a_get_its_deadline_and_no_more) {
   const auto offer = sender.put("2");
   sender.freeze();
   gpu_numbers got{*way, large};
-  BOOST_CHECK(fails(get(offer, got.view(), 300ms), errc::timeout));
+  const auto outcome = get(offer, got.view(), 300ms);
+  // A put in the CPU's memory may have reached its slot, and then needs no word from its sender.
+  BOOST_CHECK(outcome ? variant() == "shm" && got.fetched() == numbers(large, 2)
+                      : outcome.error().code == errc::timeout);
   sender.thaw();
-  BOOST_TEST(free_tensors() == "1");
+  BOOST_TEST(free_tensors() == (outcome ? "2" : "1"));
   check_arrives(sender.put("3"), 3);
 }
 
