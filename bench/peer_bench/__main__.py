@@ -24,7 +24,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--docs",
         action="store_true",
-        help="write these rows into docs/performance.md, its chart and, for MoE, the README",
+        help="write these rows into docs/performance.md, its chart and the README",
     )
     parser.add_argument("--alone", action="store_true", help="run only Towpath, as for a profile")
     parser.add_argument(

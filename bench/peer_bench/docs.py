@@ -21,12 +21,15 @@ Peers run with several settings, of which the table shows the best and the JSON 
 the time of all of a system's processes for one operation, divided by Towpath's; a target \
 of "CPU 0.5" allows Towpath twice the peer's time."""
 WORK = """\
-- **Relay:** tensors of 4 KiB, 1 MiB or 64 MiB (also for `tcp`) go to a second process one by
-  one, each announced on a Unix socket and timed until its source is free again. NIXL and
-  Mooncake have both sides' buffers registered beforehand, and Towpath has the source in its
-  pool, except in `ordinary` and `tcp`. NIXL polls on both sides, reuses its requests, and does
-  not watch for failed peers. Mooncake has only TCP here. Over TCP, Towpath alone takes
-  checksums.
+- **Relay:** tensors of 4 KiB, 64 KiB, 1 MiB or 64 MiB (also for `tcp`) go to a second process
+  one by one. Each is announced with `pickle` on a Unix socket, and timed until its source is
+  free again. `stream` has 32 tensors of 64 KiB in flight, and `async` has an asyncio loop on
+  both sides. Every tensor has a source and a destination of its own, so none is in a cache.
+  - Towpath has the source in its pool, except in `ordinary` and `tcp`. It announces the put's
+    metadata, where NIXL and Mooncake announce one address.
+  - NIXL and Mooncake have both sides' buffers registered beforehand. NIXL polls on both sides,
+    reuses its requests, and does not watch for failed peers. Mooncake has only TCP here.
+  - Over TCP, Towpath alone takes checksums.
 - **KV:** 128 blocks of 2 MiB go to a server and come back. Towpath evicts and takes checksums
   as it goes; the peers are emptied outside the timing. Redis is spoken to straight from and
   into the blocks.
@@ -79,13 +82,16 @@ WORK = """\
 def _hardware(disk: str) -> str:
     processor = Path("/proc/cpuinfo").read_text()
     model = re.search(r"model name\s*: (.*)", processor)
+    # A virtual machine's model name often leaves out the generation.
+    numbers = re.search(r"cpu family\s*: (\d+)\nmodel\s*: (\d+)", processor)
+    generation = f"family {numbers[1]} model {numbers[2]}, " if numbers else ""
     flags = set(processor.split())
     features = {"amx_tile": "AMX", "avx512f": "AVX-512", "avx2": "AVX2"}
     vectors = next((name for flag, name in features.items() if flag in flags), "no AVX2")
     system = subprocess.check_output(["findmnt", "-fno", "FSTYPE", "-T", disk], text=True).strip()
     return (
         f"a {'virtual ' * ('hypervisor' in flags)}machine with {THREADS} "
-        f"cores ({model[1] if model else 'unknown model'}, {vectors}) and {system}"
+        f"cores ({model[1] if model else 'unknown model'}, {generation}{vectors}) and {system}"
     )
 
 
@@ -123,5 +129,4 @@ def write(results: list[Result], folder: Path, disk: str) -> None:
     page.write_text(before + "\n\n".join(parts) + after, encoding="utf-8")
     bars = [bar for each in entries if (bar := each.bar())]
     chart.draw(bars, folder / "peers.svg")
-    if any(each.name.startswith("moe.") for each in measured):
-        readme.write(bars, folder.parent / "README.md")
+    readme.write(bars, folder.parent / "README.md")

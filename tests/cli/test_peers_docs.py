@@ -27,9 +27,8 @@ def test_moe_rows_are_rewritten_and_all_others_are_kept(tmp_path, monkeypatch):
         docs.write(results, tmp_path / "docs", str(tmp_path))
     readme, page = ((tmp_path / name).read_text() for name in names)
     assert (
-        "| a MoE layer in BF16, at 1, 16 and 512 tokens | 1.50 times llama.cpp's,"
-        " **0.90 times llama.cpp's** and 2.50 times llama.cpp's |\n"
-        "| a MoE layer in Q4_K, at 1 and 512 tokens | 1.20 times llama.cpp's and 1.40"
+        "| a MoE layer in BF16, at 1, 16 and 512 tokens | 1.50, **0.90** and 2.50 (llama.cpp) |\n"
+        "| a MoE layer in Q4_K, at 1 and 512 tokens | 1.20 and 1.40 (llama.cpp) |\n"
     ) in readme
 
     def others(text):
@@ -42,6 +41,7 @@ def test_moe_rows_are_rewritten_and_all_others_are_kept(tmp_path, monkeypatch):
         return [line for line in text.splitlines() if not line.startswith("| a MoE layer")]
 
     old_readme, old_page = ((ROOT / name).read_text() for name in names)
+    # So the README's other lines also say what the page does.
     assert rest(readme) == rest(old_readme) and others(page) == others(old_page) != []
     written = [each.bar() for each in docs.table.parse(section(page)) if "moe." in each.name]
     assert written == [(f"moe.{row}", ratio, "llama.cpp") for row, ratio in ratios.items()]
