@@ -6,6 +6,8 @@ namespace towpath {
 namespace {
 
 struct avx2_line {
+  static constexpr bool has_string_moves = false;
+
   static __m256i load(const std::byte* from, int half) {
     return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from) + half);
   }

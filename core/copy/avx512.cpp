@@ -12,6 +12,8 @@ namespace towpath {
 namespace {
 
 struct avx512_line {
+  static constexpr bool has_string_moves = true;
+
   static void copy(std::byte* to, const std::byte* from) {
     _mm512_storeu_si512(to, _mm512_loadu_si512(from));
   }

@@ -14,10 +14,13 @@
 
 namespace towpath {
 
-/// `Line` moves one cache line with `copy` or `stream`, and has a `fence`.
+/// `Line` moves one cache line with `copy` or `stream`, and has a `fence`. With
+/// `has_string_moves`, its processors' `memcpy` overwrites lines without reading them first.
 template <class Line>
 struct copy_loops {
-  static constexpr std::size_t min_halved_bytes = 16 << 10;
+  static constexpr std::size_t min_long_bytes = 16 << 10;
+  /// Larger copies use ordinary stores mainly on Skylake servers, for which the loop is tuned.
+  static constexpr std::size_t max_string_bytes = 256 << 10;
 
   static constexpr copy_kernels kernels() {
     return {{copy<false>, move<true, false>, move<false, false>, checksum, [] {}},
@@ -61,7 +64,9 @@ struct copy_loops {
   static void copy(std::byte* to, const std::byte* from, std::size_t size, std::ptrdiff_t to_ahead,
                    std::ptrdiff_t from_ahead) {
     const auto head = -address(to) % cache_line;
-    if (size < head + cache_line) {
+    const bool is_string =
+        !Streaming && Line::has_string_moves && size >= min_long_bytes && size < max_string_bytes;
+    if (size < head + cache_line || is_string) {
       std::memcpy(to, from, size);
       return;
     }
@@ -70,7 +75,7 @@ struct copy_loops {
       Line::copy(to, from);
     // Two halves in turn keep more of memory busy than one stream does. With four, streaming stores
     // evict each other's partly written lines.
-    const auto half = body >= min_halved_bytes ? body / 2 / cache_line * cache_line : 0;
+    const auto half = body >= min_long_bytes ? body / 2 / cache_line * cache_line : 0;
     for (auto at = head; at < head + half; at += cache_line) {
       lines<Streaming>(to + at, from + at, cache_line, to_ahead, from_ahead);
       lines<Streaming>(to + at + half, from + at + half, cache_line, to_ahead, from_ahead);
