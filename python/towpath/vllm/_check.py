@@ -86,7 +86,8 @@ class _Prober:
             raise RuntimeError("vLLM did not reset its prefix cache")
         self._llm.collective_rpc(_clear_pages)
         # The first step after a reset reads the weights, which is no part of a hit's time.
-        self.ask(self.tokens(1))
+        # A prompt of one token would crash vLLM's AVX-512 kernel for Qwen3.5.
+        self.ask(self.tokens(2))
 
 
 def _new_salt() -> str:
