@@ -14,6 +14,8 @@ import towpath
 
 TOKENS = list(range(64))
 VALUES = np.random.default_rng(1).random((2, 2, 4, 64, 64)).astype(np.float16)
+# After its first get, a receiver may ask for slots, which its sender may not know of.
+PUTS = 4
 
 
 def cache(node, transport):
@@ -34,9 +36,10 @@ def load(*where):
 
 def put(transport):
     with towpath.create_relay(transport, slot_size_mb=1) as relay:
-        sending = relay.put(VALUES)
-        print(pickle.dumps(sending.metadata).hex(), flush=True)
-        sending.wait()
+        for number in range(PUTS):
+            sending = relay.put(VALUES + number)
+            print(pickle.dumps(sending.metadata).hex(), flush=True)
+            sending.wait()
 
 
 def put_fp4(transport):
@@ -55,10 +58,11 @@ def cache_fp8(node):
 
 
 def get(transport):
-    got = np.zeros_like(VALUES)
+    got = [np.zeros_like(VALUES) for _ in range(PUTS)]
     with towpath.create_relay(transport, slot_size_mb=1) as relay:
-        relay.get(pickle.loads(bytes.fromhex(input())), got)
-    print(np.array_equal(got, VALUES))
+        for each in got:
+            relay.get(pickle.loads(bytes.fromhex(input())), each)
+    print(np.array_equal(got, [VALUES + number for number in range(PUTS)]))
 
 
 def experts(*nodes):

@@ -74,10 +74,10 @@ def test_the_last_releases_disk_opens_whole(old, new, tmp_path):
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_relays_hand_over_a_tensor(both, transport):
+def test_relays_hand_over_tensors(both, transport):
     one, other = both
     with Process(*one.client, "put", transport) as sender:
-        assert other.ask("get", transport, input=sender.process.stdout.readline()) == ["True"]
+        assert other.ask("get", transport, stdin=sender.process.stdout) == ["True"]
         assert sender.process.wait() == 0, sender.log()
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from processes import wait_until
 from vllm_engines import Engine, prompt
-from vllm_models import HYBRIDS, hybrid
+from vllm_models import BF16_STATES, HYBRIDS, hybrid
 from vllm_servers import FLAGS, Server
 
 pytestmark = pytest.mark.timeout(1200)
@@ -41,6 +41,8 @@ def test_hits_survive_a_restart_preemption_and_a_failing_node(store, tmp_path, f
     model, dtype = hybrid(tmp_path / "model", family)
     flags = {"dtype": dtype, "max_model_len": 640, "max_num_batched_tokens": 192}
     flags["num_gpu_blocks_override"] = PAGES[family]
+    if "Qwen" in family:
+        flags |= BF16_STATES
     first_turn = prompt(0, 9)
     with Server(model, store.connector(), **flags) as server:
         first = server.wait_until_ready()(first_turn)

@@ -6,7 +6,7 @@ import pytest
 import transformers
 from processes import free_port, wait_until
 from vllm_engines import BLOCK, Engine, Store, prompt
-from vllm_models import SMALL, checkpoint, hybrid, with_tokenizer
+from vllm_models import BF16_STATES, SMALL, checkpoint, hybrid, with_tokenizer
 from vllm_servers import Server
 
 pytestmark = pytest.mark.timeout(1200)
@@ -52,7 +52,7 @@ def test_ranks_with_copies_of_a_head_store_it_once_and_share_it(store, tmp_path)
 def test_ranks_each_keep_their_own_part_of_a_state(store, tmp_path):
     model, dtype = hybrid(tmp_path / "model", "Qwen3.5")
     options = {"dtype": dtype, "tensor_parallel_size": 2, "num_gpu_blocks_override": 40}
-    with Engine(model, store, **options) as engine:
+    with Engine(model, store, **options, **BF16_STATES) as engine:
         first = engine(prompt(0, 6))
         store.wait_for_saves()
         again = engine(prompt(0, 6))

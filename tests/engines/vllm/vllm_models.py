@@ -26,6 +26,8 @@ LINEAR = HYBRID | {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
 }
+# With AVX-512, vLLM would keep linear attention's states in FP32, and so make its blocks longer.
+BF16_STATES = {"mamba_ssm_cache_dtype": "bfloat16"}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 
 #: For each family, its configuration and the dtype that it runs in.
