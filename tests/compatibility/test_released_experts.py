@@ -14,7 +14,9 @@ from expert_load import forward
 def test_an_old_host_is_proven_and_is_a_replica_of_a_new_one(tmp_path, old, new, family, kind):
     model = Checkpoint(family, kind, middle=96)
     folder = model.save(tmp_path / "m")
-    hosts = [each.node("--experts", folder).address for each in (old, new)]
+    # With AVX-512, the releases would choose different kernels, as docs/experts.md warns.
+    flags = ["--experts", folder, "--experts-kernel", "avx2"]
+    hosts = [each.node(*flags).address for each in (old, new)]
     with towpath.Experts(hosts[0]) as experts:
         assert experts.verify(folder).compared == 4 * len(model.layers)
         x, ids, weights = model.batch()
