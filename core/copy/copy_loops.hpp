@@ -19,7 +19,7 @@ namespace towpath {
 template <class Line>
 struct copy_loops {
   static constexpr std::size_t min_long_bytes = 16 << 10;
-  /// Larger copies use ordinary stores mainly on Skylake servers, for which the loop is tuned.
+  /// Larger runs keep the loop, since Skylake servers gain from its prefetches.
   static constexpr std::size_t max_string_bytes = 256 << 10;
 
   static constexpr copy_kernels kernels() {
